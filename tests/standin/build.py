@@ -29,8 +29,17 @@ def driver_functions():
 
 
 def cupy_seam():
-    python_headers = sysconfig.get_path("include")
-    return _library("cupy_seam.so", [PACKAGE / "seams" / "cupy.cpp"], ["-isystem", python_headers])
+    return _seam("cupy", ["-isystem", sysconfig.get_path("include")])
+
+
+def torch_seam():
+    """Its headers come from the nvidia-cuda-crt wheel as well."""
+    return _seam("torch", [])
+
+
+def _seam(name, options):
+    linking = [f"-L{driver().parent}", f"-l:{driver().name}"]
+    return _library(f"{name}_seam.so", [PACKAGE / "seams" / f"{name}.cpp"], [*options, *linking])
 
 
 def _library(name, sources, options):
