@@ -1,0 +1,67 @@
+"""Planted mistakes. The stand-in must show each one, however a real driver treats it."""
+
+import ctypes
+import resource
+import signal
+
+import pytest
+from cuda.bindings import driver as cu
+
+from . import gpu
+from .gpu import MIB, OK, Status, check, status
+from .isolation import isolated, observe
+from .process import Process, RemoteError
+
+ILLEGAL_ADDRESS = Status.CUDA_ERROR_ILLEGAL_ADDRESS
+
+
+def dereference_device_memory():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    gpu.start()
+    return ctypes.string_at(gpu.map_new(gpu.granularity()), 1)
+
+
+@isolated
+def test_the_host_cannot_dereference_device_memory():
+    with Process() as victim, pytest.raises(RemoteError, match=f"status -{signal.SIGSEGV:d}"):
+        victim.call(dereference_device_memory)
+
+
+def read_only(size):
+    return gpu.map_new(size, flags=gpu.READ_ONLY)
+
+
+def unmapped(size):
+    address = gpu.map_new(size)
+    gpu.unmap(address, size)
+    return address
+
+
+def remapped_without_access(size):
+    address = unmapped(size)
+    check(cu.cuMemMap(address, size, 0, gpu.create(size), 0))
+    return address
+
+
+@pytest.mark.parametrize("prepare", [read_only, unmapped, remapped_without_access])
+@isolated
+def test_a_forbidden_write_fails(prepare):
+    gpu.start()
+    code = status(cu.cuMemcpyHtoD(prepare(gpu.granularity()), b"oops", 4))
+    later = status(cu.cuCtxSynchronize())
+    assert (code, later) != (OK, OK)
+    observe("the write", code, standin=ILLEGAL_ADDRESS)
+    observe("a later allocation", status(cu.cuMemAlloc(MIB)), standin=ILLEGAL_ADDRESS)
+
+
+@isolated(complaint="work queued")
+def test_unmapping_does_not_wait_for_a_queued_copy():
+    size = 64 * MIB
+    gpu.start()
+    address, pages = gpu.map_new(size), gpu.pin(gpu.memfd_pages(size))
+    check(cu.cuMemcpyDtoHAsync(gpu.address_of(pages), address, size, gpu.new_stream()))
+    observe("the unmap", status(cu.cuMemUnmap(address, size)), standin=OK)
+
+    outcome = status(cu.cuCtxSynchronize())
+    observe("the next sync", outcome, standin=ILLEGAL_ADDRESS)
+    assert status(cu.cuCtxSynchronize()) == outcome
