@@ -80,3 +80,11 @@ def test_a_transformers_model_moves_to_the_device():
     for name, tensor in model.to("cuda").state_dict().items():
         assert tensor.is_cuda
         assert torch.equal(tensor.cpu(), expected[name])
+
+
+@isolated
+def test_a_cupy_kernel_raises_where_torch_has_brought_a_compiler():
+    import cupy
+
+    with pytest.raises(NotImplementedError, match="no kernels"):
+        cupy.ones(3)

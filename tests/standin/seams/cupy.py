@@ -39,6 +39,12 @@ def install(_spec):
             setattr(runtime, name, _python_form(seam, name, signature))
 
     _install_ipc(runtime, seam)
+    # Where NVRTC is installed, it crashes over this driver.
+    importlib.import_module("cupy_backends.cuda.libs.nvrtc").compileProgram = _refuse_to_compile
+
+
+def _refuse_to_compile(*_):
+    raise NotImplementedError("the stand-in driver runs no kernels")
 
 
 def _function(library, name, result):
