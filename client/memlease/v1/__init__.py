@@ -1,0 +1,1 @@
+"""Code generated from proto/memlease/v1 by `make proto`."""

@@ -1,0 +1,75 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class BufferState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    BUFFER_STATE_UNSPECIFIED: _ClassVar[BufferState]
+    BUFFER_STATE_RESIDENT: _ClassVar[BufferState]
+    BUFFER_STATE_PINNED_HOST: _ClassVar[BufferState]
+    BUFFER_STATE_DISK: _ClassVar[BufferState]
+
+class Ipc(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    IPC_UNSPECIFIED: _ClassVar[Ipc]
+    IPC_FD: _ClassVar[Ipc]
+    IPC_LEGACY: _ClassVar[Ipc]
+BUFFER_STATE_UNSPECIFIED: BufferState
+BUFFER_STATE_RESIDENT: BufferState
+BUFFER_STATE_PINNED_HOST: BufferState
+BUFFER_STATE_DISK: BufferState
+IPC_UNSPECIFIED: Ipc
+IPC_FD: Ipc
+IPC_LEGACY: Ipc
+
+class Buffer(_message.Message):
+    __slots__ = ("id", "name", "size_bytes", "device", "state", "published", "persistent", "ipc", "tenant", "ttl_seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHED_FIELD_NUMBER: _ClassVar[int]
+    PERSISTENT_FIELD_NUMBER: _ClassVar[int]
+    IPC_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    name: str
+    size_bytes: int
+    device: str
+    state: BufferState
+    published: bool
+    persistent: bool
+    ipc: Ipc
+    tenant: str
+    ttl_seconds: float
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., size_bytes: _Optional[int] = ..., device: _Optional[str] = ..., state: _Optional[_Union[BufferState, str]] = ..., published: bool = ..., persistent: bool = ..., ipc: _Optional[_Union[Ipc, str]] = ..., tenant: _Optional[str] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
+
+class Layout(_message.Message):
+    __slots__ = ("arrays", "keyed")
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    KEYED_FIELD_NUMBER: _ClassVar[int]
+    arrays: _containers.RepeatedCompositeFieldContainer[Array]
+    keyed: bool
+    def __init__(self, arrays: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., keyed: bool = ...) -> None: ...
+
+class Array(_message.Message):
+    __slots__ = ("key", "dtype", "item_size_bytes", "shape", "offset_bytes", "torch")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    ITEM_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TORCH_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    dtype: str
+    item_size_bytes: int
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    offset_bytes: int
+    torch: bool
+    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[str] = ..., item_size_bytes: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., offset_bytes: _Optional[int] = ..., torch: bool = ...) -> None: ...
