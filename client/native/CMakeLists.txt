@@ -1,0 +1,12 @@
+cmake_minimum_required(VERSION 3.18)
+project(memlease LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NOMINSIZE LTO module.cpp block.cpp heap.cpp)
+target_compile_options(_core PRIVATE -Wall -Wextra)
+install(TARGETS _core LIBRARY DESTINATION memlease)

@@ -1,0 +1,164 @@
+#include "block.hpp"
+
+#include <structmember.h>
+
+#include <cstddef>
+#include <utility>
+
+namespace memlease {
+namespace {
+
+struct Block {
+  PyObject ob_base;
+  PyObject* owner;
+  PyObject* weakrefs;
+  ProcessHeap* heap;
+  Heap::Chunk* chunk;  // Null for memory that is not a heap's, and once it is given back.
+  unsigned long long address;
+  unsigned long long size;
+  unsigned long long stream;
+  bool on_host;
+  bool readonly;
+  bool exported;
+  bool freed;
+};
+
+Block* as_block(PyObject* object) { return reinterpret_cast<Block*>(object); }
+
+void give_back(Block* block) {
+  Heap::Chunk* chunk = std::exchange(block->chunk, nullptr);
+  if (chunk && !block->heap->inherited()) block->heap->free(chunk, block->stream);
+}
+
+bool check_not_freed(const Block* block) {
+  if (block->freed) PyErr_SetString(PyExc_ValueError, "this block has been freed");
+  return !block->freed;
+}
+
+PyObject* block_over(PyObject* type, PyObject* args) {
+  PyObject* owner;
+  unsigned long long address, size;
+  int on_host, readonly;
+  if (!PyArg_ParseTuple(args, "OKKpp", &owner, &address, &size, &on_host, &readonly)) {
+    return nullptr;
+  }
+  PyObject* self = wrap_chunk(reinterpret_cast<PyTypeObject*>(type), owner, nullptr, nullptr, size,
+                              kIdle, on_host);
+  if (self) {
+    as_block(self)->address = address;
+    as_block(self)->readonly = readonly;
+  }
+  return self;
+}
+
+void block_dealloc(PyObject* self) {
+  Block* block = as_block(self);
+  if (block->weakrefs) PyObject_ClearWeakRefs(self);
+  give_back(block);
+  Py_CLEAR(block->owner);
+  PyTypeObject* type = Py_TYPE(self);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+// NumPy and PyTorch can keep a pointer after they have released an export. So a block that was
+// ever exported is given back only when the object itself, which they do keep, is collected.
+PyObject* block_free(PyObject* self, PyObject*) {
+  Block* block = as_block(self);
+  const bool now = block->chunk && !block->exported;
+  block->freed = true;
+  if (now) give_back(block);
+  return PyBool_FromLong(now);
+}
+
+PyObject* block_ptr(PyObject* self, void*) {
+  if (!check_not_freed(as_block(self))) return nullptr;
+  return PyLong_FromUnsignedLongLong(as_block(self)->address);
+}
+
+PyObject* block_export(PyObject* self, PyObject*) {
+  PyObject* address = block_ptr(self, nullptr);
+  if (address) as_block(self)->exported = true;
+  return address;
+}
+
+int block_get_buffer(PyObject* self, Py_buffer* view, int flags) {
+  Block* block = as_block(self);
+  view->obj = nullptr;
+  if (!check_not_freed(block)) return -1;
+  if (!block->on_host) {
+    PyErr_SetString(PyExc_BufferError,
+                    "this memory is on a GPU: use cupy.asarray() or torch.from_dlpack()");
+    return -1;
+  }
+  block->exported = true;
+  static char nothing;  // Consumers take a null pointer for failure, even with no bytes.
+  void* data = block->size ? reinterpret_cast<void*>(block->address) : &nothing;
+  return PyBuffer_FillInfo(view, self, data, static_cast<Py_ssize_t>(block->size),
+                           block->readonly, flags);
+}
+
+PyMethodDef methods[] = {
+    {"_over", block_over, METH_VARARGS | METH_CLASS, nullptr},
+    {"_free", block_free, METH_NOARGS, nullptr},
+    {"_export", block_export, METH_NOARGS, nullptr},
+    {},
+};
+
+PyMemberDef members[] = {
+    {"size", T_ULONGLONG, offsetof(Block, size), READONLY, "The size in bytes, as requested."},
+    {"_owner", T_OBJECT, offsetof(Block, owner), READONLY, nullptr},
+    {"_address", T_ULONGLONG, offsetof(Block, address), READONLY, nullptr},
+    {"_stream", T_ULONGLONG, offsetof(Block, stream), 0, nullptr},
+    {"_readonly", T_BOOL, offsetof(Block, readonly), READONLY, nullptr},
+    {"_freed", T_BOOL, offsetof(Block, freed), READONLY, nullptr},
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(Block, weakrefs), READONLY, nullptr},
+    {},
+};
+
+PyGetSetDef properties[] = {
+    {"ptr", block_ptr, nullptr, "The address. It does not keep the block alive.", nullptr},
+    {},
+};
+
+PyType_Slot slots[] = {
+    {Py_tp_dealloc, reinterpret_cast<void*>(block_dealloc)},
+    {Py_tp_methods, methods},
+    {Py_tp_members, members},
+    {Py_tp_getset, properties},
+    {Py_bf_getbuffer, reinterpret_cast<void*>(block_get_buffer)},
+    {},
+};
+
+PyType_Spec spec = {
+    "memlease._core.Block",
+    sizeof(Block),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    slots,
+};
+
+}  // namespace
+
+PyObject* make_block_type() { return PyType_FromSpec(&spec); }
+
+PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Heap::Chunk* chunk,
+                     Size size, Stream stream, bool on_host) {
+  // This may collect garbage, and so free other blocks: the heap's mutex is not held here.
+  PyObject* self = type->tp_alloc(type, 0);
+  if (!self) {
+    if (chunk) heap->free(chunk, stream);
+    return nullptr;
+  }
+  Block* block = as_block(self);
+  block->owner = Py_NewRef(owner);
+  block->heap = heap;
+  block->chunk = chunk;
+  block->address = chunk ? Heap::address_of(chunk) : 0;
+  block->size = size;
+  block->stream = stream;
+  block->on_host = on_host;
+  return self;
+}
+
+}  // namespace memlease

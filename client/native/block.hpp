@@ -1,0 +1,34 @@
+// A run of bytes as a Python object: a block of a heap, or memory that some other object owns.
+//
+// It is written against the C API because making and dropping one is the hot path, and a
+// nanobind class would enter each instance in a hash table.
+#pragma once
+
+#include <Python.h>
+
+#include "heap.hpp"
+
+namespace memlease {
+
+// A heap that knows whether this process made it. A forked child must not use its parent's
+// heaps: their mutexes may be held for ever, and their counters are the parent's.
+class ProcessHeap : public Heap {
+ public:
+  using Heap::Heap;
+  bool inherited() const { return forks_at_birth_ != forks; }
+
+  // How many forks lie between the process that loaded this module and this one.
+  static inline unsigned forks = 0;
+
+ private:
+  const unsigned forks_at_birth_ = forks;
+};
+
+// Returns a new reference to the type, or null with an exception set.
+PyObject* make_block_type();
+
+// Wraps `chunk` in an instance of `type`, which keeps `owner` alive, and `heap` through it.
+PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Heap::Chunk* chunk,
+                     Size size, Stream stream, bool on_host);
+
+}  // namespace memlease

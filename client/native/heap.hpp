@@ -1,0 +1,154 @@
+// The books of one heap: best fit with coalescing, over addresses that it never touches.
+//
+// Every reserved byte is in exactly one chunk, and chunks are linked in address order:
+//
+//             claim()          commit()         allocate()
+//   Unbacked --------> Busy  ----------> Free  ----------> Live
+//            <--------       <----------       <----------
+//             forget()        take_idle()         free()
+//
+// Busy chunks belong to a caller that is mapping or unmapping them. That is how the heap grows
+// and shrinks with no lock held while the daemon or the driver is called.
+//
+// A free chunk carries the stream that last used it, and is handed out only on that stream
+// until settle() says that its work is done. To the heap a stream is only a number.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <tuple>
+#include <vector>
+
+namespace memlease {
+
+using Address = std::uint64_t;
+using Size = std::uint64_t;
+using Stream = std::uint64_t;
+
+// Marks memory with no work pending, which any stream may have. All host memory is so.
+inline constexpr Stream kIdle = 0;
+
+struct Range {
+  Address address;
+  Size size;
+};
+
+// Backed addresses, and the hold under which the daemon granted them.
+struct Segment {
+  Address address;
+  Size size;
+  std::int64_t hold;
+};
+
+// What the backing allows.
+enum class Backing {
+  Pages,     // Any whole pages can be given back.
+  Segments,  // Segments go back whole. A block may span several.
+  Islands,   // Segments go back whole. A block lies within one.
+};
+
+class Heap {
+ public:
+  struct Chunk;
+
+  // `live_counter` follows the requested bytes of live blocks. Several heaps may share one.
+  Heap(Backing backing, Size alignment, Size granule, std::atomic<std::int64_t>* live_counter);
+  ~Heap();
+  Heap(const Heap&) = delete;
+  Heap& operator=(const Heap&) = delete;
+
+  // Null if nothing fits. The size is above zero and below 2^63.
+  Chunk* allocate(Size size, Stream stream);
+  void free(Chunk* chunk, Stream stream) noexcept;
+  static Address address_of(const Chunk* chunk);
+
+  // Adds reserved addresses. They must not touch a range that was added before.
+  void add_range(Range range);
+
+  struct Claim {
+    Address address;
+    Size needed;   // Backing this much, from the start, makes room for the block.
+    Size claimed;  // At least `needed`.
+  };
+  // Takes unbacked addresses, up to `preferred` bytes or what a block of `size` needs. With
+  // `extend`, free neighbours count towards the block. Nothing, if more must be reserved.
+  std::optional<Claim> claim(Size size, Size preferred, Stream stream, bool extend);
+  // Ends a claim: `segments` now back its start. Then allocates, before another thread can.
+  Chunk* commit(const std::vector<Segment>& segments, Size size, Stream stream);
+  // Ends a claim, or a segment from take_idle(), with nothing backing it.
+  void forget(Address address);
+
+  // Takes backing that holds no live block until it has `wanted` bytes, highest address first.
+  // With `around`, looks only at the free space that this address lies in.
+  std::vector<Segment> take_idle(Size wanted, std::optional<Address> around);
+  std::optional<Segment> segment_at(Address address) const;
+
+  // Counts frees. Read it, see that a stream has no work left, then settle with the reading.
+  std::uint64_t clock() const;
+  // Opens to all streams what was freed on `stream`, or on any, up to `clock`.
+  void settle(std::optional<Stream> stream, std::uint64_t clock);
+  // The free bytes of every stream that has a chunk, live or free.
+  std::map<Stream, Size> streams() const;
+
+  Size backed_bytes() const;
+  Size live_bytes() const;
+  // Recomputes every index and total from the chunks. Throws std::logic_error if one differs.
+  void validate() const;
+
+ private:
+  enum class State { Unbacked, Busy, Free, Live };
+
+  struct FreeKey {
+    Stream stream;
+    Size size;
+    Address address;
+    Chunk* chunk;
+    bool operator<(const FreeKey& other) const {
+      return std::tie(stream, size, address) < std::tie(other.stream, other.size, other.address);
+    }
+  };
+  using FreeIndex = std::set<FreeKey>;
+
+  Chunk* allocate_locked(Size size, Stream stream);
+  Chunk* best_fit(Size size, Stream stream) const;
+  Size usable_beside(const Chunk* neighbour, Stream stream) const;
+  bool may_join(const Chunk* left, const Chunk* right) const;
+  void make_free(Chunk* chunk);
+  void make_unbacked(Chunk* chunk);
+  void make_busy(Chunk* chunk);
+  Chunk* pop_busy(Address address);
+  void idle_segments_in(Range run, Size& wanted, std::vector<Segment>& found);
+  Chunk* carve(Chunk* run_start, Range range);
+
+  void index(Chunk* chunk);
+  void unindex(Chunk* chunk);
+  Chunk* split(Chunk* chunk, Size size);
+  void absorb_next(Chunk* chunk);
+  void count_live(std::int64_t bytes);
+
+  const Backing backing_;
+  const Size alignment_;
+  const Size granule_;
+  std::atomic<std::int64_t>* const live_counter_;
+
+  mutable std::mutex mutex_;
+  Chunk* last_ = nullptr;
+  FreeIndex free_;
+  std::map<Address, Chunk*> holes_;
+  std::map<Address, Chunk*> busy_;
+  std::map<Address, Segment> segments_;
+  std::uint64_t clock_ = 0;
+  Size backed_ = 0;
+  Size live_ = 0;
+
+  // An allocation splits a chunk and its free joins one. These spare both a trip to malloc.
+  Chunk* spare_chunk_ = nullptr;
+  FreeIndex::node_type spare_node_;
+  FreeIndex::iterator hint_ = free_.end();
+};
+
+}  // namespace memlease
