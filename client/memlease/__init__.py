@@ -1,0 +1,79 @@
+"""The client of memlease, a per-node daemon for GPU and host memory.
+
+Public are the names in `__all__`, `memlease.torch` and the generated `memlease.v1`, and no others.
+"""
+
+import importlib as _importlib
+from typing import Any as _Any
+
+from memlease import _handoff as _handoff  # Teaches pickle about buffers and blocks.
+from memlease._barrier import create_mm_server, group_barrier
+from memlease._block import Block
+from memlease._buffer import Buffer
+from memlease._client import Client
+from memlease._default import alloc, connect
+from memlease._default import on_default as _on_default
+from memlease._errors import (
+    AlreadyExistsError,
+    BarrierError,
+    DaemonUnavailableError,
+    DataLossError,
+    Error,
+    InUseError,
+    NotFoundError,
+    OutOfMemoryError,
+    PermissionDeniedError,
+)
+
+stats = _on_default(Client.stats)
+empty = _on_default(Client.empty)
+zeros = _on_default(Client.zeros)
+release_all = _on_default(Client.release_all)
+put = _on_default(Client.put)
+get = _on_default(Client.get)
+get_or_create = _on_default(Client.get_or_create)
+create = _on_default(Client.create)
+open = _on_default(Client.open)
+delete = _on_default(Client.delete)
+list_buffers = _on_default(Client.list_buffers)
+
+__all__ = [
+    "AlreadyExistsError",
+    "BarrierError",
+    "Block",
+    "Buffer",
+    "Client",
+    "DaemonUnavailableError",
+    "DataLossError",
+    "Error",
+    "InUseError",
+    "NotFoundError",
+    "OutOfMemoryError",
+    "PermissionDeniedError",
+    "alloc",
+    "connect",
+    "create",
+    "create_mm_server",
+    "delete",
+    "empty",
+    "get",
+    "get_or_create",
+    "group_barrier",
+    "list_buffers",
+    "open",
+    "put",
+    "release_all",
+    "stats",
+    "zeros",
+]
+
+for _public in map(globals().get, __all__):
+    _public.__module__ = __name__  # As tracebacks and pickles should name them.
+
+_ON_DEMAND = ("torch",)
+
+
+def __getattr__(name: str) -> _Any:
+    if name in _ON_DEMAND:
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

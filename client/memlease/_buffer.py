@@ -1,0 +1,171 @@
+"""A handle on a buffer, and the calls that lead to views of it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from memlease import _cuda, _streams, _views
+from memlease._connection import Connection
+from memlease._devices import HOST
+from memlease._errors import InvalidArgumentError, NotFoundError
+from memlease._session import Hold, Session
+from memlease._views import Access, View
+from memlease.v1 import buffer_pb2
+from memlease.v1 import memory_pb2 as pb
+
+STATES = {
+    buffer_pb2.BUFFER_STATE_RESIDENT: "resident",
+    buffer_pb2.BUFFER_STATE_PINNED_HOST: "pinned_host",
+    buffer_pb2.BUFFER_STATE_DISK: "disk",
+}
+
+
+class Buffer:
+    """Memory that the daemon knows as one object. Get one from `put`, `create` or `open`.
+
+    The handle holds nothing in place: views do. It pickles by reference.
+    """
+
+    def __init__(self, connection: Connection, info: buffer_pb2.Buffer, writable: bool) -> None:
+        self._connection, self._info, self._writable = connection, info, writable
+        self._closed = False
+        self._discard_on_close = False
+        self._reference: Hold | None = None
+
+    @property
+    def name(self) -> str:
+        return self._info.name
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self._info.size_bytes
+
+    @property
+    def device(self) -> str:
+        """ "cpu", or its GPU: by this process's ordinal if it sees that, and otherwise by UUID."""
+        if self._info.device == HOST:
+            return "cpu"
+        names = [gpu.name for gpu in _cuda.gpus() if gpu.uuid == self._info.device]
+        return names[0] if names else self._info.device
+
+    @property
+    def state(self) -> str:
+        """Where its bytes are now: "resident", "pinned_host" or "disk"."""
+        return STATES[self._call("GetBuffer", pb.GetBufferRequest).buffer.state]
+
+    def view(self, *, like: str | None = None) -> Any:
+        """A flat uint8 array over it, which is writable if the buffer was created or opened so.
+
+        The buffer is swapped in if need be, and stays in place while the array lives.
+        """
+        from memlease import _arrays, _values
+
+        _arrays.check_like(like)
+        self._check_open()
+        private = like == "torch" and not self._writable and self._info.device == HOST
+        access = Access.PRIVATE if private else Access.WRITE if self._writable else Access.READ
+        session = self._connection.current_session()
+        view = (
+            None
+            if private or session.inherited
+            else session.views.get((self._info.id, self._writable))
+        )
+        if view is None:
+            request = pb.OpenBufferRequest(
+                name=self.name, id=self._info.id, writable=self._writable
+            )
+            view = open_view(self._connection.session(), request, lambda _: access, keep=True)[1]
+        return _values.flat(view.block(), like)
+
+    def publish(self) -> None:
+        """Lets others find it by name. Work that this process has queued on its GPU ends first."""
+        if self._info.device != HOST:
+            _streams.quiesce(_cuda.find_gpu(self._info.device))
+        self._info = self._call("PublishBuffer", pb.PublishBufferRequest).buffer
+        self._discard_on_close = False
+
+    def swap_out(self) -> None:
+        """Moves it to the first tier with room. Raises `InUseError` if a view lives anywhere."""
+        self._call("SwapOutBuffer", pb.SwapOutBufferRequest)
+
+    def swap_in(self) -> None:
+        self._call("SwapInBuffer", pb.SwapInBufferRequest)
+
+    def export_ipc_handle(self) -> bytes:
+        """The 64 bytes for `cudaIpcOpenMemHandle`. It needs `ipc="legacy"`."""
+        handle: bytes = self._call("ExportIpcHandle", pb.ExportIpcHandleRequest).handle
+        return handle
+
+    def close(self) -> None:
+        """Ends this handle. Views stay valid. If it was never published or sent, it is deleted."""
+        if self._closed:
+            return
+        session = self._connection.current_session()
+        try:
+            if self._discard_on_close and session.usable:
+                self._call("DeleteBuffer", pb.DeleteBufferRequest)
+        except NotFoundError:
+            pass
+        finally:
+            self._closed, self._reference = True, None
+            forget_views(session, self._info.id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<memlease.Buffer {self.name!r} of {self.size} bytes on {self._info.device}>"
+
+    def _check_open(self) -> None:
+        if self._closed or self._connection.closed:
+            raise InvalidArgumentError(f"{self!r}, or its client, is closed: open it again")
+
+    def _call(self, method: str, request: Any) -> Any:
+        self._check_open()
+        return self._connection.session().call(method, request(name=self.name, id=self._info.id))
+
+
+def open_view(
+    session: Session,
+    request: pb.OpenBufferRequest,
+    choose: Callable[[pb.OpenBufferResponse], Access],
+    *,
+    keep: bool = False,
+) -> tuple[pb.OpenBufferResponse, Any]:
+    """Gives the response, and a view or a claim. `choose` picks the access from the response."""
+
+    def accept(response: pb.OpenBufferResponse, fds: list[int]) -> tuple[Any, Hold | None]:
+        if response.claim_hold_id:
+            return response, Hold(session, response.claim_hold_id)
+        view = _views.accept(session, response.buffer, response.view, fds, choose(response), keep)
+        return response, view
+
+    response, held = session.obtain("OpenBuffer", request, accept)
+    if held is not None:
+        return response, held
+    request.need_descriptor = True
+    try:
+        return open_view(session, request, choose, keep=keep)
+    finally:
+        session.release_soon(response.view.hold_id)
+
+
+def list_all(call: Callable[[str, Any], Any]) -> Iterator[buffer_pb2.Buffer]:
+    request = pb.ListBuffersRequest()
+    while True:
+        page = call("ListBuffers", request)
+        yield from page.buffers
+        if not page.next_page_token:
+            return
+        request.page_token = page.next_page_token
+
+
+def forget_views(session: Session, buffer_id: int) -> None:
+    """Lets go of the views that no array lies over, without waiting to be asked."""
+    for writable in False, True:
+        view: View | None = session.views.get((buffer_id, writable))
+        if view:
+            session.kept.pop(view.hold_id, None)

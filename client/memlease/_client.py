@@ -1,0 +1,242 @@
+"""`Client`: a lease, and everything that can be done with it."""
+
+import ctypes
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from google.protobuf.message import Message
+
+from memlease import _streams
+from memlease._block import Block
+from memlease._buffer import Buffer, forget_views, list_all
+from memlease._connection import Connection
+from memlease._devices import HOST
+from memlease._errors import OutOfMemoryError
+from memlease._runtime import Address
+from memlease._units import parse_seconds, parse_size
+from memlease._wire import check_name
+from memlease.v1 import memory_pb2 as pb
+from memlease.v1.stats_pb2 import GetStatsRequest
+
+
+class Client:
+    """A lease of its own with a daemon. It is safe to use from any thread.
+
+    `address` is a runtime directory. With none, and no MEMLEASE_ADDRESS, it finds the system's or
+    the user's daemon, or starts a private one. `transport` is "auto", "local" or "grpc". `tenant`
+    is a label for a set of names. Buffers of a higher `priority` are swapped out later. `quota`
+    caps this lease on each device.
+    """
+
+    def __init__(
+        self,
+        address: Address | None = None,
+        *,
+        transport: str = "auto",
+        tenant: str | None = None,
+        priority: int = 0,
+        quota: int | str | None = None,
+    ) -> None:
+        self._connection = Connection(address, transport, tenant, priority, quota)
+        self._heaps = self._connection.heaps
+
+    def close(self) -> None:
+        """Ends the lease. Blocks and views that are still alive stay valid."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def stats(self) -> dict[str, Any]:
+        """The daemon's books: what `memlease stats --json` prints, with ints for the numbers."""
+        return _as_dict(self._connection.session().call("GetStats", GetStatsRequest()))
+
+    # Allocate
+
+    def alloc(
+        self,
+        size: int | str,
+        device: str | None = None,
+        *,
+        failsafe: bool = False,
+        timeout: float = 0,
+    ) -> Any:
+        """A `Block` of `size` bytes with unspecified contents.
+
+        It waits up to `timeout` seconds for room. With `failsafe`, running out of memory gives
+        None in place of `OutOfMemoryError`.
+        """
+        heap = self._heaps.get(device)
+        if heap is not None and (block := heap.take(size)) is not None:
+            return block
+        try:
+            return self._allocate(parse_size(size), device, parse_seconds(timeout))
+        except OutOfMemoryError:
+            if failsafe:
+                return None
+            raise
+
+    def empty(
+        self,
+        shape: int | Iterable[int],
+        dtype: Any,
+        device: str | None = None,
+        *,
+        like: str | None = None,
+    ) -> Any:
+        """An array on a new block: CuPy's on a GPU, NumPy's on the host, or `like="torch"`."""
+        return self._array(shape, dtype, device, like, zero=False)
+
+    def zeros(
+        self,
+        shape: int | Iterable[int],
+        dtype: Any,
+        device: str | None = None,
+        *,
+        like: str | None = None,
+    ) -> Any:
+        """As `empty`, filled with zeros."""
+        return self._array(shape, dtype, device, like, zero=True)
+
+    def release_all(self, device: str | None = None) -> None:
+        """Gives idle heap memory back to the daemon: that of one device, or of all."""
+        session, device_id = self._connection.session(), None
+        if device is not None:
+            gpu = self._connection.place(device)[1]
+            device_id = gpu.uuid if gpu else HOST
+        session.release(session.trim(device_id))
+
+    def _allocate(
+        self, size: int, device: object, timeout: float, like: str | None = None
+    ) -> Block:
+        heap = self._heaps.get(device)  # It may serve even when the daemon is gone.
+        if heap is not None and (block := heap.take_for(like, size)) is not None:
+            return block
+        heap = self._connection.heap(device)
+        if heap.device == "cpu_shared":
+            from memlease._handoff import send_arrays_by_reference
+
+            send_arrays_by_reference()
+        try:
+            return heap.allocate(size, timeout, like)
+        except OutOfMemoryError as error:
+            error.requested_bytes = size
+            raise
+
+    def _array(self, shape: Any, dtype: Any, device: object, like: str | None, zero: bool) -> Any:
+        from memlease import _arrays, _dtypes
+
+        shape = _arrays.parse_shape(shape)
+        heap = self._heaps.get(device)
+        gpu = (self._connection.heap(device) if heap is None or heap.inherited else heap).gpu
+        like = _arrays.framework(like or ("torch" if _dtypes.is_torch_dtype(dtype) else None), gpu)
+        native = _arrays.native_dtype(_dtypes.name_of(dtype), like)
+        block = self._allocate(math.prod(shape) * native.itemsize, device, 0, like)
+        if zero and block.size and gpu:
+            gpu.clear(block.ptr, block.size, _streams.current(gpu, like)[0])
+        elif zero:
+            ctypes.memset(block.ptr, 0, block.size)
+        if like == "torch" and block.device == "cpu_shared":
+            from memlease._handoff import send_tensors_by_reference
+
+            send_tensors_by_reference(block)
+        return _arrays.over(block, like, native, shape)
+
+    # Share
+
+    def put(
+        self,
+        name: str,
+        value: object,
+        *,
+        device: str | None = None,
+        persistent: bool = True,
+        ttl: float | None = None,
+        replace: bool = False,
+        ipc: str = "fd",
+    ) -> Buffer:
+        """Copies an array, bytes or a flat dict of arrays into a new buffer, and publishes it.
+
+        By default it goes to the value's own device, and stays until it is deleted. With
+        `persistent=False` the name ends with this lease, and with `ttl` after that many seconds.
+        `replace` takes the name over atomically. `ipc="legacy"` allows `export_ipc_handle`.
+        """
+        from memlease import _sharing
+
+        return _sharing.put(
+            self._connection,
+            name,
+            value,
+            device=device,
+            persistent=persistent,
+            ttl=ttl,
+            replace=replace,
+            ipc=ipc,
+        )
+
+    def get(
+        self, name: str, *, timeout: float = 0, writable: bool = False, like: str | None = None
+    ) -> Any:
+        """The value that was put, not copied. It waits up to `timeout` seconds for the name.
+
+        It is read-only unless `writable`, except that a tensor on the host is copied on write.
+        `like` is "numpy", "cupy" or "torch".
+        """
+        from memlease import _sharing
+
+        return _sharing.get(self._connection, name, timeout, writable, like)
+
+    def get_or_create(
+        self,
+        name: str,
+        factory: Callable[[], object],
+        *,
+        device: str | None = None,
+        timeout: float = 3600,
+        like: str | None = None,
+    ) -> Any:
+        """As `get`. If there is no such name, one caller puts what `factory` returns.
+
+        The others wait up to `timeout` seconds. If that caller fails or dies, another takes over.
+        """
+        from memlease import _sharing
+
+        return _sharing.get_or_create(self._connection, name, factory, timeout, like, device)
+
+    def create(
+        self, name: str, size: int | str, device: str | None = None, *, ipc: str = "fd"
+    ) -> Buffer:
+        """A buffer of zeros, to fill through `view()`. Others see it after `publish()`."""
+        from memlease import _sharing
+
+        return _sharing.create(self._connection, name, parse_size(size), device, ipc)
+
+    def open(self, name: str, *, writable: bool = False) -> Buffer:
+        """A handle on a published buffer."""
+        request = pb.GetBufferRequest(name=check_name(name), only_published=True)
+        info = self._connection.session().call("GetBuffer", request).buffer
+        return Buffer(self._connection, info, writable)
+
+    def delete(self, name: str) -> None:
+        """Removes the name. Views keep the old bytes, which stay charged until the last goes."""
+        session = self._connection.session()
+        deleted = session.call("DeleteBuffer", pb.DeleteBufferRequest(name=check_name(name)))
+        forget_views(session, deleted.id)
+
+    def list_buffers(self) -> list[Buffer]:
+        """Handles on this tenant's published buffers, in order of name."""
+        session = self._connection.session()
+        return [Buffer(self._connection, info, False) for info in list_all(session.call)]
+
+
+def _as_dict(message: Message) -> dict[str, Any]:
+    found = {}
+    for field in message.DESCRIPTOR.fields:
+        if not field.has_presence or message.HasField(field.name):
+            value = getattr(message, field.name)
+            found[field.json_name] = list(map(_as_dict, value)) if field.message_type else value
+    return found

@@ -1,0 +1,159 @@
+"""A client's way to its daemon: finding it, and having a lease that this process can use."""
+
+import contextlib
+import os
+import sys
+import time
+import weakref
+from pathlib import Path
+
+from memlease import _cuda, _runtime
+from memlease._cuda import Gpu
+from memlease._devices import HOST, Kind, parse_device
+from memlease._errors import DaemonUnavailableError, InvalidArgumentError, NotFoundError, quote
+from memlease._session import Session
+from memlease._units import MAX_SIZE, parse_size
+from memlease.heap import backings
+from memlease.heap.growth import GpuHeap, Heap
+from memlease.transport import Link
+from memlease.transport.local import LocalLink
+from memlease.v1.lease_pb2 import Hello
+
+_TRANSPORTS = ("auto", "local", "grpc")
+_STARTUP_SECONDS = 120.0  # A new daemon makes a CUDA context on every GPU.
+
+
+class Connection:
+    """A lease is one process's and one daemon's. After a fork or a restart this opens another."""
+
+    def __init__(
+        self,
+        address: _runtime.Address | None,
+        transport: str,
+        tenant: str | None,
+        priority: int,
+        quota: int | str | None,
+    ) -> None:
+        if transport not in _TRANSPORTS:
+            raise InvalidArgumentError(f"transport is one of {_TRANSPORTS}, not {quote(transport)}")
+        if not -(2**31) <= priority < 2**31:
+            raise InvalidArgumentError(f"a priority is a 32-bit integer, not {quote(priority)}")
+        limit = None if quota is None else min(parse_size(quota), MAX_SIZE)
+        self._hello = Hello(tenant=tenant or "", priority=priority, quota_bytes=limit)
+        self._given, self._transport = _runtime.given_address(address), transport
+        self.closed = False
+        self.heaps: dict[object, Heap] = {}  # By whatever the user called the device.
+        self._adopt(self._open())
+
+    @property
+    def address(self) -> Path:
+        return self._session.address
+
+    def current_session(self) -> Session:
+        """The last one, whose memory is still good even if the daemon has gone."""
+        return self._session
+
+    def session(self) -> Session:
+        old = self._session
+        if old.usable:
+            return old
+        if self.closed:
+            raise InvalidArgumentError("this client is closed: make a new one")
+        # Threads may race here, and a lock could deadlock a signal handler. The first one wins.
+        new = self._open()
+        old.successors.append(new)
+        if old.successors[0] is new:
+            self._finalizer.detach()
+            self._adopt(new)
+            old.close()
+        else:
+            new.close()
+        return old.successors[0]
+
+    def close(self) -> None:
+        self.closed = True
+        self.heaps.clear()
+        self._session.close()
+
+    def place(self, device: object) -> tuple[Kind, Gpu | None]:
+        """What a device's name means here."""
+        name = parse_device("xpux" if device is None else str(device))
+        if name.kind not in (Kind.GPU, Kind.ANY):
+            return name.kind, None
+        served = self.session().devices
+        if name.kind is Kind.ANY:
+            first = _cuda.gpus()[:1] if len(served) > 1 else ()
+            if not any(gpu.uuid in served for gpu in first):
+                return Kind.CPU, None
+        gpu = _cuda.find_gpu(name.uuid or name.ordinal)
+        if gpu.uuid not in served:
+            raise NotFoundError(
+                f"the daemon does not serve {gpu.name} ({gpu.uuid}), only {', '.join(served)}: "
+                "run `memlease serve` where it sees that GPU, and read its log"
+            )
+        return Kind.GPU, gpu
+
+    def heap(self, device: object) -> Heap:
+        session = self.session()
+        heap = self.heaps.get(device)
+        if heap is None or heap.session is not session:
+            kind, gpu = key = self.place(device)
+            heap = session.heaps.get(key) or session.heaps.setdefault(
+                key, _heap(session, kind, gpu)
+            )
+            self.heaps[device] = heap
+        return heap
+
+    def _adopt(self, session: Session) -> None:
+        self._session = session
+        self.heaps.clear()
+        self._finalizer = weakref.finalize(self, session.close_when_unused)
+        self._finalizer.atexit = False
+
+    def _open(self) -> Session:
+        directory, local = self._reach()
+        link: Link = local
+        rpc = sys.modules.get("memlease.transport.rpc")
+        if self._transport == "grpc" and not (rpc and rpc.inherited()):
+            from memlease.transport.rpc import GrpcLink
+
+            link = GrpcLink(directory, local)
+        self._hello.pid = os.getpid()
+        return Session(directory, link, self._hello)
+
+    def _reach(self) -> tuple[Path, LocalLink]:
+        directory = self._given or _runtime.find_daemon() or _runtime.user_runtime_dir()
+        link = LocalLink(directory)
+        if self._given:
+            link.reach(link.patience)
+        else:
+            _reach_or_start(directory, link)
+        return directory, link
+
+
+def _reach_or_start(directory: Path, link: LocalLink) -> None:
+    deadline, started = time.monotonic() + _STARTUP_SECONDS, None
+    while True:
+        with contextlib.suppress(DaemonUnavailableError):
+            return link.reach(0)
+        # The lock's holder is starting or stopping. Once it has stopped, it is our turn.
+        if not _runtime.is_locked(directory):
+            if started is None:
+                started = _runtime.start_private_daemon(directory)
+            elif started.returncode is not None:
+                break
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.01)
+    log = directory / "log"
+    last = log.read_text(errors="replace").strip().splitlines()[-1:] if log.exists() else []
+    raise DaemonUnavailableError(f"the private daemon did not start: {''.join(last)}. See {log}")
+
+
+def _heap(session: Session, kind: Kind, gpu: Gpu | None) -> Heap:
+    if gpu:
+        return GpuHeap(session, gpu)
+    if kind is Kind.PINNED:
+        # A context costs 500 MiB, so only the GPU that the thread is on gets one for this.
+        return Heap(session, HOST, backings.Pinned(_cuda.current_gpu()))
+    return Heap(session, HOST, backings.Shared() if kind is Kind.SHARED else backings.Backing())

@@ -1,0 +1,269 @@
+"""One lease: its calls, its holds, and answering the daemon when that asks for memory.
+
+Python's reference counts decide what is in use. Whatever stands for a hold releases it when it is
+collected, and a cache is only one more reference. So to answer a Reclaim is to drop the cache's
+reference: the hold goes now if it is idle, and otherwise with its last array. No lock is needed.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+from google.protobuf.message import Message
+
+from memlease import _pages
+from memlease._agent import Agent, Later
+from memlease._cuda import Gpu
+from memlease._errors import DaemonUnavailableError, Error
+from memlease._wire import COUNTER_PAGE_BYTES, close_all
+from memlease.transport import Link
+from memlease.v1.lease_pb2 import Hello, Reclaim, ReleasedHold
+from memlease.v1.memory_pb2 import CloseLeaseRequest, OpenLeaseRequest, ReleaseRequest
+
+_MAX_KEPT = 4096  # Idle mappings and views. Linux allows a process 65,530 mappings by default.
+_MAX_UNWANTED = 4096
+_BATCH = 1000  # Holds in one message, which then fits one packet.
+
+sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Trimmable(Protocol):
+    device_id: str
+
+    @property
+    def live_bytes(self) -> int: ...
+
+    @property
+    def backed_bytes(self) -> int: ...
+
+    def trim(self, wanted: int = ...) -> list[ReleasedHold]: ...
+
+
+class Session:
+    def __init__(self, address: Path, link: Link, hello: Hello) -> None:
+        self.address = address
+        self.usable = True  # False once it is closed, the daemon has gone, or in a forked child.
+        self.inherited = False
+        self.forks = 0
+        self.successors: list[Session] = []
+        self.heaps: dict[object, Any] = {}
+        self.mappings: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+        self.views: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+        self.kept: dict[int, object] = {}  # By hold, until the daemon asks or there are too many.
+        self.lent: dict[int, object] = {}  # By hold, until the daemon asks.
+
+        self._link = link
+        self._closed = False
+        self._unwanted: dict[int, None] = {}
+        self._request_ids = itertools.count(1)
+        self._stream = link.open_stream()
+        fds: list[int] = []
+        try:
+            self._stream.send(OpenLeaseRequest(hello=hello), wait=True)
+            welcome = self._stream.receive(fds, patient=False).welcome
+            self._counters = _pages.map_shared(fds[0], COUNTER_PAGE_BYTES, writable=True)
+        except BaseException:
+            self._stream.close()
+            link.close()
+            raise
+        finally:
+            close_all(fds)
+        self._token = welcome.lease_token
+        self.devices = {device.id: device for device in welcome.devices}
+        self.agent = Agent()
+        threading.Thread(target=self._listen, name="memlease-listener", daemon=True).start()
+        sessions.add(self)
+
+    def counter(self, device_id: str) -> int:
+        """The address where the daemon reads this device's live bytes."""
+        return self._counters + 8 * list(self.devices).index(device_id)
+
+    # Calls
+
+    def call(self, method: str, request: Message) -> Any:
+        return self._link.call(method, request, [], self._token)
+
+    def obtain(self, method: str, request: Message, accept: Callable[[Any, list[int]], Any]) -> Any:
+        """A call that grants something. If it or `accept` is cut short, the grant is undone."""
+        request_id = next(self._request_ids)
+        fds: list[int] = []
+        try:
+            return accept(self._link.call(method, request, fds, self._token, request_id), fds)
+        except BaseException:
+            self._post(OpenLeaseRequest(release=ReleaseRequest(abandoned_request_id=request_id)))
+            raise
+        finally:
+            close_all(fds)
+
+    def release(self, holds: list[ReleasedHold]) -> None:
+        """Returns once they are off the books."""
+        for release in _batches(holds):
+            self.call("Release", release)
+
+    def release_soon(self, hold_id: int, direct: bool = False) -> None:
+        """Never blocks."""
+        request = OpenLeaseRequest()
+        request.release.holds.add(id=hold_id, direct=direct)
+        self._post(request)
+
+    def _post(self, request: OpenLeaseRequest) -> None:
+        if not self.inherited and not self._stream.send(request, wait=False):
+            self.agent.submit(lambda: self._stream.send(request, wait=True))
+
+    # Holds
+
+    def keep(self, hold_id: int, thing: object, cache: dict[int, object]) -> None:
+        cache[hold_id] = thing
+        # A Reclaim can overtake the response that granted the hold.
+        if hold_id in self._unwanted or self._closed:
+            cache.pop(hold_id, None)
+        if len(self.kept) > _MAX_KEPT:
+            for oldest in list(self.kept)[: _MAX_KEPT // 8]:
+                self.kept.pop(oldest, None)
+
+    def trim(self, device_id: str | None, wanted: int = 2**63) -> list[ReleasedHold]:
+        """Unmaps idle heap memory. It is the caller's to release."""
+        holds: list[ReleasedHold] = []
+        heap: Trimmable
+        for heap in list(self.heaps.values()):
+            if wanted > 0 and device_id in (None, heap.device_id):
+                before = heap.backed_bytes
+                holds += heap.trim(wanted)
+                wanted -= max(before - heap.backed_bytes, 0)
+        return holds
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                reclaim = self._stream.receive([], patient=True).reclaim
+                self.agent.submit(functools.partial(self._answer, reclaim))
+        except Error:
+            self.usable = False
+
+    def _answer(self, reclaim: Reclaim) -> None:
+        try:
+            self._let_go(reclaim.hold_ids)
+            for device_id, wanted in reclaim.heap_bytes.items():
+                for release in _batches(self.trim(device_id, wanted)):
+                    self._stream.send(OpenLeaseRequest(release=release), wait=True)
+        finally:
+            # As a job, so that it follows those that letting go has just submitted.
+            answer = OpenLeaseRequest(answered_reclaim_id=reclaim.id)
+            self.agent.submit(lambda: self._stream.send(answer, wait=True))
+
+    def _let_go(self, hold_ids: Iterable[int]) -> None:
+        for hold_id in hold_ids:
+            self._unwanted[hold_id] = None
+            self.kept.pop(hold_id, None)
+            self.lent.pop(hold_id, None)
+        for oldest in list(self._unwanted)[:-_MAX_UNWANTED]:
+            del self._unwanted[oldest]
+
+    # Ending
+
+    def close(self) -> None:
+        """Ends the lease now. Arrays that are alive stay valid, and views go on holding."""
+        if self._closed or self.inherited:
+            return
+        self._closed = True
+        was_usable, self.usable = self.usable, False
+        self.kept.clear()
+        try:
+            holds = self.trim(None)
+            if was_usable:
+                with contextlib.suppress(DaemonUnavailableError):
+                    self.release(holds)
+                    self.call("CloseLease", CloseLeaseRequest())
+        finally:
+            self.heaps.clear()
+            self.lent.clear()
+            self.agent.submit(self._hang_up)
+
+    def close_when_unused(self) -> None:
+        """Its client has been collected. Never blocks."""
+
+        def close() -> None:
+            self.kept.clear()
+            if self.views or any(heap.live_bytes for heap in list(self.heaps.values())):
+                raise Later
+            self.close()
+
+        if not self._closed and not self.inherited:
+            self.agent.submit(close)
+
+    def _hang_up(self) -> None:
+        if self.agent.watches:
+            raise Later
+        self._stream.close()
+        self._link.close()
+        _pages.unmap(self._counters, COUNTER_PAGE_BYTES)
+        self.agent.stop()
+
+
+def _batches(holds: list[ReleasedHold]) -> list[ReleaseRequest]:
+    return [ReleaseRequest(holds=holds[i : i + _BATCH]) for i in range(0, len(holds), _BATCH)]
+
+
+class Hold:
+    """Something that the lease has of the daemon, for as long as this object lives."""
+
+    hold_id = 0  # Until it is fully made.
+    gpu: Gpu | None = None
+
+    def __init__(
+        self,
+        session: Session,
+        hold_id: int,
+        gpu: Gpu | None = None,
+        undo: Callable[[], None] | None = None,
+    ) -> None:
+        """`undo` runs before the release, and after any work that `gpu` has in hand."""
+        forks, steps = session.forks, [undo] if undo else []
+
+        def release() -> None:
+            with contextlib.suppress(IndexError):
+                steps.pop()()  # Only once, though this may be run again.
+            session.release_soon(hold_id, direct=gpu is None and session.forks != forks)
+
+        self.session, self.hold_id, self.gpu = session, hold_id, gpu
+        self._forks, self._release = forks, release
+        session.agent.watch(hold_id, self, release, gpu)
+
+    @property
+    def was_forked(self) -> bool:
+        return self.gpu is None and self.session.forks != self._forks
+
+    def release(self) -> None:
+        """For the host only. If a signal cuts it short, the agent still gets the job."""
+        if self.hold_id in self.session.agent.watches:
+            self._release()
+            self.disown()
+
+    def disown(self) -> None:
+        """The hold has been released some other way."""
+        self.session.agent.watches.pop(self.hold_id, None)
+
+    def __del__(self) -> None:
+        if self.hold_id and self.gpu is None:
+            self.release()
+
+
+def _count_fork() -> None:
+    for session in list(sessions):
+        session.forks += 1
+
+
+def _disinherit() -> None:
+    for session in list(sessions):
+        session.usable, session.inherited = False, True
+        session.successors = []
+        session.kept.clear()  # Or the child would pin memory that it has no use for.
+
+
+os.register_at_fork(before=_count_fork, after_in_child=_disinherit)

@@ -1,0 +1,154 @@
+"""Putting values into buffers, and getting them out."""
+
+from collections.abc import Callable
+from typing import Any
+
+from memlease import _arrays, _values, _views
+from memlease._buffer import Buffer, open_view
+from memlease._connection import Connection
+from memlease._cuda import Gpu
+from memlease._devices import HOST
+from memlease._errors import InvalidArgumentError, quote
+from memlease._session import Hold, Session
+from memlease._units import MAX_SIZE, parse_seconds
+from memlease._views import Access, View
+from memlease._wire import check_name
+from memlease.v1 import buffer_pb2
+from memlease.v1 import memory_pb2 as pb
+
+_INLINE = 32 << 10  # Up to this size, sending the bytes costs less than a second call.
+_IPC = {"fd": buffer_pb2.IPC_FD, "legacy": buffer_pb2.IPC_LEGACY}
+
+
+def create(connection: Connection, name: str, size: int, device: object, ipc: str) -> Buffer:
+    session = connection.session()
+    request = _request(name, size, connection.place(device)[1], ipc)
+    info = session.obtain("CreateBuffer", request, lambda response, _: response.buffer)
+    buffer = Buffer(connection, info, writable=True)
+    buffer._discard_on_close = True
+    return buffer
+
+
+def put(
+    connection: Connection,
+    name: str,
+    value: object,
+    *,
+    device: object = None,
+    persistent: bool = True,
+    ttl: float | None = None,
+    replace: bool = False,
+    ipc: str = "fd",
+    claim: int = 0,
+    progress: Callable[[int], None] | None = None,
+) -> Buffer:
+    packed = _values.Packed(value)
+    if device is None and (home := packed.home):
+        device = home.uuid
+    gpu = None if device is None else connection.place(device)[1]
+    request = _request(name, packed.size, gpu, ipc)
+    request.layout.CopyFrom(packed.layout)
+    request.transient, request.replace, request.claim_hold_id = not persistent, replace, claim
+    request.uninitialized = True
+    if ttl is not None:
+        request.ttl_seconds = parse_seconds(ttl, "ttl")
+    session = connection.session()
+
+    def fill(response: pb.CreateBufferResponse, fds: list[int]) -> buffer_pb2.Buffer:
+        view = _view_of_draft(session, response, fds)
+        packed.copy_to(view.block().ptr, gpu, progress)
+        done = pb.PublishBufferRequest(name=name, id=response.buffer.id)
+        done.release.add(id=view.hold_id, direct=view.was_forked)
+        published: buffer_pb2.Buffer = session.call("PublishBuffer", done).buffer
+        view.disown()
+        return published
+
+    if gpu is None and packed.size <= _INLINE:
+        request.data, request.publish = packed.as_bytes(), True
+        info = session.call("CreateBuffer", request).buffer
+    else:
+        request.open = True
+        info = session.obtain("CreateBuffer", request, fill)
+    return Buffer(connection, info, writable=False)
+
+
+def _view_of_draft(session: Session, response: pb.CreateBufferResponse, fds: list[int]) -> View:
+    view = _views.accept(session, response.buffer, response.view, fds, Access.FILL)
+    if view is None:
+        session.release_soon(response.view.hold_id)
+        request = pb.OpenBufferRequest(id=response.buffer.id, writable=True, need_descriptor=True)
+        reopened: View = open_view(session, request, lambda _: Access.FILL)[1]
+        return reopened
+    return view
+
+
+def get(connection: Connection, name: str, timeout: float, writable: bool, like: str | None) -> Any:
+    request = _open_request(name, timeout, like)
+    request.writable = writable
+    return _value(connection.session(), request, like)
+
+
+def get_or_create(
+    connection: Connection,
+    name: str,
+    factory: Callable[[], object],
+    timeout: float,
+    like: str | None,
+    device: object,
+) -> Any:
+    request = _open_request(name, timeout, like)
+    request.claim = True
+    while isinstance(found := _value(connection.session(), request, like), Hold):
+        try:
+            put(connection, name, factory(), device=device, claim=found.hold_id)
+        finally:
+            found.release()  # Now, and not when a traceback lets go of this frame.
+    return found
+
+
+def _open_request(name: str, timeout: float, like: str | None) -> pb.OpenBufferRequest:
+    _arrays.check_like(like)
+    return pb.OpenBufferRequest(
+        name=check_name(name),
+        timeout_seconds=parse_seconds(timeout),
+        need_descriptor=like == "torch",
+    )
+
+
+def _value(session: Session, request: pb.OpenBufferRequest, like: str | None) -> Any:
+    """The value, or a claim on its name."""
+
+    def choose(response: pb.OpenBufferResponse) -> Access:
+        if request.writable:
+            return Access.WRITE
+        # PyTorch has no read-only tensors, and would crash on a write to a read-only mapping.
+        on_host = response.buffer.device == HOST
+        return (
+            Access.PRIVATE
+            if on_host and _values.wants_torch(response.layout, like)
+            else Access.READ
+        )
+
+    response, held = open_view(session, request, choose)
+    if response.claim_hold_id:
+        return held
+    return _values.unpack(held.block(), response.layout, like, request.writable)
+
+
+def _request(name: str, size: int, gpu: Gpu | None, ipc: str) -> pb.CreateBufferRequest:
+    if ipc not in _IPC:
+        raise InvalidArgumentError(f"ipc is 'fd' or 'legacy', not {quote(ipc)}")
+    return pb.CreateBufferRequest(
+        name=check_name(name),
+        size_bytes=min(size, MAX_SIZE),
+        device=gpu.uuid if gpu else HOST,
+        ipc=_IPC[ipc],
+    )
+
+
+def get_on_host(connection: Connection, name: str) -> Any:
+    """The value as NumPy arrays, copied if it is on a GPU. It needs no CuPy."""
+    request = _open_request(name, 0, None)
+    response, view = open_view(connection.session(), request, lambda _: Access.READ)
+    block = _values.download(view.block()) if view.gpu else view.block()
+    return _values.unpack(block, response.layout, "numpy", writable=False)

@@ -1,0 +1,109 @@
+"""How each kind of heap reserves addresses and puts memory behind them."""
+
+from memlease import _core, _pages
+from memlease._cuda import Gpu
+
+
+class Backing:
+    """That of `cpu`: the worker's own pages, under a budget. The other kinds vary it."""
+
+    device = "cpu"
+    shape = _core.Backing.PAGES
+    is_budget = True
+    alignment = 64
+    least_step = 256 << 10
+    gpu: Gpu | None = None  # Whose memory it is.
+    busy_gpu: Gpu | None = None  # Whose work must be over before any is unmapped.
+
+    def __init__(self) -> None:
+        self._ranges: list[tuple[int, int]] = []
+
+    def reserve(self, size: int) -> int:
+        address = _pages.reserve(size)
+        self._ranges.append((address, size))
+        return address
+
+    def map(self, address: int, size: int, fd: int) -> None:
+        _pages.map_private(address, size)
+
+    def unmap(self, address: int, size: int) -> None:
+        _pages.reserve(size, address)
+
+    def dismantle(self) -> None:
+        for address, size in self._ranges:
+            _pages.unmap(address, size)
+
+
+class Shared(Backing):
+    device = "cpu_shared"
+    shape = _core.Backing.ISLANDS  # So that a block can be lent as part of one segment.
+    is_budget = False
+    least_step = 2 << 20  # Each segment costs the daemon a descriptor.
+
+    def map(self, address: int, size: int, fd: int) -> None:
+        _pages.map_shared(fd, size, writable=True, address=address)
+
+
+class Pinned(Backing):
+    device = "cpu_pinned"
+    shape = _core.Backing.ISLANDS  # A copy must lie within one registration.
+    alignment = 512
+    least_step = 2 << 20
+
+    def __init__(self, gpu: Gpu | None) -> None:
+        """With no GPU the pages are plain."""
+        super().__init__()
+        self.busy_gpu = gpu
+        self._pinned: set[int] = set()
+
+    def map(self, address: int, size: int, fd: int) -> None:
+        super().map(address, size, fd)
+        if self.busy_gpu:
+            try:
+                self.busy_gpu.pin(address, size)
+            except BaseException:
+                super().unmap(address, size)
+                raise
+            self._pinned.add(address)
+
+    def unmap(self, address: int, size: int) -> None:
+        if self.busy_gpu and address in self._pinned:
+            self.busy_gpu.unpin(address)
+            self._pinned.remove(address)
+        super().unmap(address, size)
+
+    def dismantle(self) -> None:
+        while self.busy_gpu and self._pinned:
+            self.busy_gpu.unpin(self._pinned.pop())
+        super().dismantle()
+
+
+class OnGpu(Backing):
+    shape = _core.Backing.SEGMENTS
+    is_budget = False
+    alignment = 512
+    gpu: Gpu
+
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self.device, self.gpu, self.busy_gpu = gpu.name, gpu, gpu
+        self._mapped: dict[int, int] = {}
+
+    def reserve(self, size: int) -> int:
+        address = self.gpu.reserve(size)
+        self._ranges.append((address, size))
+        return address
+
+    def map(self, address: int, size: int, fd: int) -> None:
+        self.gpu.map_fd(address, size, fd, writable=True)
+        self._mapped[address] = size
+
+    def unmap(self, address: int, size: int) -> None:
+        self.gpu.unmap(address, size)
+        del self._mapped[address]
+
+    def dismantle(self) -> None:
+        for address, size in self._mapped.items():
+            self.gpu.unmap(address, size)
+        for address, size in self._ranges:
+            self.gpu.unreserve(address, size)

@@ -1,0 +1,35 @@
+"""The two ways to a daemon. Private.
+
+`local` is the local socket. `rpc` is gRPC, and is imported only by those who need it.
+"""
+
+from typing import Any, Protocol
+
+from google.protobuf.message import Message
+
+from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
+
+
+class Stream(Protocol):
+    """A lease's stream. Any thread may send, and so may a finaliser with `wait=False`."""
+
+    def send(self, request: OpenLeaseRequest, *, wait: bool) -> bool:
+        """False if it would have had to wait. To a stream that has ended, it sends nothing."""
+
+    def receive(self, fds: list[int], *, patient: bool) -> OpenLeaseResponse:
+        """Raises `DaemonUnavailableError` at the stream's end."""
+
+    def close(self) -> None: ...
+
+
+class Link(Protocol):
+    """Safe from any thread and from signal handlers: no call waits for another."""
+
+    def call(
+        self, method: str, request: Message, fds: list[int], token: str = "", request_id: int = 0
+    ) -> Any:
+        """Gives the response, and adds its descriptors to `fds` for the caller to close."""
+
+    def open_stream(self) -> Stream: ...
+
+    def close(self) -> None: ...

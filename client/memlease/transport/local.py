@@ -1,0 +1,201 @@
+"""The local socket. Each call has a connection to itself, so there is no lock to wait for."""
+
+import contextlib
+import errno
+import math
+import os
+import socket
+import time
+import weakref
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import Message
+
+from memlease import _wire
+from memlease._errors import DaemonUnavailableError, PermissionDeniedError, from_wire, quote
+from memlease._runtime import patience
+from memlease.v1.local_pb2 import LocalRequest, LocalResponse
+from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
+
+_MAX_IDLE = 4
+_DONT_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_WAIT = int(socket.MSG_NOSIGNAL)
+
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_inherited_sockets() -> None:
+    for sock in list(_sockets):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_sockets)
+
+
+class _Connection:
+    def __init__(self, sock: socket.socket, link: "LocalLink") -> None:
+        self.sock = sock
+        self._link = link
+        self._receiver = _wire.Receiver(sock, descriptors=True)
+
+    def read(self, fds: list[int]) -> LocalResponse:
+        """The next response that is more than a sign of life."""
+        try:
+            while not (message := self._receiver.receive(fds)):
+                pass
+        except TimeoutError:
+            raise self._link.silent() from None
+        except OSError:
+            raise self._link.gone() from None
+        return LocalResponse.FromString(message)
+
+
+def _body(response: LocalResponse) -> bytes:
+    if response.HasField("error"):
+        error = response.error
+        raise from_wire(error.reason, error.message, error.metadata)
+    return response.body
+
+
+class LocalLink:
+    def __init__(self, directory: Path, tenant: str = "", seconds: float | None = None) -> None:
+        self.patience = patience() if seconds is None else seconds
+        self._directory, self._tenant = directory, tenant
+        self._path = _wire.socket_path(directory)
+        self._idle: list[_Connection] = []
+
+    def reach(self, seconds: float) -> None:
+        """Waits for a daemon to listen."""
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                self._idle.append(self._connect())
+                return
+            except DaemonUnavailableError:
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(0.01)
+
+    def call(
+        self, method: str, request: Message, fds: list[int], token: str = "", request_id: int = 0
+    ) -> Any:
+        envelope = LocalRequest(
+            method=method,
+            body=request.SerializeToString(),
+            lease_token=token,
+            tenant=self._tenant,
+            request_id=request_id,
+        )
+        return _wire.METHODS[method].response.FromString(self._exchange(envelope, fds))
+
+    def fetch(self, ticket: str, fds: list[int]) -> None:
+        self._exchange(LocalRequest(method=_wire.FETCH_DESCRIPTORS, body=ticket.encode()), fds)
+
+    def open_stream(self) -> "_LocalStream":
+        return _LocalStream(self._take_connection(), self)
+
+    def peer_pid(self) -> int:
+        """The daemon's pid, or 0 if it is in a namespace that this process cannot see."""
+        with self._connect().sock as sock:
+            return sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
+
+    def close(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().sock.close()
+
+    def gone(self) -> DaemonUnavailableError:
+        return DaemonUnavailableError(
+            f"the daemon at {quote(str(self._directory))} has gone: memory that is mapped stays "
+            "valid. Start it again with `memlease serve`"
+        )
+
+    def silent(self) -> DaemonUnavailableError:
+        return DaemonUnavailableError(
+            f"the daemon at {quote(str(self._directory))} has been silent for {self.patience:g} s: "
+            "see whether it is stopped, or raise MEMLEASE_TIMEOUT"
+        )
+
+    def _exchange(self, envelope: LocalRequest, fds: list[int]) -> bytes:
+        message = envelope.SerializeToString()
+        if len(message) > _wire.MAX_MESSAGE:
+            raise _wire.too_large()
+        connection = self._take_connection()
+        try:
+            try:
+                for packet in _wire.packets(message):
+                    connection.sock.send(packet, _WAIT)
+            except TimeoutError:
+                raise self.silent() from None
+            except OSError:
+                pass  # Reading tells more: the daemon may have said why it hung up.
+            response = connection.read(fds)
+        except BaseException:
+            connection.sock.close()  # That cancels the call.
+            raise
+        # After some errors the daemon hangs up.
+        if len(self._idle) < _MAX_IDLE and not response.HasField("error"):
+            self._idle.append(connection)
+        else:
+            connection.sock.close()
+        return _body(response)
+
+    def _take_connection(self) -> _Connection:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._connect()
+
+    def _connect(self) -> _Connection:
+        try:
+            sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise _wire.out_of_descriptors() from None
+            raise
+        _sockets.add(sock)
+        sock.settimeout(None if self.patience == math.inf else self.patience)
+        try:
+            sock.connect(self._path)
+        except OSError as error:
+            sock.close()
+            where = quote(str(self._directory))
+            if isinstance(error, PermissionError):
+                raise PermissionDeniedError(
+                    f"the daemon at {where} is another user's: run as that user, or use your own"
+                ) from None
+            raise DaemonUnavailableError(
+                f"no daemon answers at {where} ({error.strerror}): "
+                "start one with `memlease serve --runtime-dir DIR`, or correct the address"
+            ) from None
+        return _Connection(sock, self)
+
+
+class _LocalStream:
+    def __init__(self, connection: _Connection, link: LocalLink) -> None:
+        self._connection, self._sock, self._link = connection, connection.sock, link
+        self._method = "OpenLease"
+
+    def send(self, request: OpenLeaseRequest, *, wait: bool) -> bool:
+        # One packet, which the kernel sends whole, so senders cannot interleave.
+        envelope = LocalRequest(method=self._method, body=request.SerializeToString())
+        self._method = ""
+        try:
+            self._sock.send(b"\0" + envelope.SerializeToString(), _WAIT if wait else _DONT_WAIT)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+        return True
+
+    def receive(self, fds: list[int], *, patient: bool) -> OpenLeaseResponse:
+        response = self._connection.read(fds)
+        if not patient:
+            self._sock.settimeout(None)  # With a timeout, even a send that must not wait would.
+        return OpenLeaseResponse.FromString(_body(response))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)  # Wakes the thread that is receiving.
+        self._sock.close()

@@ -1,0 +1,212 @@
+"""gRPC, to a daemon or to a barrier's server, made safe for a process that forks.
+
+No setting of gRPC's own survives a fork while a call is in flight. What does is for the child to
+leave gRPC wholly alone: its fork handlers are switched off, the child never finalises its
+objects, and it drops its copies of the sockets, which would hide the parent's death.
+"""
+
+import contextlib
+import ctypes
+import os
+import queue
+import socket
+import stat
+import sys
+import threading
+import urllib.parse
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import Message
+
+from memlease import _wire
+from memlease._errors import DaemonUnavailableError, Error, from_wire
+from memlease.transport.local import LocalLink
+from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
+
+_FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
+
+
+@contextlib.contextmanager
+def _without_fork_handlers() -> Iterator[None]:
+    """gRPC reads this once. The user's own choice stands, and programs we start see no change."""
+    ours = _FORK_SUPPORT not in os.environ
+    if ours:
+        os.environ[_FORK_SUPPORT] = "0"
+    try:
+        yield
+    finally:
+        if ours:
+            os.environ.pop(_FORK_SUPPORT, None)
+
+
+with contextlib.nullcontext() if "grpc" in sys.modules else _without_fork_handlers():
+    import grpc
+
+    _started = grpc.insecure_channel("unix:/dev/null")  # Never dialled. It starts gRPC's core.
+
+_loaded_by = os.getpid()
+_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+
+
+def inherited() -> bool:
+    """Whether an ancestor used gRPC before it forked this process."""
+    return os.getpid() != _loaded_by
+
+
+class Channel:
+    def __init__(self, target: str, peer: str | int, silence: float | None) -> None:
+        """`peer` is the socket's path or port. A call fails after `silence` seconds of it."""
+        if inherited():
+            raise Error(
+                "gRPC cannot be used in a child that was forked after its parent had used it: "
+                "start this process with the 'spawn' method"
+            )
+        options: list[tuple[str, Any]] = [
+            ("grpc.max_receive_message_length", 2 * _wire.MAX_MESSAGE),
+            ("grpc.max_metadata_size", 1 << 17),
+            ("grpc.absolute_max_metadata_size", 1 << 18),
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 500),
+        ]
+        if silence is not None:
+            milliseconds = int(min(silence, 1e6) * 1000)
+            options += [
+                ("grpc.keepalive_time_ms", max(milliseconds // 10, 100)),
+                ("grpc.keepalive_timeout_ms", milliseconds),
+                ("grpc.http2.ping_timeout_ms", milliseconds),
+                ("grpc.http2.max_pings_without_data", 0),
+            ]
+        self.peer = peer
+        self.raw = grpc.insecure_channel(target, options)
+        self.stream: Any = None
+        self._target = target
+        self._stubs: dict[str, Any] = {}
+        _channels.add(self)
+
+    def call(self, name: str, request: Message, **how: Any) -> Any:
+        method = _wire.METHODS[name]
+        if name not in self._stubs:
+            self._stubs[name] = self.raw.unary_unary(f"/{method.service}/{name}")
+        body = request.SerializeToString()
+        if len(body) > _wire.MAX_MESSAGE:
+            raise _wire.too_large()
+        try:
+            return method.response.FromString(self._stubs[name](body, **how))
+        except grpc.RpcError as failure:
+            raise self.translate(failure) from None
+
+    def translate(self, failure: Any) -> Error:
+        from google.rpc import error_details_pb2
+        from grpc_status import rpc_status
+
+        status = rpc_status.from_call(failure)
+        info = error_details_pb2.ErrorInfo()
+        for detail in status.details if status else ():
+            if detail.Unpack(info) and info.domain == _wire.ERROR_DOMAIN:
+                return from_wire(info.reason, failure.details(), info.metadata)
+        return DaemonUnavailableError(
+            f"no memlease server answers at {self._target} "
+            f"({failure.code().name}: {failure.details()}): see whether it is running"
+        )
+
+
+class GrpcLink:
+    """Every call goes over gRPC. Only descriptors are fetched from the local socket."""
+
+    def __init__(self, directory: Path, local: LocalLink) -> None:
+        self._local = local
+        self._path = _wire.socket_path(directory, _wire.GRPC_SOCKET)
+        self._channel = self._dial(local.patience)
+
+    def call(
+        self, method: str, request: Message, fds: list[int], token: str = "", request_id: int = 0
+    ) -> Any:
+        metadata = (_wire.LEASE_KEY, token), (_wire.REQUEST_KEY, str(request_id))
+        try:
+            response = self._channel.call(method, request, metadata=metadata)
+        except ValueError as error:
+            if isinstance(error, Error):
+                raise
+            raise self._local.gone() from None  # Another thread closed the channel.
+        if ticket := getattr(response, "descriptor_ticket", ""):
+            self._local.fetch(ticket, fds)
+        return response
+
+    def open_stream(self) -> "_GrpcStream":
+        # A channel of its own, with no pings: a lease must outlast a daemon that is paused.
+        return _GrpcStream(self._dial(None), self._local)
+
+    def close(self) -> None:
+        self._channel.raw.close()
+        self._local.close()
+
+    def _dial(self, silence: float | None) -> Channel:
+        return Channel("unix:" + urllib.parse.quote(os.fsencode(self._path)), self._path, silence)
+
+
+class _GrpcStream:
+    def __init__(self, channel: Channel, local: LocalLink) -> None:
+        self._channel, self._local = channel, local
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        path = f"/{_wire.METHODS['OpenLease'].service}/OpenLease"
+        stub: Any = channel.raw.stream_stream(path)
+        channel.stream = stub(iter(self._outbox.get, None))
+
+    def send(self, request: OpenLeaseRequest, *, wait: bool) -> bool:
+        self._outbox.put(request.SerializeToString())
+        return True
+
+    def receive(self, fds: list[int], *, patient: bool) -> OpenLeaseResponse:
+        stream = self._channel.stream
+        timer = threading.Timer(min(self._local.patience, threading.TIMEOUT_MAX), stream.cancel)
+        if not patient:
+            timer.start()
+        try:
+            response = OpenLeaseResponse.FromString(next(stream))
+        except StopIteration:
+            raise self._local.gone() from None
+        except grpc.RpcError as failure:
+            raise self._channel.translate(failure) from None
+        finally:
+            timer.cancel()
+        if response.descriptor_ticket:
+            self._local.fetch(response.descriptor_ticket, fds)
+        return response
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._channel.raw.close()
+
+
+def _leave_grpc_alone() -> None:
+    channels = list(_channels)
+    for thing in _started, *channels, *(vars(channel).copy() for channel in channels):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    peers = {channel.peer for channel in channels}
+    if not peers:
+        return
+    with open(os.devnull) as null:
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            if _peer_of(fd) in peers:
+                os.dup2(null.fileno(), fd, inheritable=False)
+
+
+def _peer_of(fd: int) -> str | int | None:
+    with contextlib.suppress(OSError):
+        if stat.S_ISSOCK(os.fstat(fd).st_mode):
+            # Built this way, the object leaves the blocking mode, which the parent shares, alone.
+            sock = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
+            try:
+                peer: str | tuple[str, int] = sock.getpeername()
+            finally:
+                sock.detach()
+            return peer[1] if isinstance(peer, tuple) else peer
+    return None
+
+
+os.register_at_fork(after_in_child=_leave_grpc_alone)
