@@ -1,0 +1,221 @@
+"""The local socket. local.proto describes what travels on it."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import struct
+from collections import deque
+
+from google.protobuf.message import DecodeError, Message
+
+from memlease import _wire
+from memlease._errors import Error, InvalidArgumentError, OutOfMemoryError
+from memlease.v1.local_pb2 import LocalRequest, LocalResponse
+from memlease_server.api.lease_stream import LeaseStream
+from memlease_server.api.service import Service, as_error
+from memlease_server.api.tickets import Tickets
+from memlease_server.core.model import Node
+from memlease_server.core.scheduler import Task
+
+_HEARTBEAT = 0.2
+_BURST = 64  # Packets from one connection, or new connections, before others get a turn.
+_SO_PEERPIDFD = 77
+
+
+class LocalDoor:
+    def __init__(
+        self, service: Service, node: Node, tickets: Tickets, path: str, spare_connections: int
+    ) -> None:
+        """It takes `spare_connections` beyond the two that each lease is allowed for."""
+        self.service, self.node, self.tickets = service, node, tickets
+        self.connections: set[_Connection] = set()
+        self.waiting: set[_Connection] = set()
+        self.loop = asyncio.get_running_loop()
+        self._path, self._spare = path, spare_connections
+        self._heartbeat: asyncio.TimerHandle | None = None
+
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)  # The directory's lock says that its maker is dead.
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.setblocking(False)
+        self._listener.bind(path)
+        os.chmod(path, 0o600)
+        self._listener.listen(4096)
+        self._listen()
+
+    def close(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._path)
+        self.loop.remove_reader(self._listener)
+        self._listener.close()
+        for connection in list(self.connections):
+            connection.close()
+
+    def keep_waiting(self, connection: "_Connection") -> None:
+        self.waiting.add(connection)
+        self._heartbeat = self._heartbeat or self.loop.call_later(_HEARTBEAT, self._beat)
+
+    def _beat(self) -> None:
+        self._heartbeat = None
+        for connection in list(self.waiting):
+            self.keep_waiting(connection)
+            connection.show_life()
+
+    def _listen(self) -> None:
+        if self._listener.fileno() >= 0:
+            self.loop.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(_BURST):
+            try:
+                sock, _ = self._listener.accept()
+            except BlockingIOError:
+                return
+            except OSError:  # Out of descriptors. Those who knock can wait in the backlog.
+                self.loop.remove_reader(self._listener)
+                self.loop.call_later(0.1, self._listen)
+                return
+            connection = _Connection(self, sock)
+            limit = 2 * len(self.node.leases) + self._spare
+            if len(self.connections) > limit:
+                message = f"the daemon has all {limit} connections in use: raise its `ulimit -Hn`"
+                connection.fail(OutOfMemoryError(message, "descriptors"))
+
+
+class _Connection:
+    def __init__(self, door: LocalDoor, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self._door, self._sock = door, sock
+        self._receiver = _wire.Receiver(sock, descriptors=False)
+        self._outbox: deque[tuple[bytes, list[int]]] = deque()
+        self._stalled = self._closed = self._in_call = False
+        self._task: Task | None = None
+        self._stream: LeaseStream | None = None
+        door.connections.add(self)
+        door.loop.add_reader(sock, self._read)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        door = self._door
+        door.connections.discard(self)
+        door.waiting.discard(self)
+        door.loop.remove_reader(self._sock)
+        door.loop.remove_writer(self._sock)
+        self._sock.close()
+        for _, descriptors in self._outbox:
+            _wire.close_all(descriptors)
+        self._outbox.clear()
+        if self._in_call and self._task:
+            door.service.engine.cancel(self._task)
+        if self._stream:
+            self._stream.end()
+
+    def fail(self, error: Error) -> None:
+        self._send(error, [])
+        self.close()
+
+    def show_life(self) -> None:
+        if not self._outbox:
+            self._queue(b"", [])
+
+    def _read(self) -> None:
+        # A stream is drained, so that a release is seen before a call that was made after it.
+        for _ in range(_BURST if self._stream else 1):
+            try:
+                message = self._receiver.receive([])
+                if message is not None:
+                    self._handle(LocalRequest.FromString(message))
+            except BlockingIOError:
+                return
+            except OSError:
+                self.close()
+            except (Error, DecodeError) as error:
+                self.fail(as_error(error))
+            if self._closed or self._stalled:
+                return
+
+    def _handle(self, request: LocalRequest) -> None:
+        door, method = self._door, request.method
+        if self._in_call:
+            raise InvalidArgumentError("a connection carries one call at a time: open another")
+        if self._stream:
+            self._stream.receive(request.body)
+        elif method == "OpenLease":
+            self._stream = LeaseStream(door.service, door.node, self._send, lambda _: self.close())
+            self._stream.identify(*self._peer())
+            self._stream.receive(request.body)
+        elif method == _wire.FETCH_DESCRIPTORS:
+            stream, descriptors = door.tickets.redeem(request.body.decode(errors="replace"))
+            if not stream.identified:
+                stream.identify(*self._peer())
+            self._queue(LocalResponse(body=b"").SerializeToString(), descriptors)
+        else:
+            self._in_call = True
+            self._task = door.service.call(
+                method,
+                request.body,
+                request.lease_token,
+                request.tenant,
+                request.request_id,
+                self._answer,
+            )
+            if self._in_call and not self._closed:
+                door.keep_waiting(self)
+
+    def _peer(self) -> tuple[int, int | None]:
+        """The pid, which is 0 for another namespace's, and a pidfd if the kernel gives one."""
+        credentials = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, _, _ = struct.unpack("3i", credentials)
+        with contextlib.suppress(OSError):  # Linux 6.5 and later.
+            return pid, self._sock.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
+        with contextlib.suppress(OSError):
+            return pid, os.pidfd_open(pid)
+        return pid, None
+
+    def _answer(self, outcome: Message | Error, descriptors: list[int]) -> None:
+        self._in_call = False
+        self._door.waiting.discard(self)
+        self._send(outcome, descriptors)
+
+    def _send(self, outcome: Message | Error, descriptors: list[int]) -> None:
+        response = LocalResponse()
+        if isinstance(outcome, Error):
+            response.error.reason, response.error.message = outcome._reason, str(outcome)
+            response.error.metadata.update(outcome._metadata())
+        else:
+            response.body = outcome.SerializeToString()
+        self._queue(response.SerializeToString(), descriptors)
+
+    def _queue(self, message: bytes, descriptors: list[int]) -> None:
+        if self._closed:
+            _wire.close_all(descriptors)
+            return
+        *first, last = _wire.packets(message)
+        for packet in first:
+            self._outbox.append((packet, []))
+        self._outbox.append((last, descriptors))
+        if not self._stalled:
+            self._flush()
+
+    def _flush(self) -> None:
+        loop, outbox = self._door.loop, self._outbox
+        try:
+            while outbox:
+                _wire.send_packet(self._sock, *outbox[0])
+                _wire.close_all(outbox.popleft()[1])
+        except BlockingIOError:
+            # One who does not read is not heard either, so the outbox holds one answer at most.
+            if not self._stalled:
+                self._stalled = True
+                loop.remove_reader(self._sock)
+                loop.add_writer(self._sock, self._flush)
+        except OSError:
+            self.close()
+        else:
+            if self._stalled:
+                self._stalled = False
+                loop.remove_writer(self._sock)
+                loop.add_reader(self._sock, self._read)

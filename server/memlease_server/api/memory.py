@@ -1,0 +1,239 @@
+"""MemoryService: from a request to the core, and from the core to a response."""
+
+from typing import Any, TypeVar
+
+from memlease._devices import HOST
+from memlease._errors import InvalidArgumentError
+from memlease._layout import check_layout
+from memlease._units import parse_seconds, parse_size
+from memlease.v1 import buffer_pb2
+from memlease.v1 import memory_pb2 as pb
+from memlease_server.core import buffers, holds, leases, names
+from memlease_server.core.model import Backing, Buffer, Caller, Hold, Node, PoolKind, Stage
+
+R = TypeVar("R", bound=Any)
+
+_MAX_PAGE = 1000
+_BACKINGS = {
+    buffer_pb2.IPC_UNSPECIFIED: Backing.SHARED,
+    buffer_pb2.IPC_FD: Backing.SHARED,
+    buffer_pb2.IPC_LEGACY: Backing.LEGACY,
+}
+_TIER_STATES = {
+    PoolKind.PINNED: buffer_pb2.BUFFER_STATE_PINNED_HOST,
+    PoolKind.DISK: buffer_pb2.BUFFER_STATE_DISK,
+}
+
+
+class MemoryHandlers:
+    """OpenLease is a stream, and has a module of its own."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def CloseLease(self, caller: Caller, _: pb.CloseLeaseRequest) -> pb.CloseLeaseResponse:
+        leases.close(self._node, caller.require_lease())
+        return pb.CloseLeaseResponse()
+
+    async def Allocate(self, caller: Caller, request: pb.AllocateRequest) -> pb.AllocateResponse:
+        granted = await leases.allocate(
+            self._node,
+            caller,
+            self._node.device(request.device),
+            request.size_bytes,
+            preferred=request.preferred_size_bytes,
+            shown_size=request.block_size_bytes,
+            budget=request.budget,
+            only_if_free=request.only_if_free,
+            timeout=parse_seconds(request.timeout_seconds),
+        )
+        response = pb.AllocateResponse()
+        for hold in granted:
+            response.segments.add(id=hold.target.id, size_bytes=hold.target.size, hold_id=hold.id)
+        return response
+
+    async def Release(self, caller: Caller, request: pb.ReleaseRequest) -> pb.ReleaseResponse:
+        lease = caller.lease or caller.require_lease()  # A closed lease may still release.
+        leases.release(self._node, lease, request.holds, request.abandoned_request_id)
+        return pb.ReleaseResponse()
+
+    async def CreateBuffer(
+        self, caller: Caller, request: pb.CreateBufferRequest
+    ) -> pb.CreateBufferResponse:
+        draft = self._draft(caller, request)
+        view = await buffers.create(
+            self._node,
+            caller,
+            draft,
+            claim_id=request.claim_hold_id,
+            zero=not request.uninitialized,
+            data=request.data,
+            publish=request.publish,
+            view=request.open,
+        )
+        response = pb.CreateBufferResponse()
+        self._describe(draft, response.buffer)
+        if view:
+            _describe_view(view, response.view)
+        return response
+
+    async def PublishBuffer(
+        self, caller: Caller, request: pb.PublishBufferRequest
+    ) -> pb.PublishBufferResponse:
+        if request.release:
+            holds.release(self._node, caller.require_lease(), request.release)
+        buffer = self._find(caller, request)
+        names.publish(self._node, buffer)
+        return self._with_buffer(pb.PublishBufferResponse(), buffer)
+
+    async def GetBuffer(self, caller: Caller, request: pb.GetBufferRequest) -> pb.GetBufferResponse:
+        buffer = self._find(caller, request)
+        if request.only_published and buffer.state is not Stage.PUBLISHED:
+            raise names.missing(self._node, buffer.key)
+        response = self._with_buffer(pb.GetBufferResponse(), buffer)
+        response.layout.MergeFromString(buffer.layout)
+        if request.keep:
+            response.hold_id = buffers.keep(self._node, caller, buffer).id
+        return response
+
+    async def OpenBuffer(
+        self, caller: Caller, request: pb.OpenBufferRequest
+    ) -> pb.OpenBufferResponse:
+        node = self._node
+        how = {"writable": request.writable, "need_descriptor": request.need_descriptor}
+        view: buffers.View | Hold
+        if request.id:
+            view = await buffers.open_buffer(node, caller, self._find(caller, request), **how)
+        else:
+            deadline = node.scheduler.now + parse_seconds(request.timeout_seconds)
+            view = await buffers.open_named(
+                node, caller, request.name, deadline, claim=request.claim, **how
+            )
+        if isinstance(view, Hold):
+            return pb.OpenBufferResponse(claim_hold_id=view.id)
+        response = self._with_buffer(pb.OpenBufferResponse(), view.buffer)
+        response.layout.MergeFromString(view.buffer.layout)
+        _describe_view(view, response.view)
+        return response
+
+    async def ListBuffers(
+        self, caller: Caller, request: pb.ListBuffersRequest
+    ) -> pb.ListBuffersResponse:
+        if request.page_size < 0:
+            raise InvalidArgumentError(f"a page size is 0 to {_MAX_PAGE}")
+        count = min(request.page_size or _MAX_PAGE, _MAX_PAGE)
+        page = names.page(self._node, caller, request.page_token, count + 1)
+        response = pb.ListBuffersResponse()
+        for buffer in page[:count]:
+            self._describe(buffer, response.buffers.add())
+        if len(page) > count:
+            response.next_page_token = page[count - 1].name
+        return response
+
+    async def DeleteBuffer(
+        self, caller: Caller, request: pb.DeleteBufferRequest
+    ) -> pb.DeleteBufferResponse:
+        buffer = self._find(caller, request)
+        names.delete(self._node, buffer)
+        return pb.DeleteBufferResponse(id=buffer.id)
+
+    async def WriteBuffer(
+        self, caller: Caller, request: pb.WriteBufferRequest
+    ) -> pb.WriteBufferResponse:
+        buffer = self._find(caller, request)
+        await buffers.write(self._node, caller, buffer, request.offset_bytes, request.data)
+        return pb.WriteBufferResponse()
+
+    async def ReadBuffer(
+        self, caller: Caller, request: pb.ReadBufferRequest
+    ) -> pb.ReadBufferResponse:
+        buffer = self._find(caller, request)
+        offset, size = request.offset_bytes, request.size_bytes
+        data = await buffers.read(self._node, caller, buffer, offset, size)
+        return pb.ReadBufferResponse(data=data)
+
+    async def SwapOutBuffer(
+        self, caller: Caller, request: pb.SwapOutBufferRequest
+    ) -> pb.SwapOutBufferResponse:
+        buffer = self._find(caller, request)
+        await buffers.swap_out(self._node, buffer)
+        return self._with_buffer(pb.SwapOutBufferResponse(), buffer)
+
+    async def SwapInBuffer(
+        self, caller: Caller, request: pb.SwapInBufferRequest
+    ) -> pb.SwapInBufferResponse:
+        buffer = self._find(caller, request)
+        await buffers.swap_in(self._node, caller, buffer)
+        return self._with_buffer(pb.SwapInBufferResponse(), buffer)
+
+    async def ExportIpcHandle(
+        self, caller: Caller, request: pb.ExportIpcHandleRequest
+    ) -> pb.ExportIpcHandleResponse:
+        buffer = self._find(caller, request)
+        return pb.ExportIpcHandleResponse(
+            handle=await buffers.ipc_handle(self._node, buffer),
+            offset_bytes=buffer.offset,
+            size_bytes=buffer.size,
+            device_uuid=buffer.device.uuid,
+        )
+
+    async def LendBlock(self, caller: Caller, request: pb.LendBlockRequest) -> pb.LendBlockResponse:
+        buffer, loan = buffers.lend(
+            self._node, caller, request.hold_id, request.offset_bytes, request.size_bytes
+        )
+        return pb.LendBlockResponse(buffer_id=buffer.id, hold_id=loan.id if loan else 0)
+
+    def _find(self, caller: Caller, request: Any) -> Buffer:
+        return names.find(self._node, caller, request.name, request.id)
+
+    def _draft(self, caller: Caller, request: pb.CreateBufferRequest) -> Buffer:
+        size = parse_size(request.size_bytes)
+        check_layout(request.layout, size)
+        if request.ipc not in _BACKINGS:
+            raise InvalidArgumentError(f"ipc is IPC_FD or IPC_LEGACY, not {request.ipc}")
+        has_ttl = request.HasField("ttl_seconds")
+        return Buffer(
+            next(self._node.ids),
+            caller.tenant,
+            request.name,
+            size,
+            self._node.device(request.device or HOST),
+            request.layout.SerializeToString(),
+            _BACKINGS[request.ipc],
+            persistent=not request.transient,
+            replace=request.replace,
+            ttl=parse_seconds(request.ttl_seconds, "ttl") if has_ttl else None,
+            priority=caller.lease.priority if caller.lease else 0,
+        )
+
+    def _with_buffer(self, response: R, buffer: Buffer) -> R:
+        self._describe(buffer, response.buffer)
+        return response
+
+    def _describe(self, buffer: Buffer, into: buffer_pb2.Buffer) -> None:
+        into.id = buffer.id
+        into.name = buffer.name
+        into.size_bytes = buffer.size
+        into.device = buffer.device.id
+        into.state = (
+            buffer_pb2.BUFFER_STATE_RESIDENT
+            if buffer.resident
+            else _TIER_STATES[buffer.memory.pool.kind]
+        )
+        into.published = buffer.state is Stage.PUBLISHED
+        into.persistent = buffer.persistent
+        into.ipc = buffer_pb2.IPC_LEGACY if buffer.backing is Backing.LEGACY else buffer_pb2.IPC_FD
+        into.tenant = str(buffer.tenant)
+        if buffer.expires_at is not None:
+            into.ttl_seconds = max(buffer.expires_at - self._node.scheduler.now, 0)
+
+
+def _describe_view(view: buffers.View, into: pb.View) -> None:
+    into.hold_id = view.hold.id
+    into.offset_bytes = view.buffer.offset
+    segment = into.segment
+    segment.id = view.buffer.memory.id
+    segment.size_bytes = view.buffer.memory.size
+    if view.mapping:
+        segment.hold_id = view.mapping.id
+        segment.ipc_handle = view.ipc_handle

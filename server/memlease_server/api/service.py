@@ -1,0 +1,86 @@
+"""What both doors do with a call: find who makes it, run its handler, and name its error."""
+
+import logging
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf.message import DecodeError, Message
+
+from memlease._errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
+from memlease._wire import METHODS, close_all
+from memlease_server.core.model import Caller, Lease, Tenant
+from memlease_server.core.scheduler import Cancelled, Task
+from memlease_server.engine import Engine
+
+log = logging.getLogger("memlease")
+
+# Takes a response with its descriptors, which it must close, or an error.
+Reply = Callable[[Message | Error, list[int]], None]
+
+_LABEL = re.compile(r"[A-Za-z0-9._-]{0,64}")
+
+
+class Service:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.leases: dict[str, Lease] = {}  # By token.
+        self.requests = 0
+        self._handlers: dict[str, Any] = {}
+        # The runtime directory is private, so whoever reaches it is the daemon's own user.
+        self._uid = os.geteuid()
+
+    def add(self, handlers: object) -> None:
+        found = {name: getattr(handlers, name) for name in METHODS if hasattr(handlers, name)}
+        self._handlers |= found
+
+    def tenant(self, label: str) -> Tenant:
+        if not _LABEL.fullmatch(label):
+            raise InvalidArgumentError(
+                f"{quote(label)} cannot be a tenant: use up to 64 letters, digits, '.', '-' and '_'"
+            )
+        return Tenant(self._uid, "" if label == str(self._uid) else label)
+
+    def call(
+        self, method: str, body: bytes, token: str, label: str, request_id: int, reply: Reply
+    ) -> Task:
+        descriptors: list[int] = []
+
+        async def operation() -> Any:
+            if method not in self._handlers:
+                raise InvalidArgumentError(
+                    f"this daemon has no call {quote(method)}: is it older than its client?"
+                )
+            self.requests += 1
+            lease = self._lease(token) if token else None
+            tenant = lease.tenant if lease else self.tenant(label)
+            request = METHODS[method].request.FromString(body)
+            return await self._handlers[method](
+                Caller(tenant, lease, request_id, descriptors), request
+            )
+
+        def done(response: Message, error: Exception | None) -> None:
+            if error is None:
+                reply(response, descriptors)
+            else:
+                close_all(descriptors)
+                reply(as_error(error), [])
+
+        return self.engine.submit(operation(), done)
+
+    def _lease(self, token: str) -> Lease:
+        if token not in self.leases:
+            raise DaemonUnavailableError("this lease has ended, or the daemon has restarted")
+        return self.leases[token]
+
+
+def as_error(error: Exception) -> Error:
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, DecodeError):
+        return InvalidArgumentError(f"the request is cut off, or is not this call's: {error}")
+    if isinstance(error, Cancelled):
+        return DaemonUnavailableError("the caller gave this call up")
+    log.error("a call failed", exc_info=error)
+    return Error(f"the daemon failed with {type(error).__name__}: see its log")

@@ -1,0 +1,54 @@
+"""StatsService."""
+
+import os
+from collections.abc import Callable
+
+from memlease.v1 import stats_pb2
+from memlease_server.core.model import Caller, Node, Pool
+
+
+class StatsHandlers:
+    def __init__(self, node: Node, requests: Callable[[], int]) -> None:
+        self._node = node
+        self._requests = requests
+        self._asked = 0
+        self.unmanaged: dict[Pool, int] = {}  # The daemon samples its GPUs into this.
+
+    async def GetStats(self, _: Caller, __: object) -> stats_pb2.GetStatsResponse:
+        node = self._node
+        self._asked += 1
+        response = stats_pb2.GetStatsResponse(
+            daemon_pid=os.getpid(),
+            buffer_count=len(node.buffers),
+            request_count=self._requests() - self._asked,
+        )
+        devices = node.devices.values()
+        for lease in node.leases.values():
+            if lease.open:
+                in_heaps = sum(node.live_heap(lease, pool) for pool in devices)
+                in_buffers = sum(b.size for b in lease.buffers if b.segment and b.resident)
+                response.leases.add(
+                    id=lease.id,
+                    pid=lease.pid,
+                    tenant=str(lease.tenant),
+                    reserved_bytes=sum(lease.charged[pool] for pool in devices),
+                    live_bytes=in_heaps + in_buffers,
+                    priority=lease.priority,
+                    quota_bytes=lease.quota,
+                )
+        for pool in devices:
+            strays = sum(lease.strays[pool] for lease in node.leases.values())
+            response.devices.add(
+                name=pool.name,
+                uuid=pool.uuid,
+                swapped_bytes=pool.swapped,
+                unmanaged_bytes=self.unmanaged.get(pool, strays),
+                **_usage(pool),
+            )
+        for pool in node.tiers:
+            response.tiers.add(name=pool.name, **_usage(pool))
+        return response
+
+
+def _usage(pool: Pool) -> dict[str, int]:
+    return {"capacity_bytes": pool.capacity, "used_bytes": pool.used, "cached_bytes": pool.cached}

@@ -1,0 +1,53 @@
+"""Descriptors that wait for a gRPC caller to fetch them from the local socket."""
+
+import asyncio
+import secrets
+from typing import NamedTuple
+
+from memlease._errors import NotFoundError, OutOfMemoryError
+from memlease._wire import close_all
+from memlease_server.api.lease_stream import LeaseStream
+
+_SECONDS = 30
+
+
+class _Ticket(NamedTuple):
+    stream: LeaseStream
+    descriptors: list[int]
+    expiry: asyncio.TimerHandle
+
+
+class Tickets:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit  # Of descriptors, in all tickets together.
+        self._held = 0
+        self._tickets: dict[str, _Ticket] = {}
+
+    def issue(self, stream: LeaseStream, descriptors: list[int]) -> str:
+        if self._held >= self._limit:
+            close_all(descriptors)
+            raise OutOfMemoryError(
+                f"{self._held} descriptors wait to be fetched: redeem each ticket at once",
+                "descriptors",
+            )
+        name = secrets.token_urlsafe(12)
+        expiry = asyncio.get_running_loop().call_later(_SECONDS, self._void, name)
+        self._tickets[name] = _Ticket(stream, descriptors, expiry)
+        self._held += len(descriptors)
+        return name
+
+    def redeem(self, name: str) -> tuple[LeaseStream, list[int]]:
+        if name not in self._tickets:
+            raise NotFoundError(f"no such ticket: one works once, and within {_SECONDS} seconds")
+        stream, descriptors, expiry = self._tickets.pop(name)
+        expiry.cancel()
+        self._held -= len(descriptors)
+        return stream, descriptors
+
+    def void_all(self, stream: LeaseStream) -> None:
+        """A descriptor holds its memory, so none may outlast its lease."""
+        for name in [name for name, ticket in self._tickets.items() if ticket.stream is stream]:
+            self._void(name)
+
+    def _void(self, name: str) -> None:
+        close_all(self.redeem(name)[1])

@@ -1,0 +1,1 @@
+"""Where bytes really live. A back end's methods block, and know nothing of leases or names."""

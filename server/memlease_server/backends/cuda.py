@@ -1,0 +1,102 @@
+"""GPU memory: VMM handles, and cuMemAlloc blocks for legacy IPC. It launches no kernels."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from memlease._cuda import Gpu
+from memlease._errors import OutOfMemoryError
+from memlease._units import format_size
+from memlease_server.backends.base import DeviceBackend
+
+
+class Vmm(NamedTuple):
+    handle: int
+    size: int
+
+
+class Legacy(NamedTuple):
+    address: int
+    size: int
+    ipc_handle: bytes
+
+
+class _Mapped:
+    chunk_size = 256 << 20
+
+    def __init__(self, gpu: Gpu, address: int) -> None:
+        self._gpu = gpu
+        self.address = address
+
+    def read(self, offset: int, into: memoryview) -> None:
+        self._copy(_address_of(into), self.address + offset, len(into))
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self._copy(self.address + offset, _address_of(data), len(data))
+
+    def _copy(self, target: int, source: int, size: int) -> None:
+        if size:
+            with self._gpu.own_stream() as stream:
+                self._gpu.copy(target, source, size, stream)
+
+
+def _address_of(view: memoryview) -> int:
+    return ctypes.addressof((ctypes.c_char * len(view)).from_buffer(view))
+
+
+class CudaBackend(DeviceBackend[Vmm | Legacy]):
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+
+    def create(self, size: int, *, legacy: bool) -> Vmm | Legacy:
+        if not legacy:
+            return Vmm(self.gpu.create(size), size)
+        address, ipc_handle = self.gpu.allocate_legacy(size)
+        return Legacy(address, size, ipc_handle)
+
+    def create_all(self, sizes: list[int], *, legacy: bool) -> list[Vmm | Legacy]:
+        try:
+            return super().create_all(sizes, legacy=legacy)
+        except OutOfMemoryError:
+            free, _ = self.gpu.memory()
+            raise OutOfMemoryError(
+                f"the driver refused with {format_size(free)} free (see nvidia-smi for the rest)",
+                free_bytes=free,
+            ) from None
+
+    def destroy(self, handle: Vmm | Legacy) -> None:
+        if isinstance(handle, Legacy):
+            self.gpu.free_legacy(handle.address)
+        else:
+            self.gpu.release(handle.handle)
+
+    @contextlib.contextmanager
+    def open(self, handle: Vmm | Legacy, size: int, *, writable: bool) -> Iterator[_Mapped]:
+        if isinstance(handle, Legacy):
+            yield _Mapped(self.gpu, handle.address)
+            return
+        address = self.gpu.reserve(handle.size)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.gpu.unreserve, address, handle.size)
+            self.gpu.map(address, handle.size, handle.handle, writable=writable)
+            undo.callback(self.gpu.unmap, address, handle.size)
+            yield _Mapped(self.gpu, address)
+
+    def export(self, handle: Vmm | Legacy, *, writable: bool) -> int | bytes:
+        # The driver has no read-only export: the importer sets its own access.
+        return handle.ipc_handle if isinstance(handle, Legacy) else self.gpu.export(handle.handle)
+
+    def clear(self, handle: Vmm | Legacy) -> None:
+        with self.open(handle, handle.size, writable=True) as mapped, self.gpu.own_stream() as own:
+            self.gpu.clear(mapped.address, handle.size, own)
+
+    def read(self, handle: Vmm | Legacy, offset: int, size: int) -> bytes:
+        data = bytearray(size)
+        with self.open(handle, handle.size, writable=False) as mapped:
+            mapped.read(offset, memoryview(data))
+        return bytes(data)
+
+    def write(self, handle: Vmm | Legacy, offset: int, data: bytes) -> None:
+        with self.open(handle, handle.size, writable=True) as mapped:
+            mapped.write(offset, memoryview(bytearray(data)))

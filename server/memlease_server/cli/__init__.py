@@ -1,0 +1,37 @@
+"""The `memlease` command."""
+
+import sys
+
+import typer
+
+from memlease._errors import Error, InvalidArgumentError
+from memlease_server.cli import buffers, demo, inspect, lifecycle
+from memlease_server.cli.output import plain
+
+app = typer.Typer(
+    help="A per-node daemon for GPU and host memory.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    lifecycle.serve,
+    demo.demo,
+    inspect.stats,
+    inspect.ps,
+    buffers.ls,
+    buffers.put,
+    buffers.get,
+    buffers.rm,
+    lifecycle.health,
+    lifecycle.stop,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="memlease")
+    except Error as error:
+        print(f"memlease: {plain(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidArgumentError) else 1)

@@ -1,0 +1,77 @@
+"""Listing, loading, saving and deleting buffers."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from memlease._buffer import STATES, list_all
+from memlease._client import Client
+from memlease._units import format_size
+from memlease._wire import check_name
+from memlease.v1 import memory_pb2 as pb
+from memlease.v1.buffer_pb2 import Buffer
+from memlease_server.cli.daemons import Daemon, Directory, Json, Tenant
+from memlease_server.cli.output import plain, print_json, print_table, progress_bar
+
+_File = Annotated[Path, typer.Argument(help="A .safetensors or .npy file.")]
+
+
+def ls(runtime_dir: Directory = None, tenant: Tenant = "", json: Json = False) -> None:
+    """List the published buffers."""
+    found = list(list_all(Daemon(runtime_dir, tenant).call))
+    if json:
+        print_json(pb.ListBuffersResponse(buffers=found))
+        return
+    print_table(
+        "NAME SIZE DEVICE STATE LASTS",
+        ((b.name, b.size_bytes, b.device, STATES[b.state], _lasts(b)) for b in found),
+    )
+
+
+def _lasts(buffer: Buffer) -> str:
+    if buffer.HasField("ttl_seconds"):
+        return f"{buffer.ttl_seconds:.0f} s more"
+    return "until deleted" if buffer.persistent else "with its creator"
+
+
+def rm(names: list[str], runtime_dir: Directory = None, tenant: Tenant = "") -> None:
+    """Delete buffers. Processes that have a view keep its bytes."""
+    daemon = Daemon(runtime_dir, tenant)
+    for name in names:
+        daemon.call("DeleteBuffer", pb.DeleteBufferRequest(name=check_name(name)))
+
+
+def put(
+    name: str,
+    file: _File,
+    device: Annotated[str, typer.Option(help="Where it goes, such as gpu0.")] = "cpu",
+    replace: Annotated[bool, typer.Option("--replace", help="Take the name over.")] = False,
+    runtime_dir: Directory = None,
+    tenant: Tenant = "",
+) -> None:
+    """Load a file into a new buffer."""
+    from memlease import _sharing
+    from memlease_server.cli import files
+
+    value = files.load(file)
+    with (
+        Client(Daemon(runtime_dir).directory, tenant=tenant) as client,
+        progress_bar(name, files.size_of(value)) as advance,
+    ):
+        buffer = _sharing.put(
+            client._connection, name, value, device=device, replace=replace, progress=advance
+        )
+    print(f"put {format_size(buffer.size)} on {buffer.device} as {plain(name)}")
+
+
+def get(name: str, file: _File, runtime_dir: Directory = None, tenant: Tenant = "") -> None:
+    """Save a buffer to a file: a dict of arrays as .safetensors, or an array as either."""
+    from memlease import _sharing
+    from memlease_server.cli import files
+
+    files.check_suffix(file)
+    with Client(Daemon(runtime_dir).directory, tenant=tenant) as client:
+        value = _sharing.get_on_host(client._connection, name)
+        files.save(file, name, value)
+    print(f"wrote {format_size(files.size_of(value))} to {plain(str(file))}")

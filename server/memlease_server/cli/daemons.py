@@ -1,0 +1,44 @@
+"""Which daemon a command speaks to. No command starts one unasked."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from google.protobuf.message import Message
+
+from memlease import _runtime
+from memlease._errors import DaemonUnavailableError
+from memlease.transport.local import LocalLink
+
+Directory = Annotated[
+    str | None,
+    typer.Option(
+        "--runtime-dir",
+        "--address",
+        metavar="DIR",
+        help="The daemon's runtime directory. By default MEMLEASE_ADDRESS, or the one that runs.",
+    ),
+]
+Tenant = Annotated[str, typer.Option(metavar="LABEL", help="The tenant whose names are meant.")]
+Json = Annotated[bool, typer.Option("--json", help="Print protobuf JSON.")]
+
+
+def locate(directory: str | None) -> Path:
+    found = _runtime.given_address(directory) or _runtime.find_daemon()
+    if found is None:
+        raise DaemonUnavailableError(
+            "no daemon is running: start one with `memlease serve`, or give --runtime-dir"
+        )
+    return found
+
+
+class Daemon:
+    """Calls that need no lease."""
+
+    def __init__(self, directory: str | None, tenant: str = "") -> None:
+        self.directory = locate(directory)
+        self.link = LocalLink(self.directory, tenant)
+        self.link.reach(self.link.patience if _runtime.is_locked(self.directory) else 0)
+
+    def call(self, method: str, request: Message) -> Any:
+        return self.link.call(method, request, [])

@@ -1,0 +1,143 @@
+"""`memlease demo`: real workers allocate, share, swap and meet, under a daemon of their own."""
+
+import contextlib
+import importlib.util
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import memlease as ml
+from memlease._units import format_size
+
+_WORKERS = 3
+_SIZE = 32 << 20
+_PATIENCE = 60.0
+_LOOPBACK = "127.0.0.1"
+
+
+def demo() -> None:
+    """Run workers through allocating, sharing, swapping and meeting, and kill one."""
+    with _own_daemon() as address, ml.Client(address) as client:
+        device = _choose_device(client)
+        port = ml.create_mm_server(_LOOPBACK, 0)
+        spawn = multiprocessing.get_context("spawn")
+        workers = [
+            spawn.Process(target=_work, args=(address, device, port, rank), daemon=True)
+            for rank in range(_WORKERS)
+        ]
+        for worker in workers:
+            worker.start()
+        _conduct(client, workers, _meeting(port, rank=_WORKERS))
+    print("Every byte was checked, and every byte was right.")
+
+
+def _conduct(client: ml.Client, workers: list[Any], meet: Callable[[], None]) -> None:
+    def used() -> int:
+        return sum(device["usedBytes"] for device in client.stats()["devices"])
+
+    def say(step: str, text: str) -> None:
+        print(f"  {step:<9}{text:<66}used: {format_size(used())}", flush=True)
+
+    size = format_size(_SIZE)
+    meet()
+    say("allocate", f"{_WORKERS} workers each filled {size} from a heap of their own")
+    say("meet", "they and this process met at a barrier, as between all steps")
+    meet()
+    meet()
+    say("share", f"one put {size} of weights, and all read that one copy")
+
+    weights = client.open("weights")
+    weights.swap_out()
+    say("swap", f"the weights moved out, to {weights.state}")
+    weights.swap_in()
+    meet()
+    meet()
+    say("swap", "they came back, and all read them again")
+
+    before, victim, start = used(), workers.pop(), time.monotonic()
+    victim.kill()
+    while used() > before - _SIZE:
+        _require(time.monotonic() < start + _PATIENCE, "the killed worker's memory stayed")
+        time.sleep(0.001)
+    took = (time.monotonic() - start) * 1000
+    say("kill", f"pid {victim.pid} got SIGKILL, and its memory was back in {took:.0f} ms")
+
+    client.put("done", b"")
+    for worker in workers:
+        worker.join(_PATIENCE)
+        _require(worker.exitcode == 0, f"worker {worker.pid} failed")
+    client.delete("weights")
+    client.delete("done")
+    say("finish", "the others found their own bytes unharmed, and left")
+
+
+def _work(address: str, device: str, port: int, rank: int) -> None:
+    ml.connect(address)
+    meet = _meeting(port, rank)
+    mine = ml.empty(_SIZE, "uint8", device)
+    if device == "cpu":
+        mine[:] = _pattern(rank)
+    else:
+        mine.set(_pattern(rank))
+    meet()
+    meet()
+    if rank == 0:
+        ml.put("weights", _pattern(_WORKERS), device=device)
+    _check(ml.get("weights", timeout=_PATIENCE), _WORKERS)
+    meet()
+    meet()  # In between, the weights go out and come back.
+    _check(ml.get("weights"), _WORKERS)
+    meet()
+    ml.get("done", timeout=_PATIENCE)
+    _check(mine, rank)
+
+
+def _meeting(port: int, rank: int) -> Callable[[], None]:
+    return lambda: ml.group_barrier(_LOOPBACK, port, _WORKERS + 1, rank, timeout=_PATIENCE)
+
+
+def _pattern(seed: int) -> Any:
+    import numpy
+
+    return numpy.frombuffer(numpy.random.default_rng(seed).bytes(_SIZE), "uint8")
+
+
+def _check(array: Any, seed: int) -> None:
+    on_host = array.get() if hasattr(array, "get") else array
+    _require(bool((on_host == _pattern(seed)).all()), "an array has the wrong bytes")
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise ml.Error(f"the demo failed: {fault}")
+
+
+def _choose_device(client: ml.Client) -> str:
+    gpus = [device["uuid"] for device in client.stats()["devices"] if device["uuid"]]
+    if gpus and importlib.util.find_spec("cupy"):
+        print(f"Using the GPU {gpus[0]}.")
+        return str(gpus[0])
+    print("Using the host: " + ("CuPy is not installed." if gpus else "there is no usable GPU."))
+    return "cpu"
+
+
+@contextlib.contextmanager
+def _own_daemon() -> Iterator[str]:
+    with tempfile.TemporaryDirectory(prefix="memlease-demo-", dir="/tmp") as directory:
+        command = [sys.executable, "-P", "-m", "memlease_server", "serve", "--idle-exit", "10"]
+        command += ["--runtime-dir", directory, "--swap-dir", directory]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
+            try:
+                for line in daemon.stderr or ():
+                    if " serving at " in line:
+                        break
+                    if " INFO " not in line:
+                        print(line, end="", file=sys.stderr)
+                _require(daemon.poll() is None, "its daemon did not start")
+                yield directory
+            finally:
+                daemon.terminate()

@@ -1,0 +1,91 @@
+"""Values from and to .safetensors and .npy files. Nothing is unpickled."""
+
+import contextlib
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy
+import safetensors
+import safetensors.numpy
+
+from memlease import _dtypes
+from memlease._errors import Error, InvalidArgumentError, quote
+
+_SAFETENSORS, _NPY = ".safetensors", ".npy"
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+
+
+def check_suffix(file: Path) -> str:
+    if (suffix := file.suffix.lower()) not in (_SAFETENSORS, _NPY):
+        raise InvalidArgumentError(f"{quote(str(file))} must end in {_SAFETENSORS} or {_NPY}")
+    return suffix
+
+
+def size_of(value: Any) -> int:
+    return sum(array.nbytes for array in (value.values() if isinstance(value, dict) else [value]))
+
+
+def load(file: Path) -> Any:
+    """Arrays over the mapped file, so that it is never in memory twice."""
+    suffix = check_suffix(file)
+    with _explained(f"read {quote(str(file))} as {suffix}"):
+        if not file.is_file():
+            raise ValueError("there is no such file")
+        if suffix == _NPY:
+            return numpy.lib.format.open_memmap(file, "r")
+        with safetensors.safe_open(file, "numpy") as reader:
+            parts = {key: reader.get_slice(key) for key in reader.offset_keys()}
+            kinds = {key: (part.get_dtype(), part.get_shape()) for key, part in parts.items()}
+        # The library has checked that the tensors lie end to end, up to the end of the file.
+        data, arrays = numpy.memmap(file, "u1", "r"), {}
+        end = len(data)
+        for key, (kind, shape) in reversed(kinds.items()):
+            if kind not in _DTYPES:
+                raise ValueError(f"{quote(key)} has the type {kind}, whose items are not bytes")
+            dtype = _dtypes.to_numpy(_DTYPES[kind])
+            end -= math.prod(shape) * dtype.itemsize
+            arrays[key] = numpy.ndarray(shape, dtype, data, end)
+        return dict(reversed(arrays.items()))
+
+
+def save(file: Path, name: str, value: Any) -> None:
+    """Replaces the file only once the new one is whole."""
+    suffix = check_suffix(file)
+    with (
+        _explained(f"write {quote(str(file))}"),
+        tempfile.TemporaryDirectory(dir=file.parent, prefix=".memlease-") as folder,
+    ):
+        draft = Path(folder) / f"draft{suffix}"
+        if suffix == _SAFETENSORS:
+            safetensors.numpy.save_file(value if isinstance(value, dict) else {name: value}, draft)
+        elif isinstance(value, dict) or value.dtype.type.__module__ == "ml_dtypes":
+            raise ValueError(f"{_NPY} holds one array of a type that NumPy has: use {_SAFETENSORS}")
+        else:
+            numpy.save(draft, value, allow_pickle=False)
+        os.replace(draft, file)
+
+
+@contextlib.contextmanager
+def _explained(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot {doing}: {error.strerror or error}") from None
+    except Exception as error:  # NumPy's parser lets several kinds through.
+        raise InvalidArgumentError(f"cannot {doing}: {error}") from None

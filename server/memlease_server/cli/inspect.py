@@ -1,0 +1,45 @@
+"""Looking at the daemon's books."""
+
+from memlease.v1.stats_pb2 import GetStatsRequest
+from memlease_server.cli.daemons import Daemon, Directory, Json
+from memlease_server.cli.output import print_json, print_table
+
+
+def stats(runtime_dir: Directory = None, json: Json = False) -> None:
+    """Show how full each device and tier is."""
+    books = Daemon(runtime_dir).call("GetStats", GetStatsRequest())
+    if json:
+        print_json(books)
+        return
+    print(f"pid {books.daemon_pid}: {len(books.leases)} leases, {books.buffer_count} buffers\n")
+    print_table(
+        "DEVICE CAPACITY USED CACHED SWAPPED UNMANAGED",
+        (
+            (
+                d.name,
+                d.capacity_bytes,
+                d.used_bytes,
+                d.cached_bytes,
+                d.swapped_bytes,
+                d.unmanaged_bytes,
+            )
+            for d in books.devices
+        ),
+    )
+    print()
+    print_table(
+        "TIER CAPACITY USED CACHED",
+        ((t.name, t.capacity_bytes, t.used_bytes, t.cached_bytes) for t in books.tiers),
+    )
+
+
+def ps(runtime_dir: Directory = None) -> None:
+    """Show the processes that have a lease, largest first."""
+    leases = Daemon(runtime_dir).call("GetStats", GetStatsRequest()).leases
+    print_table(
+        "LEASE PID TENANT RESERVED LIVE",
+        (
+            (str(lease.id), str(lease.pid), lease.tenant, lease.reserved_bytes, lease.live_bytes)
+            for lease in sorted(leases, key=lambda lease: -lease.reserved_bytes)
+        ),
+    )

@@ -1,0 +1,98 @@
+"""Starting the daemon, checking it, and stopping it."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from memlease import _runtime
+from memlease._errors import DaemonUnavailableError, Error
+from memlease._units import parse_seconds
+from memlease.transport.local import LocalLink
+from memlease.v1.stats_pb2 import GetStatsRequest
+from memlease_server import config
+from memlease_server.cli.daemons import Daemon, Directory
+from memlease_server.cli.output import plain
+
+_STOP_SECONDS = 60.0
+
+
+def _flag(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+def serve(
+    runtime_dir: Annotated[str | None, _flag("DIR", "Where the sockets and the lock go.")] = None,
+    config_file: Annotated[
+        Path | None, typer.Option("--config", metavar="FILE", help="A TOML file of settings.")
+    ] = None,
+    cpu_capacity: Annotated[str | None, _flag("SIZE", "By default half of the RAM.")] = None,
+    gpu_capacity: Annotated[
+        str | None, _flag("SIZE|FRACTION", "Of each GPU. By default all but some headroom.")
+    ] = None,
+    pinned_capacity: Annotated[
+        str | None, _flag("SIZE", "By default a quarter of the RAM.")
+    ] = None,
+    swap_dir: Annotated[str | None, _flag("DIR", "By default under /var/tmp.")] = None,
+    swap_capacity: Annotated[str | None, _flag("SIZE", "By default half of the free disk.")] = None,
+    listen: Annotated[str | None, _flag("HOST:PORT", "Serve barriers and stats on TCP.")] = None,
+    idle_exit: Annotated[str | None, _flag("SECONDS", "Stop when idle and empty so long.")] = None,
+) -> None:
+    """Run the daemon. Each flag is also a TOML key and a MEMLEASE_* variable."""
+    settings = config.load(config_file, locals(), os.environ)
+
+    import asyncio
+    import logging
+
+    from memlease_server import daemon
+
+    async def run() -> None:
+        stop = asyncio.Event()
+        for number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await daemon.serve(settings, stop)
+        # Everything is put away. A thread that is stuck in the driver must not keep us.
+        sys.stderr.flush()
+        os._exit(0)
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
+    os.umask(0o077)
+    asyncio.run(run())
+
+
+def health(
+    runtime_dir: Directory = None,
+    timeout: Annotated[
+        float | None, _flag("SECONDS", "How long to wait. By default MEMLEASE_TIMEOUT, or 10.")
+    ] = None,
+) -> None:
+    """Exit with 0 once the daemon serves, and with 1 if it does not in time."""
+    seconds = _runtime.patience() if timeout is None else parse_seconds(timeout)
+    directory = (
+        _runtime.given_address(runtime_dir) or _runtime.find_daemon() or _runtime.user_runtime_dir()
+    )
+    link = LocalLink(directory, seconds=max(seconds, 0.5))
+    link.reach(seconds)
+    pid = link.call("GetStats", GetStatsRequest(), []).daemon_pid
+    print(f"serving at {plain(str(directory))}, pid {pid}")
+
+
+def stop(runtime_dir: Directory = None) -> None:
+    """Stop the daemon, and wait until it has gone. Memory that workers have mapped stays valid."""
+    daemon = Daemon(runtime_dir)
+    pid = daemon.link.peer_pid()
+    if not pid:
+        raise Error("the daemon is in another PID namespace: send it SIGTERM there")
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGTERM)
+    deadline = time.monotonic() + _STOP_SECONDS
+    while _runtime.is_locked(daemon.directory):
+        if time.monotonic() > deadline:
+            raise DaemonUnavailableError(f"pid {pid} has not stopped: end it with `kill -9 {pid}`")
+        time.sleep(0.01)
+    print(f"stopped pid {pid}")

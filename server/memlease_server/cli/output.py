@@ -1,0 +1,54 @@
+"""Tables and progress bars. Users' text is shown as text, never as markup or control codes."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from memlease._units import format_size
+
+Cell = str | int  # An int is a size.
+
+
+def plain(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def print_table(titles: str, rows: Iterable[Iterable[Cell]]) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    rows = [list(row) for row in rows]
+    first = next(iter(rows), ())
+    sizes = {index for index, cell in enumerate(first) if isinstance(cell, int)}
+    for index, title in enumerate(titles.split()):
+        table.add_column(title, justify="right" if index in sizes else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(format_size(c) if isinstance(c, int) else plain(c)) for c in row))
+    # A pipe has no width, and whoever reads it wants each row on one line.
+    Console(width=None if sys.stdout.isatty() else 4000).print(table)
+
+
+def print_json(message: Message) -> None:
+    print(json_format.MessageToJson(message, always_print_fields_with_no_presence=True))
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that takes the bytes just done. Only a terminal is shown the bar."""
+    from rich import progress
+
+    console = Console(stderr=True)
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+    )
+    with progress.Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task(plain(title), total=total)
+        yield lambda size: bar.advance(task, size)
+        bar.update(task, completed=total)

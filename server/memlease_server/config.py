@@ -1,0 +1,165 @@
+"""The daemon's settings. A flag beats a MEMLEASE_* variable, which beats the TOML file."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from memlease._errors import InvalidArgumentError, quote
+from memlease._runtime import user_runtime_dir
+from memlease._units import parse_seconds, parse_size
+from memlease_server.core.policy import Policy, Strategy
+
+_MAX_FILE = 1 << 20
+_KINDS = ("cpu", "gpu", "pinned")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A capacity of None is worked out from the machine."""
+
+    runtime_dir: Path = field(default_factory=user_runtime_dir)
+    cpu_capacity: int | None = None
+    gpu_capacity: int | float | None = None  # A float is a fraction of each GPU.
+    pinned_capacity: int | None = None
+    swap_dir: Path | None = None
+    swap_capacity: int | None = None
+    listen: str | None = None
+    idle_exit: float | None = None
+    cache_seconds: float = 30.0
+    policies: Mapping[str, Policy] = field(default_factory=lambda: dict.fromkeys(_KINDS, Policy()))
+
+
+def _path(text: str) -> Path:
+    if not text or "\0" in text:
+        raise ValueError("it is not a path")
+    return Path(os.path.expanduser(text))
+
+
+def _size_or_fraction(text: str) -> int | float:
+    if not (match := re.fullmatch(r"(\d*\.\d+|1)|(\d+\.?\d*) *%", text, re.ASCII)):
+        return parse_size(text)
+    fraction = float(match[1]) if match[1] else float(match[2]) / 100
+    if fraction > 1:
+        raise ValueError("a fraction is at most 1, and a size needs a unit, as in '1.5GiB'")
+    return fraction
+
+
+def _whole_number(text: str) -> int:
+    if not re.fullmatch(r"-?\d{1,9}", text, re.ASCII):
+        raise ValueError("it is not a whole number")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"(\d*\.?\d+|inf) *s?", text, re.ASCII):
+        raise ValueError("give a number of seconds from 0 up")
+    return parse_seconds(float(text.rstrip("s")))
+
+
+def _host_and_port(text: str) -> str:
+    match = re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]*):(\d{1,5})", text, re.ASCII)
+    if not match or int(match[2]) > 65535:
+        raise ValueError("give HOST:PORT, such as 127.0.0.1:7070")
+    return f"{match[1] or '127.0.0.1'}:{match[2]}"
+
+
+def _strategy(text: str) -> Strategy:
+    names = [strategy.value for strategy in Strategy]
+    if text.lower() not in names:
+        raise ValueError(f"choose one of {', '.join(names)}")
+    return Strategy(text.lower())
+
+
+_POLICY_KEYS: dict[str, Callable[[str], Any]] = {
+    "strategy": _strategy,
+    "page_size": parse_size,
+    "large_round_size": parse_size,
+    "linear_cutoff": _whole_number,
+    "reserve": _whole_number,
+}
+PARSERS: dict[str, Callable[[str], Any]] = {
+    "runtime_dir": _path,
+    "cpu_capacity": parse_size,
+    "gpu_capacity": _size_or_fraction,
+    "pinned_capacity": parse_size,
+    "swap_dir": _path,
+    "swap_capacity": parse_size,
+    "listen": _host_and_port,
+    "idle_exit": _seconds,
+    "cache_seconds": _seconds,
+    **{f"{kind}_pool_{key}": parse for kind in _KINDS for key, parse in _POLICY_KEYS.items()},
+}
+
+
+def load(file: Path | None, flags: Mapping[str, str | None], env: Mapping[str, str]) -> Settings:
+    values: dict[str, Any] = {}
+    if file := file or (_path(env["MEMLEASE_CONFIG"]) if env.get("MEMLEASE_CONFIG") else None):
+        for key, text, where in _read(file):
+            value = _parse(key, text, where)
+            values[key] = file.parent / value if isinstance(value, Path) else value
+    for key in PARSERS:
+        variable = f"MEMLEASE_{key.upper()}"
+        if (flag := flags.get(key)) is not None:
+            values[key] = _parse(key, flag, "--" + key.replace("_", "-"))
+        elif env.get(variable, "").strip():
+            values[key] = _parse(key, env[variable], variable)
+    policies = {kind: _pop_policy(kind, values) for kind in _KINDS}
+    return Settings(**values, policies=policies)
+
+
+def _parse(key: str, text: str, where: str) -> Any:
+    try:
+        return PARSERS[key](text.strip())
+    except ValueError as error:
+        raise InvalidArgumentError(f"{where} cannot be {quote(text)}: {error}") from None
+
+
+def _pop_policy(kind: str, values: dict[str, Any]) -> Policy:
+    prefix = f"{kind}_pool_"
+    given = {key: values.pop(prefix + key) for key in _POLICY_KEYS if prefix + key in values}
+    try:
+        return Policy(**given)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{prefix}{error}") from None
+
+
+def _read(file: Path) -> Iterator[tuple[str, str, str]]:
+    """Each setting's key, its value as text, and where it stands."""
+    title = quote(str(file))
+    try:
+        with file.open("rb") as stream:
+            raw = stream.read(_MAX_FILE + 1)
+        if len(raw) > _MAX_FILE:
+            raise ValueError(f"it is larger than {_MAX_FILE} bytes")
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        lines = re.split(r"\r\n?|\n", text)
+        table = tomllib.loads("\n".join(lines))
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read the config {title}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(
+            f"the config {title} is not TOML in UTF-8: {error}. "
+            'A setting looks like: cpu_capacity = "8GiB"'
+        ) from None
+
+    seen = set()
+    for written, value in table.items():
+        starts = re.compile(rf"""\s*\[*\s*["']?{re.escape(written)}["']?\s*[]=.]""").match
+        line = next((number for number, each in enumerate(lines, 1) if starts(each)), 1)
+        where = f"{title}, line {line}: {quote(written)}"
+        key = written.strip().lower().replace("-", "_")
+        if key not in PARSERS:
+            (nearest,) = difflib.get_close_matches(key, PARSERS, n=1, cutoff=0)
+            hint = "there are no tables" if isinstance(value, dict) else f"did you mean {nearest}?"
+            raise InvalidArgumentError(f"{where} is not a setting: {hint}")
+        if key in seen:
+            raise InvalidArgumentError(f"{where} is set twice: remove one")
+        if isinstance(value, bool) or not isinstance(value, str | int | float):
+            raise InvalidArgumentError(f"{where} takes one string or number")
+        seen.add(key)
+        yield key, str(value), where

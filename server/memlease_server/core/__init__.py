@@ -1,0 +1,22 @@
+"""The daemon's decisions, with no I/O and no clock.
+
+Calls, the time and the outcomes of actions go in; actions come out. Each module uses only those
+above it:
+
+    scheduler   runs operations, which are coroutines that await actions
+    policy      how sizes are rounded for the cache
+    model       the books, and the legal changes of state
+    actions     what the core can have done
+    asks        asking clients for memory
+    segments    taking, caching and destroying physical memory
+    explain     out-of-memory errors
+    moves       a buffer's lock, its move to a tier, and its end
+    pressure    making room, and waiting for it
+    holds       what a lease has, and giving it back
+    names       finding, publishing and deleting buffers
+    buffers     creating, opening, reading and writing them
+    leases      opening and ending, and heaps
+    audit       recomputes every total
+
+`barriers` stands apart, and needs only the scheduler.
+"""

@@ -1,0 +1,66 @@
+"""What the core can have done. The engine performs each with a back end."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from memlease_server.core.model import Backing, Lease, Pool, Segment
+from memlease_server.core.scheduler import Action
+
+
+@dataclass
+class Create(Action[list[Any]]):
+    """Makes a segment of each size, all or none, and gives their handles."""
+
+    pool: Pool
+    backing: Backing
+    sizes: list[int]
+
+
+@dataclass
+class Destroy(Action[None]):
+    segment: Segment
+
+
+@dataclass
+class Export(Action[bytes]):
+    """Adds a descriptor to `into`. For a legacy segment, gives its IPC handle instead."""
+
+    segment: Segment
+    writable: bool
+    into: list[int]
+
+
+@dataclass
+class Clear(Action[None]):
+    segment: Segment
+
+
+@dataclass
+class Copy(Action[None]):
+    source: Segment
+    target: Segment
+    size: int
+
+
+@dataclass
+class Write(Action[None]):
+    segment: Segment
+    offset: int
+    data: bytes
+
+
+@dataclass
+class Read(Action[bytes]):
+    segment: Segment
+    offset: int
+    size: int
+
+
+@dataclass
+class Tell(Action[None]):
+    """Sends a lease a Reclaim."""
+
+    lease: Lease
+    ask_id: int
+    heap_bytes: dict[Pool, int]
+    hold_ids: list[int]

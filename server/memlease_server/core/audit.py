@@ -1,0 +1,119 @@
+"""Recomputes every total from the things themselves, and checks each index both ways."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import TypeVar
+
+from memlease_server.core.leases import DESCRIPTORS_PER_LEASE
+from memlease_server.core.model import (
+    BrokenInvariant,
+    Buffer,
+    Hold,
+    HoldKind,
+    Lease,
+    Life,
+    Node,
+    Pool,
+    Segment,
+    Stage,
+)
+
+K = TypeVar("K")
+
+
+def validate(node: Node) -> None:
+    """Holds between any two events."""
+    segments = list(node.segments.values())
+    for pool in node.pools:
+        _pool(node, pool, [segment for segment in segments if segment.pool is pool])
+    for lease in node.leases.values():
+        _lease(node, lease)
+    for buffer in node.buffers.values():
+        _buffer(node, buffer)
+    for segment in segments:
+        _segment(node, segment)
+
+    descriptors = sum(segment.pool.descriptors_for(segment.backing) for segment in segments)
+    descriptors += DESCRIPTORS_PER_LEASE * len(node.leases)
+    _expect(node.descriptors == descriptors <= node.descriptor_limit, "descriptors")
+    _expect(node.layout_bytes == sum(len(b.layout) for b in node.buffers.values()), "layout bytes")
+    for key, buffer in node.published.items():
+        _expect(buffer.key == key and buffer.state is Stage.PUBLISHED, "a published name")
+        _expect(key not in node.reserved, "a name taken twice")
+    for key, reservation in node.reserved.items():
+        if isinstance(reservation, Buffer):
+            _expect(reservation.key == key and reservation.state is Stage.DRAFT, "a reserved name")
+        else:
+            _expect(_is_held(node, reservation) and reservation.lease.open, "a claimed name")
+
+
+def _pool(node: Node, pool: Pool, segments: list[Segment]) -> None:
+    used = [segment for segment in segments if segment.state is Life.USED]
+    cached = {segment for segment in segments if segment.state is Life.CACHED}
+    retiring = {segment for segment in segments if segment.state is Life.RETIRING}
+    away = [b for b in node.buffers.values() if b.device is pool and not b.resident]
+    _expect(pool.used == sum(segment.size for segment in used), "used bytes")
+    _expect(pool.cached == sum(segment.size for segment in cached | retiring), "cached bytes")
+    _expect(pool.swapped == sum(pool.exact(buffer.size) for buffer in away), "swapped bytes")
+    _expect(pool.free >= 0, "capacity")
+    _expect(pool.by_tenant == _totals((s.tenant, s.size) for s in used), "tenants' charges")
+    _expect(set(pool.oldest_first) == cached and set(pool.retiring) == retiring, "the cache")
+    indexed = {(key, segment) for key, bucket in pool.cache.items() for segment in bucket}
+    _expect(indexed == {((s.tenant.uid, s.size), s) for s in cached}, "the cache's index")
+    _expect(all(segment.reusable for segment in cached), "an unfit segment in the cache")
+
+
+def _lease(node: Node, lease: Lease) -> None:
+    charged = [segment for segment in node.segments.values() if segment.lease is lease]
+    heap = [hold.target for hold in lease.holds.values() if hold.kind is HoldKind.HEAP]
+    _expect(lease.charged == _totals((s.pool, s.size) for s in charged), "a lease's charges")
+    _expect(lease.heap == _totals((s.pool, s.size) for s in heap), "a lease's heap")
+    _expect(all(s.state is Life.USED and s.lease is lease for s in heap), "a heap's segment")
+    _expect(all(buffer.creator is lease for buffer in lease.buffers), "a lease's buffers")
+    if lease.quota is not None:
+        _expect(all(lease.charged[p] <= lease.quota for p in node.devices.values()), "a quota")
+    for hold in lease.holds.values():
+        if hold.kind in (HoldKind.VIEW, HoldKind.KEEP):
+            _expect(hold in hold.target.holds and hold.target.id in node.buffers, "a hold's buffer")
+        if hold.kind is HoldKind.MAPPING:
+            _expect(hold in hold.target.mappings, "a hold's segment")
+            _expect(hold.target.id in node.segments, "a destroyed segment is mapped")
+
+
+def _buffer(node: Node, buffer: Buffer) -> None:
+    _expect(all(_is_held(node, hold) for hold in buffer.holds), "a buffer's holds")
+    if buffer.state is Stage.PUBLISHED:
+        _expect(node.published.get(buffer.key) is buffer, "a buffer's name")
+    if buffer.state is Stage.UNLINKED:
+        _expect(bool(buffer.holds) or buffer.locked, "a buffer that nothing holds")
+    if buffer.creator:
+        _expect(buffer.creator.open and buffer in buffer.creator.buffers, "a buffer's creator")
+    if buffer.segment is None:
+        _expect(buffer.locked, "a buffer with no memory")
+        return
+    _expect(buffer.segment.state is Life.USED, "a buffer's segment")
+    _expect(buffer.offset + buffer.size <= buffer.segment.size, "a buffer's size")
+    _expect(not buffer.name or buffer.segment.lease is buffer.creator, "who pays for a buffer")
+    if any(hold.kind is HoldKind.VIEW for hold in buffer.holds):
+        _expect(buffer.resident, "a buffer was moved under a view")
+
+
+def _segment(node: Node, segment: Segment) -> None:
+    _expect(all(_is_held(node, hold) for hold in segment.mappings), "a segment's mappings")
+    _expect((segment.state is Life.USED) == (segment.users > 0), "a segment's users")
+
+
+def _is_held(node: Node, hold: Hold) -> bool:
+    return hold.lease.id in node.leases and hold.lease.holds.get(hold.id) is hold
+
+
+def _totals(amounts: Iterable[tuple[K, int]]) -> Counter[K]:
+    totals: Counter[K] = Counter()
+    for key, amount in amounts:
+        totals[key] += amount
+    return totals
+
+
+def _expect(holds: bool, what: str) -> None:
+    if not holds:
+        raise BrokenInvariant(f"the books are wrong: {what}")

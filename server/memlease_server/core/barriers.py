@@ -1,0 +1,90 @@
+"""Named barriers. Each round is an object of its own, so a fast rank cannot disturb the last."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from memlease._errors import AlreadyExistsError, BarrierError, InvalidArgumentError, quote
+from memlease._wire import check_name, check_rank
+from memlease_server.core.scheduler import Cancelled, Scheduler
+
+MAX_ROUNDS = 65_536  # Open at one time.
+_MAX_LISTED = 1000  # An error has to fit into gRPC's metadata.
+
+
+@dataclass(eq=False)
+class _Round:
+    name: str
+    size: int
+    generation: int
+    arrived: set[int] = field(default_factory=set)
+    over: bool = False
+    failure: tuple[str, list[int]] | None = None
+
+
+class Barriers:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._generations = itertools.count(1)
+        self.rounds: dict[str, _Round] = {}
+
+    async def wait(self, name: str, size: int, rank: int, timeout: float) -> int:
+        """Gives the round's generation, once all have arrived."""
+        scheduler = self._scheduler
+        deadline = scheduler.now + timeout
+        meeting = self._join(name, size, rank)
+        if len(meeting.arrived) == size:
+            self._end(meeting)
+        while not meeting.over:
+            if scheduler.now >= deadline:
+                self._fail(meeting, f"rank {rank} gave up after {timeout:.3g} s")
+                break
+            try:
+                await scheduler.wait(meeting, deadline)
+            except Cancelled:
+                meeting.arrived.remove(rank)
+                self._fail(meeting, f"rank {rank} went away while it waited")
+                raise
+        if meeting.failure:
+            raise BarrierError(*meeting.failure)
+        return meeting.generation
+
+    def _join(self, name: str, size: int, rank: int) -> _Round:
+        check_name(name, "barrier's name", least=0)
+        check_rank(size, rank)
+        if name not in self.rounds:
+            if len(self.rounds) >= MAX_ROUNDS:
+                raise InvalidArgumentError(f"{MAX_ROUNDS} barriers are open, and that is the limit")
+            self.rounds[name] = _Round(name, size, next(self._generations))
+        meeting = self.rounds[name]
+        if size != meeting.size:
+            raise BarrierError(
+                f"rank {rank} gave size {size}, but {_title(meeting)} is waiting for "
+                f"{meeting.size} ranks: every rank must give the same size"
+            )
+        if rank in meeting.arrived:
+            raise AlreadyExistsError(
+                f"rank {rank} is waiting at {_title(meeting)} already: give each process its own"
+            )
+        meeting.arrived.add(rank)
+        return meeting
+
+    def _fail(self, meeting: _Round, why: str) -> None:
+        if meeting.over:
+            return
+        missing = [rank for rank in range(meeting.size) if rank not in meeting.arrived]
+        shown = ", ".join(map(str, missing[:20])) + (", ..." if len(missing) > 20 else "")
+        message = (
+            f"{_title(meeting)} failed: {why}, with {len(missing)} of {meeting.size} ranks "
+            f"missing ({shown}). See what became of them, then let every rank call again"
+        )
+        meeting.failure = message, missing[:_MAX_LISTED]
+        self._end(meeting)
+
+    def _end(self, meeting: _Round) -> None:
+        meeting.over = True
+        del self.rounds[meeting.name]
+        self._scheduler.notify(meeting)
+
+
+def _title(meeting: _Round) -> str:
+    return f"barrier {quote(meeting.name)}" if meeting.name else "the barrier"

@@ -1,0 +1,264 @@
+"""Creating, opening, reading, writing and swapping buffers."""
+
+from dataclasses import dataclass
+
+from memlease._errors import InvalidArgumentError, OutOfMemoryError
+from memlease._wire import MAX_DATA, check_name
+from memlease_server.core import holds, moves, names, pressure, segments
+from memlease_server.core.actions import Clear, Export, Read, Write
+from memlease_server.core.model import (
+    Backing,
+    Buffer,
+    Caller,
+    Hold,
+    HoldKind,
+    Node,
+    PoolKind,
+    Segment,
+    Stage,
+)
+
+MAX_BUFFERS = 1_000_000
+MAX_LAYOUT_BYTES = 1 << 30  # Of all buffers together.
+
+
+@dataclass(slots=True)
+class View:
+    buffer: Buffer
+    hold: Hold
+    mapping: Hold | None = None
+    ipc_handle: bytes = b""
+
+
+async def create(
+    node: Node,
+    caller: Caller,
+    draft: Buffer,
+    *,
+    claim_id: int = 0,
+    zero: bool = True,
+    data: bytes = b"",
+    publish: bool = False,
+    view: bool = False,
+) -> View | None:
+    check_name(draft.name)
+    _check_range(draft, 0, len(data))
+    if view and publish:
+        raise InvalidArgumentError("a buffer that is opened for writing is published afterwards")
+    if view or not draft.persistent:
+        caller.require_lease()
+    if draft.backing is Backing.LEGACY and draft.device.kind is not PoolKind.GPU:
+        raise InvalidArgumentError("legacy IPC is for GPUs: on the host, use ipc='fd'")
+    _check_catalogue(node, len(draft.layout))
+    caller.check()
+
+    draft.locked = True
+    draft.creator, draft.request_id = caller.lease, caller.request_id
+    draft.used_at = node.scheduler.now
+    names.enter(node, caller, draft, claim_id)
+    try:
+        segment = draft.segment = await _obtain(node, caller, draft, node.scheduler.now)
+        segments.charge_to(segment, draft.creator)  # Its creator may have gone meanwhile.
+        is_zero = not segment.recycled and segment.pool.kind is PoolKind.HOST
+        if zero and not is_zero and len(data) < draft.size:
+            await Clear(segment)
+        if data:
+            await Write(segment, 0, data)
+        opened = await _view(node, caller, draft, writable=True) if view else None
+        caller.check()
+        if publish:
+            names.publish(node, draft)
+        elif caller.lease is None and draft.state is Stage.DRAFT:
+            names.expire_after(node, draft, names.UNOWNED_DRAFT_SECONDS)
+    except BaseException:
+        if draft.state is Stage.DRAFT:
+            names.unlink(node, draft)
+        raise
+    finally:
+        moves.unlock(node, draft)
+    return opened
+
+
+async def open_named(
+    node: Node, caller: Caller, name: str, deadline: float, *, claim: bool, **how: bool
+) -> View | Hold:
+    """Waits for the name to be published. With `claim`, may give a claim on it instead."""
+    key = caller.tenant, check_name(name)
+    while True:
+        holds.check_room(caller)
+        if buffer := node.published.get(key):
+            await moves.lock(node, buffer)
+            if buffer.state is Stage.PUBLISHED:
+                return await _open_locked(node, caller, buffer, deadline, **how)
+            moves.unlock(node, buffer)
+        elif claim and key not in node.reserved:
+            return holds.grant(node, caller, HoldKind.CLAIM, key)
+        elif node.scheduler.now < deadline:
+            await node.scheduler.wait(key, deadline)
+        else:
+            raise names.missing(node, key)
+
+
+async def open_buffer(node: Node, caller: Caller, buffer: Buffer, **how: bool) -> View:
+    holds.check_room(caller)
+    await _lock(node, buffer)
+    return await _open_locked(node, caller, buffer, node.scheduler.now, **how)
+
+
+def keep(node: Node, caller: Caller, buffer: Buffer) -> Hold:
+    holds.check_room(caller)
+    hold = holds.grant(node, caller, HoldKind.KEEP, buffer)
+    if sent := next((other for other in buffer.holds if other.in_transit), None):
+        holds.drop(node, sent, clean=True)
+    return hold
+
+
+def lend(
+    node: Node, caller: Caller, hold_id: int, offset: int, size: int
+) -> tuple[Buffer, Hold | None]:
+    """Gives the buffer that a borrower should keep, and the loan if this is a new one."""
+    held = holds.find(holds.check_room(caller), hold_id)
+    if held.kind is HoldKind.VIEW and not held.target.name:
+        buffer, loan = held.target, None
+    elif held.kind is HoldKind.HEAP and held.target.backing is Backing.SHARED:
+        buffer = _part_of(node, held.target, offset, size)
+        loan = holds.grant(node, caller, HoldKind.LOAN, buffer)
+    else:
+        raise InvalidArgumentError(f"hold {hold_id} is not a segment of a shared heap")
+    holds.grant(node, caller, HoldKind.KEEP, buffer).in_transit = True
+    return buffer, loan
+
+
+def _part_of(node: Node, segment: Segment, offset: int, size: int) -> Buffer:
+    if not 0 <= offset <= offset + size <= segment.size:
+        raise InvalidArgumentError(f"the block lies outside its segment of {segment.size} bytes")
+    _check_catalogue(node, 0)
+    buffer = Buffer(next(node.ids), segment.tenant, "", size, segment.pool, persistent=False)
+    buffer.state, buffer.segment, buffer.offset = Stage.UNLINKED, segment, offset
+    segment.users += 1
+    node.buffers[buffer.id] = buffer
+    return buffer
+
+
+async def read(node: Node, caller: Caller, buffer: Buffer, offset: int, size: int) -> bytes:
+    size = size or max(buffer.size - offset, 0)
+    _check_range(buffer, offset, size)
+    await _lock(node, buffer)
+    try:
+        await _bring_in(node, caller, buffer, node.scheduler.now)
+        return await Read(buffer.memory, buffer.offset + offset, size)
+    finally:
+        moves.unlock(node, buffer)
+
+
+async def write(node: Node, caller: Caller, buffer: Buffer, offset: int, data: bytes) -> None:
+    _check_range(buffer, offset, len(data))
+    await _lock(node, buffer)
+    try:
+        await _bring_in(node, caller, buffer, node.scheduler.now)
+        await Write(buffer.memory, buffer.offset + offset, data)
+    finally:
+        moves.unlock(node, buffer)
+
+
+async def swap_out(node: Node, buffer: Buffer) -> None:
+    await _lock(node, buffer)
+    try:
+        if buffer.resident:
+            await moves.swap_out(node, buffer)
+    finally:
+        moves.unlock(node, buffer)
+
+
+async def swap_in(node: Node, caller: Caller, buffer: Buffer) -> None:
+    await _lock(node, buffer)
+    try:
+        await _bring_in(node, caller, buffer, node.scheduler.now)
+    finally:
+        moves.unlock(node, buffer)
+
+
+async def ipc_handle(node: Node, buffer: Buffer) -> bytes:
+    if buffer.backing is not Backing.LEGACY:
+        raise InvalidArgumentError(f"{buffer} has no IPC handle: create it with ipc='legacy'")
+    await _lock(node, buffer)
+    try:
+        return await Export(buffer.memory, True, [])
+    finally:
+        moves.unlock(node, buffer)
+
+
+async def _lock(node: Node, buffer: Buffer) -> None:
+    await moves.lock(node, buffer)
+    if buffer.state is Stage.GONE:
+        moves.unlock(node, buffer)
+        raise names.gone(buffer.name)
+
+
+async def _open_locked(
+    node: Node, caller: Caller, buffer: Buffer, deadline: float, **how: bool
+) -> View:
+    try:
+        await _bring_in(node, caller, buffer, deadline)
+        return await _view(node, caller, buffer, **how)
+    finally:
+        moves.unlock(node, buffer)
+
+
+async def _view(
+    node: Node, caller: Caller, buffer: Buffer, *, writable: bool, need_descriptor: bool = False
+) -> View:
+    segment = buffer.memory
+    export = need_descriptor or not any(
+        hold.lease is caller.lease and hold.writable == writable and not hold.wanted
+        for hold in segment.mappings
+    )
+    handle = await Export(segment, writable, caller.descriptors) if export else b""
+    holds.check_room(caller)
+    view = View(buffer, holds.grant(node, caller, HoldKind.VIEW, buffer, writable), None, handle)
+    if export:
+        view.mapping = holds.grant(node, caller, HoldKind.MAPPING, segment, writable)
+    if buffer.state is Stage.UNLINKED:
+        names.want_views(node, buffer)
+    return view
+
+
+async def _bring_in(node: Node, caller: Caller, buffer: Buffer, deadline: float) -> None:
+    buffer.used_at = node.scheduler.now
+    if not buffer.resident:
+        await moves.move(node, buffer, await _obtain(node, caller, buffer, deadline))
+
+
+async def _obtain(node: Node, caller: Caller, buffer: Buffer, deadline: float) -> Segment:
+    pool, size = buffer.device, buffer.size
+    request = pressure.Request(
+        caller,
+        pool,
+        buffer.backing,
+        buffer.tenant,
+        buffer.creator,
+        sizes=[pool.exact(size)],
+        preferred=[pool.rounded(size)],
+        shown_size=size,
+        deadline=deadline,
+    )
+    (segment,) = await pressure.obtain(node, request)
+    return segment
+
+
+def _check_range(buffer: Buffer, offset: int, size: int) -> None:
+    if size > MAX_DATA:
+        raise InvalidArgumentError(f"one call moves at most {MAX_DATA} bytes: go in parts")
+    if not 0 <= offset <= offset + size <= buffer.size:
+        raise InvalidArgumentError(
+            f"{size} bytes at offset {offset} lie outside {buffer}, which has {buffer.size}"
+        )
+
+
+def _check_catalogue(node: Node, layout_bytes: int) -> None:
+    if len(node.buffers) >= MAX_BUFFERS or node.layout_bytes + layout_bytes > MAX_LAYOUT_BYTES:
+        raise OutOfMemoryError(
+            f"the daemon keeps at most {MAX_BUFFERS} buffers and {MAX_LAYOUT_BYTES} bytes of "
+            "layouts: delete some",
+            "descriptors",
+        )

@@ -1,0 +1,49 @@
+"""Out-of-memory errors that say who has the memory."""
+
+from collections.abc import Sequence
+
+from memlease._errors import Holder, OutOfMemoryError
+from memlease._units import format_size
+from memlease_server.core.model import Node, Pool
+
+_MAX_SILENT = 50
+_TOP_HOLDERS = 5
+_REMEDIES = {
+    "capacity": "Free some, wait for it with timeout=, or start the daemon with more capacity",
+    "quota": "Free some, or raise the quota",
+    "tier": "Delete a swapped buffer, or raise --pinned-capacity or --swap-capacity",
+    "descriptors": "Put small arrays into one dict, or raise the daemon's `ulimit -Hn`",
+}
+
+
+def out_of_memory(
+    node: Node, pool: Pool, cause: str, size: int, free: int, limit: str, silent: Sequence[int] = ()
+) -> OutOfMemoryError:
+    """`limit` says in words what stood in the way, and `silent` lists pids."""
+    holders, silent = _top_holders(node, pool), silent[:_MAX_SILENT]
+    sentences = [f"cannot allocate {format_size(size)} on {pool.name} ({cause}): {limit}"]
+    if holders:
+        sentences.append("Held by " + ", ".join(map(_describe, holders)))
+    if silent:
+        sentences.append("No answer from " + ", ".join(f"pid {pid}" for pid in silent))
+    message = ". ".join([*sentences, _REMEDIES[cause]])
+    return OutOfMemoryError(message, cause, size, free, holders, silent)
+
+
+def _top_holders(node: Node, pool: Pool) -> list[Holder]:
+    holders = [
+        Holder(lease.charged[pool], str(lease.tenant), pid=lease.pid)
+        for lease in node.leases.values()
+        if lease.charged[pool]
+    ]
+    holders += [
+        Holder(buffer.segment.size, str(buffer.tenant), buffer=buffer.name)
+        for buffer in node.buffers.values()
+        if buffer.segment and buffer.segment.pool is pool and not buffer.segment.lease
+    ]
+    return sorted(holders, key=lambda holder: -holder.size_bytes)[:_TOP_HOLDERS]
+
+
+def _describe(holder: Holder) -> str:
+    who = f"pid {holder.pid}" if holder.buffer is None else f"buffer {holder.buffer[:60]!r}"
+    return f"{who} of tenant {holder.tenant} ({format_size(holder.size_bytes)})"

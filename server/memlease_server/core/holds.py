@@ -1,0 +1,95 @@
+"""What a lease has of the daemon, and what happens when it gives that back."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from memlease._errors import InvalidArgumentError, NotFoundError
+from memlease_server.core import moves, segments
+from memlease_server.core.model import Backing, Caller, Hold, HoldKind, Lease, Node
+
+MAX_HOLDS = 1_000_000  # For one lease.
+
+
+class Released(Protocol):
+    id: int
+    size_bytes: int
+    direct: bool
+
+
+def check_room(caller: Caller) -> Lease:
+    """Call this after the last await, and then `grant` cannot fail."""
+    lease = caller.require_lease()
+    if len(lease.holds) >= MAX_HOLDS:
+        raise InvalidArgumentError(f"a lease may have {MAX_HOLDS} holds: drop some views")
+    return lease
+
+
+def grant(node: Node, caller: Caller, kind: HoldKind, target: Any, writable: bool = False) -> Hold:
+    lease = caller.require_lease()
+    hold = Hold(next(node.ids), lease, kind, target, caller.request_id, writable)
+    lease.holds[hold.id] = hold
+    if kind is HoldKind.VIEW or kind is HoldKind.KEEP:
+        target.holds[hold] = None
+    elif kind is HoldKind.MAPPING:
+        target.mappings[hold] = None
+    elif kind is HoldKind.HEAP:
+        segments.tally(lease.heap, target.pool, target.size)
+    elif kind is HoldKind.CLAIM:
+        node.reserved[target] = hold
+    else:
+        target.loan = hold
+    return hold
+
+
+def find(lease: Lease, hold_id: int) -> Hold:
+    if hold_id in lease.holds:
+        return lease.holds[hold_id]
+    raise NotFoundError(f"this lease has no hold {hold_id}: was it released already?")
+
+
+def release(node: Node, lease: Lease, released: Sequence[Released]) -> None:
+    """Gives back all of the holds or, if one is wrong, none."""
+    left: dict[Hold, int] = {}
+    for each in released:
+        hold = find(lease, each.id)
+        divisible = hold.kind is HoldKind.HEAP and hold.target.backing is Backing.BUDGET
+        have = left.get(hold, hold.target.size if divisible else 1)
+        if not have:
+            raise NotFoundError(f"hold {hold.id} is released twice")
+        if each.size_bytes and not (divisible and 0 < each.size_bytes <= have):
+            raise InvalidArgumentError(f"hold {hold.id} is no budget of {each.size_bytes} bytes")
+        left[hold] = have - (each.size_bytes or have)
+    for each in released:
+        hold = lease.holds[each.id]
+        if each.size_bytes and each.size_bytes < hold.target.size:
+            segments.tally(lease.heap, hold.target.pool, -each.size_bytes)
+            segments.shrink(node, hold.target, each.size_bytes)
+        else:
+            drop(node, hold, clean=not each.direct)
+
+
+def drop(node: Node, hold: Hold, *, clean: bool) -> None:
+    """Unless it was let go of cleanly, someone may still map the memory: it is never reused."""
+    lease, kind, target = hold.lease, hold.kind, hold.target
+    del lease.holds[hold.id]
+    if lease.next_ask:
+        lease.next_ask.holds.pop(hold, None)
+    if kind is HoldKind.VIEW or kind is HoldKind.KEEP:
+        del target.holds[hold]
+        if kind is HoldKind.VIEW:
+            target.memory.reusable &= clean
+            target.used_at = node.scheduler.now
+        moves.collect(node, target)
+    elif kind is HoldKind.MAPPING:
+        del target.mappings[hold]
+        segments.unmapped(node, target, clean=clean)
+    elif kind is HoldKind.HEAP:
+        segments.tally(lease.heap, target.pool, -target.size)
+        segments.charge_to(target, None)  # Blocks that were lent from it may keep it.
+        segments.free(node, target, direct=not clean)
+    elif kind is HoldKind.CLAIM:
+        if node.reserved.get(target) is hold:
+            del node.reserved[target]
+            node.scheduler.notify(target)
+    else:
+        target.loan = None

@@ -1,0 +1,301 @@
+"""The books: pools, segments, leases, holds and buffers, and how their states may change.
+
+A dict whose values are None is a set that keeps its order, so that the core is deterministic.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from memlease._errors import DaemonUnavailableError, InvalidArgumentError, NotFoundError, quote
+from memlease._units import round_up
+from memlease_server.core.policy import Policy
+from memlease_server.core.scheduler import Cancelled, Scheduler
+
+
+class PoolKind(enum.Enum):
+    HOST = "host"
+    GPU = "gpu"
+    PINNED = "pinned_host"
+    DISK = "disk"
+
+
+class Backing(enum.Enum):
+    BUDGET = enum.auto()  # Leave to use private pages. The daemon makes nothing.
+    SHARED = enum.auto()  # A memfd, a VMM handle or a swap file.
+    LEGACY = enum.auto()  # A cuMemAlloc block.
+
+
+class Life(enum.Enum):
+    """Of a segment."""
+
+    USED = enum.auto()
+    CACHED = enum.auto()
+    RETIRING = enum.auto()  # To be destroyed, once nobody maps it.
+    GONE = enum.auto()
+
+
+class Stage(enum.Enum):
+    """Of a buffer."""
+
+    DRAFT = enum.auto()
+    PUBLISHED = enum.auto()
+    UNLINKED = enum.auto()  # Has no name, and lasts while something holds it.
+    GONE = enum.auto()
+
+
+class HoldKind(enum.Enum):
+    HEAP = enum.auto()  # A segment in the lease's heap.
+    MAPPING = enum.auto()  # A buffer's segment is mapped, perhaps idly.
+    VIEW = enum.auto()  # A buffer stays where it is.
+    KEEP = enum.auto()  # A buffer stays, anywhere.
+    LOAN = enum.auto()  # A block of the lease's heap is another process's buffer.
+    CLAIM = enum.auto()  # A name is reserved.
+
+
+TRANSITIONS: dict[enum.Enum, set[enum.Enum]] = {
+    Life.USED: {Life.CACHED, Life.RETIRING, Life.GONE},
+    Life.CACHED: {Life.USED, Life.RETIRING},
+    Life.RETIRING: {Life.GONE},
+    Stage.DRAFT: {Stage.PUBLISHED, Stage.UNLINKED},
+    Stage.PUBLISHED: {Stage.UNLINKED},
+    Stage.UNLINKED: {Stage.GONE},
+}
+
+
+class BrokenInvariant(Exception):
+    """The core has a bug. No request can cause this by being wrong."""
+
+
+def advance(thing: Segment | Buffer, state: Any) -> None:
+    if state not in TRANSITIONS.get(thing.state, ()):
+        raise BrokenInvariant(f"{thing.id} cannot go from {thing.state} to {state}")
+    thing.state = state
+
+
+class Tenant(NamedTuple):
+    uid: int
+    label: str = ""
+
+    def __str__(self) -> str:
+        return self.label or str(self.uid)
+
+
+Name = tuple[Tenant, str]
+
+
+@dataclass(eq=False, repr=False)
+class Pool:
+    """A device or a tier."""
+
+    kind: PoolKind
+    name: str
+    capacity: int
+    granule: int
+    policy: Policy = field(default_factory=Policy)
+    uuid: str = ""
+
+    used: int = 0
+    cached: int = 0  # Retiring segments count here too.
+    swapped: int = 0
+    freed_ever: int = 0  # Tells a waiter that something was freed, whoever took it since.
+    by_tenant: Counter[Tenant] = field(default_factory=Counter)
+    cache: dict[tuple[int, int], dict[Segment, None]] = field(default_factory=dict)  # uid, size
+    oldest_first: dict[Segment, None] = field(default_factory=dict)  # The same segments.
+    retiring: dict[Segment, None] = field(default_factory=dict)
+    sweeping: bool = False
+    line: list[Any] = field(default_factory=list)  # Requests that wait for room.
+    allowance: int = 0  # What requests that cannot wait may still take ahead of the line.
+
+    @property
+    def id(self) -> str:
+        return self.uuid or self.name
+
+    @property
+    def free(self) -> int:
+        return self.capacity - self.used - self.cached
+
+    def exact(self, size: int) -> int:
+        return round_up(max(size, 1), self.granule)
+
+    def rounded(self, size: int) -> int:
+        return self.exact(self.policy.round(max(size, 1)))
+
+    def descriptors_for(self, backing: Backing) -> int:
+        """How many the daemon keeps open for one segment."""
+        return backing is Backing.SHARED and self.kind in (PoolKind.HOST, PoolKind.PINNED)
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Segment:
+    id: int
+    pool: Pool
+    size: int
+    backing: Backing
+    tenant: Tenant
+    lease: Lease | None = None  # Charged beside its tenant.
+    state: Life = Life.USED
+    handle: Any = None  # The back end's. The core never looks inside.
+    users: int = 1  # A heap or a buffer, and the blocks lent from that heap.
+    recycled: bool = False
+    reusable: bool = True
+    freed_at: float = 0.0
+    mappings: dict[Hold, None] = field(default_factory=dict)
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Buffer:
+    id: int
+    tenant: Tenant
+    name: str
+    size: int
+    device: Pool
+    layout: bytes = b""
+    backing: Backing = Backing.SHARED
+    persistent: bool = True
+    replace: bool = False
+    ttl: float | None = None
+    priority: int = 0
+
+    state: Stage = Stage.DRAFT
+    segment: Segment | None = None  # None only while it is being created, and when it is gone.
+    offset: int = 0
+    creator: Lease | None = None  # Set for as long as it would end with that lease.
+    request_id: int = 0
+    expires_at: float | None = None
+    used_at: float = 0.0
+    locked: bool = False
+    holds: dict[Hold, None] = field(default_factory=dict)
+    loan: Hold | None = None
+
+    @property
+    def key(self) -> Name:
+        return self.tenant, self.name
+
+    @property
+    def memory(self) -> Segment:
+        if self.segment is None:
+            raise BrokenInvariant(f"buffer {self.id} has no memory")
+        return self.segment
+
+    @property
+    def resident(self) -> bool:
+        return self.segment is None or self.segment.pool is self.device
+
+    def __str__(self) -> str:
+        return f"buffer {quote(self.name)}" if self.name else "a lent block"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Hold:
+    id: int
+    lease: Lease
+    kind: HoldKind
+    target: Any  # A Segment, a Buffer or a Name, according to the kind.
+    request_id: int
+    writable: bool = False
+    in_transit: bool = False  # It keeps a lent block until the borrower arrives.
+    wanted: bool = False  # The client has been asked for it, and will release it when it can.
+
+
+@dataclass
+class Ask:
+    heap_bytes: dict[Pool, int] = field(default_factory=dict)
+    holds: dict[Hold, None] = field(default_factory=dict)
+
+
+@dataclass(eq=False, repr=False)
+class Lease:
+    id: int
+    tenant: Tenant
+    pid: int
+    priority: int = 0
+    quota: int | None = None
+    counters: Sequence[int] = ()  # Live heap bytes by device, which the client keeps up to date.
+
+    open: bool = True
+    holds: dict[int, Hold] = field(default_factory=dict)
+    buffers: dict[Buffer, None] = field(default_factory=dict)  # Those that end with it.
+    charged: Counter[Pool] = field(default_factory=Counter)
+    heap: Counter[Pool] = field(default_factory=Counter)
+    strays: Counter[Pool] = field(default_factory=Counter)  # Heap that outlives the lease's close.
+    abandoned: deque[int] = field(default_factory=lambda: deque(maxlen=64))
+
+    asked: int = 0
+    answered: int = 0
+    asked_at: float = 0.0
+    next_ask: Ask | None = None
+
+
+@dataclass(slots=True)
+class Caller:
+    """Who makes a call. Descriptors for the answer are left in `descriptors`."""
+
+    tenant: Tenant
+    lease: Lease | None = None
+    request_id: int = 0
+    descriptors: list[int] = field(default_factory=list)
+
+    def check(self) -> None:
+        """Raises if there is nobody left to grant anything to. Call it after each await."""
+        if self.lease is None:
+            return
+        if not self.lease.open:
+            raise DaemonUnavailableError("this lease has ended: open a new one")
+        if self.request_id in self.lease.abandoned:
+            raise Cancelled
+
+    def require_lease(self) -> Lease:
+        if self.lease is None:
+            raise InvalidArgumentError(
+                "this call needs a lease: open one with OpenLease, and send its token"
+            )
+        self.check()
+        return self.lease
+
+
+class Node:
+    """Everything that the daemon knows."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        pools: Sequence[Pool],
+        *,
+        descriptor_limit: int,
+        cache_seconds: float,
+        first_id: int = 1,
+    ) -> None:
+        self.scheduler = scheduler
+        self.pools = list(pools)
+        self.devices = {p.id: p for p in pools if p.kind in (PoolKind.HOST, PoolKind.GPU)}
+        self.tiers = [pool for pool in pools if pool.id not in self.devices]
+        self.cache_seconds = cache_seconds
+        self.descriptor_limit = descriptor_limit
+        self.descriptors = 0
+        self.layout_bytes = 0
+
+        self.leases: dict[int, Lease] = {}
+        self.segments: dict[int, Segment] = {}
+        self.buffers: dict[int, Buffer] = {}
+        self.published: dict[Name, Buffer] = {}
+        self.reserved: dict[Name, Buffer | Hold] = {}
+        self.ids: Iterator[int] = itertools.count(first_id)
+        self.lease_ids: Iterator[int] = itertools.count(1)
+
+    def device(self, device_id: str) -> Pool:
+        if device_id in self.devices:
+            return self.devices[device_id]
+        raise NotFoundError(
+            f"the daemon has no device {quote(device_id)}, only {', '.join(self.devices)}"
+        )
+
+    def live_heap(self, lease: Lease, pool: Pool) -> int:
+        """What the client says, kept within what it could truly be."""
+        claimed = lease.counters[list(self.devices).index(pool.id)] if lease.counters else 0
+        return min(max(claimed, 0), lease.heap[pool])

@@ -1,0 +1,148 @@
+"""A buffer's lock, its moves between a device and the tiers, and its end.
+
+Whoever touches a buffer's memory across an await holds its lock. A move copies into a new
+segment and only then lets the old one go, so that it completes or changes nothing.
+"""
+
+import contextlib
+from collections.abc import Iterable
+
+from memlease._errors import InUseError, OutOfMemoryError
+from memlease._units import format_size
+from memlease_server.core import asks, segments
+from memlease_server.core.actions import Copy
+from memlease_server.core.explain import out_of_memory
+from memlease_server.core.model import (
+    Backing,
+    Buffer,
+    Hold,
+    HoldKind,
+    Node,
+    Pool,
+    PoolKind,
+    Segment,
+    Stage,
+    advance,
+)
+from memlease_server.core.scheduler import Cancelled
+
+
+async def lock(node: Node, buffer: Buffer) -> None:
+    """The buffer may be gone by the time that this returns."""
+    while buffer.locked:
+        await node.scheduler.wait(buffer)
+    buffer.locked = True
+
+
+def unlock(node: Node, buffer: Buffer) -> None:
+    buffer.locked = False
+    node.scheduler.notify(buffer)
+    collect(node, buffer)
+
+
+def collect(node: Node, buffer: Buffer) -> None:
+    """Ends a buffer that has no name, if nothing holds it."""
+    if buffer.state is not Stage.UNLINKED or buffer.holds or buffer.locked:
+        return
+    advance(buffer, Stage.GONE)
+    del node.buffers[buffer.id]
+    node.layout_bytes -= len(buffer.layout)
+    if old := _place(buffer, None):
+        segments.free(node, old)
+    if buffer.loan:
+        asks.want_holds(node, [buffer.loan])
+
+
+def why_fixed(buffer: Buffer) -> str | None:
+    if buffer.backing is Backing.LEGACY:
+        return "the daemon cannot see who has opened its legacy IPC handle"
+    return None if buffer.name else "it is part of its lender's heap"
+
+
+def obstacles(buffer: Buffer) -> list[Hold]:
+    """The holds that must go before it can move."""
+    views = [hold for hold in buffer.holds if hold.kind is HoldKind.VIEW]
+    return [*views, *buffer.memory.mappings]
+
+
+async def ask_to_let_go(node: Node, buffers: Iterable[Buffer]) -> None:
+    holds = [hold for buffer in buffers for hold in obstacles(buffer)]
+    asks.want_holds(node, holds)
+    await asks.hear_from(node, [hold.lease for hold in holds])
+
+
+async def swap_out(node: Node, buffer: Buffer) -> None:
+    """Moves a locked, resident buffer to the first tier with room."""
+    if reason := why_fixed(buffer):
+        raise InUseError(f"{buffer} never moves: {reason}")
+    await ask_to_let_go(node, [buffer])
+    if holds := obstacles(buffer):
+        raise _in_use(buffer, holds)
+    source = buffer.memory
+    await move(node, buffer, await _room_in_a_tier(node, buffer))
+    with contextlib.suppress(Cancelled):
+        await segments.until_gone(node, source)
+
+
+async def move(node: Node, buffer: Buffer, target: Segment) -> None:
+    source = buffer.memory
+    try:
+        await Copy(source, target, buffer.size)
+    except BaseException:
+        segments.free(node, target)
+        raise
+    segments.charge_to(target, source.lease)  # That may have changed meanwhile.
+    _place(buffer, target)
+    # The point of leaving a device is that its memory is really free.
+    segments.free(node, source, direct=source.pool is buffer.device)
+
+
+def tiers_below(node: Node, device: Pool) -> list[Pool]:
+    return [t for t in node.tiers if t.kind is PoolKind.DISK or device.kind is PoolKind.GPU]
+
+
+def _place(buffer: Buffer, segment: Segment | None) -> Segment | None:
+    old = buffer.segment
+    if old and not buffer.resident:
+        buffer.device.swapped -= buffer.device.exact(buffer.size)
+    buffer.segment = segment
+    if not buffer.resident:
+        buffer.device.swapped += buffer.device.exact(buffer.size)
+    return old
+
+
+async def _room_in_a_tier(node: Node, buffer: Buffer) -> Segment:
+    tiers = tiers_below(node, buffer.device)
+    reasons = []
+    for tier in tiers:
+        try:
+            return await _room_in(node, tier, buffer)
+        except OutOfMemoryError as refusal:
+            reasons.append(f"{tier.name}: {refusal}")
+    free = max(tier.capacity - tier.used for tier in tiers)
+    limit = f"no tier has room for {buffer} ({'; '.join(reasons)})"
+    raise out_of_memory(node, tiers[-1], "tier", buffer.size, free, limit)
+
+
+async def _room_in(node: Node, tier: Pool, buffer: Buffer) -> Segment:
+    size, uid = tier.rounded(buffer.size), buffer.tenant.uid
+    if size > tier.capacity - tier.used:
+        size = tier.exact(buffer.size)
+    if size <= tier.capacity - tier.used and segments.misses(tier, [size], Backing.SHARED, uid):
+        await segments.make_way(node, tier, lambda: size - tier.free)
+        await segments.free_descriptors(node, tier.descriptors_for(Backing.SHARED))
+    if not segments.fits(node, tier, [size], Backing.SHARED, uid):
+        free, capacity = format_size(tier.free), format_size(tier.capacity)
+        raise OutOfMemoryError(f"{free} of {capacity} is free")
+    (segment,) = await segments.take(node, tier, [size], Backing.SHARED, buffer.tenant, None)
+    return segment
+
+
+def _in_use(buffer: Buffer, holds: list[Hold]) -> InUseError:
+    who = {
+        f"pid {lease.pid} " + ("did not answer" if asks.is_pending(lease) else "has a live view")
+        for lease in (hold.lease for hold in holds)
+    }
+    return InUseError(
+        f"{buffer} cannot move: {', '.join(sorted(who)[:10])}. Drop the views and try again"
+    )

@@ -1,0 +1,134 @@
+"""Finding, publishing and deleting buffers. A name behaves like a file's: deleting is unlinking."""
+
+import heapq
+
+from memlease._errors import AlreadyExistsError, NotFoundError, quote
+from memlease._wire import check_name
+from memlease_server.core import asks, moves, segments
+from memlease_server.core.model import Buffer, Caller, HoldKind, Name, Node, Stage, advance
+
+UNOWNED_DRAFT_SECONDS = 600.0  # How long a caller with no lease has to publish.
+
+
+def find(node: Node, caller: Caller, name: str, buffer_id: int) -> Buffer:
+    """By name: a published buffer, or the caller's own draft. By id: any that the uid has."""
+    if buffer_id:
+        buffer = node.buffers.get(buffer_id)
+        if buffer and buffer.segment and buffer.tenant.uid == caller.tenant.uid:
+            return buffer
+        raise gone(name)
+    key = caller.tenant, check_name(name)
+    if key in node.published:
+        return node.published[key]
+    draft = node.reserved.get(key)
+    if isinstance(draft, Buffer) and draft.segment and draft.creator is caller.lease:
+        return draft
+    raise missing(node, key)
+
+
+def gone(name: str) -> NotFoundError:
+    what = f"buffer {quote(name)}" if name else "this buffer"
+    return NotFoundError(f"{what} is gone: it was deleted or replaced, or ended with its creator")
+
+
+def missing(node: Node, key: Name) -> NotFoundError:
+    tenant, name = key
+    hint = "it is not published yet" if key in node.reserved else "see `memlease ls`"
+    return NotFoundError(
+        f"tenant {tenant} has no buffer {quote(name)}: {hint}, or wait for it with timeout="
+    )
+
+
+def enter(node: Node, caller: Caller, draft: Buffer, claim_id: int) -> None:
+    """Puts a new buffer on the books, and reserves its name unless it is to replace another."""
+    claim = caller.lease.holds.get(claim_id) if caller.lease else None
+    reservation = node.reserved.get(draft.key)
+    if reservation not in (None, claim) or (draft.key in node.published and not draft.replace):
+        raise _taken(node, draft)
+    if not draft.replace or reservation:
+        node.reserved[draft.key] = draft
+    node.buffers[draft.id] = draft
+    node.layout_bytes += len(draft.layout)
+    if draft.creator:
+        draft.creator.buffers[draft] = None
+
+
+def publish(node: Node, buffer: Buffer) -> None:
+    if buffer.state is Stage.PUBLISHED:
+        return
+    if buffer.state is not Stage.DRAFT:
+        raise gone(buffer.name)
+    key = buffer.key
+    if node.reserved.get(key, buffer) is not buffer:
+        raise _taken(node, buffer)
+    if key in node.published:
+        unlink(node, node.published[key])
+    node.reserved.pop(key, None)
+    node.published[key] = buffer
+    advance(buffer, Stage.PUBLISHED)
+    buffer.used_at = node.scheduler.now
+    if buffer.persistent:
+        _hand_to_tenant(buffer)
+    expire_after(node, buffer, buffer.ttl)
+    node.scheduler.notify(key)
+
+
+def delete(node: Node, buffer: Buffer) -> None:
+    if buffer.state is Stage.UNLINKED:
+        raise gone(buffer.name)
+    unlink(node, buffer)
+
+
+def unlink(node: Node, buffer: Buffer) -> None:
+    key = buffer.key
+    if buffer.state is Stage.PUBLISHED:
+        del node.published[key]
+    elif node.reserved.get(key) is buffer:
+        del node.reserved[key]
+        node.scheduler.notify(key)
+    advance(buffer, Stage.UNLINKED)
+    _hand_to_tenant(buffer)
+    expire_after(node, buffer, None)
+    want_views(node, buffer)
+    moves.collect(node, buffer)
+
+
+def want_views(node: Node, buffer: Buffer) -> None:
+    """A client may keep a view's hold after its arrays are gone, until it is asked."""
+    asks.want_holds(node, [hold for hold in buffer.holds if hold.kind is HoldKind.VIEW])
+
+
+def page(node: Node, caller: Caller, after: str, count: int) -> list[Buffer]:
+    later = (key for key in node.published if key[0] == caller.tenant and key[1] > after)
+    return [node.published[key] for key in heapq.nsmallest(count, later)]
+
+
+def expire_after(node: Node, buffer: Buffer, seconds: float | None) -> None:
+    if buffer.expires_at is not None:
+        node.scheduler.notify((buffer, "expiry"))
+    buffer.expires_at = None
+    if seconds is not None:
+        buffer.expires_at = node.scheduler.now + seconds
+        node.scheduler.spawn(_expire(node, buffer, buffer.expires_at))
+
+
+async def _expire(node: Node, buffer: Buffer, deadline: float) -> None:
+    while buffer.expires_at == deadline:
+        if node.scheduler.now >= deadline:
+            unlink(node, buffer)
+        else:
+            await node.scheduler.wait((buffer, "expiry"), deadline)
+
+
+def _hand_to_tenant(buffer: Buffer) -> None:
+    if buffer.creator:
+        del buffer.creator.buffers[buffer]
+        buffer.creator = None
+        if buffer.segment:
+            segments.charge_to(buffer.segment, None)
+
+
+def _taken(node: Node, buffer: Buffer) -> AlreadyExistsError:
+    if buffer.key in node.reserved:
+        return AlreadyExistsError(f"{buffer} is being created: wait for it with get(timeout=)")
+    return AlreadyExistsError(f"{buffer} exists: delete it, or put it with replace=True")

@@ -1,0 +1,254 @@
+"""Taking, caching and destroying physical memory, and charging someone for it.
+
+Reuse is what makes sharing fast: a recycled segment has its pages, and its last users may still
+have it mapped. It is reused only within one uid, and only if everyone let go of it cleanly.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from memlease_server.core import asks
+from memlease_server.core.actions import Create, Destroy
+from memlease_server.core.model import (
+    Backing,
+    Lease,
+    Life,
+    Node,
+    Pool,
+    Segment,
+    Tenant,
+    advance,
+)
+
+_DESTROY_PATIENCE = 30.0  # Seconds to wait for a driver that is slow to free.
+
+
+def misses(pool: Pool, sizes: list[int], backing: Backing, uid: int) -> list[int]:
+    """The sizes that the cache cannot serve."""
+    if backing is not Backing.SHARED:
+        return sizes
+    seen: dict[int, int] = {}
+    missed = []
+    for size in sizes:
+        seen[size] = seen.get(size, 0) + 1
+        if seen[size] > len(pool.cache.get((uid, size), ())):
+            missed.append(size)
+    return missed
+
+
+def fits(node: Node, pool: Pool, sizes: list[int], backing: Backing, uid: int) -> bool:
+    missed = misses(pool, sizes, backing, uid)
+    descriptors = len(missed) * pool.descriptors_for(backing)
+    return sum(missed) <= pool.free and node.descriptors + descriptors <= node.descriptor_limit
+
+
+async def take(
+    node: Node, pool: Pool, sizes: list[int], backing: Backing, tenant: Tenant, lease: Lease | None
+) -> list[Segment]:
+    """Segments that `fits` has just allowed. They are on the books before the first await."""
+    taken = [_book(node, pool, size, backing, tenant, lease) for size in sizes]
+    fresh = [segment for segment in taken if not segment.recycled]
+    if fresh and pool.free * 100 < pool.capacity * pool.policy.reserve:
+        empty_cache(node, pool)
+    if fresh and backing is not Backing.BUDGET:
+        try:
+            handles = await Create(pool, backing, [segment.size for segment in fresh])
+        except BaseException:
+            for segment in taken:
+                free(node, segment)
+            raise
+        for segment, handle in zip(fresh, handles, strict=True):
+            segment.handle = handle
+    return taken
+
+
+def free(node: Node, segment: Segment, *, direct: bool = False) -> None:
+    """One user is done. After the last, the segment is cached or goes back to the system."""
+    segment.reusable &= not direct
+    segment.users -= 1
+    if segment.users:
+        return
+    pool = segment.pool
+    _discharge(node, segment, segment.size)
+    segment.lease = None
+    if segment.handle is None:
+        _forget(node, segment)
+        return
+    pool.cached += segment.size
+    if segment.reusable and segment.backing is Backing.SHARED and pool.policy.caches:
+        _cache(node, segment)
+    else:
+        _retire(node, segment)
+
+
+def shrink(node: Node, budget: Segment, size: int) -> None:
+    _discharge(node, budget, size)
+    budget.size -= size
+
+
+def charge_to(segment: Segment, lease: Lease | None) -> None:
+    """Changes which lease pays beside the tenant."""
+    _charge(segment, -segment.size)
+    segment.lease = lease
+    _charge(segment, segment.size)
+
+
+def unmapped(node: Node, segment: Segment, *, clean: bool) -> None:
+    """A mapping has gone, or its process has and left no word."""
+    segment.reusable &= clean
+    if segment.state is Life.RETIRING:
+        _destroy_if_unmapped(node, segment)
+    elif segment.state is Life.CACHED and not clean:
+        _uncache(segment)
+        _retire(node, segment)
+
+
+def empty_cache(node: Node, pool: Pool) -> None:
+    while pool.oldest_first:
+        _retire_oldest(node, pool)
+
+
+async def make_way(node: Node, pool: Pool, lacking: Callable[[], int]) -> None:
+    """Destroys cached segments, oldest first, until no bytes are `lacking` or none is left."""
+    for _ in range(2):  # Again, in case the first choice was mapped by someone silent.
+        leaving = sum(segment.size for segment in pool.retiring if not _is_stuck(node, segment))
+        while pool.oldest_first and leaving < lacking():
+            leaving += _retire_oldest(node, pool).size
+        await _see_off(node, pool, lambda: lacking() <= 0)
+
+
+async def free_descriptors(node: Node, wanted: int) -> None:
+    def enough() -> bool:
+        return node.descriptors + wanted <= node.descriptor_limit
+
+    for pool in node.pools:
+        if pool.descriptors_for(Backing.SHARED) and not enough():
+            empty_cache(node, pool)
+            await _see_off(node, pool, enough)
+
+
+async def until_gone(node: Node, segment: Segment) -> None:
+    await _see_off(node, segment.pool, lambda: segment.state is not Life.RETIRING)
+
+
+async def _see_off(node: Node, pool: Pool, enough: Callable[[], bool]) -> None:
+    """Waits for the segments that are retiring now, as far as their mappers allow."""
+    leaving = list(pool.retiring)
+    mappers = {hold.lease: None for segment in leaving for hold in segment.mappings}
+    await asks.hear_from(node, mappers, enough)
+    deadline = node.scheduler.now + _DESTROY_PATIENCE
+    for segment in leaving:
+        while segment.state is Life.RETIRING and not segment.mappings:
+            if enough() or node.scheduler.now >= deadline:
+                return
+            await node.scheduler.wait(pool, deadline)
+
+
+def _is_stuck(node: Node, segment: Segment) -> bool:
+    """Someone maps it who has been asked, and has refused or is silent."""
+    leases = [hold.lease for hold in segment.mappings]
+    return any(not asks.is_pending(lease) or asks.is_silent(node, lease) for lease in leases)
+
+
+def _book(
+    node: Node, pool: Pool, size: int, backing: Backing, tenant: Tenant, lease: Lease | None
+) -> Segment:
+    cached = pool.cache.get((tenant.uid, size)) if backing is Backing.SHARED else None
+    if cached:
+        segment = next(reversed(cached))  # The most recent is likeliest to be mapped and warm.
+        _uncache(segment)
+        advance(segment, Life.USED)
+        pool.cached -= size
+        segment.tenant, segment.lease, segment.users, segment.recycled = tenant, lease, 1, True
+    else:
+        segment = Segment(next(node.ids), pool, size, backing, tenant, lease)
+        node.segments[segment.id] = segment
+        node.descriptors += pool.descriptors_for(backing)
+    _charge(segment, size)
+    return segment
+
+
+def _charge(segment: Segment, size: int) -> None:
+    segment.pool.used += size
+    tally(segment.pool.by_tenant, segment.tenant, size)
+    if segment.lease:
+        tally(segment.lease.charged, segment.pool, size)
+
+
+def _discharge(node: Node, segment: Segment, size: int) -> None:
+    _charge(segment, -size)
+    segment.pool.freed_ever += size
+    node.scheduler.notify(segment.pool)
+
+
+def tally(totals: Counter[Any], key: object, size: int) -> None:
+    if total := totals.get(key, 0) + size:
+        totals[key] = total
+    else:
+        totals.pop(key, None)
+
+
+def _cache(node: Node, segment: Segment) -> None:
+    pool = segment.pool
+    advance(segment, Life.CACHED)
+    segment.freed_at = node.scheduler.now
+    pool.cache.setdefault((segment.tenant.uid, segment.size), {})[segment] = None
+    pool.oldest_first[segment] = None
+    if not pool.sweeping:
+        pool.sweeping = True
+        node.scheduler.spawn(_sweep(node, pool))
+
+
+def _uncache(segment: Segment) -> None:
+    pool, key = segment.pool, (segment.tenant.uid, segment.size)
+    del pool.oldest_first[segment], pool.cache[key][segment]
+    if not pool.cache[key]:
+        del pool.cache[key]
+
+
+async def _sweep(node: Node, pool: Pool) -> None:
+    """Gives back what has lain in the cache too long."""
+    while pool.oldest_first:
+        expiry = next(iter(pool.oldest_first)).freed_at + node.cache_seconds
+        if expiry > node.scheduler.now:
+            await node.scheduler.wait(None, expiry)
+        else:
+            _retire_oldest(node, pool)
+    pool.sweeping = False
+
+
+def _retire_oldest(node: Node, pool: Pool) -> Segment:
+    segment = next(iter(pool.oldest_first))
+    _uncache(segment)
+    _retire(node, segment)
+    return segment
+
+
+def _retire(node: Node, segment: Segment) -> None:
+    advance(segment, Life.RETIRING)
+    segment.pool.retiring[segment] = None
+    asks.want_holds(node, segment.mappings)
+    _destroy_if_unmapped(node, segment)
+
+
+def _destroy_if_unmapped(node: Node, segment: Segment) -> None:
+    if not segment.mappings:
+        node.scheduler.spawn(_destroy(node, segment))
+
+
+async def _destroy(node: Node, segment: Segment) -> None:
+    try:
+        await Destroy(segment)
+    finally:
+        pool = segment.pool
+        del pool.retiring[segment]
+        pool.cached -= segment.size
+        _forget(node, segment)
+        node.scheduler.notify(pool)
+
+
+def _forget(node: Node, segment: Segment) -> None:
+    advance(segment, Life.GONE)
+    del node.segments[segment.id]
+    node.descriptors -= segment.pool.descriptors_for(segment.backing)

@@ -1,0 +1,108 @@
+"""Finds what this machine has, and makes a pool and a back end of each part."""
+
+import logging
+import os
+import resource
+import shutil
+from pathlib import Path
+from typing import Any
+
+from memlease import _cuda
+from memlease._devices import HOST
+from memlease._errors import Error
+from memlease._pages import PAGE
+from memlease._runtime import require_own_directory
+from memlease._units import MAX_SIZE, format_size
+from memlease_server.backends.base import Backend
+from memlease_server.backends.cuda import CudaBackend
+from memlease_server.backends.disk import DiskBackend
+from memlease_server.backends.host import HostBackend, PinnedBackend, host_memory
+from memlease_server.config import Settings
+from memlease_server.core.model import Pool, PoolKind
+from memlease_server.core.policy import Policy, Strategy
+
+log = logging.getLogger("memlease")
+
+# Each process's CUDA context takes about 500 MiB that the daemon never sees. This leaves room
+# for the daemon's own and eight workers'.
+_HEADROOM = 9 * (500 << 20)
+
+
+def find_pools(settings: Settings) -> dict[Pool, Backend[Any]]:
+    """The devices, then the tiers in the order in which they are tried."""
+    ram, policies = host_memory(), settings.policies
+    capacity = _or_default(settings.cpu_capacity, ram // 2)
+    if capacity > ram:
+        log.warning("the host's capacity exceeds its %s of memory", format_size(ram))
+    pools: dict[Pool, Backend[Any]] = {
+        Pool(PoolKind.HOST, HOST, capacity, PAGE, policies["cpu"]): HostBackend()
+    }
+
+    gpus = _find_gpus(settings)
+    pools |= gpus
+    if gpus:
+        capacity = _or_default(settings.pinned_capacity, ram // 4)
+        pinned = Pool(PoolKind.PINNED, PoolKind.PINNED.value, capacity, PAGE, policies["pinned"])
+        pools[pinned] = PinnedBackend(next(iter(gpus.values())).gpu)
+
+    directory = _swap_dir(settings)
+    files = DiskBackend(directory, settings.runtime_dir)
+    capacity = _or_default(settings.swap_capacity, shutil.disk_usage(directory).free // 2)
+    uncached = Policy(Strategy.UNPOOLED)
+    pools[Pool(PoolKind.DISK, PoolKind.DISK.value, capacity, PAGE, uncached)] = files
+    return pools
+
+
+def raise_descriptor_limit() -> int:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = min(hard, 1 << 20)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return limit
+
+
+def _or_default(capacity: int | None, default: int) -> int:
+    return default // PAGE * PAGE if capacity is None else min(capacity, MAX_SIZE)
+
+
+def _find_gpus(settings: Settings) -> dict[Pool, CudaBackend]:
+    if settings.gpu_capacity == 0:
+        return {}
+    if not _cuda.gpus():
+        expected = settings.gpu_capacity is not None or _cuda.has_driver()
+        level = logging.WARNING if expected else logging.INFO
+        log.log(level, "serving the host only: %s", _cuda.why_no_gpus())
+    pools = {}
+    for gpu in _cuda.gpus():
+        try:
+            if not gpu.can_share:
+                raise Error("its driver cannot share virtual memory by descriptor")
+            # This makes the daemon's context, which could not be done once the GPU is full.
+            _, total = gpu.memory()
+        except Error as error:
+            log.warning("leaving out %s (%s): %s", gpu.name, gpu.uuid, error)
+            continue
+        capacity = _gpu_capacity(settings.gpu_capacity, total) // gpu.granule * gpu.granule
+        policy = settings.policies["gpu"]
+        pool = Pool(PoolKind.GPU, gpu.name, capacity, gpu.granule, policy, gpu.uuid)
+        pools[pool] = CudaBackend(gpu)
+    return pools
+
+
+def _gpu_capacity(wanted: int | float | None, total: int) -> int:
+    if wanted is None:
+        return total - min(_HEADROOM, total // 4)
+    return int(total * wanted) if isinstance(wanted, float) else min(wanted, total)
+
+
+def _swap_dir(settings: Settings) -> Path:
+    directory = (settings.swap_dir or Path(f"/var/tmp/memlease-{os.geteuid()}")).absolute()
+    try:
+        directory.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(
+            f"cannot make the swap directory {str(directory)!r}: {error.strerror}. "
+            "Choose another with --swap-dir"
+        ) from None
+    if settings.swap_dir is None:
+        require_own_directory(directory)
+    return directory
