@@ -1,0 +1,87 @@
+import importlib.metadata
+import os
+import shutil
+
+import hypothesis
+import pytest
+
+from harness import scratch_directory
+from harness.box import Box, Pool, RealGpus
+from standin import StandIn
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="use the machine's own driver")
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith("MEMLEASE_")]:
+        del os.environ[name]  # No test may find the user's own daemon.
+
+
+def pytest_collection_modifyitems(config, items):
+    real = config.getoption("--real-gpu")
+    left_out = {"standin"} if real else set()
+    # In CI the default environment's PyTorch is for the host, and another has the CUDA build.
+    if not real and not _has("nvidia-cuda-crt"):
+        left_out.add("torch_cuda")
+    deselected = [item for item in items if any(map(item.get_closest_marker, left_out))]
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = [item for item in items if item not in deselected]
+    for item in items:
+        if item.get_closest_marker("real_gpu") and not real:
+            item.add_marker(pytest.mark.skip(reason="needs a real GPU: run `make gpu-check`"))
+
+
+def _has(distribution):
+    return bool(list(importlib.metadata.distributions(name=distribution)))
+
+
+@pytest.fixture(scope="session")
+def need(pytestconfig):
+    """Skips a test that lacks a program or a right, except in CI, where that is a failure."""
+
+    def check(what, present=None):
+        if not (shutil.which(what) if present is None else present):
+            strict = os.environ.get("CI") and not pytestconfig.getoption("--real-gpu")
+            (pytest.fail if strict else pytest.skip)(f"needs {what}")
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def pool(pytestconfig):
+    with scratch_directory() as folder:
+        real = pytestconfig.getoption("--real-gpu")
+        pool = Pool(RealGpus() if real else StandIn(folder / "gpus", capacities=[2 << 30] * 4))
+        yield pool
+        pool.close()
+
+
+@pytest.fixture
+def box(pool, request):
+    """One machine's daemon and workers, on the `device` and `transport` that the test takes.
+
+    Afterwards all memory must have come back, and the driver must have no complaint.
+    """
+    chosen = getattr(getattr(request.node, "callspec", None), "params", {})
+    with scratch_directory() as folder:
+        box = Box(pool, folder, chosen.get("device", "cpu"), chosen.get("transport", "local"))
+        try:
+            yield box
+            box.check_nothing_is_left()
+        finally:
+            box.close()
+
+
+@pytest.fixture(params=["cpu", "gpu0"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["local", "grpc"])
+def transport(request):
+    return request.param

@@ -1,0 +1,28 @@
+"""Real daemons and real worker processes, for tests to drive.
+
+Workers import `harness.inside`, and with it this file, so nothing heavy may be imported here.
+"""
+
+import contextlib
+import tempfile
+import time
+from pathlib import Path
+
+MiB = 1 << 20
+PATIENCE = 30  # Seconds. No test measures speed, so this only has to end a hang.
+
+
+def wait_until(condition, what=""):
+    """Gives the condition's first true value."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited in vain: {what or condition}"
+        time.sleep(0.005)
+    return value
+
+
+@contextlib.contextmanager
+def scratch_directory():
+    """Short enough for a socket's path, and on a disk, unlike /tmp on many machines."""
+    with tempfile.TemporaryDirectory(prefix="ml-", dir="/var/tmp") as name:
+        yield Path(name)

@@ -1,0 +1,84 @@
+"""`memlease serve` as a process."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+
+from harness import PATIENCE, wait_until
+from memlease import DaemonUnavailableError
+from memlease._client import _as_dict
+from memlease.transport.local import LocalLink
+from memlease.v1.stats_pb2 import GetStatsRequest
+
+MEMLEASE = [sys.executable, "-m", "memlease_server"]
+
+
+def cli(*arguments, env=None):
+    command = [*MEMLEASE, *map(str, arguments)]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=4 * PATIENCE)
+
+
+class Daemon:
+    def __init__(self, folder, env, prefix=(), **flags):
+        self.address, self.swap_dir = folder / "run", folder / "swap"
+        self._log = folder / "daemon.log"
+        flags = {"runtime_dir": self.address, "swap_dir": self.swap_dir, **flags}
+        self._command = [*prefix, *MEMLEASE, "serve"]
+        self._command += [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
+        self._env = env
+        self.start()
+
+    def start(self):
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(self._command, env=self._env, stderr=log)
+        self.pid = self.process.pid
+        self.link = LocalLink(self.address, seconds=PATIENCE)
+        wait_until(self._serves)
+
+    def _serves(self):
+        assert self.process.poll() is None, self.log
+        try:
+            return self.stats()
+        except DaemonUnavailableError:
+            return False
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def call(self, method, request):
+        """With no lease."""
+        return self.link.call(method, request, [])
+
+    def stats(self):
+        return _as_dict(self.call("GetStats", GetStatsRequest()))
+
+    def books(self, name):
+        """Of a device or a tier."""
+        stats, name = self.stats(), "cpu0" if name.startswith("cpu") else name
+        return next(each for each in stats["devices"] + stats["tiers"] if each["name"] == name)
+
+    def used(self, name):
+        return self.books(name)["usedBytes"]
+
+    def lease_of(self, pid):
+        return next((lease for lease in self.stats()["leases"] if lease["pid"] == pid), None)
+
+    def descriptors(self):
+        return psutil.Process(self.pid).num_fds()
+
+    def pause(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+    def stop(self, number=signal.SIGTERM):
+        self.link.close()
+        self.process.send_signal(number)
+        self.process.send_signal(signal.SIGCONT)
+        return self.process.wait(PATIENCE)

@@ -1,0 +1,76 @@
+"""For use inside a worker, and the loop that makes a process one."""
+
+import gc
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+import cloudpickle
+import numpy as np
+
+_held = {}  # What a test wants a worker to keep between calls.
+
+
+def hold(key, value):
+    """Keeps the value, and gives nothing that would have to be sent back."""
+    _held[key] = value
+
+
+def pattern(size, seed=0):
+    return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8)
+
+
+def on_host(array):
+    """A copy that holds nothing in place. It launches no kernel."""
+    return array.get() if hasattr(array, "get") else np.array(array)
+
+
+def fill(array, seed=0):
+    values = pattern(array.nbytes, seed).view(array.dtype).reshape(array.shape)
+    if hasattr(array, "set"):
+        array.set(values)
+    else:
+        array[...] = values
+    return array
+
+
+def has_pattern(array, seed=0):
+    return on_host(array).tobytes() == pattern(array.nbytes, seed).tobytes()
+
+
+def held(key):
+    return _held[key]
+
+
+def drop(*keys):
+    for key in keys or list(_held):
+        del _held[key]
+    gc.collect()
+
+
+def start_afresh():
+    from memlease import _default
+
+    drop()
+    if client := _default.connected():
+        client.close()
+
+
+def serve(fd):
+    connection = Connection(fd)
+    while True:
+        try:
+            function, arguments = cloudpickle.loads(connection.recv_bytes())
+        except EOFError:
+            return
+        try:
+            answer = cloudpickle.dumps((True, function(*arguments)))
+        except BaseException as error:
+            error.add_note("In the worker:\n" + traceback.format_exc())
+            answer = cloudpickle.dumps((False, error))
+        del function, arguments
+        connection.send_bytes(answer)
+
+
+def main():
+    serve(int(sys.argv[1]))
