@@ -1,0 +1,121 @@
+"""The share cycle: create, fill and publish; get, touch and release in another process; delete."""
+
+import contextlib
+import importlib.metadata
+import multiprocessing
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+import environments
+import rig
+import stores
+from figures import Figure, Findings, KiB, MiB, duration, ratio, size_text
+from remote import Remote
+
+OURS = {"memlease put": stores.Put, "memlease create, view, publish": stores.Create}
+FLOOR = "memory that both already map"
+_CYCLES = {4 * KiB: 300, MiB: 100, stores.LARGEST: 3}  # Of each size, in one round.
+_QUICK_CYCLES = {4 * KiB: 3, MiB: 3}
+_QUIET = {"PYTHONWARNINGS": "ignore:Plasma is deprecated"}
+
+
+def run(quick: bool) -> Findings:
+    variants = {label: (store, sys.executable) for label, store in OURS.items()}
+    variants |= _peers(quick) | {FLOOR: (stores.AlreadyMapped, sys.executable)}
+    absent = [label for label, (_, python) in variants.items() if not python]
+    figures = []
+    with contextlib.ExitStack() as stack:
+        producers = {
+            label: stack.enter_context(Remote(producer, store, python=python, env=_QUIET))
+            for label, (store, python) in variants.items()
+            if python
+        }
+        for size, count in (_QUICK_CYCLES if quick else _CYCLES).items():
+            rounds = {key: partial(each.per_cycle, size, count) for key, each in producers.items()}
+            figures += _figures(size, rig.interleave(rounds, 1 if quick else 9))
+        versions = dict(pair for each in producers.values() for pair in each.versions())
+    note = f"Left out, for want of Python 3.11: {', '.join(absent)}." if absent else ""
+    return Findings("share an array with another process", figures, note, versions)
+
+
+def _peers(quick: bool) -> dict[str, tuple[type[stores.Store], str | None]]:
+    """Each one's store, and the interpreter that has it."""
+    peers = {"multiprocessing.shared_memory": (stores.PosixSharedMemory, sys.executable)}
+    if quick:
+        return peers
+    return peers | {
+        "torch.multiprocessing, descriptors": (stores.TorchDescriptors, sys.executable),
+        "torch.multiprocessing, files": (stores.TorchFiles, sys.executable),
+        "Plasma": (stores.Plasma, environments.plasma()),
+        "vineyard": (stores.Vineyard, environments.vineyard()),
+    }
+
+
+def _figures(size: int, times: dict[str, float]) -> Iterator[Figure]:
+    title, large = size_text(size), size == stores.LARGEST
+    best = min(times.keys() - {*OURS, FLOOR}, key=times.__getitem__)
+    for ours in OURS:
+        target = ("at most" if large else "under", 1)
+        yield ratio(f"{title}: {ours} / best peer ({best})", times[ours], times[best], target)
+        if large:
+            yield ratio(f"{title}: {ours} / {FLOOR}", times[ours], times[FLOOR], ("at most", 1.25))
+    for label in sorted(times, key=times.__getitem__):
+        yield duration(f"{title}: {label}", times[label])
+
+
+class Producer:
+    def __init__(self, store: stores.Store, consumer: Connection) -> None:
+        self._store, self._consumer = store, consumer
+        self._source = np.ones(0, np.uint8)
+
+    def per_cycle(self, size: int, count: int) -> float:
+        if len(self._source) != size:
+            self._source = np.ones(size, np.uint8)
+        self._cycle(0)  # The other variants have had the caches since the last round.
+        start = time.perf_counter()
+        for number in range(1, count + 1):
+            self._cycle(number % 256)
+        return (time.perf_counter() - start) / count
+
+    def versions(self) -> list[tuple[str, str]]:
+        package = self._store.package
+        return [(package, importlib.metadata.version(package))] if package else []
+
+    def _cycle(self, mark: int) -> None:
+        self._source[0] = mark  # So that the bytes of an earlier cycle would not pass.
+        handle = self._store.publish(self._source)
+        self._consumer.send(handle)
+        if self._consumer.recv() != mark + (len(self._source) - 1) // rig.PAGE:
+            raise AssertionError("the consumer read other bytes than were published")
+        self._store.delete(handle)
+
+
+@contextlib.contextmanager
+def producer(store: type[stores.Store]) -> Iterator[Producer]:
+    """With its server, if it has one, and its consumer."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    with store.serve() as address:
+        consumer = context.Process(target=_consume, args=(store, address, theirs))
+        with theirs:
+            consumer.start()
+        try:
+            ours.recv()
+            yield Producer(store(address), ours)
+        finally:
+            ours.close()
+            consumer.join()
+
+
+def _consume(kind: type[stores.Store], address: Any, producer: Connection) -> None:
+    store = kind(address)
+    producer.send("ready")
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            producer.send(store.read(producer.recv()))

@@ -1,0 +1,105 @@
+"""Timing, and a daemon of one's own. The peers' environments import this too."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE = os.sysconf("SC_PAGE_SIZE")
+
+_UNROLLED = 10
+_PATIENCE = 60
+
+K = TypeVar("K")
+
+
+def interleave(variants: Mapping[K, Callable[[], float]], rounds: int) -> dict[K, float]:
+    """The median of what each variant returns, after one round that warms up.
+
+    Each round runs every variant once, in order, so that a machine's slow spells hit them alike.
+    """
+    samples = [{key: run() for key, run in variants.items()} for _ in range(1 + rounds)]
+    return {key: statistics.median(sample[key] for sample in samples[1:]) for key in variants}
+
+
+def seconds(function: Callable[..., object], *arguments: object) -> float:
+    """For one call. Dropping its result is not counted."""
+    start = time.perf_counter()
+    _result = function(*arguments)
+    return time.perf_counter() - start
+
+
+def repeated(statement: str, count: int, **names: object) -> Callable[[], float]:
+    """A variant that gives the seconds for one statement, unrolled to hide the loop's own cost."""
+    timer = timeit.Timer("\n".join([statement] * _UNROLLED), globals=names)
+    loops = max(count // _UNROLLED, 1)
+    return lambda: timer.timeit(loops) / (loops * _UNROLLED)
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    """Short enough for a socket's path, and on a disk, unlike /tmp on many machines."""
+    with tempfile.TemporaryDirectory(prefix="ml-bench-", dir="/var/tmp") as name:
+        yield Path(name)
+
+
+@contextlib.contextmanager
+def server(
+    command: list[str], socket: Path, env: Mapping[str, str] | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs the command for the length of the block, which begins once `socket` is there."""
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, env=os.environ | (env or {}), stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + _PATIENCE
+            while not socket.exists():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"`{' '.join(command)}` did not start:\n{log.read()}")
+                time.sleep(0.005)
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(_PATIENCE)
+            finally:
+                process.kill()
+
+
+class Daemon(NamedTuple):
+    address: Path
+    swap_dir: Path
+    pid: int
+
+
+@contextlib.contextmanager
+def daemon(env: Mapping[str, str] | None = None, **flags: object) -> Iterator[Daemon]:
+    """A private `memlease serve`. It is for the host only, unless given a `gpu_capacity`."""
+    with scratch() as folder:
+        address, swap_dir = folder / "run", folder / "swap"
+        flags = {"runtime_dir": address, "swap_dir": swap_dir, "gpu_capacity": 0, **flags}
+        command = [sys.executable, "-m", "memlease_server", "serve"]
+        command += [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
+        with server(command, address / "local.sock", env) as process:
+            yield Daemon(address, swap_dir, process.pid)
+
+
+@contextlib.contextmanager
+def stand_in_gpu(capacity: int) -> Iterator[dict[str, str]]:
+    """The variables that put a process on the tests' stand-in driver, with one sparse GPU."""
+    sys.path.append(str(ROOT / "tests"))
+    from standin import StandIn
+
+    with scratch() as folder:
+        machine = StandIn(folder, [capacity], sparse=True)
+        yield machine.env()
+        if complaints := machine.complaints():
+            raise RuntimeError(f"the stand-in driver complains: {complaints}")
