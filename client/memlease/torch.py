@@ -1,7 +1,7 @@
 """PyTorch models on memlease's memory."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -44,19 +44,25 @@ def shared_model(
     return model
 
 
-def _slots(model: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """The path, table and key of every tensor: `state_dict` leaves some out."""
-    for path, module in model.named_modules(remove_duplicate=False):
+def _slots(model: Any, wanted: Container[str] = ()) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """The path, table and key of every tensor: `state_dict` leaves some out.
+
+    A buffer or attribute that is None counts if it is `wanted`, as a cache that `load` filled is.
+    """
+    for prefix, module in model.named_modules(remove_duplicate=False):
         for table in module._parameters, module._buffers, vars(module):
             for key, value in list(table.items()):
-                if isinstance(value, torch.Tensor):
-                    yield f"{path}.{key}" if path else key, table, key
+                path = f"{prefix}.{key}" if prefix else key
+                vacant = value is None and table is not module._parameters
+                if isinstance(value, torch.Tensor) or (vacant and path in wanted):
+                    yield path, table, key
 
 
 def _take_apart(model: Any) -> dict[str, Any]:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"load must return a torch.nn.Module, not {type(model).__name__}")
     tensors, notes = {}, {}
+    first_paths: dict[int, str] = {}
     for path, table, key in _slots(model):
         tensor = table[key]
         if tensor.is_meta:
@@ -66,7 +72,12 @@ def _take_apart(model: Any) -> dict[str, Any]:
         if tensor.layout is torch.strided and not tensor.is_contiguous():
             order.sort(key=lambda dimension: -tensor.stride(dimension))
         tensors[path] = tensor.permute(order) if order != sorted(order) else tensor
-        notes[path] = {"order": order, "grad": tensor.requires_grad, "host": not tensor.is_cuda}
+        notes[path] = {
+            "order": order,
+            "grad": tensor.requires_grad,
+            "host": not tensor.is_cuda,
+            "tied_to": first_paths.setdefault(id(tensor), path),
+        }
     training = [path for path, module in model.named_modules() if module.training]
     text = json.dumps({"tensors": notes, "training": training})
     tensors[_NOTES] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
@@ -75,13 +86,13 @@ def _take_apart(model: Any) -> dict[str, Any]:
 
 def _fill(model: Any, tensors: dict[str, Any], name: str) -> None:
     notes = json.loads(tensors.pop(_NOTES).cpu().numpy().tobytes())
-    slots = list(_slots(model))
+    slots = list(_slots(model, tensors))
     _require_same(name, "is in only one of them", {path for path, _, _ in slots} ^ tensors.keys())
 
     made: dict[object, Any] = {}  # So that tied weights are one Parameter again.
     for path, table, key in slots:
         note, is_parameter = notes["tensors"][path], isinstance(table[key], torch.nn.Parameter)
-        alias = id(tensors[path]), tuple(note["order"]), is_parameter
+        alias = note["tied_to"], is_parameter
         if alias not in made:
             order = note["order"]
             tensor = tensors[path].permute([order.index(each) for each in range(len(order))])

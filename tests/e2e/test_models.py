@@ -1,0 +1,256 @@
+"""`ml.torch.shared_model`, on the host."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import cloudpickle
+import pytest
+
+import memlease as ml
+from harness import PATIENCE, MiB, wait_until
+from harness.inside import held, hold
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Workers cannot import this file.
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "shared_model.py"
+
+
+def small(width=8):
+    """Has one of each thing that a state dict loses or that changes an output."""
+    import torch
+    from torch import nn
+
+    class Small(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(3, width, 3)
+            self.norm = nn.BatchNorm2d(width)
+            self.first, self.second = nn.Linear(width, width), nn.Linear(width, width, bias=False)
+            self.second.weight = self.first.weight
+            self.again = self.first
+            self.dropout = nn.Dropout()
+            self.register_buffer("scale", torch.rand(width), persistent=False)
+            self.shift = torch.rand(width)
+
+        def forward(self, images):
+            features = self.norm(self.conv(images)).mean((2, 3))
+            return self.dropout(self.second(self.again(features)) * self.scale + self.shift)
+
+    return Small()
+
+
+def load():
+    import torch
+
+    torch.manual_seed(0)
+    model = small().to(memory_format=torch.channels_last)
+    model.norm.running_mean.normal_()
+    model.conv.requires_grad_(False)
+    return model.eval()
+
+
+def output(model):
+    import torch
+
+    images = torch.rand(2, 3, 9, 9, generator=torch.Generator().manual_seed(1))
+    return model(images).detach().numpy().tobytes()
+
+
+def never():
+    raise AssertionError("the model was loaded again")
+
+
+def test_the_first_caller_loads_and_the_others_wait_and_attach(box, transport):
+    first, second = box.worker(), box.worker()
+    loading, go = box.folder / "loading", box.folder / "go"
+
+    def load_slowly():
+        loading.touch()
+        wait_until(go.exists)
+        return load()
+
+    second.start(lambda: ml.torch and None)
+    first.start(lambda: output(ml.torch.shared_model("small", load_slowly, small)))
+    second.result()
+    wait_until(loading.exists)
+    before = box.daemon.stats()["requestCount"]
+    second.start(lambda: output(ml.torch.shared_model("small", never, small)))
+    wait_until(lambda: box.daemon.stats()["requestCount"] > before)
+    go.touch()
+    assert first.result() == second.result() == first(lambda: output(load()))
+
+
+def test_a_shared_model_is_like_the_loaded_one_in_all_but_its_memory(box):
+    def facts(model):
+        tensors = [*model.named_parameters(), *model.named_buffers(), ("shift", model.shift)]
+        return (
+            [(k, type(t), t.dtype, t.stride(), t.requires_grad, t.tolist()) for k, t in tensors],
+            [module.training for module in model.modules()],
+            list(model.state_dict()),
+        )
+
+    def partly_training():
+        model = load()
+        model.dropout.train()
+        return model
+
+    def check():
+        model = ml.torch.shared_model("small", partly_training, small)
+        assert facts(model) == facts(partly_training())
+        assert model.second.weight is model.first.weight
+        assert model.conv.weight.stride() == (27, 1, 9, 3)
+
+    box.worker()(check)
+
+
+def test_parameters_that_only_share_memory_stay_two_parameters(box):
+    def two():
+        import torch
+
+        weight = torch.rand(3, 4)
+        return torch.nn.ParameterList(
+            torch.nn.Parameter(data, grad)
+            for data, grad in [(weight, True), (weight, False), (weight.T, True)]
+        )
+
+    def check():
+        model = ml.torch.shared_model("two", two, two)
+        assert len({each.data_ptr() for each in model}) == 1
+        return [(tuple(each.shape), each.requires_grad) for each in model.parameters()]
+
+    assert box.worker()(check) == [((3, 4), True), ((3, 4), False), ((4, 3), True)]
+
+
+def test_a_recurrent_model_runs_on_the_shared_weights(box):
+    def check():
+        import torch
+
+        loaded, steps = torch.nn.LSTM(3, 4), torch.rand(5, 3)
+        model = ml.torch.shared_model("lstm", lambda: loaded, lambda: torch.nn.LSTM(3, 4))
+        return torch.equal(model(steps)[0], loaded(steps)[0])
+
+    assert box.worker()(check)
+
+
+def test_tensors_that_only_the_loaded_model_has_arrive_too(box):
+    def skeleton():
+        import torch
+
+        model = torch.nn.Linear(2, 2)
+        model.register_buffer("cache", None, persistent=False)
+        model.table = None
+        return model
+
+    def warmed_up():
+        import torch
+
+        model = skeleton()
+        model.cache, model.table = torch.ones(2), torch.ones(3)
+        return model
+
+    def check():
+        model = ml.torch.shared_model("warm", warmed_up, skeleton)
+        return dict(model.named_buffers())["cache"].tolist(), model.table.tolist()
+
+    assert box.worker()(check) == ([1] * 2, [1] * 3)
+
+
+def test_training_one_copy_changes_no_other(box):
+    def check():
+        import torch
+
+        trained, other = (ml.torch.shared_model("small", load, small) for _ in range(2))
+        trained.train()(torch.rand(2, 3, 9, 9)).sum().backward()
+        torch.optim.SGD(trained.parameters(), lr=1).step()
+        assert output(trained.eval()) != output(other) == output(load())
+
+    box.worker()(check)
+
+
+def test_a_skeleton_that_does_not_match_is_refused_by_name(box):
+    def changed(**modules):
+        model = small()
+        for key, module in modules.items():
+            setattr(model, key, module)
+        return model
+
+    def check():
+        from torch import nn
+
+        ml.torch.shared_model("small", load, small)
+        for skeleton, text in [
+            (lambda: small(width=4), "'conv.weight' has another shape"),
+            (lambda: changed(extra=nn.Linear(1, 1)), "'extra.bias' is in only one"),
+            (lambda: changed(norm=nn.Identity()), "'norm.bias' is in only one"),
+            (lambda: changed(conv=nn.Conv2d(3, 8, 3, bias=False)), "'conv.bias' is in only one"),
+        ]:
+            with pytest.raises(ValueError, match=text):
+                ml.torch.shared_model("small", never, skeleton)
+
+    box.worker()(check)
+
+
+def test_a_bad_load_publishes_nothing_and_another_buffer_is_not_a_model(box):
+    def check():
+        with pytest.raises(TypeError, match="Module"):
+            ml.torch.shared_model("small", dict, small)
+        with pytest.raises(ValueError, match="meta device"):
+            ml.torch.shared_model("small", lambda: small().to("meta"), small)
+        assert ml.list_buffers() == []
+        ml.put("small", b"bytes")
+        with pytest.raises(ValueError, match="not made by shared_model"):
+            ml.torch.shared_model("small", load, small)
+
+    box.worker()(check)
+
+
+@pytest.fixture
+def distilgpt2(need):
+    """The folder that it was downloaded to."""
+    import huggingface_hub
+
+    files = ["*config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"]
+    try:
+        return huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=files)
+    except OSError as error:
+        need(f"distilbert/distilgpt2 from Hugging Face ({type(error).__name__})", False)
+
+
+@pytest.mark.timeout(600)
+def test_a_hugging_face_model_that_the_example_shared_is_bit_identical(box, distilgpt2):
+    box.serve(cpu_capacity="512MiB")
+
+    def logits(model):
+        import torch
+
+        with torch.no_grad():
+            return model(torch.tensor([[15137, 3259, 2648]])).logits.float().numpy().tobytes()
+
+    def load_as_usual():
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        model = AutoModelForCausalLM.from_pretrained(distilgpt2, dtype=torch.bfloat16)
+        hold("config", model.config)
+        return logits(model), sum(parameter.nbytes for parameter in model.parameters())
+
+    def attach():
+        from transformers import AutoModelForCausalLM
+
+        model = ml.torch.shared_model(
+            f"{distilgpt2}:cpu", never, lambda: AutoModelForCausalLM.from_config(held("config"))
+        )
+        assert model.lm_head.weight is model.transformer.wte.weight
+        return logits(model)
+
+    worker = box.worker().start(load_as_usual)
+    command = [sys.executable, EXAMPLE, "--model", distilgpt2]
+    run = subprocess.run(
+        command, env=box.env(), capture_output=True, text=True, timeout=4 * PATIENCE
+    )
+    assert run.stdout.startswith("loading the weights\nFour workers share "), run.stderr
+    expected, size = worker.result()
+    identical = worker(attach) == expected
+    assert identical
+    assert size <= box.used() <= size + 4 * MiB
