@@ -7,6 +7,7 @@ import typer
 
 from memlease._buffer import STATES, list_all
 from memlease._client import Client
+from memlease._errors import NotFoundError
 from memlease._units import format_size
 from memlease._wire import check_name
 from memlease.v1 import memory_pb2 as pb
@@ -38,8 +39,14 @@ def _lasts(buffer: Buffer) -> str:
 def rm(names: list[str], runtime_dir: Directory = None, tenant: Tenant = "") -> None:
     """Delete buffers. Processes that have a view keep its bytes."""
     daemon = Daemon(runtime_dir, tenant)
-    for name in names:
-        daemon.call("DeleteBuffer", pb.DeleteBufferRequest(name=check_name(name)))
+    missing = []
+    for name in [check_name(name) for name in names]:
+        try:
+            daemon.call("DeleteBuffer", pb.DeleteBufferRequest(name=name))
+        except NotFoundError as error:
+            missing.append(str(error))
+    if missing:
+        raise NotFoundError("; ".join(missing))
 
 
 def put(

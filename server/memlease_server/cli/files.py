@@ -72,12 +72,15 @@ def save(file: Path, name: str, value: Any) -> None:
         tempfile.TemporaryDirectory(dir=file.parent, prefix=".memlease-") as folder,
     ):
         draft = Path(folder) / f"draft{suffix}"
+        draft.touch()
+        mode = (file if file.exists() else draft).stat().st_mode  # safetensors sets its own.
         if suffix == _SAFETENSORS:
             safetensors.numpy.save_file(value if isinstance(value, dict) else {name: value}, draft)
         elif isinstance(value, dict) or value.dtype.type.__module__ == "ml_dtypes":
             raise ValueError(f"{_NPY} holds one array of a type that NumPy has: use {_SAFETENSORS}")
         else:
             numpy.save(draft, value, allow_pickle=False)
+        draft.chmod(mode & 0o777)
         os.replace(draft, file)
 
 
