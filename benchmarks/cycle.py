@@ -76,7 +76,7 @@ class Producer:
 
     def per_cycle(self, size: int, count: int) -> float:
         if len(self._source) != size:
-            self._source = np.ones(size, np.uint8)
+            self._source = _source(size)
         self._cycle(0)  # The other variants have had the caches since the last round.
         start = time.perf_counter()
         for number in range(1, count + 1):
@@ -94,6 +94,16 @@ class Producer:
         if self._consumer.recv() != mark + (len(self._source) - 1) // rig.PAGE:
             raise AssertionError("the consumer read other bytes than were published")
         self._store.delete(handle)
+
+
+def _source(size: int) -> np.ndarray:
+    """Ones, from the middle of a page.
+
+    Some processors copy several times slower when the target's offset in its page is just above
+    the source's. With NumPy's own alignment, that would hit only Plasma and vineyard.
+    """
+    padded = np.ones(size + rig.PAGE, np.uint8)
+    return padded[(rig.PAGE // 2 - padded.ctypes.data) % rig.PAGE :][:size]
 
 
 @contextlib.contextmanager

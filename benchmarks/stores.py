@@ -115,14 +115,15 @@ class Plasma(Store):
 
 
 class Vineyard(Store):
-    """With bare blobs, which cost less than its `put` of an array."""
+    """With bare blobs and its native client, which cost less than its `put` of an array."""
 
     package = "vineyard"
 
     def __init__(self, address: Any) -> None:
-        from vineyard import _C
+        import vineyard
 
-        self._client, self._object_id = _C._connect(address), _C.ObjectID
+        self._wrapper = vineyard.connect(address)
+        self._client, self._object_id = self._wrapper.ipc_client, vineyard.ObjectID
 
     @staticmethod
     @contextlib.contextmanager
@@ -131,13 +132,13 @@ class Vineyard(Store):
         with rig.scratch() as folder:
             socket = folder / "socket"
             command = [f"{program}/vineyardd", f"--socket={socket}", f"--size={_CAPACITY}"]
-            with rig.server([*command, "--meta=local", "--norpc"], socket):
+            with rig.server([*command, "--meta=local", "--norpc", "--reserve_memory"], socket):
                 yield str(socket)
 
     def publish(self, source: np.ndarray) -> int:
         blob = self._client.create_blob(len(source))
         _fill(blob, source)
-        return int(blob.seal(self._client).id)
+        return int(blob.seal(self._wrapper).id)
 
     def read(self, handle: int) -> int:
         return touch(self._client.get_blob(self._object_id(handle)))
