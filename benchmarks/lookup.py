@@ -22,11 +22,11 @@ class Case(NamedTuple):
 
 def run(quick: bool) -> Findings:
     large, many, rounds = (16 * MiB, 100, 1) if quick else (4 * GiB, 10_000, 25)
-    with rig.daemon(cpu_capacity=2 * large) as sizes, rig.daemon() as few, rig.daemon() as crowd:
-        big, small = _publish(sizes, "big", 1, large), _publish(sizes, "small", 1, MiB)
-        figures = [*_compare(f"{size_text(large)} / 1 MiB", big, small, rounds)]
+    with rig.daemon(cpu_capacity=2 * large) as few, rig.daemon() as crowd:
         crowded, sparse = _publish(crowd, "name", many, 1024), _publish(few, "name", _FEW, 1024)
-        figures += _compare(f"among {many:,} names / among {_FEW}", crowded, sparse, rounds)
+        figures = [*_compare(f"among {many:,} names / among {_FEW}", crowded, sparse, rounds)]
+        big, small = _publish(few, "big", 1, large), _publish(few, "small", 1, MiB)
+        figures += _compare(f"{size_text(large)} / 1 MiB", big, small, rounds)
     note = "A client's first get of an array maps it. Later ones find that mapping."
     return Findings("get a published array", figures, note)
 

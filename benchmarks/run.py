@@ -28,6 +28,8 @@ def main() -> int:
     options = _parse_options()
     for name in [name for name in os.environ if name.startswith("MEMLEASE_")]:
         del os.environ[name]  # The user's own settings must not reach the private daemons.
+    # An installed package has its bytecode. Without it, each start would time the compiler.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
     machine, versions = _machine(), _versions()
     print(f"Machine: {machine}.\n\nVersions: {version_list(versions)}.\n")

@@ -1,0 +1,92 @@
+"""The benchmarks work, in their quick form. No test here looks at a speed."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+RUN = Path(__file__).parents[1] / "benchmarks" / "run.py"
+
+# Of each benchmark: how many figures it gives, and how many of them have a target.
+# `model` is left out, since importing transformers takes longer than all of these.
+SHAPES = {
+    "allocation": (11, 11),
+    "fragmentation": (6, 6),
+    "footprint": (3, 3),
+    "cycle": (12, 4),
+    "lookup": (4, 4),
+    "swap": (6, 4),
+    "gpu": (12, 0),
+}
+
+
+def run(*arguments, **env):
+    command = [sys.executable, RUN, "--quick", "--stand-in", *arguments]
+    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    """What one run of them all printed, and what it wrote."""
+    file = tmp_path_factory.mktemp("benchmarks") / "figures.json"
+    result = run(*SHAPES, "--json", file, MEMLEASE_CONFIG="/the/user's/own.toml")
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout, json.loads(file.read_text())
+
+
+def figures(quick, name):
+    return quick[1]["benchmarks"][name]["figures"]
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_every_figure_is_printed_with_its_verdict(quick, name):
+    judged = [each for each in figures(quick, name) if each["target"]]
+    assert (len(figures(quick, name)), len(judged)) == SHAPES[name]
+    for figure in figures(quick, name):
+        assert math.isfinite(figure["value"])
+        assert (figure["met"] is None) == (figure["target"] is None)
+        (row,) = [row for row in table_rows(quick[0]) if row[0] == figure["what"]]
+        assert row[3] == {True: "met", False: "MISSED", None: ""}[figure["met"]]
+
+
+def table_rows(text):
+    lines = [line for line in text.splitlines() if line.startswith("|")]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+
+
+def test_the_output_says_what_it_is(quick):
+    printed, written = quick
+    assert written["quick"] and "quick form" in printed
+    assert written["machine"] in printed
+    assert f"numpy {written['versions']['numpy']}" in printed
+    assert "NOT GPU FIGURES" in printed
+
+
+def test_a_warm_heap_sends_no_message(quick):
+    (messages,) = [each for each in figures(quick, "allocation") if "messages" in each["what"]]
+    assert messages["value"] == 0
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu0"])
+def test_a_heap_reserves_little_more_than_is_live(quick, device):
+    ratios = {each["what"]: each["value"] for each in figures(quick, "fragmentation")}
+    assert 1 <= ratios[f"{device}: distilgpt2_generate_kv_cpu"] <= 1.10
+    assert 1 <= ratios[f"{device}: gpt2mini_train_varlen_cpu"] <= 1.10
+    assert ratios[f"{device}: geometric mean"] <= 1.05
+
+
+def test_a_broken_benchmark_is_an_error(tmp_path):
+    (tmp_path / "psutil.py").write_text("raise ImportError('broken on purpose')")
+    result = run("footprint", PYTHONPATH=str(tmp_path))
+    assert result.returncode == 1
+    assert "broken on purpose" in result.stdout and "Broken: footprint" in result.stdout
+
+
+def test_an_unknown_name_gets_the_list_of_names():
+    result = run("alloc")
+    assert result.returncode == 2
+    assert all(name in result.stderr for name in SHAPES)
