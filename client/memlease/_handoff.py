@@ -82,7 +82,8 @@ def _send_block(block: Block) -> tuple[Any, ...]:
 
 def _lend(block: Block, address: int) -> tuple[Any, ...]:
     owner, session = block._owner, block._owner.session
-    block._export()
+    if not block._freed:  # Otherwise an array lies over it, so it has been exported already.
+        block._export()
     if isinstance(owner, View):
         request = pb.LendBlockRequest(hold_id=owner.hold_id)
     else:
