@@ -68,13 +68,19 @@ def safetensors_with(data=bytes(8), **changes):
     return struct.pack("<Q", len(header)) + header.encode() + data
 
 
-def test_a_safetensors_file_goes_in_and_comes_back(box, device):
+def test_a_safetensors_file_goes_in_and_comes_back(box, run, device):
+    def command(*arguments):
+        if device == "cpu":
+            return run(*arguments)
+        done = box.cli(*arguments)  # This process has no GPU.
+        return done.returncode, done.stdout + done.stderr
+
     source, target = box.folder / "in.safetensors", box.folder / "out.safetensors"
     safetensors.numpy.save_file(WEIGHTS, source, metadata={"format": "pt"})
-    put = box.cli("put", "weights", source, "--device", device)
-    assert (put.stdout.endswith(f" on {device} as weights\n"), put.stderr) == (True, "")
+    _, output = command("put", "weights", source.name, "--device", device)
+    assert re.fullmatch(f"put .* on {device} as weights\n", output)
     assert box.used() > 0
-    assert box.cli("get", "weights", target).returncode == 0
+    assert command("get", "weights", target.name)[0] == 0
     before, after = (dict(safetensors.deserialize(file.read_bytes())) for file in (source, target))
     assert after == before
 

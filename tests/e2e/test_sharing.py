@@ -113,7 +113,7 @@ def test_a_missing_name_is_not_found_and_a_taken_one_exists(box, transport):
 
 
 def test_expiry_is_a_delete(box, device):
-    worker = box.worker()
+    worker, client = box.worker(), box.client()
 
     def put_and_view():
         ml.put("lasting", b"x", ttl=3600)
@@ -122,7 +122,7 @@ def test_expiry_is_a_delete(box, device):
     worker(lambda: ml.empty(0, "uint8", device).size)  # The import should not eat into the ttl.
     start = time.monotonic()
     worker(put_and_view)
-    wait_until(lambda: names(box.client()) == ["lasting"])
+    wait_until(lambda: names(client) == ["lasting"])
     assert time.monotonic() - start >= 0.5
     worker(ml.delete, "lasting")
     assert worker(lambda: has_pattern(held("view")))
