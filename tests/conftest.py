@@ -2,6 +2,7 @@ import importlib.metadata
 import os
 import shutil
 
+import cloudpickle
 import hypothesis
 import pytest
 
@@ -18,6 +19,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every worker would compile PyTorch.
     for name in [name for name in os.environ if name.startswith("MEMLEASE_")]:
         del os.environ[name]  # No test may find the user's own daemon.
 
@@ -28,6 +30,8 @@ def pytest_collection_modifyitems(config, items):
     # In CI the default environment's PyTorch is for the host, and another has the CUDA build.
     if not real and not _has("nvidia-cuda-crt"):
         left_out.add("torch_cuda")
+    for module in {item.module for item in items if "e2e" in item.path.parts}:
+        cloudpickle.register_pickle_by_value(module)  # Workers cannot import test files.
     deselected = [item for item in items if any(map(item.get_closest_marker, left_out))]
     config.hook.pytest_deselected(items=deselected)
     items[:] = [item for item in items if item not in deselected]

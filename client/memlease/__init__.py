@@ -3,6 +3,8 @@
 Public are the names in `__all__`, `memlease.torch` and the generated `memlease.v1`, and no others.
 """
 
+# Our own modules load now, not on first use: a child forked while another thread is importing
+# one would wait for that import for ever.
 import importlib as _importlib
 from typing import Any as _Any
 

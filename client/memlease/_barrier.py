@@ -16,6 +16,7 @@ from memlease._errors import (
 )
 from memlease._units import parse_seconds
 from memlease._wire import BARRIER_GRACE, BARRIER_SECONDS, check_rank
+from memlease.transport import claim_grpc
 from memlease.v1.barrier_pb2 import WaitRequest
 
 if TYPE_CHECKING:
@@ -72,6 +73,11 @@ def group_barrier(
 @functools.lru_cache(maxsize=64)
 def _channel(target: str, port: int, pid: int) -> "Channel":
     """The pid keeps a forked child from finding its parent's."""
+    if not claim_grpc():
+        raise Error(
+            "gRPC cannot be used in a child that was forked after its parent had used it: "
+            "start this process with the 'spawn' method"
+        )
     from memlease.transport.rpc import Channel
 
     return Channel(target, port, _runtime.patience())

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy
+
 from memlease import _core, _streams
 from memlease._cuda import LEGACY_STREAM, Gpu
 
@@ -54,8 +56,6 @@ class Block(_core.Block):
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> object:
         gpu = self._owner.gpu
         if gpu is None:
-            import numpy
-
             return numpy.frombuffer(self, numpy.uint8).__dlpack__(stream=stream, **options)
         if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
             raise BufferError("a block is exported where it is: copy the array afterwards")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from memlease import _cuda, _streams, _views
+from memlease import _arrays, _cuda, _streams, _values, _views
 from memlease._connection import Connection
 from memlease._devices import HOST
 from memlease._errors import InvalidArgumentError, NotFoundError
@@ -58,8 +58,6 @@ class Buffer:
 
         The buffer is swapped in if need be, and stays in place while the array lives.
         """
-        from memlease import _arrays, _values
-
         _arrays.check_like(like)
         self._check_open()
         private = like == "torch" and not self._writable and self._info.device == HOST

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from google.protobuf.message import Message
 
-from memlease import _streams
+from memlease import _arrays, _dtypes, _sharing, _streams
 from memlease._block import Block
 from memlease._buffer import Buffer, forget_views, list_all
 from memlease._connection import Connection
@@ -128,8 +128,6 @@ class Client:
             raise
 
     def _array(self, shape: Any, dtype: Any, device: object, like: str | None, zero: bool) -> Any:
-        from memlease import _arrays, _dtypes
-
         shape = _arrays.parse_shape(shape)
         heap = self._heaps.get(device)
         gpu = (self._connection.heap(device) if heap is None or heap.inherited else heap).gpu
@@ -165,8 +163,6 @@ class Client:
         `persistent=False` the name ends with this lease, and with `ttl` after that many seconds.
         `replace` takes the name over atomically. `ipc="legacy"` allows `export_ipc_handle`.
         """
-        from memlease import _sharing
-
         return _sharing.put(
             self._connection,
             name,
@@ -186,8 +182,6 @@ class Client:
         It is read-only unless `writable`, except that a tensor on the host is copied on write.
         `like` is "numpy", "cupy" or "torch".
         """
-        from memlease import _sharing
-
         return _sharing.get(self._connection, name, timeout, writable, like)
 
     def get_or_create(
@@ -203,16 +197,12 @@ class Client:
 
         The others wait up to `timeout` seconds. If that caller fails or dies, another takes over.
         """
-        from memlease import _sharing
-
         return _sharing.get_or_create(self._connection, name, factory, timeout, like, device)
 
     def create(
         self, name: str, size: int | str, device: str | None = None, *, ipc: str = "fd"
     ) -> Buffer:
         """A buffer of zeros, to fill through `view()`. Others see it after `publish()`."""
-        from memlease import _sharing
-
         return _sharing.create(self._connection, name, parse_size(size), device, ipc)
 
     def open(self, name: str, *, writable: bool = False) -> Buffer:

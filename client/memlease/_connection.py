@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import time
 import weakref
 from pathlib import Path
@@ -15,7 +14,7 @@ from memlease._session import Session
 from memlease._units import MAX_SIZE, parse_size
 from memlease.heap import backings
 from memlease.heap.growth import GpuHeap, Heap
-from memlease.transport import Link
+from memlease.transport import Link, claim_grpc
 from memlease.transport.local import LocalLink
 from memlease.v1.lease_pb2 import Hello
 
@@ -113,8 +112,7 @@ class Connection:
     def _open(self) -> Session:
         directory, local = self._reach()
         link: Link = local
-        rpc = sys.modules.get("memlease.transport.rpc")
-        if self._transport == "grpc" and not (rpc and rpc.inherited()):
+        if self._transport == "grpc" and claim_grpc():
             from memlease.transport.rpc import GrpcLink
 
             link = GrpcLink(directory, local)

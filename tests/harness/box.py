@@ -35,10 +35,12 @@ class Pool:
 
     def __init__(self, gpus):
         self.gpus = gpus
-        self.env = os.environ | gpus.env()
+        self._stack = contextlib.ExitStack()
+        # A worker that forgets to connect must fail, and not start the user's private daemon.
+        nowhere = self._stack.enter_context(scratch_directory())
+        self.env = os.environ | gpus.env() | {"MEMLEASE_ADDRESS": str(nowhere)}
         self.idle_workers = []
         self.complaints_seen = 0
-        self._stack = contextlib.ExitStack()
         self._daemon = None
 
     def daemon(self):
@@ -92,7 +94,7 @@ class Box:
         return worker
 
     def bare_worker(self, env=(), prefix=()):
-        """A new process that has not connected, and has no address unless `env` gives one."""
+        """A new process that has not connected."""
         self._own_workers.append(Worker(self._pool.env | dict(env), prefix))
         return self._own_workers[-1]
 

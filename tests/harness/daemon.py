@@ -23,9 +23,9 @@ def cli(*arguments, env=None):
 
 class Daemon:
     def __init__(self, folder, env, prefix=(), **flags):
-        self.address, self.swap_dir = folder / "run", folder / "swap"
         self._log = folder / "daemon.log"
-        flags = {"runtime_dir": self.address, "swap_dir": self.swap_dir, **flags}
+        flags = {"runtime_dir": folder / "run", "swap_dir": folder / "swap", **flags}
+        self.address, self.swap_dir = flags["runtime_dir"], flags["swap_dir"]
         self._command = [*prefix, *MEMLEASE, "serve"]
         self._command += [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
         self._env = env

@@ -1,6 +1,8 @@
 """For use inside a worker, and the loop that makes a process one."""
 
 import gc
+import os
+import signal
 import sys
 import traceback
 from multiprocessing.connection import Connection
@@ -48,6 +50,26 @@ def drop(*keys):
     gc.collect()
 
 
+def in_child(function):
+    """Runs it in a forked child, whose interpreter then exits in the ordinary way.
+
+    Gives the child's status, which is 0 if the function returned something true.
+    """
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    signal.alarm(60)
+    succeeded = False
+    try:
+        succeeded = function()
+    except BaseException:
+        traceback.print_exc()
+    raise _ChildExit(0 if succeeded else 1)
+
+
+class _ChildExit(SystemExit):
+    pass
+
+
 def start_afresh():
     from memlease import _default
 
@@ -65,6 +87,8 @@ def serve(fd):
             return
         try:
             answer = cloudpickle.dumps((True, function(*arguments)))
+        except _ChildExit:
+            raise
         except BaseException as error:
             error.add_note("In the worker:\n" + traceback.format_exc())
             answer = cloudpickle.dumps((False, error))

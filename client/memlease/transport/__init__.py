@@ -3,11 +3,21 @@
 `local` is the local socket. `rpc` is gRPC, and is imported only by those who need it.
 """
 
+import os
 from typing import Any, Protocol
 
 from google.protobuf.message import Message
 
 from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
+
+_grpc_users: list[int] = []
+
+
+def claim_grpc() -> bool:
+    """Call this before importing `rpc`. False in a child forked after its parent had done so."""
+    if not _grpc_users:
+        _grpc_users.append(os.getpid())
+    return _grpc_users[0] == os.getpid()
 
 
 class Stream(Protocol):

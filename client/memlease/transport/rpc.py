@@ -47,23 +47,12 @@ with contextlib.nullcontext() if "grpc" in sys.modules else _without_fork_handle
 
     _started = grpc.insecure_channel("unix:/dev/null")  # Never dialled. It starts gRPC's core.
 
-_loaded_by = os.getpid()
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
-
-
-def inherited() -> bool:
-    """Whether an ancestor used gRPC before it forked this process."""
-    return os.getpid() != _loaded_by
 
 
 class Channel:
     def __init__(self, target: str, peer: str | int, silence: float | None) -> None:
         """`peer` is the socket's path or port. A call fails after `silence` seconds of it."""
-        if inherited():
-            raise Error(
-                "gRPC cannot be used in a child that was forked after its parent had used it: "
-                "start this process with the 'spawn' method"
-            )
         options: list[tuple[str, Any]] = [
             ("grpc.max_receive_message_length", 2 * _wire.MAX_MESSAGE),
             ("grpc.max_metadata_size", 1 << 17),

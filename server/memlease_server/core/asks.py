@@ -16,12 +16,13 @@ _ANSWERS = "answers"
 
 
 def want_holds(node: Node, holds: Iterable[Hold]) -> None:
+    """A hold is named once. Asking again still gets an answer, after any release on its way."""
     leases: dict[Lease, None] = {}
     for hold in holds:
+        ask = _next_ask(hold.lease)
         if not hold.wanted:
-            hold.wanted = True
-            _next_ask(hold.lease).holds[hold] = None
-            leases[hold.lease] = None
+            hold.wanted, ask.holds[hold] = True, None
+        leases[hold.lease] = None
     for lease in leases:
         _send(node, lease)
 

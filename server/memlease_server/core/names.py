@@ -95,7 +95,8 @@ def unlink(node: Node, buffer: Buffer) -> None:
 
 def want_views(node: Node, buffer: Buffer) -> None:
     """A client may keep a view's hold after its arrays are gone, until it is asked."""
-    asks.want_holds(node, [hold for hold in buffer.holds if hold.kind is HoldKind.VIEW])
+    if buffer.holds:
+        asks.want_holds(node, [hold for hold in buffer.holds if hold.kind is HoldKind.VIEW])
 
 
 def page(node: Node, caller: Caller, after: str, count: int) -> list[Buffer]:

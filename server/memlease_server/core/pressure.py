@@ -151,7 +151,9 @@ def _shortage(node: Node, request: Request) -> tuple[int, list[Lease], list[Buff
     if lease and (size := request.over_quota(request.size)):
         return size, [lease], _movable(pool, lease.buffers)
     # Even a lease with nothing idle is asked: it may be dying, or have a release on its way.
-    leases = [each for each in node.leases.values() if each.charged[pool] or asks.is_pending(each)]
+    holds = [hold for buffer in node.buffers.values() for hold in buffer.holds]
+    involved = {hold.lease for hold in holds if hold.wanted}
+    leases = [each for each in node.leases.values() if each.charged[pool] or each in involved]
     return _lacking(node, request), leases, _movable(pool, node.buffers.values())
 
 

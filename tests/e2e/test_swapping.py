@@ -1,0 +1,186 @@
+"""Moving buffers to a tier and back. A move completes or changes nothing."""
+
+import os
+import stat
+
+import pytest
+
+import memlease as ml
+from harness import MiB, wait_until
+from harness.inside import drop, fill, has_pattern, held, hold, pattern
+
+SIZE = 20 * MiB + 123  # Several chunks, and a ragged end.
+
+
+def put(worker, device, name="x", size=SIZE):
+    worker(lambda: ml.put(name, pattern(size), device=device) and None)
+
+
+def swap_out(name="x"):
+    buffer = ml.open(name)
+    buffer.swap_out()
+    return buffer.state
+
+
+def test_out_and_back_while_others_have_it_mapped(box, device, transport):
+    writer, reader = box.worker(), box.worker()
+    put(writer, device)
+    assert reader(lambda: hold("handle", ml.open("x")) or has_pattern(held("handle").view()))
+    tier = "disk" if device == "cpu" else "pinned_host"
+
+    assert writer(swap_out) == writer(swap_out) == tier
+    books = box.daemon.books(device)
+    assert books["usedBytes"] == 0 and books["swappedBytes"] >= SIZE <= box.daemon.used(tier)
+
+    assert reader(lambda: has_pattern(held("handle").view()))
+    assert writer(lambda: ml.open("x").swap_in() or ml.open("x").state) == "resident"
+    assert writer(swap_out) == tier
+    assert writer(lambda: has_pattern(ml.get("x")))
+    assert box.daemon.books(device)["swappedBytes"] == box.daemon.used(tier) == 0
+
+
+def test_the_driver_gets_the_memory_back(box):
+    box.serve()
+    worker = box.worker()
+    put(worker, "gpu0", size=100 * MiB)
+    before = box.gpus.used_bytes(0)
+    worker(swap_out)
+    assert before - box.gpus.used_bytes(0) >= 95 * MiB
+
+
+@pytest.mark.parametrize("size", [0, 1, SIZE])
+def test_a_gpu_buffer_goes_to_disk_when_the_pinned_tier_is_full(box, size):
+    box.serve(pinned_capacity=0)
+    worker = box.worker()
+    put(worker, "gpu0", size=size)
+    assert worker(swap_out) == "disk"
+    assert worker(lambda: has_pattern(ml.get("x")))
+
+
+def test_a_live_view_refuses_the_swap_and_no_write_is_lost(box, device, transport):
+    writer, other = box.worker(), box.worker()
+    put(other, device)
+    writer(lambda: hold("view", ml.get("x", writable=True)))
+    with pytest.raises(ml.InUseError, match=f"pid {writer.pid} has a live view"):
+        other(swap_out)
+    writer(lambda: fill(held("view"), seed=1) is None or drop())
+    assert other(swap_out) != "resident"
+    assert other(lambda: has_pattern(ml.get("x"), seed=1))
+
+
+def test_a_stopped_process_that_maps_it_refuses_the_swap(box):
+    stopped, other = box.worker(), box.worker()
+    put(stopped, "cpu")
+    stopped.pause()
+    with pytest.raises(ml.InUseError, match=f"pid {stopped.pid} did not answer"):
+        other(swap_out)
+    stopped.kill()
+    assert other(swap_out) == "disk"
+
+
+def test_a_swap_in_that_finds_no_room_can_be_tried_again(box, device):
+    worker, hog = box.worker(), box.worker()
+    put(worker, device, size=80 * MiB)
+    tier = worker(swap_out)
+    hog(lambda: hold("half", ml.alloc(64 * MiB, device)))
+    with pytest.raises(ml.OutOfMemoryError):
+        worker(lambda: ml.open("x").swap_in())
+    assert worker(lambda: ml.open("x").state) == tier
+    hog(drop)
+    assert worker(lambda: has_pattern(ml.get("x")))
+
+
+def test_with_no_room_in_any_tier_it_stays(box, device):
+    box.serve(pinned_capacity="1MiB", swap_capacity="1MiB")
+    worker = box.worker()
+    put(worker, device)
+    with pytest.raises(ml.OutOfMemoryError, match="--swap-capacity") as caught:
+        worker(swap_out)
+    assert (caught.value.cause, caught.value.free_bytes) == ("tier", MiB)
+    assert worker(lambda: has_pattern(ml.get("x")))
+
+
+def test_an_idle_buffer_makes_way_for_an_allocation_and_comes_back(box, device, transport):
+    owner, worker = box.worker(), box.worker()
+    put(owner, device, size=80 * MiB)
+    assert worker(lambda: ml.alloc(80 * MiB, device).size) == 80 * MiB
+    assert owner(lambda: ml.open("x").state) != "resident"
+    assert owner(lambda: has_pattern(ml.get("x")))
+
+
+def test_a_full_disk_leaves_the_data_where_it_was(box, need):
+    need("root, to mount a small disk", os.geteuid() == 0)
+    small = box.folder / "small"
+    small.mkdir()
+    mount = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        f'mount -t tmpfs -o size=1m none {small}; exec "$@"',
+        "-",
+    ]
+    box.serve(prefix=mount, swap_dir=small, swap_capacity="1GiB", gpu_capacity=0)
+    client = box.client()
+    with pytest.raises(ml.OutOfMemoryError, match="No space left"):
+        client.put("x", pattern(SIZE)).swap_out()
+    assert has_pattern(client.get("x"))
+    client.put("little", pattern(1000)).swap_out()
+    assert has_pattern(client.get("little"))
+
+
+@pytest.mark.standin
+def test_a_failed_pin_or_copy_leaves_the_data_where_it_was(box):
+    daemon = box.serve(swap_capacity=0)
+    worker = box.worker()
+    put(worker, "gpu0")
+    for function in "cuMemHostRegister", "cuMemMap", "cuMemcpyAsync", "cuStreamCreate":
+        box.gpus.fail(function, 999, pid=daemon.pid)
+        with pytest.raises(ml.Error, match=function):
+            worker(swap_out)
+        assert worker(lambda: ml.open("x").state) == "resident"
+        assert daemon.used("pinned_host") == 0
+    worker(swap_out)
+    for function in "cuMemCreate", "cuMemSetAccess", "cuMemcpyAsync":
+        box.gpus.fail(function, 999, pid=daemon.pid)
+        with pytest.raises(ml.Error, match=function):
+            worker(ml.get, "x")
+        assert daemon.used("gpu0") == 0
+    assert worker(lambda: has_pattern(ml.get("x")))
+
+
+def flip(path, position):
+    with path.open("r+b") as file:
+        file.seek(position)
+        byte = file.read(1)[0]
+        file.seek(position)
+        file.write(bytes([byte ^ 1]))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path, other: flip(path, 10 * MiB),
+        lambda path, other: flip(path, 8),
+        lambda path, other: flip(path, 24),
+        lambda path, other: os.truncate(path, 9 * MiB + 1),
+        lambda path, other: os.truncate(path, 0),
+        lambda path, other: path.unlink(),
+        lambda path, other: path.write_bytes(other.read_bytes()),
+    ],
+    ids=["data", "version", "checksum", "cut", "emptied", "removed", "another's"],
+)
+def test_a_damaged_swap_file_is_an_error_and_never_wrong_bytes(box, damage):
+    client, folder = box.client(), box.daemon.swap_dir
+    wait_until(lambda: not os.listdir(folder))
+    client.put("x", pattern(SIZE)).swap_out()
+    (path,) = folder.iterdir()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    client.put("other", pattern(SIZE, seed=1)).swap_out()
+    damage(path, *(set(folder.iterdir()) - {path}))
+
+    for _ in "once", "and again":
+        with pytest.raises(ml.DataLossError):
+            client.get("x")
+    assert box.used() == 0
+    assert has_pattern(client.get("other"), seed=1)

@@ -1,0 +1,113 @@
+// Drives one heap from several threads, for the sanitizers. The addresses are real memory here,
+// so two blocks that overlap are both a wrong byte and a data race.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <thread>
+
+#include "heap.hpp"
+
+using namespace memlease;
+
+namespace {
+
+constexpr Size kGranule = 4096;
+constexpr Size kSpan = 64 << 20;
+constexpr int kThreads = 4;
+constexpr int kSteps = 20000;
+
+struct Held {
+  Heap::Chunk* chunk;
+  Size size;
+  Stream stream;
+  unsigned char mark;
+
+  unsigned char* bytes() const { return reinterpret_cast<unsigned char*>(Heap::address_of(chunk)); }
+};
+
+void require(bool holds, const char* fault) {
+  if (holds) return;
+  std::fprintf(stderr, "%s\n", fault);
+  std::abort();
+}
+
+Heap::Chunk* allocate(Heap& heap, Backing backing, Size size, Stream stream) {
+  Heap::Chunk* chunk = heap.allocate(size, stream);
+  for (bool extend = true; !chunk; extend = false) {
+    const auto claim = heap.claim(size, 4 * kGranule, stream, extend);
+    require(claim.has_value(), "the address range is used up");
+    const Size piece = backing == Backing::Segments ? kGranule : claim->claimed;
+    std::vector<Segment> segments;
+    for (Size offset = 0; offset < claim->claimed; offset += piece) {
+      segments.push_back({claim->address + offset, piece, 1});
+    }
+    chunk = heap.commit(segments, size, stream);
+    require(chunk || extend, "growth of the block's own size did not make room");
+  }
+  return chunk;
+}
+
+void give_back(Heap& heap, const Held& held) {
+  const auto intact = [&](unsigned char byte) { return byte == held.mark; };
+  require(std::all_of(held.bytes(), held.bytes() + held.size, intact), "a block was overwritten");
+  heap.free(held.chunk, held.stream);
+}
+
+void trim(Heap& heap, Size wanted) {
+  for (const Segment& segment : heap.take_idle(wanted, std::nullopt)) {
+    std::memset(reinterpret_cast<void*>(segment.address), 0xEE, segment.size);
+    heap.forget(segment.address);
+  }
+}
+
+void work(Heap& heap, Backing backing, unsigned seed) {
+  std::mt19937 random(seed);
+  std::vector<Held> live;
+  for (int step = 0; step < kSteps; ++step) {
+    const unsigned choice = random() % 100;
+    if (choice < 48 && live.size() < 200) {
+      const Size size = 1 + random() % (choice < 4 ? 40000 : 1500);
+      const Stream stream = backing == Backing::Segments ? 1 + random() % 3 : kIdle;
+      const auto mark = static_cast<unsigned char>(random());
+      live.push_back({allocate(heap, backing, size, stream), size, stream, mark});
+      std::memset(live.back().bytes(), mark, size);
+    } else if (choice < 96 && !live.empty()) {
+      std::swap(live[random() % live.size()], live.back());
+      give_back(heap, live.back());
+      live.pop_back();
+    } else if (choice == 97) {
+      trim(heap, 1 + random() % (32 * kGranule));
+    } else if (choice == 98) {
+      heap.settle(1 + random() % 3, heap.clock());
+    } else if (choice == 99) {
+      heap.validate();
+    }
+  }
+  for (const Held& held : live) give_back(heap, held);
+}
+
+}  // namespace
+
+int main() {
+  for (Backing backing : {Backing::Pages, Backing::Segments, Backing::Islands}) {
+    void* memory = std::aligned_alloc(kGranule, kSpan);
+    std::atomic<std::int64_t> live_bytes{0};
+    Heap heap(backing, 64, kGranule, &live_bytes);
+    heap.add_range({reinterpret_cast<Address>(memory), kSpan});
+
+    std::vector<std::thread> threads;
+    for (int seed = 0; seed < kThreads; ++seed) {
+      threads.emplace_back(work, std::ref(heap), backing, seed);
+    }
+    for (std::thread& thread : threads) thread.join();
+
+    trim(heap, kSpan);
+    heap.validate();
+    require(live_bytes == 0 && heap.backed_bytes() == 0, "memory was lost");
+    require(heap.claim(kSpan, 0, kIdle, false).has_value(), "the range is not whole again");
+    std::free(memory);
+  }
+  std::puts("the heap survived");
+}

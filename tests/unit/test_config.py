@@ -1,0 +1,90 @@
+import pytest
+
+from memlease_server import config
+from memlease_server.core.policy import Policy, Strategy
+
+CLEAN = 'cpu_capacity = "8GiB"\nswap_dir = "swap"\ngpu_pool_strategy = "round"\n'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, flags=(), env=()):
+        file = tmp_path / "memlease.toml"
+        file.write_bytes(content.encode() if isinstance(content, str) else content)
+        return config.load(file, dict(flags), dict(env))
+
+    return load
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(load, tmp_path):
+    env, flags = {"MEMLEASE_CPU_CAPACITY": "2"}, {"cpu_capacity": "3"}
+    assert load(CLEAN).cpu_capacity == 8 << 30
+    assert load(CLEAN, env=env).cpu_capacity == 2
+    assert load(CLEAN, flags, env).cpu_capacity == 3
+    assert load(CLEAN).swap_dir == tmp_path / "swap"
+    named = {"MEMLEASE_CONFIG": str(tmp_path / "memlease.toml")}
+    assert config.load(None, {}, named) == load(CLEAN)
+
+
+def test_each_kind_of_memory_has_its_own_policy(load):
+    policies = load(CLEAN, env={"MEMLEASE_PINNED_POOL_PAGE_SIZE": "64KiB"}).policies
+    assert policies == {
+        "cpu": Policy(),
+        "gpu": Policy(Strategy.ROUND),
+        "pinned": Policy(page_size=65536),
+    }
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("8GiB", " 8 gb ").replace("round", "Round"),
+        CLEAN.replace('"8GiB"', "8_589_934_592"),
+        CLEAN.replace("cpu_capacity", "  CPU-Capacity"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
+    assert load(content) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("text", "capacity"),
+    [("0.5", 0.5), ('"80%"', 0.8), ("1", 1.0), ("1.0", 1.0), ("0", 0), ('"1.5GiB"', 3 << 29)],
+)
+def test_a_gpus_capacity_is_a_size_or_a_fraction(load, text, capacity):
+    found = load(f"gpu_capacity = {text}").gpu_capacity
+    assert (found, type(found)) == (capacity, type(capacity))
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("cpu_capcity = 1", "line 4: 'cpu_capcity' is not a setting: did you mean cpu_capacity"),
+        ("[daemon]", "line 4: 'daemon' is not a setting: there are no tables"),
+        ('swap_capacity = "lots"', "line 4: 'swap_capacity' cannot be 'lots'"),
+        ("swap_capacity = -1", "line 4: 'swap_capacity' cannot be '-1'"),
+        ("swap_capacity = [1]", "line 4: 'swap_capacity' takes one"),
+        ("swap_capacity = 8GiB", "line 4"),
+        ("gpu_capacity = 1.5", "a size needs a unit"),
+        ('listen = "everywhere"', "HOST:PORT"),
+        ("cpu-capacity = 1", "set twice"),
+        ('cpu_pool_strategy = "best"', "choose one of naive, round, unpooled"),
+        ("gpu_pool_page_size = 1000", "gpu_pool_page_size must be a power of two"),
+    ],
+)
+def test_a_mistake_is_named(load, line, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        load(CLEAN + line)
+
+
+def test_a_wrong_flag_or_variable_or_a_missing_file_is_named(load, tmp_path):
+    with pytest.raises(ValueError, match="--cpu-capacity cannot be 'x'"):
+        load("", {"cpu_capacity": "x"})
+    with pytest.raises(ValueError, match="MEMLEASE_IDLE_EXIT cannot be '-1'"):
+        load("", env={"MEMLEASE_IDLE_EXIT": "-1"})
+    with pytest.raises(ValueError, match="cannot read the config"):
+        config.load(tmp_path / "absent.toml", {}, {})

@@ -1,0 +1,225 @@
+"""What the core decides about its cache and under pressure, one event at a time."""
+
+import pytest
+from simulation import GRANULE, Simulation, released
+
+import memlease as ml
+from memlease_server.core import asks, audit, holds, leases, names
+from memlease_server.core.model import BrokenInvariant, Life, advance
+from memlease_server.core.policy import Policy, Strategy
+
+
+@pytest.fixture
+def world():
+    return Simulation(capacity=10)
+
+
+def answer_all(world, giving=()):
+    """Until nobody is asked any more."""
+    while world.told:
+        lease = next(iter(world.told))
+        world.answer(lease, [h for h in giving if h.lease is lease and h.id in lease.holds])
+        world.drain()
+
+
+def test_a_freed_segment_is_reused_within_its_uid_only(world):
+    ours, theirs = world.lease(uid=1), world.lease(uid=2)
+    hold = world.heap(ours, 2)
+    world.release(hold)
+    assert (world.host.used, world.host.cached) == (0, 2 * GRANULE)
+    assert world.heap(theirs, 2).target is not hold.target
+    assert world.heap(world.lease(uid=1, label="other"), 2).target is hold.target
+
+
+@pytest.mark.parametrize("ending", ["direct", "death"])
+def test_a_segment_that_was_not_let_go_cleanly_is_destroyed(world, ending):
+    hold = world.heap(world.lease(), 2)
+    if ending == "direct":
+        world.release(hold, direct=True)
+    else:
+        leases.end(world.node, hold.lease)
+        world.drain()
+    assert hold.target.handle.destroyed
+    assert world.host.cached == 0
+
+
+def test_the_cache_gives_back_what_has_lain_too_long(world):
+    world.release(world.heap(world.lease(), 2))
+    world.drain(29)
+    assert world.host.cached == 2 * GRANULE
+    world.drain(2)
+    assert world.host.cached == 0
+
+
+def test_an_unpooled_policy_caches_nothing():
+    world = Simulation(policy=Policy(Strategy.UNPOOLED))
+    world.release(world.heap(world.lease(), 2))
+    assert world.host.cached == 0
+
+
+def test_the_round_policy_reuses_a_segment_for_a_nearby_size():
+    world = Simulation(policy=Policy(Strategy.ROUND))
+    lease = world.lease()
+    first = world.put(lease, "a", 3)
+    segment = first.memory
+    names.delete(world.node, first)
+    assert world.put(lease, "b", 4).memory is segment
+
+
+def test_rounding_never_refuses_what_would_fit():
+    world = Simulation(capacity=10, policy=Policy(Strategy.ROUND))
+    assert world.put(world.lease(), "a", 9).memory.size == 9 * GRANULE
+
+
+@pytest.mark.parametrize(("size", "cached"), [(5, 2), (6, 0), (8, 0)])
+def test_the_reserve_empties_the_cache_and_refuses_nothing(size, cached):
+    world = Simulation(capacity=10, policy=Policy(reserve=30))
+    lease = world.lease()
+    world.release(world.heap(lease, 2))
+    world.heap(lease, size)
+    assert world.host.cached == cached * GRANULE
+
+
+def test_the_cache_goes_before_anyone_is_asked_and_only_as_far_as_needed(world):
+    idle, lease = world.lease(), world.lease()
+    world.heap(idle, 3, live=False)
+    for hold in [world.heap(lease, 2), world.heap(lease, 3)]:
+        world.release(hold)
+    world.heap(lease, 4)
+    assert not world.told
+    assert world.host.cached == 3 * GRANULE
+
+
+def test_idle_heaps_go_before_buffers(world):
+    idle, lease = world.lease(), world.lease()
+    hold, buffer = world.heap(idle, 4, live=False), world.put(idle, "a", 4)
+    request = world.start(world.allocating(lease, 5))
+    assert world.told[idle].heap_bytes == {world.host: 3 * GRANULE}
+    answer_all(world, [hold])
+    assert request.result and buffer.resident
+
+
+def test_buffers_go_by_priority_then_age_and_no_more_than_needed(world):
+    low, high = world.lease(priority=0), world.lease(priority=1)
+    precious = world.put(high, "precious", 2)
+    old, middle, young = (world.put(low, name, 2) for name in ("old", "middle", "young"))
+    world.heap(low, 5)
+    assert [b.resident for b in (precious, old, middle, young)] == [True, False, False, True]
+    assert world.host.swapped == world.disk.used == 4 * GRANULE
+
+
+def test_a_small_buffer_stays_if_a_large_one_has_to_go_anyway(world):
+    lease = world.lease()
+    small, large = world.put(lease, "small", 1), world.put(lease, "large", 8)
+    world.heap(lease, 5)
+    assert small.resident and not large.resident
+
+
+def test_nothing_moves_for_a_request_that_cannot_fit(world):
+    lease, reader = world.lease(), world.lease()
+    world.heap(reader, 1, live=False)
+    world.put(lease, "idle", 3)
+    world.view(reader, world.put(lease, "in use", 6))
+    for size in 11, 5:
+        request = world.start(world.allocating(lease, size))
+        answer_all(world)
+        assert isinstance(request.error, ml.OutOfMemoryError)
+    assert not world.copies
+
+
+def test_a_silent_lease_costs_one_second_once_and_is_named(world):
+    silent, lease = world.lease(), world.lease()
+    world.heap(silent, 8, live=False)
+    request = world.start(world.allocating(lease, 5))
+    world.run(0.99)
+    assert not request.done
+    world.run(0.02)
+    assert request.error.silent_pids == [silent.pid]
+    assert f"No answer from pid {silent.pid}" in str(request.error)
+    assert world.start(world.allocating(lease, 5)).error.silent_pids == [silent.pid]
+    assert world.host.used == 8 * GRANULE
+
+
+def test_a_holder_that_dies_while_it_is_asked_makes_room_at_once(world):
+    dying, lease = world.lease(), world.lease()
+    world.heap(dying, 8)
+    request = world.start(world.allocating(lease, 5))
+    leases.end(world.node, dying)
+    world.drain()
+    assert request.result
+
+
+def test_waiters_are_served_in_order_and_small_requests_cannot_starve_them(world):
+    holder, large, later, hasty = (world.lease() for _ in range(4))
+    held = [world.heap(holder, 4), world.heap(holder, 4)]
+    first = world.start(world.allocating(large, 7, timeout=60))
+    second = world.start(world.allocating(later, 1, timeout=60))
+    answer_all(world)
+    assert not first.done and not second.done
+
+    world.heap(hasty, 2)  # It was free when the line formed.
+    world.release(held[0])
+    refused = world.start(world.allocating(hasty, 2))
+    answer_all(world)
+    assert "earlier requests wait" in str(refused.error)
+
+    world.release(held[1])
+    answer_all(world)
+    world.drain(0.1)
+    assert first.result and second.result
+
+
+def test_a_waiter_at_its_own_quota_holds_up_nobody(world):
+    capped, other = world.lease(quota=6 * GRANULE), world.lease()
+    world.heap(capped, 4)
+    waiting = world.start(world.allocating(capped, 4, timeout=60))
+    answer_all(world)
+    assert world.heap(other, 6, timeout=60)
+    assert not waiting.done
+
+
+def test_running_out_of_descriptors_empties_the_cache_and_then_says_so():
+    world = Simulation(descriptors=leases.DESCRIPTORS_PER_LEASE + 2)
+    lease = world.lease()
+    world.release(world.heap(lease, 3))
+    world.heap(lease, 1), world.heap(lease, 2)
+    with pytest.raises(ml.OutOfMemoryError) as caught:
+        world.heap(lease, 1)
+    assert caught.value.cause == "descriptors"
+    assert world.heap(lease, 1, budget=True)
+
+
+def test_a_wrong_release_changes_nothing(world):
+    lease = world.lease()
+    segment, budget = world.heap(lease, 1), world.heap(lease, 2, budget=True)
+    for wrong in [
+        [released(segment), released(segment)],
+        [released(segment, GRANULE)],
+        [released(budget, GRANULE), released(budget, 2 * GRANULE)],
+        [released(segment), released(budget, -1)],
+    ]:
+        with pytest.raises(ml.Error):
+            holds.release(world.node, lease, wrong)
+    assert world.host.used == 3 * GRANULE
+
+
+def test_what_is_wanted_of_a_stopped_client_is_gathered_into_one_ask(world):
+    lease, reader = world.lease(), world.lease()
+    views = [world.view(reader, world.put(lease, name, 1)) for name in "abc"]
+    for view in views:
+        names.delete(world.node, view.buffer)
+    world.run()
+    assert world.told[reader].hold_ids == [views[0].hold.id]
+    world.answer(reader)
+    assert world.told[reader].hold_ids == [view.hold.id for view in views[1:]]
+    with pytest.raises(ValueError, match="Reclaim"):
+        asks.answer(world.node, reader, 99)
+
+
+def test_the_audit_and_the_transition_table_can_fail(world):
+    segment = world.heap(world.lease(), 1).target
+    with pytest.raises(BrokenInvariant):
+        advance(segment, Life.USED)
+    world.host.used += 1
+    with pytest.raises(BrokenInvariant, match="used bytes"):
+        audit.validate(world.node)

@@ -1,0 +1,244 @@
+"""Random events in random orders, with any action failing, and the books checked after each."""
+
+import itertools
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from simulation import GRANULE, Simulation, released
+
+import memlease as ml
+from memlease_server.core import buffers, holds, leases, names
+from memlease_server.core.actions import Destroy
+from memlease_server.core.model import Backing, Buffer, Caller, Hold, HoldKind, Stage, Tenant
+from memlease_server.core.policy import Policy, Strategy
+from memlease_server.core.scheduler import Cancelled
+
+index = st.integers(0, 1000)
+flag = st.booleans()
+granules = st.sampled_from([1, 1, 2, 2, 3, 5, 9, 13])
+name = st.sampled_from("abcd")
+timeout = st.sampled_from([0, 0, 0.3, 5])
+with_leases = precondition(lambda self: self.node.leases)
+with_buffers = precondition(lambda self: self.node.leases and self.known())
+
+
+def pick(things, which):
+    things = list(things)
+    return things[which % len(things)]
+
+
+class CoreMachine(RuleBasedStateMachine):
+    @initialize(
+        strategy=st.sampled_from(list(Strategy)), descriptors=st.sampled_from([20, 1000]), slow=flag
+    )
+    def start(self, strategy, descriptors, slow):
+        self.world = Simulation(12, 8, Policy(strategy), descriptors)
+        self.node, self.slow = self.world.node, slow
+        self.calls, self.contents, self.views = [], {}, []
+        self.numbers = itertools.count(1)
+        self.open_lease(0, None, 0)
+        self.open_lease(0, None, 1)
+
+    def call(self, operation, then=lambda result: None):
+        self.calls.append(self.world.start(operation, then))
+        if not self.slow:
+            self.world.drain()
+
+    def attempt(self, function, *arguments):
+        async def operation():
+            return function(self.node, *arguments)
+
+        self.call(operation())
+
+    def caller(self, who):
+        lease = pick(self.node.leases.values(), who)
+        return Caller(lease.tenant, lease, next(self.numbers))
+
+    def known(self):
+        return [buffer for buffer in self.node.buffers.values() if buffer in self.contents]
+
+    def see(self, view):
+        if isinstance(view, buffers.View):
+            self.views.append((view.hold, view.buffer, view.buffer.memory.handle))
+
+    # Leases and heaps
+
+    @precondition(lambda self: len(self.node.leases) < 4)
+    @rule(uid=st.sampled_from([0, 0, 1]), quota=st.sampled_from([None, None, 6]), priority=index)
+    def open_lease(self, uid, quota, priority):
+        limit = quota and quota * GRANULE
+        self.call(leases.open_lease(self.node, Tenant(uid), 1, priority % 2, limit))
+
+    @with_leases
+    @rule(who=index, die=flag)
+    def leave(self, who, die):
+        lease = self.caller(who).lease
+        self.world.told.pop(lease, None) if die else None
+        self.attempt(leases.end if die else leases.close, lease)
+
+    @with_leases
+    @rule(who=index, size=granules, gpu=flag, budget=flag, timeout=timeout)
+    def allocate(self, who, size, gpu, budget, timeout):
+        pool, size = self.world.gpu if gpu else self.world.host, size * GRANULE
+        how = {"budget": budget and not gpu, "timeout": timeout, "preferred": size + GRANULE}
+        self.call(leases.allocate(self.node, self.caller(who), pool, size, **how))
+
+    @with_leases
+    @rule(who=index, which=index, part=flag, direct=flag)
+    def release(self, who, which, part, direct):
+        lease = self.caller(who).lease
+        if lease.holds:
+            hold = pick(lease.holds.values(), which)
+            size = GRANULE if part and hold.kind is HoldKind.HEAP else 0
+            self.attempt(holds.release, lease, [released(hold, size, direct)])
+
+    @with_leases
+    @rule(who=index, back=st.integers(1, 4))
+    def abandon(self, who, back):
+        caller = self.caller(who)
+        self.attempt(leases.release, caller.lease, [], max(caller.request_id - back, 1))
+
+    @with_leases
+    @rule(who=index, which=index)
+    def lend(self, who, which):
+        caller = self.caller(who)
+        if caller.lease.holds:
+            self.attempt(buffers.lend, caller, pick(caller.lease.holds, which), 0, 64)
+
+    # Buffers
+
+    @with_leases
+    @rule(who=index, name=name, size=granules, gpu=flag, how=st.integers(0, 63))
+    def create(self, who, name, size, gpu, how):
+        caller, pool = self.caller(who), self.world.gpu if gpu else self.world.host
+        draft = Buffer(next(self.node.ids), caller.tenant, name, size * GRANULE, pool)
+        draft.persistent, draft.replace = how % 4 > 0, how % 3 == 0
+        draft.ttl, draft.priority = 2 if how % 7 == 6 else None, caller.lease.priority
+        draft.backing = Backing.LEGACY if gpu and how % 11 == 10 else Backing.SHARED
+        data, publish = bytes([1 + draft.id % 200]) if how % 5 else b"", how < 48
+        claim = self.node.reserved.get(draft.key)
+
+        def created(view):
+            self.contents[draft] = data or b"\0"
+            self.see(view)
+
+        self.call(
+            buffers.create(
+                self.node,
+                caller,
+                draft,
+                claim_id=claim.id if isinstance(claim, Hold) else 0,
+                data=data,
+                publish=publish,
+                view=not publish,
+            ),
+            created,
+        )
+
+    @with_leases
+    @rule(who=index, name=name, timeout=timeout, claim=flag)
+    def get(self, who, name, timeout, claim):
+        deadline = self.world.scheduler.now + timeout
+        how = {"claim": claim, "writable": False}
+        self.call(buffers.open_named(self.node, self.caller(who), name, deadline, **how), self.see)
+
+    @with_buffers
+    @rule(who=index, which=index, verb=st.sampled_from(["publish", "delete", "keep"]))
+    def manage(self, who, which, verb):
+        buffer = pick(self.known(), which)
+        if verb == "keep":
+            self.attempt(buffers.keep, self.caller(who), buffer)
+        else:
+            self.attempt(getattr(names, verb), buffer)
+
+    @with_buffers
+    @rule(which=index)
+    def swap_out(self, which):
+        self.call(buffers.swap_out(self.node, pick(self.known(), which)))
+
+    @with_buffers
+    @rule(who=index, which=index)
+    def read(self, who, which):
+        buffer = pick(self.known(), which)
+
+        def check(data):
+            assert data == self.contents[buffer]
+
+        self.call(buffers.read(self.node, self.caller(who), buffer, 0, 1), check)
+
+    # The world
+
+    @precondition(lambda self: self.world.pending)
+    @rule(which=index, fault=st.sampled_from([None] * 6 + [ml.Error, ml.OutOfMemoryError]))
+    def finish(self, which, fault):
+        which %= len(self.world.pending)
+        can_fail = not isinstance(self.world.pending[which][1], Destroy)
+        self.world.finish(which, fault("injected") if fault and can_fail else None)
+
+    @precondition(lambda self: self.world.pending)
+    @rule()
+    def finish_all(self):
+        self.world.drain()
+
+    @precondition(lambda self: self.world.told)
+    @rule(which=index, obliging=flag)
+    def answer(self, which, obliging):
+        lease = pick(self.world.told, which)
+        if lease.id not in self.node.leases:
+            del self.world.told[lease]
+            return
+        tell = self.world.told[lease]
+        giving = [
+            hold
+            for hold in lease.holds.values()
+            if hold.id in tell.hold_ids
+            or (hold.kind is HoldKind.HEAP and tell.heap_bytes.get(hold.target.pool))
+        ]
+        self.world.answer(lease, giving if obliging else [])
+
+    @rule(seconds=st.sampled_from([0.06, 0.06, 1.1, 31]))
+    def wait(self, seconds):
+        self.world.run(seconds)
+
+    @precondition(lambda self: self.calls)
+    @rule(which=index)
+    def hang_up(self, which):
+        self.world.scheduler.cancel(pick(self.calls, which).task)
+        self.world.run()
+
+    @invariant()
+    def every_error_is_one_of_ours(self):
+        for call in self.calls:
+            if not isinstance(call.error, ml.Error | Cancelled | None):
+                raise call.error
+        self.calls = [call for call in self.calls if not call.done]
+
+    @invariant()
+    def every_byte_is_right(self):
+        for buffer in self.known():
+            assert buffer.memory.handle.data == self.contents[buffer]
+            assert not buffer.memory.handle.destroyed
+        self.views = [view for view in self.views if view[0].id in view[0].lease.holds]
+        for _, buffer, memory in self.views:
+            assert buffer.memory.handle is memory
+
+    def teardown(self):
+        """Once everyone has gone and time has passed, nothing may be left."""
+        if not hasattr(self, "world"):
+            return
+        for _ in range(4):
+            for lease in list(self.node.leases.values()):
+                self.attempt(leases.end, lease)
+            for buffer in list(self.node.published.values()):
+                self.attempt(names.delete, buffer)
+            self.world.drain(40)
+        self.every_error_is_one_of_ours()
+        assert not (self.calls or self.node.buffers or self.node.segments or self.node.reserved)
+        assert all(memory.destroyed for memory in self.world.memories)
+        assert all(buffer.state is Stage.GONE for buffer in self.contents)
+        assert not any(pool.line for pool in self.node.pools)
+
+
+TestCore = CoreMachine.TestCase
+TestCore.settings = settings(max_examples=150, stateful_step_count=80)
