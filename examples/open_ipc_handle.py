@@ -13,7 +13,7 @@ import sys
 
 
 def main() -> None:
-    # Protobuf's JSON says sizeBytes or size_bytes, has 64-bit numbers as text, and omits zeros.
+    # Protobuf JSON has 64-bit numbers as text, and omits zeros.
     export = {key.replace("_", "").lower(): value for key, value in json.load(sys.stdin).items()}
     offset, size = int(export.get("offsetbytes", 0)), int(export.get("sizebytes", 0))
     os.environ["CUDA_VISIBLE_DEVICES"] = export["deviceuuid"]  # Makes that GPU device 0.

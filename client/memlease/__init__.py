@@ -13,7 +13,8 @@ from memlease._barrier import create_mm_server, group_barrier
 from memlease._block import Block
 from memlease._buffer import Buffer
 from memlease._client import Client
-from memlease._default import alloc, connect
+from memlease._core import alloc
+from memlease._default import connect
 from memlease._default import on_default as _on_default
 from memlease._errors import (
     AlreadyExistsError,

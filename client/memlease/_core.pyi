@@ -1,6 +1,7 @@
 """The native core. client/native/heap.hpp explains each method."""
 
 import enum
+from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 IDLE: int
@@ -66,4 +67,8 @@ class Heap(Generic[_B]):
     @property
     def inherited(self) -> bool: ...
 
+def alloc(
+    size: int | str, device: str | None = None, *, failsafe: bool = False, timeout: float = 0
+) -> Any: ...
+def route_alloc(heaps: dict[object, Any], slow: Callable[..., Any], /) -> None: ...
 def cuda_capsule(owner: object, address: int, size: int, ordinal: int, /) -> object: ...

@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from memlease import _core
 from memlease._client import Client
 from memlease._runtime import Address
 
@@ -12,7 +13,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _current: Client | None = None
-_heaps: dict[object, Any] = {}
 
 
 def connect(
@@ -24,9 +24,8 @@ def connect(
     quota: int | str | None = None,
 ) -> Client:
     """Makes a `Client`, and makes it the default. Without this, the first use makes one."""
-    global _current, _heaps
     client = Client(address, transport=transport, tenant=tenant, priority=priority, quota=quota)
-    _current, _heaps = client, client._heaps
+    _make_default(client)
     return client
 
 
@@ -36,28 +35,26 @@ def connected() -> Client | None:
 
 
 def default() -> Client:
-    global _current, _heaps
     while (client := connected()) is None:
         new = Client()
         if connected():  # Another thread was quicker.
             new.close()
         else:
-            _current = new
-    _heaps = client._heaps
+            _make_default(new)
     return client
 
 
-def alloc(
-    size: int | str, device: str | None = None, *, failsafe: bool = False, timeout: float = 0
-) -> Any:
-    # The hot path, which `Client.alloc` has too. A second Python call would double its cost.
-    heap = _heaps.get(device)
-    if heap is not None and (block := heap.take(size)) is not None:
-        return block
-    return default().alloc(size, device, failsafe=failsafe, timeout=timeout)
+def _make_default(client: Client) -> None:
+    global _current
+    _current = client
+    _core.route_alloc(client._heaps, _alloc)
 
 
-alloc.__doc__ = Client.alloc.__doc__
+def _alloc(*arguments: Any, **keywords: Any) -> Any:
+    return default().alloc(*arguments, **keywords)
+
+
+_core.route_alloc({}, _alloc)
 
 
 def on_default(method: Callable[Concatenate[Client, P], R]) -> Callable[P, R]:

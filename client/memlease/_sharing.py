@@ -46,6 +46,8 @@ def put(
     if device is None and (home := packed.home):
         device = home.uuid
     gpu = None if device is None else connection.place(device)[1]
+    if gpu and packed.has_foreign_order:  # Kernels would misread it.
+        packed = _values.Packed(value, native_order=True)
     request = _request(name, packed.size, gpu, ipc)
     request.layout.CopyFrom(packed.layout)
     request.transient, request.replace, request.claim_hold_id = not persistent, replace, claim

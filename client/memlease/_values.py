@@ -64,6 +64,8 @@ def _tensor_source(torch: Any, tensor: Any) -> _Source:
     size = tensor.numel() * tensor.element_size()
     if size and not tensor.data_ptr():
         raise TypeError(f"this {type(tensor).__name__} has no memory of its own to share")
+    if torch.cuda.is_initialized() and not tensor.is_cuda and tensor.is_pinned():
+        torch.cuda.current_stream().synchronize()  # A copy from the GPU may still be filling it.
     lazy = tensor.is_conj(), tensor.is_neg()
     plain = tensor.is_contiguous() and not any(lazy)
     order = None if plain else (tensor.shape, tensor.stride(), tensor.element_size(), lazy)
@@ -74,7 +76,9 @@ def _tensor_source(torch: Any, tensor: Any) -> _Source:
 class Packed:
     """A value that has been laid out, and is ready to be copied."""
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, value: object, *, native_order: bool = False) -> None:
+        self.has_foreign_order = False
+        self._native_order = native_order
         self.layout = Layout()
         self.size = 0
         self._parts: dict[object, tuple[int, _Source]] = {}
@@ -127,6 +131,11 @@ class Packed:
 
     def _add(self, key: str, source: _Source) -> None:
         dtype = _dtypes.describe(source.array.dtype)
+        if source.like == "numpy" and not source.array.dtype.isnative:
+            self.has_foreign_order = True
+            if self._native_order:
+                source = _source(source.array.astype(source.array.dtype.newbyteorder("=")))
+                dtype = _dtypes.describe(source.array.dtype)
         self.layout.arrays.add(
             key=key,
             dtype=dtype,

@@ -60,6 +60,40 @@ PyObject* take(PyObject* self, PyObject* const* args, Py_ssize_t count) {
 PyMethodDef take_method = {
     "take", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(take)), METH_FASTCALL, nullptr};
 
+// memlease.alloc. Calling a Python function costs more than a warm allocation does, so this serves
+// the host from the default client's heaps, and hands all else to Python.
+PyObject* default_heaps = nullptr;  // A dict of PythonHeap, by device.
+PyObject* slow_alloc = nullptr;
+
+PyObject* alloc(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
+  const bool device_by_name =
+      count == 1 && keywords && PyTuple_GET_SIZE(keywords) == 1 &&
+      PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, 0), "device") == 0;
+  if (device_by_name || (!keywords && (count == 1 || count == 2))) {
+    PyObject* device = device_by_name || count == 2 ? args[1] : Py_None;
+    const nb::object heap = nb::borrow(PyDict_GetItem(default_heaps, device));
+    if (heap && nb::inst_ptr<PythonHeap>(heap)->on_host) {
+      PyObject* block = take(heap.ptr(), args, 1);
+      if (block != Py_None) return block;
+      Py_DECREF(block);
+    }
+  }
+  return PyObject_Vectorcall(slow_alloc, args, count, keywords);
+}
+
+void route_alloc(nb::dict heaps, nb::callable slow) {
+  Py_XSETREF(default_heaps, heaps.release().ptr());
+  Py_XSETREF(slow_alloc, slow.release().ptr());
+}
+
+PyMethodDef functions[] = {
+    {"alloc", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(alloc)),
+     METH_FASTCALL | METH_KEYWORDS,
+     "alloc(size, device=None, *, failsafe=False, timeout=0)\n--\n\n"
+     "A `Block` from the default client. See `Client.alloc`."},
+    {},
+};
+
 nb::object steal(PyObject* object) {
   if (!object) throw nb::python_error();
   return nb::steal(object);
@@ -106,6 +140,8 @@ NB_MODULE(_core, m) {
 
   m.attr("IDLE") = kIdle;
   m.attr("Block") = steal(make_block_type());
+  if (PyModule_AddFunctions(m.ptr(), functions) < 0) throw nb::python_error();
+  m.def("route_alloc", route_alloc);
   m.def("cuda_capsule", cuda_capsule, nb::rv_policy::reference);
 
   nb::enum_<Backing>(m, "Backing")

@@ -158,7 +158,13 @@ def test_first_use_starts_one_private_daemon_which_leaves_when_idle_and_empty(bo
 
 def test_a_private_daemon_that_cannot_start_says_why(box, need):
     need("no system daemon", not _runtime.is_locked(_runtime.SYSTEM_RUNTIME_DIR))
-    worker = box.bare_worker({"MEMLEASE_ADDRESS": "", "XDG_RUNTIME_DIR": str(box.folder), "MEMLEASE_CPU_CAPACITY": "lots"})
+    worker = box.bare_worker(
+        {
+            "MEMLEASE_ADDRESS": "",
+            "XDG_RUNTIME_DIR": str(box.folder),
+            "MEMLEASE_CPU_CAPACITY": "lots",
+        }
+    )
     with pytest.raises(ml.DaemonUnavailableError, match="MEMLEASE_CPU_CAPACITY cannot be 'lots'"):
         worker(ml.stats)
 

@@ -200,3 +200,15 @@ def test_a_shared_models_outputs_on_a_gpu_are_bit_identical(box):
     first(lambda: ml.torch.shared_model("model", load, skeleton) and None)
     shared = second(lambda: output(ml.torch.shared_model("model", pytest.fail, skeleton)))
     assert shared == first(lambda: output(load()))
+
+
+def test_put_waits_for_a_copy_that_is_filling_a_pinned_tensor(box):
+    def check():
+        import torch
+
+        on_gpu, pinned = torch.arange(1000).cuda(), torch.full((1000,), -1).pin_memory()
+        pinned.copy_(on_gpu, non_blocking=True)
+        ml.put("name", pinned)
+        return ml.get("name").tolist()
+
+    assert box.worker()(check) == list(range(1000))

@@ -342,9 +342,11 @@ def test_a_gpu_holds_any_dtype_and_cupy_gives_it_back(box):
         for array in value.values():
             ml.put("name", array, device="gpu0", replace=True)
             got = on_host(ml.get("name"))
-            assert (got.dtype, got.shape) == (array.dtype, array.shape)
-            assert got.tobytes() == array.tobytes()
+            native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+            assert (got.dtype, got.shape) == (native.dtype, native.shape)
+            assert got.tobytes() == native.tobytes()
 
+    assert not all(array.dtype.isnative for array in value.values())
     box.worker()(check)
 
 

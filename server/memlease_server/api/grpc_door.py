@@ -6,14 +6,17 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NoReturn
 
 import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool
+from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 from grpc_status import rpc_status
 
 from memlease import _wire
 from memlease._errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
+from memlease.v1 import barrier_pb2, memory_pb2, stats_pb2
 from memlease_server.api.barrier import within_deadline
 from memlease_server.api.lease_stream import LeaseStream
 from memlease_server.api.service import Service
@@ -55,7 +58,7 @@ class GrpcDoor:
             self._server.add_generic_rpc_handlers([generic])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         listed = [*names, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(listed, self._server)
+        reflection.enable_server_reflection(listed, self._server, pool=_described())
 
     async def start(self, address: str) -> int:
         """Gives the port."""
@@ -156,6 +159,28 @@ class GrpcDoor:
         finally:
             reader.cancel()
             stream.end()
+
+
+def _described() -> descriptor_pool.DescriptorPool:
+    """Our files with their JSON names, which Python's generator omits and grpcurl needs."""
+    pool, added = descriptor_pool.DescriptorPool(), set()
+
+    def add(file: FileDescriptor) -> None:
+        if file.name in added:
+            return
+        added.add(file.name)
+        for dependency in file.dependencies:
+            add(dependency)
+        proto = descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb)
+        for message in proto.message_type:
+            known = file.message_types_by_name[message.name].fields_by_name
+            for field in message.field:
+                field.json_name = known[field.name].json_name
+        pool.Add(proto)
+
+    for module in barrier_pb2, memory_pb2, stats_pb2, health_pb2, reflection_pb2, error_details_pb2:
+        add(module.DESCRIPTOR)
+    return pool
 
 
 async def _feed(

@@ -1,0 +1,13 @@
+"""Holds some memory for a minute, so that there is a worker to look at.
+
+python examples/hold_memory.py 64MiB
+"""
+
+import sys
+import time
+
+import memlease as ml
+
+block = ml.alloc(sys.argv[1])
+print(f"holding {block.size} bytes on {block.device}", flush=True)
+time.sleep(60)
