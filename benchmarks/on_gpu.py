@@ -1,5 +1,6 @@
 """The GPU measurements. They launch no kernel, so they run over the stand-in too."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,7 @@ class Worker:
             "pinning": partial(rig.seconds, _pin_then_copy, device, size),
         }
         times = rig.interleave(variants, self._rounds)
-        fall = _fall_in_device_memory(buffer)
+        fall = _fall_in_device_memory("swap_out", buffer.swap_out, size)
         if not np.array_equal(buffer.view().get(), data):
             raise AssertionError("other bytes came back than went out")
 
@@ -103,9 +104,15 @@ class Worker:
                 f"{what}: one plain copy / swap", times["plain"], times["swap"], ("at least", 0.9)
             ),
             ratio(f"{what}: pin, then copy, in {_PIECES} / swap", times["pinning"], times["swap"]),
-            duration("the first such swap, which has to pin", first),
+            duration("the first such swap, whose memory is new and not yet pinned", first),
             fall,
+            self._sleep(),
         ]
+
+    def _sleep(self) -> Figure:
+        with ml.region("sleeper", "gpu0") as region:
+            block = ml.alloc(self._swapped, "gpu0")
+        return _fall_in_device_memory("a region's sleep", region.sleep, block.size)
 
 
 def _there_and_back(device: int, pinned: int, size: int) -> None:
@@ -125,14 +132,14 @@ def _pin_then_copy(device: int, size: int) -> None:
         _check(cu.cuMemFreeHost(pinned))
 
 
-def _fall_in_device_memory(buffer: ml.Buffer) -> Figure:
+def _fall_in_device_memory(name: str, move: Callable[[], None], size: int) -> Figure:
     free_before, _ = _check(cu.cuMemGetInfo())
-    buffer.swap_out()
+    move()
     free_after, _ = _check(cu.cuMemGetInfo())
     fall = free_after - free_before
-    what = "fall in the driver's used memory when swap_out returns"
-    detail = f"{size_text(fall)} / {size_text(buffer.size)}"
-    return Figure(what, 100 * fall / buffer.size, "%", ("at least", 95), detail)
+    what = f"fall in the driver's used memory when {name} returns"
+    detail = f"{size_text(fall)} / {size_text(size)}"
+    return Figure(what, 100 * fall / size, "%", ("at least", 95), detail)
 
 
 def _check(answer: tuple[Any, ...]) -> Any:

@@ -33,6 +33,7 @@ def run(quick: bool) -> Findings:
             *_against_a_file(buffer, PlainFile(daemon.swap_dir / "plain", data), rounds),
             _others_meanwhile(buffer, daemon.address),
             _fall_in_shared_memory(buffer),
+            _fall_in_resident_memory(size),
         ]
         if not np.array_equal(buffer.view(), np.frombuffer(data, np.uint8)):
             raise AssertionError("other bytes came back than went out")
@@ -142,16 +143,27 @@ class Bystander:
 
 
 def _fall_in_shared_memory(buffer: ml.Buffer) -> Figure:
-    before = _shared_memory()
+    before = _kernel_figure("/proc/meminfo", "Shmem")
     buffer.swap_out()
-    fall = before - _shared_memory()
+    fall = before - _kernel_figure("/proc/meminfo", "Shmem")
     what = "fall in Shmem of /proc/meminfo when swap_out returns"
     detail = f"{size_text(fall)} / {size_text(buffer.size)}"
     return Figure(what, 100 * fall / buffer.size, "%", ("at least", 95), detail)
 
 
-def _shared_memory() -> int:
-    (size,) = re.findall(r"^Shmem: +(\d+) kB", Path("/proc/meminfo").read_text(), re.MULTILINE)
+def _fall_in_resident_memory(size: int) -> Figure:
+    with ml.region("sleeper", "cpu") as region:
+        array = ml.zeros(size, np.uint8, "cpu")
+    before = _kernel_figure("/proc/self/status", "VmRSS")
+    region.sleep()
+    fall = before - _kernel_figure("/proc/self/status", "VmRSS")
+    what = "fall in the worker's resident memory when a region's sleep returns"
+    detail = f"{size_text(fall)} / {size_text(array.nbytes)}"
+    return Figure(what, 100 * fall / size, "%", ("at least", 95), detail)
+
+
+def _kernel_figure(file: str, key: str) -> int:
+    (size,) = re.findall(rf"^{key}:\s+(\d+) kB", Path(file).read_text(), re.MULTILINE)
     return int(size) * KiB
 
 

@@ -1,6 +1,6 @@
 """The client of memlease, a per-node daemon for GPU and host memory.
 
-Public are the names in `__all__`, `memlease.torch` and the generated `memlease.v1`, and no others.
+Public are the names in `__all__`, and the modules `aio`, `torch` and `v1`.
 """
 
 # Our own modules load now, not on first use: a child forked while another thread is importing
@@ -9,6 +9,7 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from memlease import _handoff as _handoff  # Teaches pickle about buffers and blocks.
+from memlease import _lifelines as _lifelines  # Holds shared memory for forked children.
 from memlease._barrier import create_mm_server, group_barrier
 from memlease._block import Block
 from memlease._buffer import Buffer
@@ -27,10 +28,12 @@ from memlease._errors import (
     OutOfMemoryError,
     PermissionDeniedError,
 )
+from memlease._region import Region
 
 stats = _on_default(Client.stats)
 empty = _on_default(Client.empty)
 zeros = _on_default(Client.zeros)
+region = _on_default(Client.region)
 release_all = _on_default(Client.release_all)
 put = _on_default(Client.put)
 get = _on_default(Client.get)
@@ -53,6 +56,7 @@ __all__ = [
     "NotFoundError",
     "OutOfMemoryError",
     "PermissionDeniedError",
+    "Region",
     "alloc",
     "connect",
     "create",
@@ -65,6 +69,7 @@ __all__ = [
     "list_buffers",
     "open",
     "put",
+    "region",
     "release_all",
     "stats",
     "zeros",
@@ -73,7 +78,7 @@ __all__ = [
 for _public in map(globals().get, __all__):
     _public.__module__ = __name__  # As tracebacks and pickles should name them.
 
-_ON_DEMAND = ("torch",)
+_ON_DEMAND = ("aio", "torch")
 
 
 def __getattr__(name: str) -> _Any:

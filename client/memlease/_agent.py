@@ -42,10 +42,24 @@ class Agent:
     def watch(
         self, key: object, thing: object, run: Callable[[], object], gpu: Gpu | None = None
     ) -> None:
-        """Submits the job when `thing` is collected, unless `key` has left `watches` by then."""
-        watch = _Watch(thing, self._jobs.put)
+        """Runs the job when `thing` is collected, unless `key` has left `watches` by then.
+
+        One with no GPU runs on the spot, so it must not block, and must be safe to repeat. This is
+        not `__del__`, during which another thread could still find `thing` by a weak reference.
+        """
+        watch = _Watch(thing, self._jobs.put if gpu else self._run_now)
         watch.key, watch.job = key, _Job(run, gpu)
         self.watches[key] = watch
+
+    def catch_up(self) -> None:
+        """Finishes the jobs that a signal, or the collector's thread, has left half done."""
+        for watch in list(self.watches.values()):
+            if not watch.job.gpu and watch() is None:
+                self._run_now(watch)
+
+    def _run_now(self, watch: _Watch) -> None:
+        watch.job.run()
+        self.watches.pop(watch.key, None)
 
     def stop(self) -> None:
         """For a job to call."""
@@ -80,13 +94,13 @@ class Agent:
                 continue
             except Exception as error:
                 # The memory stays on the books, which is the truth, until the process ends.
-                _warn(error)
+                warn(f"could not give memory back: {error}")
             if isinstance(item, _Watch):
                 self.watches.pop(item.key, None)
         return postponed
 
 
-def _warn(error: Exception) -> None:
+def warn(message: str) -> None:
     import logging  # It takes a tenth of the time that importing memlease may.
 
-    logging.getLogger("memlease").warning("could not give memory back: %s", error)
+    logging.getLogger("memlease").warning("%s", message)

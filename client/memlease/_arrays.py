@@ -70,6 +70,10 @@ def over(block: Block, like: str, dtype: Any, shape: Shape, offset: int = 0) -> 
         flat = torch.from_dlpack(capsule)
     else:
         flat = torch.frombuffer(block, dtype=torch.uint8, count=size, offset=offset)
+        if block.device == "cpu_shared":
+            from memlease._handoff import note_tensor
+
+            note_tensor(block, offset)
     return flat.view(dtype).view(shape).detach()
 
 

@@ -1,6 +1,6 @@
 """Blocks, and the protocols by which frameworks take them."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy
 
@@ -49,6 +49,15 @@ class Block(_core.Block):
             "stream": stream,
         }
 
+    def __array__(self, *arguments: Any, **keywords: Any) -> Any:
+        # NumPy comes here when the buffer protocol has failed, and would make an array of objects.
+        return numpy.asarray(memoryview(self), *arguments, **keywords)
+
+    def __deepcopy__(self, _: object = None) -> NoReturn:
+        raise TypeError("a block cannot be copied: copy an array over it")
+
+    __copy__ = __deepcopy__
+
     def __dlpack_device__(self) -> tuple[int, int]:
         gpu = self._owner.gpu
         return (_DLPACK_CUDA, gpu.ordinal) if gpu else (_DLPACK_CPU, 0)
@@ -75,7 +84,7 @@ class Block(_core.Block):
         if self._stream != _streams.tag_of(consumer):
             self._stream = _streams.MANY
         if producer is None:
-            _streams.quiesce(gpu)
+            _streams.finish_work(gpu)
         return producer
 
     def __repr__(self) -> str:

@@ -1,5 +1,6 @@
 """A handle on a buffer, and the calls that lead to views of it."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -28,7 +29,8 @@ class Buffer:
     def __init__(self, connection: Connection, info: buffer_pb2.Buffer, writable: bool) -> None:
         self._connection, self._info, self._writable = connection, info, writable
         self._closed = False
-        self._discard_on_close = False
+        # While this is the session and its count of forks, no other process has this draft.
+        self._private_until: tuple[Session, int] | None = None
         self._reference: Hold | None = None
 
     @property
@@ -78,16 +80,21 @@ class Buffer:
     def publish(self) -> None:
         """Lets others find it by name. Work that this process has queued on its GPU ends first."""
         if self._info.device != HOST:
-            _streams.quiesce(_cuda.find_gpu(self._info.device))
+            _streams.finish_work(_cuda.find_gpu(self._info.device))
         self._info = self._call("PublishBuffer", pb.PublishBufferRequest).buffer
-        self._discard_on_close = False
+        self._private_until = None
 
     def swap_out(self) -> None:
         """Moves it to the first tier with room. Raises `InUseError` if a view lives anywhere."""
         self._call("SwapOutBuffer", pb.SwapOutBufferRequest)
 
     def swap_in(self) -> None:
+        """Brings it back to its device, where it may be moved out again while it has no view."""
         self._call("SwapInBuffer", pb.SwapInBufferRequest)
+
+    def prefetch(self) -> None:
+        """Starts to swap it in, and returns. If that fails, its next use tries again."""
+        self._call("SwapInBuffer", functools.partial(pb.SwapInBufferRequest, background=True))
 
     def export_ipc_handle(self) -> bytes:
         """The 64 bytes for `cudaIpcOpenMemHandle`. It needs `ipc="legacy"`."""
@@ -100,8 +107,9 @@ class Buffer:
             return
         session = self._connection.current_session()
         try:
-            if self._discard_on_close and session.usable:
-                self._call("DeleteBuffer", pb.DeleteBufferRequest)
+            if self._private_until == (session, session.forks) and session.usable:
+                discard = functools.partial(pb.DeleteBufferRequest, only_unpublished=True)
+                self._call("DeleteBuffer", discard)
         except NotFoundError:
             pass
         finally:

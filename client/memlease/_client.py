@@ -10,10 +10,13 @@ from google.protobuf.message import Message
 from memlease import _arrays, _dtypes, _sharing, _streams
 from memlease._block import Block
 from memlease._buffer import Buffer, forget_views, list_all
-from memlease._connection import Connection
-from memlease._devices import HOST
-from memlease._errors import OutOfMemoryError
+from memlease._connection import Connection, new_heap
+from memlease._devices import HOST, Kind
+from memlease._errors import InvalidArgumentError, OutOfMemoryError
+from memlease._region import Region, innermost, this_thread
 from memlease._runtime import Address
+from memlease._session import Session
+from memlease._shield import shielded
 from memlease._units import parse_seconds, parse_size
 from memlease._wire import check_name
 from memlease.v1 import memory_pb2 as pb
@@ -40,10 +43,12 @@ class Client:
     ) -> None:
         self._connection = Connection(address, transport, tenant, priority, quota)
         self._heaps = self._connection.heaps
+        self._regions: dict[tuple[Session, str], Region] = {}
 
     def close(self) -> None:
         """Ends the lease. Blocks and views that are still alive stay valid."""
         self._connection.close()
+        self._regions.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +75,7 @@ class Client:
         It waits up to `timeout` seconds for room. With `failsafe`, running out of memory gives
         None in place of `OutOfMemoryError`.
         """
-        heap = self._heaps.get(device)
+        heap = None if this_thread.entered else self._heaps.get(device)
         if heap is not None and (block := heap.take(size)) is not None:
             return block
         try:
@@ -108,15 +113,15 @@ class Client:
         if device is not None:
             gpu = self._connection.place(device)[1]
             device_id = gpu.uuid if gpu else HOST
-        session.release(session.trim(device_id))
+        shielded(lambda: session.release(session.trim(device_id)))
 
     def _allocate(
         self, size: int, device: object, timeout: float, like: str | None = None
     ) -> Block:
         heap = self._heaps.get(device)  # It may serve even when the daemon is gone.
-        if heap is not None and (block := heap.take_for(like, size)) is not None:
+        if heap is not None and (block := innermost(heap).take_for(like, size)) is not None:
             return block
-        heap = self._connection.heap(device)
+        heap = innermost(self._connection.heap(device))
         if heap.device == "cpu_shared":
             from memlease._handoff import send_arrays_by_reference
 
@@ -138,11 +143,24 @@ class Client:
             gpu.clear(block.ptr, block.size, _streams.current(gpu, like)[0])
         elif zero:
             ctypes.memset(block.ptr, 0, block.size)
-        if like == "torch" and block.device == "cpu_shared":
-            from memlease._handoff import send_tensors_by_reference
-
-            send_tensors_by_reference(block)
         return _arrays.over(block, like, native, shape)
+
+    def region(self, name: str, device: str | None = None) -> Region:
+        """The region of this name, which the first call makes: on "cpu", or on a GPU."""
+        session = self._connection.session()
+        key = session, check_name(name, "region's name")
+        if key in self._regions and device is None:
+            return self._regions[key]
+        kind, gpu = self._connection.place(device)
+        if kind not in (Kind.CPU, Kind.GPU):
+            raise InvalidArgumentError(f"a region is on cpu or on a GPU, not on {kind.value}")
+        if key not in self._regions:
+            heap = session.heaps.setdefault(name, new_heap(session, kind, gpu))
+            self._regions.setdefault(key, Region(self._connection, name, heap))
+        region = self._regions[key]
+        if region._heap.gpu is not gpu:
+            raise InvalidArgumentError(f"{region!r} exists already: choose another name")
+        return region
 
     # Share
 

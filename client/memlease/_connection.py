@@ -98,7 +98,7 @@ class Connection:
         if heap is None or heap.session is not session:
             kind, gpu = key = self.place(device)
             heap = session.heaps.get(key) or session.heaps.setdefault(
-                key, _heap(session, kind, gpu)
+                key, new_heap(session, kind, gpu)
             )
             self.heaps[device] = heap
         return heap
@@ -148,7 +148,7 @@ def _reach_or_start(directory: Path, link: LocalLink) -> None:
     raise DaemonUnavailableError(f"the private daemon did not start: {''.join(last)}. See {log}")
 
 
-def _heap(session: Session, kind: Kind, gpu: Gpu | None) -> Heap:
+def new_heap(session: Session, kind: Kind, gpu: Gpu | None) -> Heap:
     if gpu:
         return GpuHeap(session, gpu)
     if kind is Kind.PINNED:

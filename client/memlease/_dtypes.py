@@ -42,8 +42,9 @@ def _to_json(dtype: "numpy.dtype[Any]") -> Any:
         }
     if dtype.subdtype:
         return {"base": _to_json(dtype.base), "shape": dtype.shape}
-    by_name = dtype.name in ITEM_SIZES or dtype.type.__module__ == "ml_dtypes"
-    return dtype.name if by_name and dtype.isnative else dtype.str
+    if dtype.type.__module__ == "ml_dtypes":  # Its `str` would say only how long it is.
+        return dtype.name if dtype.isnative else {"swapped": dtype.name}
+    return dtype.name if dtype.name in ITEM_SIZES and dtype.isnative else dtype.str
 
 
 @functools.lru_cache(maxsize=256)
@@ -68,6 +69,8 @@ def _from_json(plain: Any) -> "numpy.dtype[Any]":
             import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16 and its kin
 
             return numpy.dtype(plain)
+    if "swapped" in plain:
+        return _from_json(plain["swapped"]).newbyteorder()
     if "base" in plain:
         return numpy.dtype((_from_json(plain["base"]), tuple(plain["shape"])))
     fields: Any = {**plain, "formats": [_from_json(each) for each in plain["formats"]]}

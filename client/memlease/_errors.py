@@ -1,7 +1,9 @@
 """Every error, with the reason and the gRPC status by which it crosses the wire."""
 
+import contextlib
+import errno
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 
@@ -139,3 +141,17 @@ def quote(text: object) -> str:
     """Shows a user's value in a message: escaped, and cut short if it is long."""
     shown = repr(text)
     return shown if len(shown) <= 300 else shown[:300] + "..."
+
+
+@contextlib.contextmanager
+def explained(doing: str) -> Iterator[None]:
+    """Turns the system's errors into ours."""
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot {doing}: {error.strerror}"
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise OutOfMemoryError(message, "descriptors") from error
+        if error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OutOfMemoryError(message) from error
+        raise Error(message) from error

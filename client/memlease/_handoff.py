@@ -42,7 +42,7 @@ def _keep(session: Session, buffer_id: int) -> Hold:
 
 def _send_buffer(buffer: Buffer) -> tuple[Any, ...]:
     buffer._check_open()
-    buffer._discard_on_close = False
+    buffer._private_until = None
     info = buffer._info.SerializeToString()
     return _receive_buffer, (str(buffer._connection.address), info, buffer._writable)
 
@@ -93,7 +93,8 @@ def _lend(block: Block, address: int) -> tuple[Any, ...]:
 
     def accept(response: pb.LendBlockResponse, _: list[int]) -> int:
         if response.hold_id:
-            session.keep(response.hold_id, (block, Hold(session, response.hold_id)), session.lent)
+            loan = [block, Hold(session, response.hold_id)]
+            session.when_asked(response.hold_id, loan.clear)
         return response.buffer_id
 
     return _borrow, (str(session.address), session.obtain("LendBlock", request, accept))
@@ -151,9 +152,9 @@ def _receive_array(
     return array
 
 
-def send_tensors_by_reference(block: Block) -> None:
-    """A tensor does not say what it lies on, so this remembers."""
-    _under_tensors[block._address] = block
+def note_tensor(block: Block, offset: int = 0) -> None:
+    """A tensor does not say what its storage lies on, so this remembers."""
+    _under_tensors[block._address + offset] = block
     _wrap_tensor_reducer()
 
 
@@ -165,10 +166,14 @@ def _wrap_tensor_reducer() -> None:
     from torch.multiprocessing.reductions import reduce_tensor
 
     def reduce(tensor: Any) -> Any:
-        plain = tensor.layout is torch.strided and not (tensor.requires_grad or tensor.is_conj())
-        block = _under_tensors.get(tensor.untyped_storage().data_ptr()) if plain else None
-        if block is None or not _can_send(block):
+        dense = tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested
+        block = _under_tensors.get(tensor.untyped_storage().data_ptr()) if dense else None
+        if block is None or not tensor.is_leaf:
             return reduce_tensor(tensor)
+        if tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or not _can_send(block):
+            # PyTorch would move the tensor itself into memory of its own, and so out of ours.
+            copy = tensor.detach().resolve_conj().resolve_neg().clone()
+            return reduce_tensor(copy.requires_grad_(tensor.requires_grad))
         layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
         return _receive_tensor, (_Lent(block), *layout)
 
@@ -178,7 +183,7 @@ def _wrap_tensor_reducer() -> None:
 def _receive_tensor(block: Block, dtype: Any, shape: Any, strides: Any, offset: int) -> Any:
     import torch
 
-    send_tensors_by_reference(block)
+    note_tensor(block)
     storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
     return torch.empty(0, dtype=dtype).set_(storage, offset, shape, strides)
 

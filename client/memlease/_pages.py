@@ -12,6 +12,7 @@ PAGE = mmap.PAGESIZE
 
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
+_MREMAP_TO_FIXED = 3
 _PROT_NONE = 0
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
@@ -19,6 +20,8 @@ _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mremap.restype = ctypes.c_ssize_t
+_libc.mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -26,7 +29,10 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 def _mmap(address: int | None, size: int, protection: int, flags: int, fd: int = -1) -> int:
     if address is not None:
         flags |= _MAP_FIXED
-    result: int = _libc.mmap(address, size, protection, flags, fd, 0)
+    return _checked(_libc.mmap(address, size, protection, flags, fd, 0), size)
+
+
+def _checked(result: int, size: int) -> int:
     if result != -1:
         return result
     code = ctypes.get_errno()
@@ -60,6 +66,11 @@ def map_copy_on_write(fd: int, size: int) -> int:
     return _mmap(None, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd)
 
 
+def move(source: int, size: int, target: int) -> None:
+    """Puts pages at other addresses, all at once and with no copy."""
+    _checked(_libc.mremap(source, size, size, _MREMAP_TO_FIXED, target), size)
+
+
 def unmap(address: int, size: int) -> None:
     _libc.munmap(address, size)
 
@@ -67,3 +78,7 @@ def unmap(address: int, size: int) -> None:
 def window(address: int, size: int) -> memoryview:
     """The bytes at an address. It does not keep them mapped."""
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+def address_of(view: memoryview) -> int:
+    return ctypes.addressof((ctypes.c_char * len(view)).from_buffer(view))

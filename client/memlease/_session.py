@@ -10,7 +10,6 @@ import functools
 import itertools
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,6 +20,8 @@ from memlease import _pages
 from memlease._agent import Agent, Later
 from memlease._cuda import Gpu
 from memlease._errors import DaemonUnavailableError, Error
+from memlease._registry import Registry
+from memlease._shield import Interruption
 from memlease._wire import COUNTER_PAGE_BYTES, close_all
 from memlease.transport import Link
 from memlease.v1.lease_pb2 import Hello, Reclaim, ReleasedHold
@@ -30,7 +31,7 @@ _MAX_KEPT = 4096  # Idle mappings and views. Linux allows a process 65,530 mappi
 _MAX_UNWANTED = 4096
 _BATCH = 1000  # Holds in one message, which then fits one packet.
 
-sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+sessions: "Registry[Session]" = Registry()
 
 
 class Trimmable(Protocol):
@@ -53,10 +54,10 @@ class Session:
         self.forks = 0
         self.successors: list[Session] = []
         self.heaps: dict[object, Any] = {}
-        self.mappings: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
-        self.views: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+        self.mappings: Registry[Any] = Registry()
+        self.views: Registry[Any] = Registry()
         self.kept: dict[int, object] = {}  # By hold, until the daemon asks or there are too many.
-        self.lent: dict[int, object] = {}  # By hold, until the daemon asks.
+        self.on_ask: dict[int, Callable[[], object]] = {}  # By hold.
 
         self._link = link
         self._closed = False
@@ -78,7 +79,7 @@ class Session:
         self.devices = {device.id: device for device in welcome.devices}
         self.agent = Agent()
         threading.Thread(target=self._listen, name="memlease-listener", daemon=True).start()
-        sessions.add(self)
+        sessions[id(self)] = self
 
     def counter(self, device_id: str) -> int:
         """The address where the daemon reads this device's live bytes."""
@@ -96,15 +97,19 @@ class Session:
         try:
             return accept(self._link.call(method, request, fds, self._token, request_id), fds)
         except BaseException:
-            self._post(OpenLeaseRequest(release=ReleaseRequest(abandoned_request_id=request_id)))
+            # A hold that has its object by now will be released with that.
+            owned = [key for key in list(self.agent.watches) if isinstance(key, int)][-_BATCH:]
+            undo = ReleaseRequest(abandoned_request_id=request_id, spared_hold_ids=owned)
+            self._post(OpenLeaseRequest(release=undo))
             raise
         finally:
             close_all(fds)
 
     def release(self, holds: list[ReleasedHold]) -> None:
         """Returns once they are off the books."""
-        for release in _batches(holds):
-            self.call("Release", release)
+        with Interruption():  # One that never fires: this memory is unmapped already.
+            for release in _batches(holds):
+                self.call("Release", release)
 
     def release_soon(self, hold_id: int, direct: bool = False) -> None:
         """Never blocks."""
@@ -118,11 +123,24 @@ class Session:
 
     # Holds
 
-    def keep(self, hold_id: int, thing: object, cache: dict[int, object]) -> None:
-        cache[hold_id] = thing
-        # A Reclaim can overtake the response that granted the hold.
+    def when_asked(self, hold_id: int, action: Callable[[], object]) -> None:
+        """`action` must not block."""
+        self.on_ask[hold_id] = action
+        self._catch_up(hold_id)
+
+    def _catch_up(self, hold_id: int) -> None:
+        """A Reclaim can overtake the response that granted the hold."""
         if hold_id in self._unwanted or self._closed:
-            cache.pop(hold_id, None)
+            self._give_up(hold_id)
+
+    def _give_up(self, hold_id: int) -> None:
+        self.kept.pop(hold_id, None)
+        if action := self.on_ask.pop(hold_id, None):
+            action()
+
+    def keep(self, hold_id: int, thing: object) -> None:
+        self.kept[hold_id] = thing
+        self._catch_up(hold_id)
         if len(self.kept) > _MAX_KEPT:
             for oldest in list(self.kept)[: _MAX_KEPT // 8]:
                 self.kept.pop(oldest, None)
@@ -149,6 +167,7 @@ class Session:
     def _answer(self, reclaim: Reclaim) -> None:
         try:
             self._let_go(reclaim.hold_ids)
+            self.agent.catch_up()
             for device_id, wanted in reclaim.heap_bytes.items():
                 for release in _batches(self.trim(device_id, wanted)):
                     self._stream.send(OpenLeaseRequest(release=release), wait=True)
@@ -160,8 +179,7 @@ class Session:
     def _let_go(self, hold_ids: Iterable[int]) -> None:
         for hold_id in hold_ids:
             self._unwanted[hold_id] = None
-            self.kept.pop(hold_id, None)
-            self.lent.pop(hold_id, None)
+            self._give_up(hold_id)
         for oldest in list(self._unwanted)[:-_MAX_UNWANTED]:
             del self._unwanted[oldest]
 
@@ -182,7 +200,7 @@ class Session:
                     self.call("CloseLease", CloseLeaseRequest())
         finally:
             self.heaps.clear()
-            self.lent.clear()
+            self.on_ask.clear()
             self.agent.submit(self._hang_up)
 
     def close_when_unused(self) -> None:
@@ -198,6 +216,7 @@ class Session:
             self.agent.submit(close)
 
     def _hang_up(self) -> None:
+        self.agent.catch_up()
         if self.agent.watches:
             raise Later
         self._stream.close()
@@ -212,9 +231,6 @@ def _batches(holds: list[ReleasedHold]) -> list[ReleaseRequest]:
 
 class Hold:
     """Something that the lease has of the daemon, for as long as this object lives."""
-
-    hold_id = 0  # Until it is fully made.
-    gpu: Gpu | None = None
 
     def __init__(
         self,
@@ -240,7 +256,7 @@ class Hold:
         return self.gpu is None and self.session.forks != self._forks
 
     def release(self) -> None:
-        """For the host only. If a signal cuts it short, the agent still gets the job."""
+        """Now, for a hold that no GPU has work on."""
         if self.hold_id in self.session.agent.watches:
             self._release()
             self.disown()
@@ -249,18 +265,14 @@ class Hold:
         """The hold has been released some other way."""
         self.session.agent.watches.pop(self.hold_id, None)
 
-    def __del__(self) -> None:
-        if self.hold_id and self.gpu is None:
-            self.release()
-
 
 def _count_fork() -> None:
-    for session in list(sessions):
+    for session in sessions.alive():
         session.forks += 1
 
 
 def _disinherit() -> None:
-    for session in list(sessions):
+    for session in sessions.alive():
         session.usable, session.inherited = False, True
         session.successors = []
         session.kept.clear()  # Or the child would pin memory that it has no use for.

@@ -25,7 +25,7 @@ def create(connection: Connection, name: str, size: int, device: object, ipc: st
     request = _request(name, size, connection.place(device)[1], ipc)
     info = session.obtain("CreateBuffer", request, lambda response, _: response.buffer)
     buffer = Buffer(connection, info, writable=True)
-    buffer._discard_on_close = True
+    buffer._private_until = session, session.forks
     return buffer
 
 
@@ -58,10 +58,14 @@ def put(
 
     def fill(response: pb.CreateBufferResponse, fds: list[int]) -> buffer_pb2.Buffer:
         view = _view_of_draft(session, response, fds)
-        packed.copy_to(view.block().ptr, gpu, progress)
-        done = pb.PublishBufferRequest(name=name, id=response.buffer.id)
-        done.release.add(id=view.hold_id, direct=view.was_forked)
-        published: buffer_pb2.Buffer = session.call("PublishBuffer", done).buffer
+        try:
+            packed.copy_to(view.block().ptr, gpu, progress)
+            done = pb.PublishBufferRequest(name=name, id=response.buffer.id)
+            done.release.add(id=view.hold_id, direct=view.was_forked)
+            published: buffer_pb2.Buffer = session.call("PublishBuffer", done).buffer
+        except BaseException:
+            view.release()  # Now, and not when a traceback lets go of this frame.
+            raise
         view.disown()
         return published
 

@@ -2,10 +2,11 @@
 
 import sys
 import threading
-import weakref
 from typing import Any, Protocol
 
 from memlease._cuda import LEGACY_STREAM, PER_THREAD_STREAM, Gpu
+from memlease._errors import InUseError
+from memlease._registry import Registry
 
 # A tag is a stream's handle, or one of these two, which cannot be asked whether they are idle.
 MANY = 2**64 - 1  # Memory that several streams have used.
@@ -17,7 +18,7 @@ class StreamUser(Protocol):
     known_streams: dict[int, object]  # By handle. The objects keep the handles valid.
 
 
-users: "weakref.WeakSet[StreamUser]" = weakref.WeakSet()
+users: Registry[StreamUser] = Registry()
 
 
 def current(gpu: Gpu, like: str | None = None) -> tuple[int, object]:
@@ -55,12 +56,20 @@ def quiesce(gpu: Gpu) -> bool:
     return True
 
 
+def finish_work(gpu: Gpu) -> None:
+    if not quiesce(gpu):
+        raise InUseError(
+            f"this has to wait for {gpu.name}, which would ruin the graph that is being captured "
+            "there: do it before or after the capture"
+        )
+
+
 def is_capturing(gpu: Gpu) -> bool:
     """The driver cannot say this of a whole context. So this looks at every blocking stream,
     those that a heap has served, and the one that PyTorch captures on.
     """
     streams: dict[int, object] = {LEGACY_STREAM: None}
-    for user in list(users):
+    for user in users.alive():
         if user.gpu is gpu:
             streams |= user.known_streams
     if (torch := _torch_with_cuda()) and (side := torch.cuda.graph.default_capture_stream):

@@ -13,6 +13,7 @@ from memlease._block import Block
 from memlease._cuda import LEGACY_STREAM, Gpu
 from memlease._errors import InvalidArgumentError, quote
 from memlease._layout import ITEM_SIZES, MAX_ARRAYS, size_of
+from memlease._pages import address_of
 from memlease._units import round_up
 from memlease.v1.buffer_pb2 import Layout
 
@@ -41,7 +42,7 @@ class _Source(NamedTuple):
 
 
 def _source(value: Any) -> _Source:
-    if isinstance(value, numpy.ndarray | numpy.generic) and not hasattr(value, "mask"):
+    if isinstance(value, numpy.ndarray | numpy.generic) and not _is_masked(value):
         array = numpy.asarray(value)
         order = None if array.flags.c_contiguous else (array.shape, array.strides, array.itemsize)
         return _Source(array, "numpy", None, array.ctypes.data, array.nbytes, order)
@@ -55,6 +56,10 @@ def _source(value: Any) -> _Source:
         f"cannot share a {type(value).__name__}: a value is a NumPy, CuPy or PyTorch array, "
         "bytes, or a flat dict of arrays"
     )
+
+
+def _is_masked(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
 
 
 def _tensor_source(torch: Any, tensor: Any) -> _Source:
@@ -83,7 +88,7 @@ class Packed:
         self.size = 0
         self._parts: dict[object, tuple[int, _Source]] = {}
         self._homes: set[Gpu] = set()
-        if isinstance(value, bytes | bytearray | memoryview) and not hasattr(value, "dtype"):
+        if isinstance(value, bytes | bytearray | memoryview):
             data = memoryview(value)
             self._place(_source(numpy.frombuffer(data if data.c_contiguous else bytes(data), "u1")))
         elif isinstance(value, Mapping):
@@ -107,7 +112,7 @@ class Packed:
     def as_bytes(self) -> bytes:
         data = bytearray(self.size)
         if data:
-            self.copy_to(ctypes.addressof(ctypes.c_char.from_buffer(data)), None)
+            self.copy_to(address_of(memoryview(data)), None)
         return bytes(data)
 
     def copy_to(

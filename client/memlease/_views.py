@@ -1,17 +1,14 @@
 """Mapping a buffer, and holding it in place for as long as an array lies over it."""
 
-import contextlib
 import enum
 import functools
-import os
-import threading
 import weakref
 
 from memlease import _cuda, _pages
 from memlease._block import Block
 from memlease._cuda import Gpu
 from memlease._devices import HOST
-from memlease._session import Hold, Session, sessions
+from memlease._session import Hold, Session
 from memlease.v1 import buffer_pb2, lease_pb2, memory_pb2
 
 
@@ -84,7 +81,6 @@ class View(Hold):
         self.mapping = mapping
         self.is_lent = not buffer.name
         self.device = mapping.gpu.name if mapping.gpu else "cpu_shared"
-        self.lifelines: list[_Lifeline] = []
         self._address, self._size = mapping.address + granted.offset_bytes, buffer.size_bytes
         self._readonly = access is Access.READ
         self._block: weakref.ref[Block] | None = None
@@ -122,66 +118,19 @@ def accept(
         mapping = Mapping(session, segment, fds, gpu, access)
         if shared:
             session.mappings[segment.id, access.writes] = mapping
-            session.keep(mapping.hold_id, mapping, session.kept)
+            session.keep(mapping.hold_id, mapping)
     elif segment.hold_id:
         session.release_soon(segment.hold_id)
 
-    key = (buffer.id, access.writes) if shared else granted.hold_id
+    # A view for filling is released on publication, so no other call may come to rely on it.
+    reusable = access in (Access.READ, Access.WRITE)
+    key = (buffer.id, access.writes) if reusable else granted.hold_id
     view: View | None = session.views.get(key)
     if view is None:
         view = session.views[key] = View(session, buffer, granted, mapping, access)
     else:
         session.release_soon(granted.hold_id)
     # Letting go of a GPU's memory means waiting for the GPU, which is done only when asked.
-    if shared and (keep or view.gpu) and access is not Access.FILL:
-        session.keep(view.hold_id, view, session.kept)
+    if reusable and (keep or view.gpu):
+        session.keep(view.hold_id, view)
     return view
-
-
-# A forked child has its parent's arrays but no lease. So the parent holds those buffers for it,
-# until the child has dropped them or exited: the child's end of a pipe says when.
-
-_forking = threading.local()
-
-
-class _Lifeline:
-    def __init__(self, fd: int) -> None:
-        weakref.finalize(self, os.close, fd)
-
-
-def _before_fork() -> None:
-    views = [view for session in list(sessions) for view in list(session.views.values())]
-    _forking.views = [v for v in views if not v.gpu and v.live_block() and not v.session.inherited]
-    _forking.pipe = None
-    if _forking.views:
-        with contextlib.suppress(OSError):  # Without it, the child's bytes are still never reused.
-            _forking.pipe = os.pipe()
-
-
-def _after_fork_in_parent() -> None:
-    views, _forking.views = _forking.views, []
-    if _forking.pipe:
-        reader, writer = _forking.pipe
-        os.close(writer)
-        threading.Thread(target=_hold_for_child, args=(reader, views), daemon=True).start()
-
-
-def _hold_for_child(reader: int, views: list[View]) -> None:
-    os.read(reader, 1)
-    os.close(reader)
-    views.clear()
-
-
-def _after_fork_in_child() -> None:
-    views, _forking.views = _forking.views, []
-    if _forking.pipe:
-        reader, writer = _forking.pipe
-        os.close(reader)
-        lifeline = _Lifeline(writer)
-        for view in views:
-            view.lifelines.append(lifeline)
-
-
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
-)

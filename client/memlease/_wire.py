@@ -3,6 +3,7 @@
 import array
 import operator
 import os
+import re
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ GRPC_SOCKET = "grpc.sock"
 MAX_MESSAGE = 8 << 20
 MAX_DATA = 2 << 20  # In one read or write.
 MAX_DESCRIPTORS = 64  # In one response.
+MAX_EXTENTS = 262_144
 MAX_NAME = 255
 MAX_RANKS = 65_536
 BARRIER_SECONDS = 300.0
@@ -35,6 +37,7 @@ REQUEST_KEY = "memlease-request-id"
 ERROR_DOMAIN = "memlease"
 COUNTER_PAGE_BYTES = 4096
 
+_LABEL = re.compile(r"[A-Za-z0-9._-]{0,64}")
 _ANCILLARY = socket.CMSG_SPACE(MAX_DESCRIPTORS * array.array("i").itemsize)
 _RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC)
 _TRUNCATED = int(socket.MSG_TRUNC)
@@ -74,6 +77,14 @@ def check_name(name: str, what: str = "buffer's name", least: int = 1) -> str:
     raise InvalidArgumentError(
         f"a {what} is {least} to {MAX_NAME} bytes of UTF-8, which {quote(name)} is not"
     )
+
+
+def check_tenant(label: str) -> str:
+    if not _LABEL.fullmatch(label):
+        raise InvalidArgumentError(
+            f"{quote(label)} cannot be a tenant: use up to 64 letters, digits, '.', '-' and '_'"
+        )
+    return label
 
 
 def check_rank(size: int, rank: int) -> None:

@@ -1,21 +1,27 @@
 """PyTorch models on memlease's memory."""
 
 import json
+import operator
 from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
-from memlease import _default
+from memlease import _arrays, _default
 from memlease._client import Client
-from memlease._errors import InvalidArgumentError, quote
+from memlease._errors import DataLossError, InvalidArgumentError, quote
+from memlease._region import Region
+from memlease._units import parse_seconds, round_up
 
-__all__ = ["shared_model"]
+__all__ = ["adopt", "shared_model"]
 
 _Model = TypeVar("_Model", bound="torch.nn.Module")
 
 # Beside the tensors: what a model's outputs depend on, and a dict of arrays cannot say.
 _NOTES = "__memlease__"
+_ALIGNMENT = 512
+_MAX_DEPTH = 8  # Of lists and dicts within a module's attribute.
 
 
 def shared_model(
@@ -44,7 +50,97 @@ def shared_model(
     return model
 
 
-def _slots(model: Any, wanted: Container[str] = ()) -> Iterator[tuple[str, dict[str, Any], str]]:
+def adopt(
+    model: "torch.nn.Module",
+    name: str,
+    device: str | None = None,
+    *,
+    timeout: float = 0,
+    client: Client | None = None,
+) -> Region:
+    """Moves a model's parameters and buffers into the region `name`, and gives the region.
+
+    It is on the model's own device, or on `device`, and this waits up to `timeout` seconds for
+    room there. Calling the model, or taking its `state_dict`, wakes the region. Other tensors that
+    were views of the weights keep the old memory.
+    """
+    client = client or _default.default()
+    tensors = list({id(table[key]): table[key] for _, table, key in _slots(model)}.values())
+    if any(tensor.is_meta or tensor.layout is not torch.strided for tensor in tensors):
+        raise InvalidArgumentError("only dense tensors with data can be adopted: load them first")
+    if device is None:
+        gpus = {str(tensor.device) for tensor in tensors if tensor.is_cuda}
+        if len(gpus) > 1:
+            raise InvalidArgumentError("the model is on several GPUs: adopt its parts one by one")
+        device = gpus.pop() if gpus else "cpu"
+        tensors = [tensor for tensor in tensors if str(tensor.device) == device]
+    region = client.region(name, str(device))
+    with region, torch.no_grad():
+        _move_in(client, region, tensors, parse_seconds(timeout))
+    waker = _Waker(region)
+    for module in model.modules():
+        if not any(waker == hook for hook in module._forward_pre_hooks.values()):
+            module.register_forward_pre_hook(waker, prepend=True)
+            module.register_state_dict_pre_hook(waker)
+            module._register_load_state_dict_pre_hook(_Waker(region, to_fill=True))
+    return region
+
+
+def _move_in(client: Client, region: Region, tensors: list[Any], timeout: float) -> None:
+    by_storage: dict[tuple[object, int], list[Any]] = {}
+    for tensor in tensors:
+        address = tensor.untyped_storage().data_ptr()
+        if address and region._heap.segment_at(address) is None:
+            by_storage.setdefault((tensor.device, address), []).append(tensor)
+    groups = list(by_storage.values())
+    sizes = [max(each.untyped_storage().nbytes() for each in group) for group in groups]
+
+    # One block is one request, so two processes cannot each get half. But a model that is on this
+    # GPU already may not fit there twice, and then goes piece by piece.
+    gpu = region._heap.gpu
+    in_pieces = bool(gpu) and any(group[0].is_cuda for group in groups)
+    total = 0 if in_pieces else sum(round_up(size, _ALIGNMENT) for size in sizes)
+    block, offset = client._allocate(total, region.device, timeout, "torch"), 0
+    for group, size in zip(groups, sizes, strict=True):
+        if in_pieces:
+            torch.cuda.empty_cache()
+            block, offset = client._allocate(size, region.device, timeout, "torch"), 0
+        target = _arrays.over(block, "torch", torch.uint8, (size,), offset)
+        offset += round_up(size, _ALIGNMENT)
+        widest = max((each.untyped_storage() for each in group), key=lambda each: each.nbytes())
+        target.untyped_storage().copy_(widest)
+        for tensor in group:
+            moved = torch.empty(0, dtype=tensor.dtype, device=target.device)
+            moved.set_(
+                target.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+            )
+            tensor.data = moved
+    if in_pieces:
+        torch.cuda.empty_cache()
+
+
+@dataclass
+class _Waker:
+    """A module's hook. A copy of the module is not in the region, so its hook does nothing."""
+
+    region: Region | None
+    to_fill: bool = False
+
+    def __call__(self, *_: object) -> None:
+        region = self.region
+        if region is None or (region._users and region.state == "awake"):
+            return
+        if region._sleep and region._sleep.discarded and not self.to_fill:
+            raise DataLossError(f"{region!r} was discarded: wake it, and load the weights again")
+        # Parked memory stays where it is in a forked child, or once its client is closed.
+        if region._sleep or (region._mark and region._session.usable):
+            region.wake()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Waker, (None,)
+
+
+def _slots(model: Any, wanted: Container[str] = ()) -> Iterator[tuple[str, Any, Any]]:
     """The path, table and key of every tensor: `state_dict` leaves some out.
 
     A buffer or attribute that is None counts if it is `wanted`, as a cache that `load` filled is.
@@ -53,9 +149,23 @@ def _slots(model: Any, wanted: Container[str] = ()) -> Iterator[tuple[str, dict[
         for table in module._parameters, module._buffers, vars(module):
             for key, value in list(table.items()):
                 path = f"{prefix}.{key}" if prefix else key
-                vacant = value is None and table is not module._parameters
-                if isinstance(value, torch.Tensor) or (vacant and path in wanted):
+                if value is None and table is not module._parameters and path in wanted:
                     yield path, table, key
+                elif key not in ("_parameters", "_buffers"):
+                    yield from _slots_in(path, table, key, depth=0)
+
+
+def _slots_in(path: str, table: Any, key: Any, depth: int) -> Iterator[tuple[str, Any, Any]]:
+    value = table[key]
+    if isinstance(value, torch.Tensor):
+        yield path, table, key
+    elif type(value) in (list, tuple, dict) and depth < _MAX_DEPTH:
+        inner = value if isinstance(value, dict | list) else list(value)
+        keys = list(inner) if isinstance(inner, dict) else range(len(inner))
+        for each in keys:
+            yield from _slots_in(f"{path}[{each!r}]", inner, each, depth + 1)
+        if isinstance(value, tuple) and any(map(operator.is_not, value, inner)):
+            table[key] = tuple(inner)  # The caller has replaced something in it.
 
 
 def _take_apart(model: Any) -> dict[str, Any]:
@@ -86,11 +196,11 @@ def _take_apart(model: Any) -> dict[str, Any]:
 
 def _fill(model: Any, tensors: dict[str, Any], name: str) -> None:
     notes = json.loads(tensors.pop(_NOTES).cpu().numpy().tobytes())
-    slots = list(_slots(model, tensors))
-    _require_same(name, "is in only one of them", {path for path, _, _ in slots} ^ tensors.keys())
+    paths = {path for path, _, _ in _slots(model, tensors)}
+    _require_same(name, "is in only one of them", paths ^ tensors.keys())
 
     made: dict[object, Any] = {}  # So that tied weights are one Parameter again.
-    for path, table, key in slots:
+    for path, table, key in _slots(model, tensors):
         note, is_parameter = notes["tensors"][path], isinstance(table[key], torch.nn.Parameter)
         alias = note["tied_to"], is_parameter
         if alias not in made:

@@ -158,6 +158,7 @@ PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Hea
   block->size = size;
   block->stream = stream;
   block->on_host = on_host;
+  if (chunk) Heap::set_owner(chunk, self);
   return self;
 }
 

@@ -14,6 +14,7 @@ struct Heap::Chunk {
   Stream stream = kIdle;
   std::uint64_t freed_at = 0;
   Size requested = 0;
+  void* owner = nullptr;
   bool starts_island = false;
   Chunk* prev = nullptr;
   Chunk* next = nullptr;
@@ -63,13 +64,14 @@ Heap::Chunk* Heap::allocate_locked(Size size, Stream stream) {
     Chunk* idle = best_fit(aligned, kIdle);
     if (idle && (!chunk || idle->size < chunk->size)) chunk = idle;
   }
-  if (!chunk) return nullptr;
+  if (!chunk || suspended_) return nullptr;
 
   unindex(chunk);
   if (chunk->size > aligned) index(split(chunk, aligned));
   chunk->state = State::Live;
   chunk->stream = stream;
   chunk->requested = size;
+  chunk->owner = nullptr;
   count_live(static_cast<std::int64_t>(size));
   return chunk;
 }
@@ -83,6 +85,17 @@ void Heap::free(Chunk* chunk, Stream stream) noexcept {
 }
 
 Address Heap::address_of(const Chunk* chunk) { return chunk->address; }
+
+void Heap::set_owner(Chunk* chunk, void* owner) { chunk->owner = owner; }
+
+std::vector<void*> Heap::owners() const {
+  Lock lock(mutex_);
+  std::vector<void*> found;
+  for (const Chunk* chunk = last_; chunk; chunk = chunk->prev) {
+    if (chunk->state == State::Live && chunk->owner) found.push_back(chunk->owner);
+  }
+  return found;
+}
 
 Heap::Chunk* Heap::best_fit(Size size, Stream stream) const {
   const auto found = free_.lower_bound({stream, size, 0, nullptr});
@@ -158,6 +171,7 @@ void Heap::forget(Address address) {
 std::vector<Segment> Heap::take_idle(Size wanted, std::optional<Address> around) {
   Lock lock(mutex_);
   std::vector<Segment> taken;
+  if (suspended_) return taken;
   for (Chunk* chunk = last_; chunk && wanted > 0; chunk = chunk->prev) {
     if (chunk->state != State::Free) continue;
 
@@ -234,6 +248,39 @@ std::optional<Segment> Heap::segment_at(Address address) const {
   const Segment& segment = std::prev(after)->second;
   if (address >= segment.address + segment.size) return std::nullopt;
   return segment;
+}
+
+// Sleeping
+
+Heap::Snapshot Heap::suspend(Size unit) {
+  Lock lock(mutex_);
+  if (suspended_ || !is_power_of_two(unit)) throw std::invalid_argument("cannot suspend");
+  Snapshot snapshot;
+  for (const auto& entry : segments_) snapshot.segments.push_back(entry.second);
+
+  std::map<Address, Address> ends;
+  for (const Chunk* chunk = last_; chunk; chunk = chunk->prev) {
+    if (chunk->state != State::Live) continue;
+    Address& end = ends[round_down(chunk->address, unit)];
+    end = std::max(end, round_up(chunk->end(), unit));
+  }
+  auto& live = snapshot.live;
+  for (const auto& [start, end] : ends) {
+    if (live.empty() || start > live.back().address + live.back().size) live.push_back({start, 0});
+    live.back().size = std::max(live.back().size, end - live.back().address);
+  }
+  live_counter_->fetch_sub(static_cast<std::int64_t>(live_), std::memory_order_relaxed);
+  suspended_ = true;
+  return snapshot;
+}
+
+void Heap::resume(const std::vector<std::int64_t>& holds) {
+  Lock lock(mutex_);
+  if (!suspended_ || holds.size() != segments_.size()) throw std::invalid_argument("cannot resume");
+  auto hold = holds.begin();
+  for (auto& entry : segments_) entry.second.hold = *hold++;
+  live_counter_->fetch_add(static_cast<std::int64_t>(live_), std::memory_order_relaxed);
+  suspended_ = false;
 }
 
 // Streams
@@ -368,7 +415,7 @@ void Heap::absorb_next(Chunk* chunk) {
 
 void Heap::count_live(std::int64_t bytes) {
   live_ += static_cast<Size>(bytes);
-  live_counter_->fetch_add(bytes, std::memory_order_relaxed);
+  if (!suspended_) live_counter_->fetch_add(bytes, std::memory_order_relaxed);
 }
 
 Size Heap::backed_bytes() const {

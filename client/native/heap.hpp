@@ -65,6 +65,9 @@ class Heap {
   Chunk* allocate(Size size, Stream stream);
   void free(Chunk* chunk, Stream stream) noexcept;
   static Address address_of(const Chunk* chunk);
+  // A live chunk can carry a pointer for its caller.
+  static void set_owner(Chunk* chunk, void* owner);
+  std::vector<void*> owners() const;
 
   // Adds reserved addresses. They must not touch a range that was added before.
   void add_range(Range range);
@@ -86,6 +89,16 @@ class Heap {
   // With `around`, looks only at the free space that this address lies in.
   std::vector<Segment> take_idle(Size wanted, std::optional<Address> around);
   std::optional<Segment> segment_at(Address address) const;
+
+  struct Snapshot {
+    std::vector<Segment> segments;
+    std::vector<Range> live;  // Rounded out to `unit`, and merged.
+  };
+  // For a region that goes to sleep. Until resume(), nothing is allocated or taken, and live
+  // blocks are left out of the counter. They can still be freed.
+  Snapshot suspend(Size unit);
+  // `holds` has a new hold for each of the snapshot's segments.
+  void resume(const std::vector<std::int64_t>& holds);
 
   // Counts frees. Read it, see that a stream has no work left, then settle with the reading.
   std::uint64_t clock() const;
@@ -144,6 +157,7 @@ class Heap {
   std::uint64_t clock_ = 0;
   Size backed_ = 0;
   Size live_ = 0;
+  bool suspended_ = false;
 
   // An allocation splits a chunk and its free joins one. These spare both a trip to malloc.
   Chunk* spare_chunk_ = nullptr;

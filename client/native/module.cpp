@@ -21,6 +21,12 @@ SegmentTuple as_tuple(const Segment& segment) {
   return {segment.address, segment.size, segment.hold};
 }
 
+std::vector<SegmentTuple> as_tuples(const std::vector<Segment>& segments) {
+  std::vector<SegmentTuple> tuples;
+  for (const Segment& segment : segments) tuples.push_back(as_tuple(segment));
+  return tuples;
+}
+
 struct PythonHeap : ProcessHeap {
   PythonHeap(Backing backing, Size alignment, Size granule, Address live_counter, bool on_host,
              nb::type_object block_type)
@@ -64,12 +70,13 @@ PyMethodDef take_method = {
 // the host from the default client's heaps, and hands all else to Python.
 PyObject* default_heaps = nullptr;  // A dict of PythonHeap, by device.
 PyObject* slow_alloc = nullptr;
+thread_local bool in_region = false;
 
 PyObject* alloc(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   const bool device_by_name =
       count == 1 && keywords && PyTuple_GET_SIZE(keywords) == 1 &&
       PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, 0), "device") == 0;
-  if (device_by_name || (!keywords && (count == 1 || count == 2))) {
+  if (!in_region && (device_by_name || (!keywords && (count == 1 || count == 2)))) {
     PyObject* device = device_by_name || count == 2 ? args[1] : Py_None;
     const nb::object heap = nb::borrow(PyDict_GetItem(default_heaps, device));
     if (heap && nb::inst_ptr<PythonHeap>(heap)->on_host) {
@@ -114,9 +121,24 @@ std::optional<std::tuple<Address, Size, Size>> claim(PythonHeap& heap, Size size
 }
 
 std::vector<SegmentTuple> take_idle(PythonHeap& heap, Size wanted, std::optional<Address> around) {
-  std::vector<SegmentTuple> tuples;
-  for (const Segment& segment : heap.take_idle(wanted, around)) tuples.push_back(as_tuple(segment));
-  return tuples;
+  return as_tuples(heap.take_idle(wanted, around));
+}
+
+std::vector<nb::object> blocks(const PythonHeap& heap) {
+  std::vector<nb::object> found;
+  if (heap.inherited()) return found;  // Its books no longer follow its blocks.
+  for (void* owner : heap.owners()) {
+    auto* block = static_cast<PyObject*>(owner);
+    if (Py_REFCNT(block) > 0) found.push_back(nb::borrow(block));  // Or it is being collected.
+  }
+  return found;
+}
+
+auto suspend(PythonHeap& heap, Size unit) {
+  const Heap::Snapshot snapshot = heap.suspend(unit);
+  std::vector<std::tuple<Address, Size>> live;
+  for (const Range& range : snapshot.live) live.emplace_back(range.address, range.size);
+  return std::tuple(as_tuples(snapshot.segments), live);
 }
 
 std::optional<SegmentTuple> segment_at(const PythonHeap& heap, Address address) {
@@ -142,6 +164,7 @@ NB_MODULE(_core, m) {
   m.attr("Block") = steal(make_block_type());
   if (PyModule_AddFunctions(m.ptr(), functions) < 0) throw nb::python_error();
   m.def("route_alloc", route_alloc);
+  m.def("set_in_region", [](bool inside) { in_region = inside; });
   m.def("cuda_capsule", cuda_capsule, nb::rv_policy::reference);
 
   nb::enum_<Backing>(m, "Backing")
@@ -157,6 +180,9 @@ NB_MODULE(_core, m) {
       .def("forget", &Heap::forget)
       .def("take_idle", take_idle, nb::arg("wanted"), nb::arg("around") = nb::none())
       .def("segment_at", segment_at)
+      .def("blocks", blocks)
+      .def("suspend", suspend)
+      .def("resume", &Heap::resume)
       .def("clock", &Heap::clock)
       .def("settle", &Heap::settle, nb::arg("stream").none(), nb::arg("clock"))
       .def("streams", &Heap::streams)

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from memlease._errors import InvalidArgumentError, quote
 from memlease._runtime import user_runtime_dir
 from memlease._units import parse_seconds, parse_size
 from memlease_server.core.policy import Policy, Strategy
+from memlease_server.tenants import Rule, read_rules
 
 _MAX_FILE = 1 << 20
 _KINDS = ("cpu", "gpu", "pinned")
@@ -31,6 +32,7 @@ class Settings:
     listen: str | None = None
     idle_exit: float | None = None
     cache_seconds: float = 30.0
+    tenants: Sequence[Rule] = ()
     policies: Mapping[str, Policy] = field(default_factory=lambda: dict.fromkeys(_KINDS, Policy()))
 
 
@@ -99,8 +101,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
 def load(file: Path | None, flags: Mapping[str, str | None], env: Mapping[str, str]) -> Settings:
     values: dict[str, Any] = {}
     if file := file or (_path(env["MEMLEASE_CONFIG"]) if env.get("MEMLEASE_CONFIG") else None):
-        for key, text, where in _read(file):
-            value = _parse(key, text, where)
+        for key, value in _read(file):
             values[key] = file.parent / value if isinstance(value, Path) else value
     for key in PARSERS:
         variable = f"MEMLEASE_{key.upper()}"
@@ -128,8 +129,7 @@ def _pop_policy(kind: str, values: dict[str, Any]) -> Policy:
         raise InvalidArgumentError(f"{prefix}{error}") from None
 
 
-def _read(file: Path) -> Iterator[tuple[str, str, str]]:
-    """Each setting's key, its value as text, and where it stands."""
+def _read(file: Path) -> Iterator[tuple[str, Any]]:
     title = quote(str(file))
     try:
         with file.open("rb") as stream:
@@ -147,19 +147,32 @@ def _read(file: Path) -> Iterator[tuple[str, str, str]]:
             'A setting looks like: cpu_capacity = "8GiB"'
         ) from None
 
+    def place(written: str) -> str:
+        stands = re.compile(rf"""\s*\[*(\s*\w+\.)?\s*["']?{re.escape(written)}["']?\s*[]=.]""")
+        line = next((number for number, each in enumerate(lines, 1) if stands.match(each)), 1)
+        return f"{title}, line {line}: {quote(written)}"
+
     seen = set()
     for written, value in table.items():
-        starts = re.compile(rf"""\s*\[*\s*["']?{re.escape(written)}["']?\s*[]=.]""").match
-        line = next((number for number, each in enumerate(lines, 1) if starts(each)), 1)
-        where = f"{title}, line {line}: {quote(written)}"
-        key = written.strip().lower().replace("-", "_")
-        if key not in PARSERS:
-            (nearest,) = difflib.get_close_matches(key, PARSERS, n=1, cutoff=0)
-            hint = "there are no tables" if isinstance(value, dict) else f"did you mean {nearest}?"
-            raise InvalidArgumentError(f"{where} is not a setting: {hint}")
+        key, where = written.strip().lower().replace("-", "_"), place(written)
         if key in seen:
             raise InvalidArgumentError(f"{where} is set twice: remove one")
-        if isinstance(value, bool) or not isinstance(value, str | int | float):
-            raise InvalidArgumentError(f"{where} takes one string or number")
         seen.add(key)
-        yield key, str(value), where
+        if key == "tenants" and isinstance(value, dict):
+            yield key, [rule for label in value for rule in _rules(label, value[label], place)]
+        elif key not in PARSERS:
+            (nearest,) = difflib.get_close_matches(key, PARSERS, n=1, cutoff=0)
+            is_table = isinstance(value, dict) or key == "tenants"
+            hint = "the only tables are [tenants.NAME]" if is_table else f"did you mean {nearest}?"
+            raise InvalidArgumentError(f"{where} is not a setting: {hint}")
+        elif isinstance(value, bool) or not isinstance(value, str | int | float):
+            raise InvalidArgumentError(f"{where} takes one string or number")
+        else:
+            yield key, _parse(key, str(value), where)
+
+
+def _rules(label: str, table: Any, place: Callable[[str], str]) -> list[Rule]:
+    try:
+        return list(read_rules(label, table))
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{place(label)} has a mistake: {error}") from None

@@ -18,6 +18,8 @@ from memlease_server.api.barrier import BarrierHandlers
 from memlease_server.api.grpc_door import BARRIER, MEMORY, STATS, GrpcDoor
 from memlease_server.api.local import LocalDoor
 from memlease_server.api.memory import MemoryHandlers
+from memlease_server.api.quotas import QuotaHandlers
+from memlease_server.api.regions import RegionHandlers
 from memlease_server.api.service import Service
 from memlease_server.api.stats import StatsHandlers
 from memlease_server.api.tickets import Tickets
@@ -27,6 +29,7 @@ from memlease_server.core.barriers import Barriers
 from memlease_server.core.model import Node, Pool
 from memlease_server.engine import Engine
 from memlease_server.machine import find_pools, raise_descriptor_limit
+from memlease_server.tenants import matches
 
 log = logging.getLogger("memlease")
 
@@ -54,8 +57,9 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         )
         service, tickets = Service(engine), Tickets(reserve // 4)
         barriers, stats = Barriers(engine.scheduler), StatsHandlers(node, lambda: service.requests)
-        for handlers in MemoryHandlers(node), BarrierHandlers(barriers), stats:
-            service.add(handlers)
+        service.add(MemoryHandlers(node), RegionHandlers(node), QuotaHandlers(node, service.tenant))
+        service.add(BarrierHandlers(barriers), stats)
+        _apply_tenants(settings, node, service)
 
         if settings.listen:
             tcp = GrpcDoor(service, [BARRIER, STATS])
@@ -85,6 +89,16 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         log.info("serving at %s with %s", quote(str(directory)), pools)
         await stop.wait()
     log.info("stopped")
+
+
+def _apply_tenants(settings: Settings, node: Node, service: Service) -> None:
+    for rule in settings.tenants:
+        pools = [p for p in node.devices.values() if matches(rule.device, p.name, p.uuid)]
+        if not pools:
+            log.warning("tenant %s: this daemon has no device %s", rule.tenant, rule.device)
+        for pool in pools:
+            table = pool.quotas if rule.key == "quota" else pool.priorities
+            table[service.tenant(rule.tenant)] = rule.value
 
 
 @contextlib.contextmanager

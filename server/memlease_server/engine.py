@@ -8,8 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from memlease_server.backends.base import copy
-from memlease_server.core.actions import Clear, Copy, Create, Destroy, Export, Read, Tell, Write
-from memlease_server.core.model import Backing, Lease, Pool
+from memlease_server.core.actions import (
+    Clear,
+    Copy,
+    Create,
+    Destroy,
+    Export,
+    Pin,
+    Read,
+    Tell,
+    Write,
+)
+from memlease_server.core.model import Backing, Extent, Lease, Pool, Segment
 from memlease_server.core.scheduler import Action, Done, Operation, Scheduler, Task
 
 log = logging.getLogger("memlease")
@@ -80,7 +90,7 @@ class Engine:
         if size <= self.backends[pool].quick_size:
             self._settle(task, work)
             return
-        key = pool, isinstance(action, Copy)
+        key = pool, isinstance(action, Copy | Pin)
         if key not in self._threads:
             self._threads[key] = ThreadPoolExecutor(_THREADS, pool.name)
 
@@ -120,10 +130,18 @@ class Engine:
             case Clear(segment):
                 clear = backends[segment.pool].clear
                 return segment.pool, segment.size, lambda: clear(segment.handle)
-            case Copy(old, new, size):
-                ends = backends[old.pool], old.handle, backends[new.pool], new.handle
-                return old.pool, math.inf, lambda: copy(*ends, size)
+            case Pin(segment):
+                return segment.pool, math.inf, lambda: backends[segment.pool].pin(segment.handle)
+            case Copy(source):
+                return _locate(source)[0], math.inf, lambda: self._copy(action)
         raise TypeError(f"{action} is not an action")
+
+    def _copy(self, action: Copy) -> None:
+        def progress(size: int) -> None:
+            action.copied += size
+
+        (source, old), (target, new) = _locate(action.source), _locate(action.target)
+        copy(self.backends[source], old, self.backends[target], new, action.size, progress)
 
     def _export(self, action: Export) -> bytes:
         segment = action.segment
@@ -132,3 +150,9 @@ class Engine:
             return shared
         action.into.append(shared)
         return b""
+
+
+def _locate(end: Segment | list[Extent]) -> tuple[Pool, Any]:
+    if isinstance(end, Segment):
+        return end.pool, end.handle
+    return end[0].segment.pool, [(segment.handle, offset, size) for segment, offset, size in end]

@@ -15,7 +15,7 @@ from memlease._runtime import require_own_directory
 from memlease._units import MAX_SIZE, format_size
 from memlease_server.backends.base import Backend
 from memlease_server.backends.cuda import CudaBackend
-from memlease_server.backends.disk import DiskBackend
+from memlease_server.backends.disk import DiskBackend, is_in_memory
 from memlease_server.backends.host import HostBackend, PinnedBackend, host_memory
 from memlease_server.config import Settings
 from memlease_server.core.model import Pool, PoolKind
@@ -105,4 +105,10 @@ def _swap_dir(settings: Settings) -> Path:
         ) from None
     if settings.swap_dir is None:
         require_own_directory(directory)
+    if is_in_memory(directory):
+        log.warning(
+            "the swap directory %r is on tmpfs, so swapping frees no host memory: "
+            "choose one on a disk with --swap-dir",
+            str(directory),
+        )
     return directory

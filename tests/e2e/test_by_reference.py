@@ -201,13 +201,18 @@ def test_a_block_comes_back_to_its_lender_when_the_borrower_is_killed(box):
     wait_for_live_bytes(box, lender, 0)
 
 
-def test_a_block_whose_lender_ended_before_it_arrived_is_not_found(box):
-    lender = box.client()
-    message = pickle.dumps(lender.alloc(MiB, "cpu_shared"))
-    lender.close()
-    with pytest.raises(ml.NotFoundError, match="ended with its creator"):
-        box.worker()(pickle.loads, message)
+def test_a_block_waits_a_while_for_its_receiver_after_its_lender_has_gone(box):
+    def lend():
+        return [send(fill(ml.empty(MiB, "uint8", "cpu_shared"), seed)) for seed in range(2)]
+
+    lender, receiver = box.worker(), box.worker()
+    prompt, late = lender(lend)
+    lender.kill()
+    wait_until(lambda: not box.daemon.lease_of(lender.pid))
+    assert receiver(lambda: has_pattern(pickle.loads(prompt)))
     box.wait_for_used(0)
+    with pytest.raises(ml.NotFoundError, match="ended with its creator"):
+        receiver(lambda: pickle.loads(late) and None)
 
 
 def test_slices_keep_their_strides_and_their_flags(box):
@@ -280,3 +285,19 @@ def test_a_freed_block_cannot_be_sent_but_its_array_can(box):
         return has_pattern(array, seed=1)
 
     assert box.worker()(check)
+
+
+def test_sending_a_tensor_neither_changes_it_nor_takes_it_off_its_buffer(box):
+    def run():
+        import torch
+
+        numbers = ml.zeros(1, torch.complex64, "cpu_shared").fill_(1 + 2j)
+        assert pickle.loads(send(numbers.conj().imag)).item() == -2
+
+        ml.put("name", torch.zeros(3))
+        writable = ml.get("name", writable=True)
+        pickle.loads(send(writable))
+        writable += 1
+        return ml.get("name").tolist()
+
+    assert box.worker()(run) == [1, 1, 1]

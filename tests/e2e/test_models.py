@@ -254,3 +254,20 @@ def test_a_hugging_face_model_that_the_example_shared_is_bit_identical(box, dist
     identical = worker(attach) == expected
     assert identical
     assert size <= box.used() <= size + 4 * MiB
+
+
+def test_tensors_in_lists_tuples_and_dicts_are_shared_too(box):
+    def run():
+        import torch
+
+        def build():
+            model = torch.nn.Linear(2, 2)
+            model.extras = {"scales": [torch.rand(2), ("label", torch.rand(2))]}
+            return model
+
+        loaded = build()
+        first, (label, second) = ml.torch.shared_model("m", lambda: loaded, build).extras["scales"]
+        expected = loaded.extras["scales"]
+        return label, torch.equal(first, expected[0]), torch.equal(second, expected[1][1])
+
+    assert box.worker()(run) == ("label", True, True)

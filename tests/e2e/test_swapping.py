@@ -1,12 +1,19 @@
 """Moving buffers to a tier and back. A move completes or changes nothing."""
 
+import asyncio
+import math
 import os
+import re
 import stat
+import subprocess
+import tempfile
+import threading
 
 import pytest
 
 import memlease as ml
 from harness import MiB, wait_until
+from harness.daemon import MEMLEASE
 from harness.inside import drop, fill, has_pattern, held, hold, pattern
 
 SIZE = 20 * MiB + 123  # Several chunks, and a ragged end.
@@ -130,11 +137,11 @@ def test_a_full_disk_leaves_the_data_where_it_was(box, need):
 
 
 @pytest.mark.standin
-def test_a_failed_pin_or_copy_leaves_the_data_where_it_was(box):
+def test_a_failed_copy_leaves_the_data_where_it_was(box):
     daemon = box.serve(swap_capacity=0)
     worker = box.worker()
     put(worker, "gpu0")
-    for function in "cuMemHostRegister", "cuMemMap", "cuMemcpyAsync", "cuStreamCreate":
+    for function in "cuMemMap", "cuMemcpyAsync", "cuStreamCreate":
         box.gpus.fail(function, 999, pid=daemon.pid)
         with pytest.raises(ml.Error, match=function):
             worker(swap_out)
@@ -147,6 +154,103 @@ def test_a_failed_pin_or_copy_leaves_the_data_where_it_was(box):
             worker(ml.get, "x")
         assert daemon.used("gpu0") == 0
     assert worker(lambda: has_pattern(ml.get("x")))
+
+
+@pytest.mark.standin
+def test_no_request_waits_for_pinning_and_a_failed_pin_loses_nothing(box):
+    daemon = box.serve()
+    worker = box.worker()
+    put(worker, "gpu0")
+    with box.gpus.stall("cuMemHostRegister", pid=daemon.pid) as stall:
+        assert worker(swap_out) == "pinned_host"
+        stall.wait_until_entered()
+
+    put(worker, "gpu0", "unpinned", size=MiB)
+    box.gpus.fail("cuMemHostRegister", 999, pid=daemon.pid)
+    assert worker(swap_out, "unpinned") == "pinned_host"
+    wait_until(lambda: "stays pageable" in daemon.log)
+    assert worker(lambda: has_pattern(ml.get("x")) and has_pattern(ml.get("unpinned")))
+
+
+def test_the_pinned_tier_reuses_its_segments_and_gives_them_back_when_idle(box):
+    daemon = box.serve({"MEMLEASE_CACHE_SECONDS": "2"})
+    worker = box.worker()
+    put(worker, "gpu0")
+    worker(swap_out)
+    size = daemon.used("pinned_host")
+    worker(lambda: ml.open("x").swap_in() or swap_out())
+    assert daemon.books("pinned_host") | {"usedBytes": size, "cachedBytes": 0} == daemon.books(
+        "pinned_host"
+    )
+    worker(lambda: ml.open("x").swap_in())
+    assert daemon.books("pinned_host")["cachedBytes"] == size
+    wait_until(lambda: daemon.books("pinned_host")["cachedBytes"] == 0)
+
+
+def test_swap_files_stay_out_of_the_page_cache(box, need):
+    need("fincore")
+    wait_until(lambda: not os.listdir(box.daemon.swap_dir))
+    box.client().put("x", pattern(SIZE)).swap_out()
+    command = ["fincore", "--bytes", "--noheadings", "--output=RES", *box.daemon.swap_dir.iterdir()]
+    assert int(subprocess.check_output(command)) == 0
+
+
+def test_a_swap_directory_on_tmpfs_draws_a_warning(box):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        assert "is on tmpfs" in box.serve(swap_dir=folder, gpu_capacity=0).log
+
+
+def test_prefetch_brings_it_back_unasked(box, device):
+    worker = box.worker()
+    put(worker, device)
+    worker(lambda: swap_out() and ml.open("x").prefetch())
+    wait_until(lambda: worker(lambda: ml.open("x").state) == "resident")
+    assert worker(lambda: has_pattern(ml.get("x")))
+
+
+async def test_the_awaitable_forms(box, transport):
+    client = box.client()
+    waiting = asyncio.create_task(ml.aio.get("x", timeout=30, client=client))
+    buffer = await asyncio.to_thread(client.put, "x", pattern(SIZE))
+    assert has_pattern(await waiting)
+    del waiting
+    await asyncio.sleep(0)  # The loop's last step still has that task, and so its array.
+
+    await ml.aio.swap_out(buffer)
+    assert await ml.aio.state(buffer) == "disk"
+    await ml.aio.swap_in(buffer)
+    assert await ml.aio.state(buffer) == "resident"
+    await ml.aio.swap_out(buffer)
+    await ml.aio.prefetch(buffer)
+    assert has_pattern(await ml.aio.view(buffer))
+    with pytest.raises(ml.NotFoundError):
+        await ml.aio.get("absent", client=client)
+
+
+async def test_cancelling_an_awaited_get_ends_its_wait(box, transport):
+    client = box.client()
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(ml.aio.get("x", timeout=math.inf, client=client), 0.1)
+    wait_until(lambda: "memlease-aio" not in [thread.name for thread in threading.enumerate()])
+    client.put("x", b"unharmed").swap_out()
+
+
+def test_the_commands_move_a_buffer_and_show_its_tier(box):
+    worker = box.worker()
+    worker(lambda: ml.put("x", pattern(4 * MiB), device="gpu0", persistent=False) and None)
+    assert box.cli("swap", "out", "x").stdout == "x (4 MiB): pinned_host\n"
+    assert "pinned_host" in box.cli("ls").stdout
+    assert re.search(r"pinned_host +512 MiB +4 MiB", box.cli("stats").stdout)
+    assert re.search(rf"{worker.pid} +\d+ +0 B +0 B +4 MiB +0 B", box.cli("ps").stdout)
+
+    ours, theirs = os.openpty()
+    env = box.env(TERM="xterm")
+    subprocess.run([*MEMLEASE, "swap", "in", "x"], env=env, stderr=theirs, check=True)
+    os.close(theirs)
+    assert b"4.0/4.0 MiB" in os.read(ours, 1 << 16)
+    os.close(ours)
+    assert worker(lambda: ml.open("x").state) == "resident"
+    assert box.cli("swap", "out", "absent").returncode == 1
 
 
 def flip(path, position):

@@ -344,7 +344,10 @@ def test_a_gpu_holds_any_dtype_and_cupy_gives_it_back(box):
             got = on_host(ml.get("name"))
             native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
             assert (got.dtype, got.shape) == (native.dtype, native.shape)
-            assert got.tobytes() == native.tobytes()
+            if native is array:
+                assert got.tobytes() == array.tobytes()
+            else:  # Converting it does not keep the bytes between its fields.
+                assert repr(got) == repr(native)
 
     assert not all(array.dtype.isnative for array in value.values())
     box.worker()(check)
@@ -409,3 +412,17 @@ def test_a_cupy_array_that_is_not_contiguous_comes_back_equal(box):
         return (ml.get("name") + 1).get()
 
     assert np.array_equal(box.worker()(check), np.arange(24).reshape(4, 6).T[::2] + 1)
+
+
+def test_a_field_called_mask_and_a_swapped_bfloat16(box):
+    import ml_dtypes
+
+    client = box.client()
+    swapped = np.dtype(ml_dtypes.bfloat16).newbyteorder()
+    for array in (
+        np.rec.fromrecords([(1, 2)], names="mask,x"),
+        np.arange(4, dtype="u2").view(swapped),
+    ):
+        client.put("name", array, replace=True)
+        got = client.get("name")
+        assert (got.dtype, got.tobytes()) == (array.dtype, array.tobytes())

@@ -95,8 +95,10 @@ class Simulation:
             self.memories += [Memory(b"\0" if zero else b"?") for _ in action.sizes]
             return self.memories[-len(action.sizes) :]
         if isinstance(action, Copy):
-            assert not action.source.handle.destroyed and not action.target.handle.destroyed
-            action.target.handle.data = action.source.handle.data
+            ends = action.source, action.target
+            source, target = (end[0].segment if isinstance(end, list) else end for end in ends)
+            assert not source.handle.destroyed and not target.handle.destroyed
+            target.handle.data = source.handle.data
             self.copies.append(action)
             return None
         memory = action.segment.handle

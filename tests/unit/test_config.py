@@ -64,7 +64,7 @@ def test_a_gpus_capacity_is_a_size_or_a_fraction(load, text, capacity):
     ("line", "complaint"),
     [
         ("cpu_capcity = 1", "line 4: 'cpu_capcity' is not a setting: did you mean cpu_capacity"),
-        ("[daemon]", "line 4: 'daemon' is not a setting: there are no tables"),
+        ("[daemon]", "line 4: 'daemon' is not a setting: the only tables are"),
         ('swap_capacity = "lots"', "line 4: 'swap_capacity' cannot be 'lots'"),
         ("swap_capacity = -1", "line 4: 'swap_capacity' cannot be '-1'"),
         ("swap_capacity = [1]", "line 4: 'swap_capacity' takes one"),
@@ -88,3 +88,27 @@ def test_a_wrong_flag_or_variable_or_a_missing_file_is_named(load, tmp_path):
         load("", env={"MEMLEASE_IDLE_EXIT": "-1"})
     with pytest.raises(ValueError, match="cannot read the config"):
         config.load(tmp_path / "absent.toml", {}, {})
+
+
+def test_tenants_rules_for_single_devices_come_last(load):
+    rules = load('[tenants.a]\nquota = { gpu0 = "1KiB", GPU = 2, all = 3 }\nPriority = -1').tenants
+    assert rules == [
+        ("a", "quota", "all", 3),
+        ("a", "quota", "gpu", 2),
+        ("a", "quota", "gpu0", 1024),
+        ("a", "priority", "all", -1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("qouta = 1", "not 'qouta'"),
+        ('quota = "lots"', "not a size"),
+        ("quota = { tpu0 = 1 }", "not a device name"),
+        ("priority = 1.5", "not a priority"),
+    ],
+)
+def test_a_mistake_in_a_tenant_is_named(load, line, complaint):
+    with pytest.raises(ValueError, match=f"line 4: 'team' has a mistake: .*{complaint}"):
+        load(f"{CLEAN}[tenants.team]\n{line}")

@@ -1,11 +1,13 @@
 """What the core decides about its cache and under pressure, one event at a time."""
 
+import math
+
 import pytest
 from simulation import GRANULE, Simulation, released
 
 import memlease as ml
-from memlease_server.core import asks, audit, holds, leases, names
-from memlease_server.core.model import BrokenInvariant, Life, advance
+from memlease_server.core import asks, audit, holds, leases, names, pressure, regions
+from memlease_server.core.model import BrokenInvariant, Caller, Life, advance
 from memlease_server.core.policy import Policy, Strategy
 
 
@@ -176,6 +178,89 @@ def test_a_waiter_at_its_own_quota_holds_up_nobody(world):
     answer_all(world)
     assert world.heap(other, 6, timeout=60)
     assert not waiting.done
+
+
+def test_waiters_that_need_each_others_memory_are_told_so(world):
+    leases_ = [world.lease(), world.lease()]
+    held = [world.heap(lease, 4) for lease in leases_]
+    first, last = (world.start(world.allocating(each, 4, timeout=math.inf)) for each in leases_)
+    for _ in range(25):
+        answer_all(world)
+        world.drain(0.05)
+    assert "deadlock: pid 101 and this process" in str(last.error)
+    assert not first.done
+    world.release(held[1])
+    answer_all(world)
+    assert first.result
+
+
+def test_a_holder_is_not_kept_waiting_behind_one_who_needs_its_memory(world):
+    holder, large = world.lease(), world.lease()
+    world.heap(holder, 5)
+    waiting = world.start(world.allocating(large, 8, timeout=math.inf))
+    answer_all(world)
+    for _ in range(3):
+        world.heap(holder, 1, timeout=math.inf)
+    assert not waiting.done
+
+
+def park(world, lease, granules):
+    hold = world.heap(lease, granules)
+    how = {"parked": True, "replaces": 0}
+    caller = Caller(lease.tenant, lease)
+    mark, _ = regions.mark(world.node, caller, world.host, granules * GRANULE, **how)
+    world.drain(0.001)
+    return hold, mark
+
+
+def test_a_parked_region_takes_its_place_among_the_buffers_and_may_take_long(world):
+    owner, lease = world.lease(), world.lease()
+    hold, mark = park(world, owner, 4)
+    buffer = world.put(lease, "younger", 4)
+    request = world.start(world.allocating(lease, 5))
+    for _ in range(50):
+        answer_all(world)
+        world.drain(0.1)
+    assert mark.wanted and not request.done
+    world.release(hold, direct=True)
+    world.release(mark)
+    assert request.result and buffer.resident
+
+
+def test_a_region_whose_owner_stops_half_way_is_given_up_on(world):
+    owner, lease = world.lease(), world.lease()
+    park(world, owner, 8)
+    request = world.start(world.allocating(lease, 5))
+    answer_all(world)
+    for _ in range(12):
+        world.drain(0.1)
+    assert request.error.silent_pids == [owner.pid]
+
+
+def test_a_tenants_priority_adds_to_its_leases(world):
+    older, younger = world.lease(label="a"), world.lease(label="b")
+    spared, moved = world.put(older, "x", 4), world.put(younger, "x", 4)
+    world.host.priorities[older.tenant] = 1
+    world.heap(world.lease(), 5)
+    assert spared.resident and not moved.resident
+
+
+def test_lowering_a_quota_takes_what_is_idle_of_that_tenant_alone(world):
+    ours, theirs = world.lease(label="a"), world.lease(label="b")
+    world.heap(ours, 3)
+    idle, other = world.put(ours, "x", 2), world.put(theirs, "x", 2)
+    lowering = world.start(pressure.set_quota(world.node, world.host, ours.tenant, GRANULE))
+    answer_all(world)
+    assert lowering.done and not idle.resident and other.resident
+    assert world.host.by_tenant[ours.tenant] == 3 * GRANULE
+
+
+def test_a_request_waits_for_a_move_that_another_has_begun(world):
+    first, second = world.lease(), world.lease()
+    world.put(first, "large", 9)
+    requests = [world.start(world.allocating(lease, 4)) for lease in (first, second)]
+    world.drain()
+    assert all(request.result for request in requests)
 
 
 def test_running_out_of_descriptors_empties_the_cache_and_then_says_so():

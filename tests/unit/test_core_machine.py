@@ -1,6 +1,7 @@
 """Random events in random orders, with any action failing, and the books checked after each."""
 
 import itertools
+from types import SimpleNamespace
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -8,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from simulation import GRANULE, Simulation, released
 
 import memlease as ml
-from memlease_server.core import buffers, holds, leases, names
+from memlease_server.core import buffers, holds, leases, names, pressure, regions
 from memlease_server.core.actions import Destroy
 from memlease_server.core.model import Backing, Buffer, Caller, Hold, HoldKind, Stage, Tenant
 from memlease_server.core.policy import Policy, Strategy
@@ -97,7 +98,7 @@ class CoreMachine(RuleBasedStateMachine):
     @rule(who=index, back=st.integers(1, 4))
     def abandon(self, who, back):
         caller = self.caller(who)
-        self.attempt(leases.release, caller.lease, [], max(caller.request_id - back, 1))
+        self.attempt(leases.abandon, caller.lease, max(caller.request_id - back, 1))
 
     @with_leases
     @rule(who=index, which=index)
@@ -166,6 +167,46 @@ class CoreMachine(RuleBasedStateMachine):
             assert data == self.contents[buffer]
 
         self.call(buffers.read(self.node, self.caller(who), buffer, 0, 1), check)
+
+    # Regions and quotas
+
+    def own(self, caller, kind, which):
+        found = [hold for hold in caller.lease.holds.values() if hold.kind is kind]
+        return pick(found, which) if found else None
+
+    @with_leases
+    @rule(who=index, which=index, gpu=flag, parked=flag, size=granules)
+    def mark(self, who, which, gpu, parked, size):
+        caller, pool = self.caller(who), self.world.gpu if gpu else self.world.host
+        old = self.own(caller, HoldKind.MARK, which)
+        size = min(size * GRANULE, caller.lease.heap[pool])
+        how = {"parked": parked, "replaces": old.id if old else 0}
+        self.attempt(lambda node: regions.mark(node, caller, pool, size, **how))
+
+    @with_leases
+    @rule(who=index, which=index, gpu=flag, size=granules)
+    def wait_for_a_turn(self, who, which, gpu, size):
+        caller, pool = self.caller(who), self.world.gpu if gpu else self.world.host
+        if mark := self.own(caller, HoldKind.MARK, which):
+            how = {"exactly": [GRANULE] * size, "timeout": 20, "turn_id": mark.id}
+            self.call(leases.allocate(self.node, caller, pool, 0, **how))
+
+    @with_leases
+    @rule(who=index, which=index, back=flag)
+    def copy_a_region(self, who, which, back):
+        caller = self.caller(who)
+        heap, copy = self.own(caller, HoldKind.HEAP, which), self.own(caller, HoldKind.COPY, which)
+        if heap:
+            parts = [SimpleNamespace(hold_id=heap.id, offset_bytes=0, size_bytes=GRANULE)]
+            if back and copy:
+                self.call(regions.load(self.node, caller, copy.id, parts))
+            else:
+                self.call(regions.store(self.node, caller, heap.target.pool, GRANULE, parts))
+
+    @rule(uid=st.sampled_from([0, 1]), gpu=flag, size=st.none() | granules)
+    def set_quota(self, uid, gpu, size):
+        pool = self.world.gpu if gpu else self.world.host
+        self.call(pressure.set_quota(self.node, pool, Tenant(uid), size and size * GRANULE))
 
     # The world
 

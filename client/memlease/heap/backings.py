@@ -1,5 +1,7 @@
 """How each kind of heap reserves addresses and puts memory behind them."""
 
+import contextlib
+
 from memlease import _core, _pages
 from memlease._cuda import Gpu
 
@@ -30,8 +32,9 @@ class Backing:
         _pages.reserve(size, address)
 
     def dismantle(self) -> None:
-        for address, size in self._ranges:
-            _pages.unmap(address, size)
+        with contextlib.suppress(IndexError):
+            while True:
+                _pages.unmap(*self._ranges.pop())
 
 
 class Shared(Backing):

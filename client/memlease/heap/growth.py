@@ -9,6 +9,7 @@ from memlease._block import Block
 from memlease._cuda import LEGACY_STREAM, PER_THREAD_STREAM, Gpu
 from memlease._errors import OutOfMemoryError
 from memlease._session import Session
+from memlease._shield import shielded
 from memlease._units import MAX_SIZE, round_up
 from memlease.heap.backings import Backing, OnGpu
 from memlease.v1.lease_pb2 import ReleasedHold
@@ -26,7 +27,7 @@ class Heap(_core.Heap[Block]):
         device = session.devices[device_id]
         self.session, self.device_id = session, device_id
         self.device, self.gpu = backing.device, backing.gpu
-        self._backing = backing
+        self.backing = backing
         self._capacity, self._granule = device.capacity_bytes, device.granule_bytes
         self._born = session.forks
         counter = session.counter(device_id)
@@ -44,7 +45,7 @@ class Heap(_core.Heap[Block]):
 
     def trim(self, wanted: int = MAX_SIZE, around: int | None = None) -> list[ReleasedHold]:
         """Unmaps idle memory, and gives the holds on it for the caller to release."""
-        backing = self._backing
+        backing = self.backing
         if self.inherited or self.backed_bytes - self.live_bytes < self._granule:
             return []
         if backing.busy_gpu and _streams.is_capturing(backing.busy_gpu):
@@ -67,9 +68,8 @@ class Heap(_core.Heap[Block]):
         return holds
 
     def return_to_system(self, address: int) -> None:
-        holds = self.trim(around=address)
         if self.session.usable:
-            self.session.release(holds)
+            shielded(lambda: self.session.release(self.trim(around=address)))
 
     def _allocate(self, size: int, timeout: float, stream: int) -> Block:
         if not size:
@@ -77,6 +77,9 @@ class Heap(_core.Heap[Block]):
         if size > self._capacity:
             # There is no reserving addresses for it, but the daemon should explain.
             self.session.call("Allocate", self._request(size, size, timeout=0))
+        return shielded(lambda: self._find_room(size, timeout, stream))
+
+    def _find_room(self, size: int, timeout: float, stream: int) -> Block:
         block = self._take_or_wait(size, stream)
         if block is None:
             with contextlib.suppress(OutOfMemoryError):
@@ -95,7 +98,7 @@ class Heap(_core.Heap[Block]):
 
     def _grow(self, size: int, stream: int, timeout: float | None, *, extend: bool) -> Block | None:
         """With no timeout, it takes only what the daemon has free."""
-        step = max(self._backing.least_step, min(self.backed_bytes // _GROWTH, _MAX_SPARE))
+        step = max(self.backing.least_step, min(self.backed_bytes // _GROWTH, _MAX_SPARE))
         while (claim := self.claim(size, step, stream, extend)) is None:
             self._reserve(size)
         address, needed, claimed = claim
@@ -106,8 +109,8 @@ class Heap(_core.Heap[Block]):
             with contextlib.ExitStack() as undo:
                 segments = list(_side_by_side(address, response))
                 for index, (start, length, _) in enumerate(segments):
-                    self._backing.map(start, length, fds[index] if fds else -1)
-                    undo.callback(self._backing.unmap, start, length)
+                    self.backing.map(start, length, fds[index] if fds else -1)
+                    undo.callback(self.backing.unmap, start, length)
                 undo.pop_all()
             return segments
 
@@ -123,7 +126,7 @@ class Heap(_core.Heap[Block]):
             device=self.device_id,
             size_bytes=min(needed, MAX_SIZE),
             block_size_bytes=min(size, MAX_SIZE),
-            budget=self._backing.is_budget,
+            budget=self.backing.is_budget,
             only_if_free=timeout is None,
             timeout_seconds=timeout or 0,
         )
@@ -136,7 +139,7 @@ class Heap(_core.Heap[Block]):
             span = max(span, least)
             try:
                 # The last granule stays out, so that no block spans two reservations.
-                self.add_range(self._backing.reserve(span + self._granule), span)
+                self.add_range(self.backing.reserve(span + self._granule), span)
                 return
             except OutOfMemoryError:
                 if span == least:
@@ -160,7 +163,7 @@ class GpuHeap(Heap):
     def __init__(self, session: Session, gpu: Gpu) -> None:
         super().__init__(session, gpu.uuid, OnGpu(gpu))
         self.known_streams: dict[int, object] = {}
-        _streams.users.add(self)
+        _streams.users[id(self)] = self
 
     def take(self, size: object, stream: int = 0, /) -> Block | None:
         return self.take_for(None, size)

@@ -6,7 +6,6 @@ import math
 import os
 import socket
 import time
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,9 @@ from google.protobuf.message import Message
 
 from memlease import _wire
 from memlease._errors import DaemonUnavailableError, PermissionDeniedError, from_wire, quote
+from memlease._registry import Registry
 from memlease._runtime import patience
+from memlease._shield import this_thread
 from memlease.v1.local_pb2 import LocalRequest, LocalResponse
 from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
 
@@ -22,11 +23,11 @@ _MAX_IDLE = 4
 _DONT_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _WAIT = int(socket.MSG_NOSIGNAL)
 
-_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_sockets: Registry[socket.socket] = Registry()
 
 
 def _close_inherited_sockets() -> None:
-    for sock in list(_sockets):
+    for sock in _sockets.alive():
         sock.close()
 
 
@@ -49,6 +50,11 @@ class _Connection:
         except OSError:
             raise self._link.gone() from None
         return LocalResponse.FromString(message)
+
+    def hang_up(self) -> None:
+        """Wakes the thread that is reading."""
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RDWR)
 
 
 def _body(response: LocalResponse) -> bytes:
@@ -130,7 +136,11 @@ class LocalLink:
                 raise self.silent() from None
             except OSError:
                 pass  # Reading tells more: the daemon may have said why it hung up.
-            response = connection.read(fds)
+            if interruption := this_thread.interruption:
+                with interruption.by(connection.hang_up):
+                    response = connection.read(fds)
+            else:
+                response = connection.read(fds)
         except BaseException:
             connection.sock.close()  # That cancels the call.
             raise
@@ -154,7 +164,7 @@ class LocalLink:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise _wire.out_of_descriptors() from None
             raise
-        _sockets.add(sock)
+        _sockets[id(sock)] = sock
         sock.settimeout(None if self.patience == math.inf else self.patience)
         try:
             sock.connect(self._path)
@@ -196,6 +206,5 @@ class _LocalStream:
         return OpenLeaseResponse.FromString(_body(response))
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._sock.shutdown(socket.SHUT_RDWR)  # Wakes the thread that is receiving.
+        self._connection.hang_up()
         self._sock.close()

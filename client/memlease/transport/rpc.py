@@ -14,15 +14,17 @@ import stat
 import sys
 import threading
 import urllib.parse
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import Message
+from google.rpc import error_details_pb2
 
 from memlease import _wire
 from memlease._errors import DaemonUnavailableError, Error, from_wire
+from memlease._registry import Registry
+from memlease._shield import this_thread
 from memlease.transport.local import LocalLink
 from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
 
@@ -44,10 +46,11 @@ def _without_fork_handlers() -> Iterator[None]:
 
 with contextlib.nullcontext() if "grpc" in sys.modules else _without_fork_handlers():
     import grpc
+    from grpc_status import rpc_status
 
     _started = grpc.insecure_channel("unix:/dev/null")  # Never dialled. It starts gRPC's core.
 
-_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+_channels: "Registry[Channel]" = Registry()
 
 
 class Channel:
@@ -75,7 +78,7 @@ class Channel:
         self.stream: Any = None
         self._target = target
         self._stubs: dict[str, Any] = {}
-        _channels.add(self)
+        _channels[id(self)] = self
 
     def call(self, name: str, request: Message, **how: Any) -> Any:
         method = _wire.METHODS[name]
@@ -85,14 +88,17 @@ class Channel:
         if len(body) > _wire.MAX_MESSAGE:
             raise _wire.too_large()
         try:
+            if interruption := this_thread.interruption:
+                call = self._stubs[name].future(body, **how)
+                with interruption.by(call.cancel):
+                    return method.response.FromString(call.result())
             return method.response.FromString(self._stubs[name](body, **how))
         except grpc.RpcError as failure:
             raise self.translate(failure) from None
 
     def translate(self, failure: Any) -> Error:
-        from google.rpc import error_details_pb2
-        from grpc_status import rpc_status
-
+        # gRPC raises the call itself, a cycle that would keep our callers' blocks alive.
+        failure.__traceback__ = None
         status = rpc_status.from_call(failure)
         info = error_details_pb2.ErrorInfo()
         for detail in status.details if status else ():
@@ -173,7 +179,7 @@ class _GrpcStream:
 
 
 def _leave_grpc_alone() -> None:
-    channels = list(_channels)
+    channels = _channels.alive()
     for thing in _started, *channels, *(vars(channel).copy() for channel in channels):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
     peers = {channel.peer for channel in channels}

@@ -1,5 +1,6 @@
 from memlease.v1 import buffer_pb2 as _buffer_pb2
 from memlease.v1 import lease_pb2 as _lease_pb2
+from memlease.v1 import region_pb2 as _region_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -36,7 +37,7 @@ class CloseLeaseResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class AllocateRequest(_message.Message):
-    __slots__ = ("device", "size_bytes", "preferred_size_bytes", "block_size_bytes", "budget", "only_if_free", "timeout_seconds")
+    __slots__ = ("device", "size_bytes", "preferred_size_bytes", "block_size_bytes", "budget", "only_if_free", "timeout_seconds", "segment_sizes", "turn_hold_id")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     PREFERRED_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +45,8 @@ class AllocateRequest(_message.Message):
     BUDGET_FIELD_NUMBER: _ClassVar[int]
     ONLY_IF_FREE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_SIZES_FIELD_NUMBER: _ClassVar[int]
+    TURN_HOLD_ID_FIELD_NUMBER: _ClassVar[int]
     device: str
     size_bytes: int
     preferred_size_bytes: int
@@ -51,7 +54,9 @@ class AllocateRequest(_message.Message):
     budget: bool
     only_if_free: bool
     timeout_seconds: float
-    def __init__(self, device: _Optional[str] = ..., size_bytes: _Optional[int] = ..., preferred_size_bytes: _Optional[int] = ..., block_size_bytes: _Optional[int] = ..., budget: bool = ..., only_if_free: bool = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    segment_sizes: _containers.RepeatedScalarFieldContainer[int]
+    turn_hold_id: int
+    def __init__(self, device: _Optional[str] = ..., size_bytes: _Optional[int] = ..., preferred_size_bytes: _Optional[int] = ..., block_size_bytes: _Optional[int] = ..., budget: bool = ..., only_if_free: bool = ..., timeout_seconds: _Optional[float] = ..., segment_sizes: _Optional[_Iterable[int]] = ..., turn_hold_id: _Optional[int] = ...) -> None: ...
 
 class AllocateResponse(_message.Message):
     __slots__ = ("segments", "descriptor_ticket")
@@ -62,12 +67,14 @@ class AllocateResponse(_message.Message):
     def __init__(self, segments: _Optional[_Iterable[_Union[_lease_pb2.Segment, _Mapping]]] = ..., descriptor_ticket: _Optional[str] = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
-    __slots__ = ("holds", "abandoned_request_id")
+    __slots__ = ("holds", "abandoned_request_id", "spared_hold_ids")
     HOLDS_FIELD_NUMBER: _ClassVar[int]
     ABANDONED_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SPARED_HOLD_IDS_FIELD_NUMBER: _ClassVar[int]
     holds: _containers.RepeatedCompositeFieldContainer[_lease_pb2.ReleasedHold]
     abandoned_request_id: int
-    def __init__(self, holds: _Optional[_Iterable[_Union[_lease_pb2.ReleasedHold, _Mapping]]] = ..., abandoned_request_id: _Optional[int] = ...) -> None: ...
+    spared_hold_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, holds: _Optional[_Iterable[_Union[_lease_pb2.ReleasedHold, _Mapping]]] = ..., abandoned_request_id: _Optional[int] = ..., spared_hold_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReleaseResponse(_message.Message):
     __slots__ = ()
@@ -208,12 +215,14 @@ class ListBuffersResponse(_message.Message):
     def __init__(self, buffers: _Optional[_Iterable[_Union[_buffer_pb2.Buffer, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class DeleteBufferRequest(_message.Message):
-    __slots__ = ("name", "id")
+    __slots__ = ("name", "id", "only_unpublished")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    ONLY_UNPUBLISHED_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: int
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
+    only_unpublished: bool
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., only_unpublished: bool = ...) -> None: ...
 
 class DeleteBufferResponse(_message.Message):
     __slots__ = ("id",)
@@ -270,12 +279,14 @@ class SwapOutBufferResponse(_message.Message):
     def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ...) -> None: ...
 
 class SwapInBufferRequest(_message.Message):
-    __slots__ = ("name", "id")
+    __slots__ = ("name", "id", "background")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: int
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
+    background: bool
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., background: bool = ...) -> None: ...
 
 class SwapInBufferResponse(_message.Message):
     __slots__ = ("buffer",)
@@ -320,3 +331,87 @@ class LendBlockResponse(_message.Message):
     buffer_id: int
     hold_id: int
     def __init__(self, buffer_id: _Optional[int] = ..., hold_id: _Optional[int] = ...) -> None: ...
+
+class MarkRegionRequest(_message.Message):
+    __slots__ = ("device", "size_bytes", "use", "replaces_hold_id")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    USE_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_HOLD_ID_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    size_bytes: int
+    use: _region_pb2.RegionUse
+    replaces_hold_id: int
+    def __init__(self, device: _Optional[str] = ..., size_bytes: _Optional[int] = ..., use: _Optional[_Union[_region_pb2.RegionUse, str]] = ..., replaces_hold_id: _Optional[int] = ...) -> None: ...
+
+class MarkRegionResponse(_message.Message):
+    __slots__ = ("hold_id", "give_way")
+    HOLD_ID_FIELD_NUMBER: _ClassVar[int]
+    GIVE_WAY_FIELD_NUMBER: _ClassVar[int]
+    hold_id: int
+    give_way: bool
+    def __init__(self, hold_id: _Optional[int] = ..., give_way: bool = ...) -> None: ...
+
+class StoreRegionRequest(_message.Message):
+    __slots__ = ("device", "size_bytes", "extents")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EXTENTS_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    size_bytes: int
+    extents: _containers.RepeatedCompositeFieldContainer[_region_pb2.Extent]
+    def __init__(self, device: _Optional[str] = ..., size_bytes: _Optional[int] = ..., extents: _Optional[_Iterable[_Union[_region_pb2.Extent, _Mapping]]] = ...) -> None: ...
+
+class StoreRegionResponse(_message.Message):
+    __slots__ = ("hold_id", "swap_file_path", "descriptor_ticket")
+    HOLD_ID_FIELD_NUMBER: _ClassVar[int]
+    SWAP_FILE_PATH_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_TICKET_FIELD_NUMBER: _ClassVar[int]
+    hold_id: int
+    swap_file_path: bytes
+    descriptor_ticket: str
+    def __init__(self, hold_id: _Optional[int] = ..., swap_file_path: _Optional[bytes] = ..., descriptor_ticket: _Optional[str] = ...) -> None: ...
+
+class LoadRegionRequest(_message.Message):
+    __slots__ = ("hold_id", "extents")
+    HOLD_ID_FIELD_NUMBER: _ClassVar[int]
+    EXTENTS_FIELD_NUMBER: _ClassVar[int]
+    hold_id: int
+    extents: _containers.RepeatedCompositeFieldContainer[_region_pb2.Extent]
+    def __init__(self, hold_id: _Optional[int] = ..., extents: _Optional[_Iterable[_Union[_region_pb2.Extent, _Mapping]]] = ...) -> None: ...
+
+class LoadRegionResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ExportSegmentsRequest(_message.Message):
+    __slots__ = ("hold_ids",)
+    HOLD_IDS_FIELD_NUMBER: _ClassVar[int]
+    hold_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, hold_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ExportSegmentsResponse(_message.Message):
+    __slots__ = ("descriptor_ticket",)
+    DESCRIPTOR_TICKET_FIELD_NUMBER: _ClassVar[int]
+    descriptor_ticket: str
+    def __init__(self, descriptor_ticket: _Optional[str] = ...) -> None: ...
+
+class SetQuotaRequest(_message.Message):
+    __slots__ = ("tenant", "device", "quota_bytes", "unlimited", "priority")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UNLIMITED_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    device: str
+    quota_bytes: int
+    unlimited: bool
+    priority: int
+    def __init__(self, tenant: _Optional[str] = ..., device: _Optional[str] = ..., quota_bytes: _Optional[int] = ..., unlimited: bool = ..., priority: _Optional[int] = ...) -> None: ...
+
+class SetQuotaResponse(_message.Message):
+    __slots__ = ("used_bytes",)
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    used_bytes: int
+    def __init__(self, used_bytes: _Optional[int] = ...) -> None: ...

@@ -6,7 +6,7 @@ from memlease.v1 import memory_pb2 as memlease_dot_v1_dot_memory__pb2
 
 
 class MemoryServiceStub(object):
-    """Leases, heaps and buffers. It is served on Unix sockets, and never over TCP.
+    """Leases, heaps, buffers, regions and quotas. It is served on Unix sockets, and never over TCP.
 
     Three optional metadata keys say who calls:
 
@@ -109,10 +109,35 @@ class MemoryServiceStub(object):
                 request_serializer=memlease_dot_v1_dot_memory__pb2.LendBlockRequest.SerializeToString,
                 response_deserializer=memlease_dot_v1_dot_memory__pb2.LendBlockResponse.FromString,
                 )
+        self.MarkRegion = channel.unary_unary(
+                '/memlease.v1.MemoryService/MarkRegion',
+                request_serializer=memlease_dot_v1_dot_memory__pb2.MarkRegionRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_memory__pb2.MarkRegionResponse.FromString,
+                )
+        self.StoreRegion = channel.unary_unary(
+                '/memlease.v1.MemoryService/StoreRegion',
+                request_serializer=memlease_dot_v1_dot_memory__pb2.StoreRegionRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_memory__pb2.StoreRegionResponse.FromString,
+                )
+        self.LoadRegion = channel.unary_unary(
+                '/memlease.v1.MemoryService/LoadRegion',
+                request_serializer=memlease_dot_v1_dot_memory__pb2.LoadRegionRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_memory__pb2.LoadRegionResponse.FromString,
+                )
+        self.ExportSegments = channel.unary_unary(
+                '/memlease.v1.MemoryService/ExportSegments',
+                request_serializer=memlease_dot_v1_dot_memory__pb2.ExportSegmentsRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_memory__pb2.ExportSegmentsResponse.FromString,
+                )
+        self.SetQuota = channel.unary_unary(
+                '/memlease.v1.MemoryService/SetQuota',
+                request_serializer=memlease_dot_v1_dot_memory__pb2.SetQuotaRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_memory__pb2.SetQuotaResponse.FromString,
+                )
 
 
 class MemoryServiceServicer(object):
-    """Leases, heaps and buffers. It is served on Unix sockets, and never over TCP.
+    """Leases, heaps, buffers, regions and quotas. It is served on Unix sockets, and never over TCP.
 
     Three optional metadata keys say who calls:
 
@@ -152,7 +177,8 @@ class MemoryServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Release(self, request, context):
-        """Gives holds back. If one is unknown, none is released. Needs a lease.
+        """Gives holds back. If one is unknown, none is released. It returns once what is released
+        `direct` is with the system again. Needs a lease.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -245,6 +271,42 @@ class MemoryServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MarkRegion(self, request, context):
+        """Says that a region is parked, or is taking its turn. Needs a lease.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StoreRegion(self, request, context):
+        """Makes a copy of a region's live bytes in the first tier with room. Needs a lease.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadRegion(self, request, context):
+        """Copies a GPU region's bytes back, and leaves the copy as it is. Needs a lease.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExportSegments(self, request, context):
+        """Gives descriptors of heap segments. Needs a lease.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetQuota(self, request, context):
+        """Changes a tenant's quota or priority on a device. Lowering a quota takes back what is idle
+        and refuses growth. It never takes memory that is in use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MemoryServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -328,6 +390,31 @@ def add_MemoryServiceServicer_to_server(servicer, server):
                     request_deserializer=memlease_dot_v1_dot_memory__pb2.LendBlockRequest.FromString,
                     response_serializer=memlease_dot_v1_dot_memory__pb2.LendBlockResponse.SerializeToString,
             ),
+            'MarkRegion': grpc.unary_unary_rpc_method_handler(
+                    servicer.MarkRegion,
+                    request_deserializer=memlease_dot_v1_dot_memory__pb2.MarkRegionRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_memory__pb2.MarkRegionResponse.SerializeToString,
+            ),
+            'StoreRegion': grpc.unary_unary_rpc_method_handler(
+                    servicer.StoreRegion,
+                    request_deserializer=memlease_dot_v1_dot_memory__pb2.StoreRegionRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_memory__pb2.StoreRegionResponse.SerializeToString,
+            ),
+            'LoadRegion': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadRegion,
+                    request_deserializer=memlease_dot_v1_dot_memory__pb2.LoadRegionRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_memory__pb2.LoadRegionResponse.SerializeToString,
+            ),
+            'ExportSegments': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExportSegments,
+                    request_deserializer=memlease_dot_v1_dot_memory__pb2.ExportSegmentsRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_memory__pb2.ExportSegmentsResponse.SerializeToString,
+            ),
+            'SetQuota': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetQuota,
+                    request_deserializer=memlease_dot_v1_dot_memory__pb2.SetQuotaRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_memory__pb2.SetQuotaResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'memlease.v1.MemoryService', rpc_method_handlers)
@@ -336,7 +423,7 @@ def add_MemoryServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class MemoryService(object):
-    """Leases, heaps and buffers. It is served on Unix sockets, and never over TCP.
+    """Leases, heaps, buffers, regions and quotas. It is served on Unix sockets, and never over TCP.
 
     Three optional metadata keys say who calls:
 
@@ -622,5 +709,90 @@ class MemoryService(object):
         return grpc.experimental.unary_unary(request, target, '/memlease.v1.MemoryService/LendBlock',
             memlease_dot_v1_dot_memory__pb2.LendBlockRequest.SerializeToString,
             memlease_dot_v1_dot_memory__pb2.LendBlockResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def MarkRegion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/memlease.v1.MemoryService/MarkRegion',
+            memlease_dot_v1_dot_memory__pb2.MarkRegionRequest.SerializeToString,
+            memlease_dot_v1_dot_memory__pb2.MarkRegionResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def StoreRegion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/memlease.v1.MemoryService/StoreRegion',
+            memlease_dot_v1_dot_memory__pb2.StoreRegionRequest.SerializeToString,
+            memlease_dot_v1_dot_memory__pb2.StoreRegionResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def LoadRegion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/memlease.v1.MemoryService/LoadRegion',
+            memlease_dot_v1_dot_memory__pb2.LoadRegionRequest.SerializeToString,
+            memlease_dot_v1_dot_memory__pb2.LoadRegionResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ExportSegments(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/memlease.v1.MemoryService/ExportSegments',
+            memlease_dot_v1_dot_memory__pb2.ExportSegmentsRequest.SerializeToString,
+            memlease_dot_v1_dot_memory__pb2.ExportSegmentsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SetQuota(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/memlease.v1.MemoryService/SetQuota',
+            memlease_dot_v1_dot_memory__pb2.SetQuotaRequest.SerializeToString,
+            memlease_dot_v1_dot_memory__pb2.SetQuotaResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

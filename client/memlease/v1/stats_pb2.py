@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17memlease/v1/stats.proto\x12\x0bmemlease.v1\"\x11\n\x0fGetStatsRequest\"\xce\x01\n\x10GetStatsResponse\x12\x12\n\ndaemon_pid\x18\x01 \x01(\x05\x12\'\n\x06leases\x18\x02 \x03(\x0b\x32\x17.memlease.v1.LeaseStats\x12)\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x18.memlease.v1.DeviceStats\x12%\n\x05tiers\x18\x04 \x03(\x0b\x32\x16.memlease.v1.TierStats\x12\x14\n\x0c\x62uffer_count\x18\x05 \x01(\x03\x12\x15\n\rrequest_count\x18\x06 \x01(\x03\"\x9d\x01\n\nLeaseStats\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x16\n\x0ereserved_bytes\x18\x04 \x01(\x03\x12\x12\n\nlive_bytes\x18\x05 \x01(\x03\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x18\n\x0bquota_bytes\x18\x07 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_quota_bytes\"\x9b\x01\n\x0b\x44\x65viceStats\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04uuid\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x03\x12\x12\n\nused_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x05 \x01(\x03\x12\x15\n\rswapped_bytes\x18\x06 \x01(\x03\x12\x17\n\x0funmanaged_bytes\x18\x07 \x01(\x03\"[\n\tTierStats\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x03\x12\x12\n\nused_bytes\x18\x03 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x04 \x01(\x03\x32W\n\x0cStatsService\x12G\n\x08GetStats\x12\x1c.memlease.v1.GetStatsRequest\x1a\x1d.memlease.v1.GetStatsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17memlease/v1/stats.proto\x12\x0bmemlease.v1\"\x11\n\x0fGetStatsRequest\"\xf9\x01\n\x10GetStatsResponse\x12\x12\n\ndaemon_pid\x18\x01 \x01(\x05\x12\'\n\x06leases\x18\x02 \x03(\x0b\x32\x17.memlease.v1.LeaseStats\x12)\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x18.memlease.v1.DeviceStats\x12%\n\x05tiers\x18\x04 \x03(\x0b\x32\x16.memlease.v1.TierStats\x12\x14\n\x0c\x62uffer_count\x18\x05 \x01(\x03\x12\x15\n\rrequest_count\x18\x06 \x01(\x03\x12)\n\x07tenants\x18\x07 \x03(\x0b\x32\x18.memlease.v1.TenantStats\"\xcc\x01\n\nLeaseStats\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x16\n\x0ereserved_bytes\x18\x04 \x01(\x03\x12\x12\n\nlive_bytes\x18\x05 \x01(\x03\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x18\n\x0bquota_bytes\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x19\n\x11pinned_host_bytes\x18\x08 \x01(\x03\x12\x12\n\ndisk_bytes\x18\t \x01(\x03\x42\x0e\n\x0c_quota_bytes\"}\n\x0bTenantStats\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x12\n\nused_bytes\x18\x03 \x01(\x03\x12\x18\n\x0bquota_bytes\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08priority\x18\x05 \x01(\x05\x42\x0e\n\x0c_quota_bytes\"\x9b\x01\n\x0b\x44\x65viceStats\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04uuid\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x03\x12\x12\n\nused_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x05 \x01(\x03\x12\x15\n\rswapped_bytes\x18\x06 \x01(\x03\x12\x17\n\x0funmanaged_bytes\x18\x07 \x01(\x03\"[\n\tTierStats\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x03\x12\x12\n\nused_bytes\x18\x03 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x04 \x01(\x03\x32W\n\x0cStatsService\x12G\n\x08GetStats\x12\x1c.memlease.v1.GetStatsRequest\x1a\x1d.memlease.v1.GetStatsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,13 +24,15 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GETSTATSREQUEST']._serialized_start=40
   _globals['_GETSTATSREQUEST']._serialized_end=57
   _globals['_GETSTATSRESPONSE']._serialized_start=60
-  _globals['_GETSTATSRESPONSE']._serialized_end=266
-  _globals['_LEASESTATS']._serialized_start=269
-  _globals['_LEASESTATS']._serialized_end=426
-  _globals['_DEVICESTATS']._serialized_start=429
-  _globals['_DEVICESTATS']._serialized_end=584
-  _globals['_TIERSTATS']._serialized_start=586
-  _globals['_TIERSTATS']._serialized_end=677
-  _globals['_STATSSERVICE']._serialized_start=679
-  _globals['_STATSSERVICE']._serialized_end=766
+  _globals['_GETSTATSRESPONSE']._serialized_end=309
+  _globals['_LEASESTATS']._serialized_start=312
+  _globals['_LEASESTATS']._serialized_end=516
+  _globals['_TENANTSTATS']._serialized_start=518
+  _globals['_TENANTSTATS']._serialized_end=643
+  _globals['_DEVICESTATS']._serialized_start=646
+  _globals['_DEVICESTATS']._serialized_end=801
+  _globals['_TIERSTATS']._serialized_start=803
+  _globals['_TIERSTATS']._serialized_end=894
+  _globals['_STATSSERVICE']._serialized_start=896
+  _globals['_STATSSERVICE']._serialized_end=983
 # @@protoc_insertion_point(module_scope)

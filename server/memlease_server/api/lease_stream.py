@@ -7,14 +7,13 @@ import os
 import secrets
 from collections.abc import Callable
 
-from memlease._errors import Error, InvalidArgumentError
+from memlease._errors import Error, InvalidArgumentError, explained
 from memlease._wire import COUNTER_PAGE_BYTES
 from memlease.v1.lease_pb2 import Hello
 from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
 from memlease_server.api.service import Reply, Service, as_error
-from memlease_server.backends.base import explained
 from memlease_server.backends.host import create_memfd
-from memlease_server.core import asks, leases
+from memlease_server.core import asks, holds, leases
 from memlease_server.core.actions import Tell
 from memlease_server.core.model import Lease, Node
 from memlease_server.core.scheduler import Operation
@@ -81,8 +80,11 @@ class LeaseStream:
             self._greeted = True
             await self._open(request.hello)
         elif kind == "release" and lease:
-            known = [each for each in request.release.holds if each.id in lease.holds]
-            leases.release(self._node, lease, known, request.release.abandoned_request_id)
+            release = request.release
+            holds.release(self._node, lease, [e for e in release.holds if e.id in lease.holds])
+            leases.abandon(
+                self._node, lease, release.abandoned_request_id, {*release.spared_hold_ids}
+            )
         elif kind == "answered_reclaim_id" and lease:
             asks.answer(self._node, lease, request.answered_reclaim_id)
         else:

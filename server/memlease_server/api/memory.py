@@ -1,4 +1,4 @@
-"""MemoryService: from a request to the core, and from the core to a response."""
+"""MemoryService's heaps and buffers: from a request to the core, and back to a response."""
 
 from typing import Any, TypeVar
 
@@ -8,8 +8,17 @@ from memlease._layout import check_layout
 from memlease._units import parse_seconds, parse_size
 from memlease.v1 import buffer_pb2
 from memlease.v1 import memory_pb2 as pb
-from memlease_server.core import buffers, holds, leases, names
-from memlease_server.core.model import Backing, Buffer, Caller, Hold, Node, PoolKind, Stage
+from memlease_server.core import buffers, holds, leases, names, segments
+from memlease_server.core.model import (
+    Backing,
+    Buffer,
+    Caller,
+    Hold,
+    HoldKind,
+    Node,
+    PoolKind,
+    Stage,
+)
 
 R = TypeVar("R", bound=Any)
 
@@ -46,6 +55,8 @@ class MemoryHandlers:
             budget=request.budget,
             only_if_free=request.only_if_free,
             timeout=parse_seconds(request.timeout_seconds),
+            exactly=request.segment_sizes,
+            turn_id=request.turn_hold_id,
         )
         response = pb.AllocateResponse()
         for hold in granted:
@@ -54,8 +65,19 @@ class MemoryHandlers:
 
     async def Release(self, caller: Caller, request: pb.ReleaseRequest) -> pb.ReleaseResponse:
         lease = caller.lease or caller.require_lease()  # A closed lease may still release.
-        leases.release(self._node, lease, request.holds, request.abandoned_request_id)
+        direct = [holds.find(lease, each.id) for each in request.holds if each.direct]
+        holds.release(self._node, lease, request.holds)
+        leases.abandon(self._node, lease, request.abandoned_request_id, {*request.spared_hold_ids})
+        for hold in direct:
+            if hold.kind is HoldKind.HEAP:
+                await segments.until_gone(self._node, hold.target)
         return pb.ReleaseResponse()
+
+    async def ExportSegments(
+        self, caller: Caller, request: pb.ExportSegmentsRequest
+    ) -> pb.ExportSegmentsResponse:
+        await leases.export(self._node, caller, request.hold_ids)
+        return pb.ExportSegmentsResponse()
 
     async def CreateBuffer(
         self, caller: Caller, request: pb.CreateBufferRequest
@@ -134,7 +156,8 @@ class MemoryHandlers:
         self, caller: Caller, request: pb.DeleteBufferRequest
     ) -> pb.DeleteBufferResponse:
         buffer = self._find(caller, request)
-        names.delete(self._node, buffer)
+        if buffer.state is Stage.DRAFT or not request.only_unpublished:
+            names.delete(self._node, buffer)
         return pb.DeleteBufferResponse(id=buffer.id)
 
     async def WriteBuffer(
@@ -163,7 +186,10 @@ class MemoryHandlers:
         self, caller: Caller, request: pb.SwapInBufferRequest
     ) -> pb.SwapInBufferResponse:
         buffer = self._find(caller, request)
-        await buffers.swap_in(self._node, caller, buffer)
+        if request.background:
+            self._node.scheduler.spawn(buffers.prefetch(self._node, caller, buffer))
+        else:
+            await buffers.swap_in(self._node, caller, buffer)
         return self._with_buffer(pb.SwapInBufferResponse(), buffer)
 
     async def ExportIpcHandle(
@@ -224,6 +250,8 @@ class MemoryHandlers:
         into.persistent = buffer.persistent
         into.ipc = buffer_pb2.IPC_LEGACY if buffer.backing is Backing.LEGACY else buffer_pb2.IPC_FD
         into.tenant = str(buffer.tenant)
+        if buffer.move:
+            into.moved_bytes = min(buffer.move.copied, buffer.size)
         if buffer.expires_at is not None:
             into.ttl_seconds = max(buffer.expires_at - self._node.scheduler.now, 0)
 

@@ -2,14 +2,13 @@
 
 import logging
 import os
-import re
 from collections.abc import Callable
 from typing import Any
 
 from google.protobuf.message import DecodeError, Message
 
 from memlease._errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
-from memlease._wire import METHODS, close_all
+from memlease._wire import METHODS, check_tenant, close_all
 from memlease_server.core.model import Caller, Lease, Tenant
 from memlease_server.core.scheduler import Cancelled, Task
 from memlease_server.engine import Engine
@@ -18,8 +17,6 @@ log = logging.getLogger("memlease")
 
 # Takes a response with its descriptors, which it must close, or an error.
 Reply = Callable[[Message | Error, list[int]], None]
-
-_LABEL = re.compile(r"[A-Za-z0-9._-]{0,64}")
 
 
 class Service:
@@ -31,15 +28,15 @@ class Service:
         # The runtime directory is private, so whoever reaches it is the daemon's own user.
         self._uid = os.geteuid()
 
-    def add(self, handlers: object) -> None:
-        found = {name: getattr(handlers, name) for name in METHODS if hasattr(handlers, name)}
-        self._handlers |= found
+    def add(self, *groups: object) -> None:
+        """Each has a method for each call that it serves, under the call's own name."""
+        for group in groups:
+            self._handlers |= {
+                name: getattr(group, name) for name in METHODS if hasattr(group, name)
+            }
 
     def tenant(self, label: str) -> Tenant:
-        if not _LABEL.fullmatch(label):
-            raise InvalidArgumentError(
-                f"{quote(label)} cannot be a tenant: use up to 64 letters, digits, '.', '-' and '_'"
-            )
+        check_tenant(label)
         return Tenant(self._uid, "" if label == str(self._uid) else label)
 
     def call(

@@ -35,6 +35,7 @@ class StatsHandlers:
                     live_bytes=in_heaps + in_buffers,
                     priority=lease.priority,
                     quota_bytes=lease.quota,
+                    **{f"{tier.name}_bytes": lease.charged[tier] for tier in node.tiers},
                 )
         for pool in devices:
             strays = sum(lease.strays[pool] for lease in node.leases.values())
@@ -45,6 +46,14 @@ class StatsHandlers:
                 unmanaged_bytes=self.unmanaged.get(pool, strays),
                 **_usage(pool),
             )
+            for tenant in sorted({*pool.by_tenant, *pool.quotas, *pool.priorities}):
+                response.tenants.add(
+                    tenant=str(tenant),
+                    device=pool.name,
+                    used_bytes=pool.by_tenant[tenant],
+                    quota_bytes=pool.quotas.get(tenant),
+                    priority=pool.priorities.get(tenant, 0),
+                )
         for pool in node.tiers:
             response.tiers.add(name=pool.name, **_usage(pool))
         return response

@@ -1,12 +1,13 @@
 """GPU memory: VMM handles, and cuMemAlloc blocks for legacy IPC. It launches no kernels."""
 
 import contextlib
-import ctypes
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from memlease._cuda import Gpu
 from memlease._errors import OutOfMemoryError
+from memlease._pages import address_of
+from memlease._transfer import Runs
 from memlease._units import format_size
 from memlease_server.backends.base import DeviceBackend
 
@@ -22,27 +23,26 @@ class Legacy(NamedTuple):
     ipc_handle: bytes
 
 
+Parts = list[tuple[Vmm | Legacy, int, int]]  # Each a handle, an offset and a size.
+
+
 class _Mapped:
     chunk_size = 256 << 20
 
-    def __init__(self, gpu: Gpu, address: int) -> None:
-        self._gpu = gpu
-        self.address = address
+    def __init__(self, gpu: Gpu, runs: list[tuple[int, int]]) -> None:
+        self._gpu, self._runs = gpu, Runs(runs)
 
     def read(self, offset: int, into: memoryview) -> None:
-        self._copy(_address_of(into), self.address + offset, len(into))
+        host = address_of(into)
+        with self._gpu.own_stream() as stream:
+            for address, done, size in self._runs.cover(offset, len(into)):
+                self._gpu.copy(host + done, address, size, stream)
 
     def write(self, offset: int, data: memoryview) -> None:
-        self._copy(self.address + offset, _address_of(data), len(data))
-
-    def _copy(self, target: int, source: int, size: int) -> None:
-        if size:
-            with self._gpu.own_stream() as stream:
-                self._gpu.copy(target, source, size, stream)
-
-
-def _address_of(view: memoryview) -> int:
-    return ctypes.addressof((ctypes.c_char * len(view)).from_buffer(view))
+        host = address_of(data)
+        with self._gpu.own_stream() as stream:
+            for address, done, size in self._runs.cover(offset, len(data)):
+                self._gpu.copy(address, host + done, size, stream)
 
 
 class CudaBackend(DeviceBackend[Vmm | Legacy]):
@@ -72,24 +72,34 @@ class CudaBackend(DeviceBackend[Vmm | Legacy]):
             self.gpu.release(handle.handle)
 
     @contextlib.contextmanager
-    def open(self, handle: Vmm | Legacy, size: int, *, writable: bool) -> Iterator[_Mapped]:
+    def open(self, handle: Vmm | Legacy | Parts, size: int, *, writable: bool) -> Iterator[_Mapped]:
+        parts = handle if isinstance(handle, list) else [(handle, 0, size)]
+        with contextlib.ExitStack() as mappings:
+            bases = {
+                each: mappings.enter_context(self._mapped(each, writable=writable))
+                for each in dict.fromkeys(each for each, _, _ in parts)
+            }
+            yield _Mapped(self.gpu, [(bases[each] + at, length) for each, at, length in parts])
+
+    @contextlib.contextmanager
+    def _mapped(self, handle: Vmm | Legacy, *, writable: bool) -> Iterator[int]:
         if isinstance(handle, Legacy):
-            yield _Mapped(self.gpu, handle.address)
+            yield handle.address
             return
         address = self.gpu.reserve(handle.size)
         with contextlib.ExitStack() as undo:
             undo.callback(self.gpu.unreserve, address, handle.size)
             self.gpu.map(address, handle.size, handle.handle, writable=writable)
             undo.callback(self.gpu.unmap, address, handle.size)
-            yield _Mapped(self.gpu, address)
+            yield address
 
     def export(self, handle: Vmm | Legacy, *, writable: bool) -> int | bytes:
         # The driver has no read-only export: the importer sets its own access.
         return handle.ipc_handle if isinstance(handle, Legacy) else self.gpu.export(handle.handle)
 
     def clear(self, handle: Vmm | Legacy) -> None:
-        with self.open(handle, handle.size, writable=True) as mapped, self.gpu.own_stream() as own:
-            self.gpu.clear(mapped.address, handle.size, own)
+        with self._mapped(handle, writable=True) as address, self.gpu.own_stream() as stream:
+            self.gpu.clear(address, handle.size, stream)
 
     def read(self, handle: Vmm | Legacy, offset: int, size: int) -> bytes:
         data = bytearray(size)

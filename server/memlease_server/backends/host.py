@@ -3,15 +3,19 @@
 import contextlib
 import ctypes
 import fcntl
+import logging
 import os
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from memlease import _pages
 from memlease._cuda import Gpu
-from memlease._errors import Error, OutOfMemoryError
-from memlease_server.backends.base import Backend, DeviceBackend, explained
+from memlease._errors import Error, explained
+from memlease_server.backends.base import Backend, DeviceBackend
 
 # Only the size is sealed: a seal on writing is for ever, and would forbid reuse.
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
@@ -71,36 +75,62 @@ class HostBackend(DeviceBackend[Memfd]):
         os.pwrite(handle.fd, data, offset)
 
 
-class Pinned(NamedTuple):
+@dataclass
+class Pinned:
     memfd: Memfd
     address: int
+    registered: bool = False
+    settled: bool = False  # Pinning has been tried, or the memory is gone.
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class PinnedBackend(Backend[Pinned]):
+    """Pinning is many times slower than a copy, so no request waits for it.
+
+    A new segment takes its first copy as pageable memory, and is pinned afterwards.
+    """
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu  # Any will do: the memory is pinned for all of them.
+        self._pinner = ThreadPoolExecutor(1, "pin")
 
     def create(self, size: int, *, legacy: bool) -> Pinned:
-        with contextlib.ExitStack() as undo:
-            memfd = create_memfd(size, "memlease-pinned")
-            undo.callback(os.close, memfd.fd)
-            address = _pages.map_shared(memfd.fd, size, writable=True, populate=True)
-            undo.callback(_pages.unmap, address, size)
+        memfd = create_memfd(size, "memlease-pinned")
+        try:
+            return Pinned(memfd, _pages.map_shared(memfd.fd, size, writable=True, populate=True))
+        except BaseException:
+            os.close(memfd.fd)
+            raise
+
+    def pin(self, handle: Pinned) -> None:
+        with handle.lock:
+            if handle.settled:
+                return
+            handle.settled = True
             try:
-                self._gpu.pin(address, size)
+                self._gpu.pin(handle.address, handle.memfd.size)
             except Error as error:
-                raise OutOfMemoryError(f"the driver would not pin it: {error}") from error
-            undo.pop_all()
-        return Pinned(memfd, address)
+                logging.getLogger("memlease").warning("a tier's memory stays pageable: %s", error)
+            else:
+                handle.registered = True
 
     def destroy(self, handle: Pinned) -> None:
-        self._gpu.unpin(handle.address)
-        _pages.unmap(handle.address, handle.memfd.size)
-        os.close(handle.memfd.fd)
+        with handle.lock:
+            handle.settled = True
+            if handle.registered:
+                self._gpu.unpin(handle.address)
+            _pages.unmap(handle.address, handle.memfd.size)
+            os.close(handle.memfd.fd)
 
     @contextlib.contextmanager
     def open(self, handle: Pinned, size: int, *, writable: bool) -> Iterator[memoryview]:
-        yield _pages.window(handle.address, size)
+        with handle.lock:
+            yield _pages.window(handle.address, size)
+        if not handle.settled:
+            self._pinner.submit(self.pin, handle)
+
+    def close(self) -> None:
+        self._pinner.shutdown(wait=False, cancel_futures=True)
 
 
 def host_memory(

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from memlease._errors import Error, InvalidArgumentError
-from memlease_server.cli import buffers, demo, inspect, lifecycle
+from memlease_server.cli import buffers, demo, inspect, lifecycle, quota, swap
 from memlease_server.cli.output import plain
 
 app = typer.Typer(
@@ -23,6 +23,8 @@ for command in (
     buffers.put,
     buffers.get,
     buffers.rm,
+    swap.swap,
+    quota.quota,
     lifecycle.health,
     lifecycle.stop,
 ):

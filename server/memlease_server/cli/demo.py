@@ -1,4 +1,4 @@
-"""`memlease demo`: real workers allocate, share, swap and meet, under a daemon of their own."""
+"""`memlease demo`: real workers allocate, share, swap, meet and take turns."""
 
 import contextlib
 import importlib.util
@@ -10,11 +10,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
+
 import memlease as ml
 from memlease._units import format_size
 
 _WORKERS = 3
 _SIZE = 32 << 20
+_MODEL = 48 << 20
+_CAPACITY = 208 << 20  # Beside the rest, it holds one model and not two.
 _PATIENCE = 60.0
 _LOOPBACK = "127.0.0.1"
 
@@ -58,6 +62,10 @@ def _conduct(client: ml.Client, workers: list[Any], meet: Callable[[], None]) ->
     meet()
     say("swap", "they came back, and all read them again")
 
+    for _ in range(1 + _WORKERS + 1):  # To start, as each loads its model, and at the end.
+        meet()
+    model, room = format_size(_MODEL), format_size(_CAPACITY - (_WORKERS + 1) * _SIZE)
+    say("turns", f"each ran its own {model} in turn, in the {room} that is left")
     before, victim, start = used(), workers.pop(), time.monotonic()
     victim.kill()
     while used() > before - _SIZE:
@@ -78,37 +86,59 @@ def _conduct(client: ml.Client, workers: list[Any], meet: Callable[[], None]) ->
 def _work(address: str, device: str, port: int, rank: int) -> None:
     ml.connect(address)
     meet = _meeting(port, rank)
-    mine = ml.empty(_SIZE, "uint8", device)
-    if device == "cpu":
-        mine[:] = _pattern(rank)
-    else:
-        mine.set(_pattern(rank))
+    mine = _filled(_SIZE, device, rank)
     meet()
     meet()
     if rank == 0:
-        ml.put("weights", _pattern(_WORKERS), device=device)
+        ml.put("weights", _pattern(_SIZE, _WORKERS), device=device)
     _check(ml.get("weights", timeout=_PATIENCE), _WORKERS)
     meet()
     meet()  # In between, the weights go out and come back.
     _check(ml.get("weights"), _WORKERS)
     meet()
+    meet()
+    _take_turns(device, rank, meet)
+    meet()
     ml.get("done", timeout=_PATIENCE)
     _check(mine, rank)
+
+
+def _take_turns(device: str, rank: int, meet: Callable[[], None]) -> None:
+    region = ml.region("model", device)
+    held = ml.get("weights")  # So that only the models can make way.
+    for loader in range(_WORKERS):
+        if loader == rank:
+            with region:
+                model = _filled(_MODEL, device, rank)
+            region.park()
+        meet()
+    for _ in range(2):
+        with region.awake():
+            _check(model, rank)
+    region.sleep(discard=True)
+    del held
+
+
+def _filled(size: int, device: str, seed: int) -> Any:
+    array = ml.empty(size, "uint8", device)
+    if device == "cpu":
+        array[:] = _pattern(size, seed)
+    else:
+        array.set(_pattern(size, seed))
+    return array
 
 
 def _meeting(port: int, rank: int) -> Callable[[], None]:
     return lambda: ml.group_barrier(_LOOPBACK, port, _WORKERS + 1, rank, timeout=_PATIENCE)
 
 
-def _pattern(seed: int) -> Any:
-    import numpy
-
-    return numpy.frombuffer(numpy.random.default_rng(seed).bytes(_SIZE), "uint8")
+def _pattern(size: int, seed: int) -> Any:
+    return numpy.frombuffer(numpy.random.default_rng(seed).bytes(size), "uint8")
 
 
 def _check(array: Any, seed: int) -> None:
     on_host = array.get() if hasattr(array, "get") else array
-    _require(bool((on_host == _pattern(seed)).all()), "an array has the wrong bytes")
+    _require(bool((on_host == _pattern(array.size, seed)).all()), "an array has the wrong bytes")
 
 
 def _require(holds: bool, fault: str) -> None:
@@ -127,9 +157,10 @@ def _choose_device(client: ml.Client) -> str:
 
 @contextlib.contextmanager
 def _own_daemon() -> Iterator[str]:
-    with tempfile.TemporaryDirectory(prefix="memlease-demo-", dir="/tmp") as directory:
+    with tempfile.TemporaryDirectory(prefix="memlease-demo-", dir="/var/tmp") as directory:
         command = [sys.executable, "-P", "-m", "memlease_server", "serve", "--idle-exit", "10"]
         command += ["--runtime-dir", directory, "--swap-dir", directory]
+        command += [f"--{kind}-capacity={_CAPACITY}" for kind in ("cpu", "gpu")]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
             try:
                 for line in daemon.stderr or ():

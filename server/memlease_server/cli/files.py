@@ -75,7 +75,10 @@ def save(file: Path, name: str, value: Any) -> None:
         draft.touch()
         mode = (file if file.exists() else draft).stat().st_mode  # safetensors sets its own.
         if suffix == _SAFETENSORS:
-            safetensors.numpy.save_file(value if isinstance(value, dict) else {name: value}, draft)
+            arrays = value if isinstance(value, dict) else {name: value}
+            if "__metadata__" in arrays:
+                raise ValueError("that format keeps the key '__metadata__' for itself")
+            safetensors.numpy.save_file(arrays, draft)
         elif isinstance(value, dict) or value.dtype.type.__module__ == "ml_dtypes":
             raise ValueError(f"{_NPY} holds one array of a type that NumPy has: use {_SAFETENSORS}")
         else:

@@ -37,9 +37,17 @@ def ps(runtime_dir: Directory = None) -> None:
     """Show the processes that have a lease, largest first."""
     leases = Daemon(runtime_dir).call("GetStats", GetStatsRequest()).leases
     print_table(
-        "LEASE PID TENANT RESERVED LIVE",
+        "LEASE PID TENANT RESERVED LIVE PINNED_HOST DISK",
         (
-            (str(lease.id), str(lease.pid), lease.tenant, lease.reserved_bytes, lease.live_bytes)
+            (
+                str(lease.id),
+                str(lease.pid),
+                lease.tenant,
+                lease.reserved_bytes,
+                lease.live_bytes,
+                lease.pinned_host_bytes,
+                lease.disk_bytes,
+            )
             for lease in sorted(leases, key=lambda lease: -lease.reserved_bytes)
         ),
     )

@@ -10,11 +10,15 @@ above it:
     asks        asking clients for memory
     segments    taking, caching and destroying physical memory
     explain     out-of-memory errors
+    tiers       room in the tiers
     moves       a buffer's lock, its move to a tier, and its end
+    requests    what stands between a request and its memory
+    relief      taking memory from those who do not need it now
     pressure    making room, and waiting for it
     holds       what a lease has, and giving it back
     names       finding, publishing and deleting buffers
     buffers     creating, opening, reading and writing them
+    regions     marks and copies of heaps that sleep
     leases      opening and ending, and heaps
     audit       recomputes every total
 

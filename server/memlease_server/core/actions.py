@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from memlease_server.core.model import Backing, Lease, Pool, Segment
+from memlease_server.core.model import Backing, Extent, Lease, Pool, Segment
 from memlease_server.core.scheduler import Action
 
 
@@ -36,10 +36,18 @@ class Clear(Action[None]):
 
 
 @dataclass
+class Pin(Action[None]):
+    segment: Segment
+
+
+@dataclass
 class Copy(Action[None]):
-    source: Segment
-    target: Segment
+    """Either end may be parts of a GPU's segments, taken end to end."""
+
+    source: Segment | list[Extent]
+    target: Segment | list[Extent]
     size: int
+    copied: int = 0  # So far. Whoever performs it keeps this up to date.
 
 
 @dataclass

@@ -54,7 +54,13 @@ def _pool(node: Node, pool: Pool, segments: list[Segment]) -> None:
     away = [b for b in node.buffers.values() if b.device is pool and not b.resident]
     _expect(pool.used == sum(segment.size for segment in used), "used bytes")
     _expect(pool.cached == sum(segment.size for segment in cached | retiring), "cached bytes")
-    _expect(pool.swapped == sum(pool.exact(buffer.size) for buffer in away), "swapped bytes")
+    held = [hold for lease in node.leases.values() for hold in lease.holds.values()]
+    copies = [h.target for h in held if h.kind is HoldKind.COPY and h.target.device is pool]
+    swapped = sum(pool.exact(buffer.size) for buffer in away) + sum(copy.size for copy in copies)
+    _expect(pool.swapped == swapped, "swapped bytes")
+    _expect(all(copy.segment.state is Life.USED for copy in copies), "a region's copy")
+    marks = {h for h in held if h.kind is HoldKind.MARK and h.target.pool is pool}
+    _expect(set(pool.marks) == marks, "regions' marks")
     _expect(pool.free >= 0, "capacity")
     _expect(pool.by_tenant == _totals((s.tenant, s.size) for s in used), "tenants' charges")
     _expect(set(pool.oldest_first) == cached and set(pool.retiring) == retiring, "the cache")
@@ -85,7 +91,9 @@ def _buffer(node: Node, buffer: Buffer) -> None:
     if buffer.state is Stage.PUBLISHED:
         _expect(node.published.get(buffer.key) is buffer, "a buffer's name")
     if buffer.state is Stage.UNLINKED:
-        _expect(bool(buffer.holds) or buffer.locked, "a buffer that nothing holds")
+        _expect(
+            bool(buffer.holds or buffer.locked or buffer.awaited), "a buffer that nothing holds"
+        )
     if buffer.creator:
         _expect(buffer.creator.open and buffer in buffer.creator.buffers, "a buffer's creator")
     if buffer.segment is None:

@@ -1,8 +1,9 @@
 """Creating, opening, reading, writing and swapping buffers."""
 
+import contextlib
 from dataclasses import dataclass
 
-from memlease._errors import InvalidArgumentError, OutOfMemoryError
+from memlease._errors import Error, InvalidArgumentError, OutOfMemoryError
 from memlease._wire import MAX_DATA, check_name
 from memlease_server.core import holds, moves, names, pressure, segments
 from memlease_server.core.actions import Clear, Export, Read, Write
@@ -17,6 +18,8 @@ from memlease_server.core.model import (
     Segment,
     Stage,
 )
+from memlease_server.core.requests import Request
+from memlease_server.core.scheduler import Cancelled
 
 MAX_BUFFERS = 1_000_000
 MAX_LAYOUT_BYTES = 1 << 30  # Of all buffers together.
@@ -110,6 +113,8 @@ def keep(node: Node, caller: Caller, buffer: Buffer) -> Hold:
     hold = holds.grant(node, caller, HoldKind.KEEP, buffer)
     if sent := next((other for other in buffer.holds if other.in_transit), None):
         holds.drop(node, sent, clean=True)
+    elif buffer.awaited:
+        buffer.awaited -= 1
     return hold
 
 
@@ -120,11 +125,9 @@ def lend(
     held = holds.find(holds.check_room(caller), hold_id)
     if held.kind is HoldKind.VIEW and not held.target.name:
         buffer, loan = held.target, None
-    elif held.kind is HoldKind.HEAP and held.target.backing is Backing.SHARED:
-        buffer = _part_of(node, held.target, offset, size)
-        loan = holds.grant(node, caller, HoldKind.LOAN, buffer)
     else:
-        raise InvalidArgumentError(f"hold {hold_id} is not a segment of a shared heap")
+        buffer = _part_of(node, holds.heap_segment(held.lease, hold_id), offset, size)
+        loan = holds.grant(node, caller, HoldKind.LOAN, buffer)
     holds.grant(node, caller, HoldKind.KEEP, buffer).in_transit = True
     return buffer, loan
 
@@ -176,6 +179,12 @@ async def swap_in(node: Node, caller: Caller, buffer: Buffer) -> None:
         await _bring_in(node, caller, buffer, node.scheduler.now)
     finally:
         moves.unlock(node, buffer)
+
+
+async def prefetch(node: Node, caller: Caller, buffer: Buffer) -> None:
+    """Nobody hears if it fails: whoever uses the buffer next will try again, and be told."""
+    with contextlib.suppress(Error, Cancelled):
+        await swap_in(node, caller, buffer)
 
 
 async def ipc_handle(node: Node, buffer: Buffer) -> bytes:
@@ -231,7 +240,7 @@ async def _bring_in(node: Node, caller: Caller, buffer: Buffer, deadline: float)
 
 async def _obtain(node: Node, caller: Caller, buffer: Buffer, deadline: float) -> Segment:
     pool, size = buffer.device, buffer.size
-    request = pressure.Request(
+    request = Request(
         caller,
         pool,
         buffer.backing,

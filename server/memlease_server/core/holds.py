@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from memlease._errors import InvalidArgumentError, NotFoundError
 from memlease_server.core import moves, segments
-from memlease_server.core.model import Backing, Caller, Hold, HoldKind, Lease, Node
+from memlease_server.core.model import Backing, Caller, Hold, HoldKind, Lease, Node, Segment
 
 MAX_HOLDS = 1_000_000  # For one lease.
 
@@ -36,6 +36,11 @@ def grant(node: Node, caller: Caller, kind: HoldKind, target: Any, writable: boo
         segments.tally(lease.heap, target.pool, target.size)
     elif kind is HoldKind.CLAIM:
         node.reserved[target] = hold
+    elif kind is HoldKind.MARK:
+        target.pool.marks[hold] = None
+    elif kind is HoldKind.COPY:
+        target.device.swapped += target.size
+        segments.charge_to(target.segment, lease)
     else:
         target.loan = hold
     return hold
@@ -45,6 +50,14 @@ def find(lease: Lease, hold_id: int) -> Hold:
     if hold_id in lease.holds:
         return lease.holds[hold_id]
     raise NotFoundError(f"this lease has no hold {hold_id}: was it released already?")
+
+
+def heap_segment(lease: Lease, hold_id: int) -> Segment:
+    hold = find(lease, hold_id)
+    if hold.kind is not HoldKind.HEAP or hold.target.backing is not Backing.SHARED:
+        raise InvalidArgumentError(f"hold {hold_id} is not a shared segment of a heap")
+    segment: Segment = hold.target
+    return segment
 
 
 def release(node: Node, lease: Lease, released: Sequence[Released]) -> None:
@@ -91,5 +104,12 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
         if node.reserved.get(target) is hold:
             del node.reserved[target]
             node.scheduler.notify(target)
+    elif kind is HoldKind.MARK:
+        del target.pool.marks[hold]
+        node.scheduler.notify(target.pool)
+    elif kind is HoldKind.COPY:
+        target.device.swapped -= target.size
+        segments.charge_to(target.segment, None)
+        segments.free(node, target.segment)  # Nobody but the daemon maps a tier's memory.
     else:
         target.loan = None

@@ -1,14 +1,15 @@
 """Opening and ending leases, and granting memory to their heaps."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from memlease._errors import InvalidArgumentError, OutOfMemoryError
 from memlease._units import round_up
 from memlease._wire import MAX_DESCRIPTORS
-from memlease_server.core import asks, holds, names, pressure, segments
+from memlease_server.core import asks, holds, moves, names, pressure, segments
 from memlease_server.core.actions import Export
 from memlease_server.core.model import (
     Backing,
+    Buffer,
     Caller,
     Hold,
     HoldKind,
@@ -19,10 +20,13 @@ from memlease_server.core.model import (
     Stage,
     Tenant,
 )
+from memlease_server.core.requests import Request
 
 MAX_LEASES = 4096
+_MAX_SEGMENTS = 65_536  # In one grant.
 # Its stream, a connection for calls, its pidfd and its counter page.
 DESCRIPTORS_PER_LEASE = 4
+_TRANSIT_SECONDS = 5.0
 _LARGEST_PIECE = 64 << 20
 
 
@@ -53,7 +57,7 @@ def close(node: Node, lease: Lease) -> None:
     lease.open = False
     lease.strays = lease.heap.copy()
     for hold in list(lease.holds.values()):
-        if hold.kind is HoldKind.HEAP:
+        if hold.kind in (HoldKind.HEAP, HoldKind.MARK, HoldKind.COPY):
             holds.drop(node, hold, clean=False)
     for buffer in list(lease.buffers):
         names.unlink(node, buffer)
@@ -69,25 +73,35 @@ def end(node: Node, lease: Lease) -> None:
         return
     node.descriptors -= DESCRIPTORS_PER_LEASE
     for hold in list(lease.holds.values()):
+        if hold.in_transit:
+            _await_borrower(node, hold.target)
         holds.drop(node, hold, clean=False)
     close(node, lease)
     asks.excuse(node, lease)
 
 
-def release(node: Node, lease: Lease, released: Sequence[holds.Released], abandoned: int) -> None:
-    holds.release(node, lease, released)
-    if abandoned:
-        _abandon(node, lease, abandoned)
+def _await_borrower(node: Node, buffer: Buffer) -> None:
+    """A pool's worker may exit as soon as it has sent its result, before that is received."""
+
+    async def give_up() -> None:
+        await node.scheduler.wait(None, node.scheduler.now + _TRANSIT_SECONDS)
+        buffer.awaited = max(buffer.awaited - 1, 0)
+        moves.collect(node, buffer)
+
+    buffer.awaited += 1
+    node.scheduler.spawn(give_up())
 
 
-def _abandon(node: Node, lease: Lease, request_id: int) -> None:
+def abandon(node: Node, lease: Lease, request_id: int, spared: Container[int] = ()) -> None:
     """The client never saw the answer to this call, or could not use it."""
+    if not request_id:
+        return
     lease.abandoned.append(request_id)
     for buffer in list(lease.buffers):
         if buffer.request_id == request_id and buffer.state is Stage.DRAFT:
             names.unlink(node, buffer)
     for hold in list(lease.holds.values()):
-        if hold.request_id == request_id:
+        if hold.request_id == request_id and hold.id not in spared:
             holds.drop(node, hold, clean=False)
 
 
@@ -102,27 +116,34 @@ async def allocate(
     budget: bool = False,
     only_if_free: bool = False,
     timeout: float = 0.0,
+    exactly: Sequence[int] = (),
+    turn_id: int = 0,
 ) -> list[Hold]:
+    """With `exactly`, it grants segments of those sizes and no descriptors."""
     lease = holds.check_room(caller)
+    if len(exactly) > _MAX_SEGMENTS or any(each != pool.exact(each) for each in exactly):
+        raise InvalidArgumentError(f"give up to {_MAX_SEGMENTS} sizes, each of whole granules")
+    size = sum(exactly) or size
     if size <= 0:
         raise InvalidArgumentError(f"a heap cannot grow by {size} bytes: ask for 1 or more")
     if budget and pool.kind is not PoolKind.HOST:
         raise InvalidArgumentError(f"{pool.name} is a GPU, and only the host grants budgets")
-    request = pressure.Request(
+    request = Request(
         caller,
         pool,
         Backing.BUDGET if budget else Backing.SHARED,
         lease.tenant,
         lease,
-        sizes=_pieces(pool, size),
-        preferred=_pieces(pool, max(size, preferred)),
+        sizes=list(exactly) or _pieces(pool, size),
+        preferred=list(exactly) or _pieces(pool, max(size, preferred)),
         shown_size=shown_size if shown_size > 0 else size,
         deadline=node.scheduler.now + timeout,
         only_if_free=only_if_free,
+        turn=holds.find(lease, turn_id) if turn_id else None,
     )
     taken = await pressure.obtain(node, request)
     try:
-        for segment in () if budget else taken:
+        for segment in () if budget or exactly else taken:
             await Export(segment, True, caller.descriptors)
         holds.check_room(caller)
     except BaseException:
@@ -130,6 +151,15 @@ async def allocate(
             segments.free(node, segment)
         raise
     return [holds.grant(node, caller, HoldKind.HEAP, segment) for segment in taken]
+
+
+async def export(node: Node, caller: Caller, hold_ids: Sequence[int]) -> None:
+    if len(hold_ids) > MAX_DESCRIPTORS:
+        raise InvalidArgumentError(f"one call gives at most {MAX_DESCRIPTORS} descriptors")
+    wanted = [holds.heap_segment(caller.require_lease(), hold_id) for hold_id in hold_ids]
+    with segments.kept(node, wanted):
+        for segment in wanted:
+            await Export(segment, True, caller.descriptors)
 
 
 def _pieces(pool: Pool, size: int) -> list[int]:

@@ -56,6 +56,8 @@ class HoldKind(enum.Enum):
     KEEP = enum.auto()  # A buffer stays, anywhere.
     LOAN = enum.auto()  # A block of the lease's heap is another process's buffer.
     CLAIM = enum.auto()  # A name is reserved.
+    MARK = enum.auto()  # A region is parked, or is taking its turn.
+    COPY = enum.auto()  # A sleeping region's bytes, in a tier.
 
 
 TRANSITIONS: dict[enum.Enum, set[enum.Enum]] = {
@@ -108,6 +110,10 @@ class Pool:
     cache: dict[tuple[int, int], dict[Segment, None]] = field(default_factory=dict)  # uid, size
     oldest_first: dict[Segment, None] = field(default_factory=dict)  # The same segments.
     retiring: dict[Segment, None] = field(default_factory=dict)
+    quotas: dict[Tenant, int] = field(default_factory=dict)
+    priorities: dict[Tenant, int] = field(default_factory=dict)
+    marks: dict[Hold, None] = field(default_factory=dict)
+    leaving: int = 0  # Moves to a tier that are under way.
     sweeping: bool = False
     line: list[Any] = field(default_factory=list)  # Requests that wait for room.
     allowance: int = 0  # What requests that cannot wait may still take ahead of the line.
@@ -148,6 +154,25 @@ class Segment:
     mappings: dict[Hold, None] = field(default_factory=dict)
 
 
+class Extent(NamedTuple):
+    segment: Segment
+    offset: int
+    size: int
+
+
+class Mark(NamedTuple):
+    pool: Pool
+    size: int
+    parked: bool
+    since: float
+
+
+class RegionCopy(NamedTuple):
+    segment: Segment
+    device: Pool
+    size: int
+
+
 @dataclass(eq=False, repr=False, slots=True)
 class Buffer:
     id: int
@@ -170,8 +195,10 @@ class Buffer:
     expires_at: float | None = None
     used_at: float = 0.0
     locked: bool = False
+    move: Any = None  # The Copy that is under way.
     holds: dict[Hold, None] = field(default_factory=dict)
     loan: Hold | None = None
+    awaited: int = 0  # Borrowers who were sent it by a process that has ended since.
 
     @property
     def key(self) -> Name:
@@ -196,7 +223,7 @@ class Hold:
     id: int
     lease: Lease
     kind: HoldKind
-    target: Any  # A Segment, a Buffer or a Name, according to the kind.
+    target: Any  # A Segment, Buffer, Name, Mark or RegionCopy, according to the kind.
     request_id: int
     writable: bool = False
     in_transit: bool = False  # It keeps a lent block until the borrower arrives.

@@ -7,19 +7,15 @@ segment and only then lets the old one go, so that it completes or changes nothi
 import contextlib
 from collections.abc import Iterable
 
-from memlease._errors import InUseError, OutOfMemoryError
-from memlease._units import format_size
-from memlease_server.core import asks, segments
+from memlease._errors import InUseError
+from memlease_server.core import asks, segments, tiers
 from memlease_server.core.actions import Copy
-from memlease_server.core.explain import out_of_memory
 from memlease_server.core.model import (
     Backing,
     Buffer,
     Hold,
     HoldKind,
     Node,
-    Pool,
-    PoolKind,
     Segment,
     Stage,
     advance,
@@ -42,7 +38,7 @@ def unlock(node: Node, buffer: Buffer) -> None:
 
 def collect(node: Node, buffer: Buffer) -> None:
     """Ends a buffer that has no name, if nothing holds it."""
-    if buffer.state is not Stage.UNLINKED or buffer.holds or buffer.locked:
+    if buffer.state is not Stage.UNLINKED or buffer.holds or buffer.locked or buffer.awaited:
         return
     advance(buffer, Stage.GONE)
     del node.buffers[buffer.id]
@@ -79,26 +75,31 @@ async def swap_out(node: Node, buffer: Buffer) -> None:
     if holds := obstacles(buffer):
         raise _in_use(buffer, holds)
     source = buffer.memory
-    await move(node, buffer, await _room_in_a_tier(node, buffer))
+    buffer.device.leaving += 1
+    try:
+        target = await tiers.obtain(node, buffer.device, buffer.tenant, buffer.size, str(buffer))
+        await move(node, buffer, target)
+    finally:
+        buffer.device.leaving -= 1
+        node.scheduler.notify(buffer.device)
     with contextlib.suppress(Cancelled):
         await segments.until_gone(node, source)
 
 
 async def move(node: Node, buffer: Buffer, target: Segment) -> None:
     source = buffer.memory
+    buffer.move = Copy(source, target, buffer.size)
     try:
-        await Copy(source, target, buffer.size)
+        await buffer.move
     except BaseException:
         segments.free(node, target)
         raise
+    finally:
+        buffer.move = None
     segments.charge_to(target, source.lease)  # That may have changed meanwhile.
     _place(buffer, target)
     # The point of leaving a device is that its memory is really free.
     segments.free(node, source, direct=source.pool is buffer.device)
-
-
-def tiers_below(node: Node, device: Pool) -> list[Pool]:
-    return [t for t in node.tiers if t.kind is PoolKind.DISK or device.kind is PoolKind.GPU]
 
 
 def _place(buffer: Buffer, segment: Segment | None) -> Segment | None:
@@ -109,33 +110,6 @@ def _place(buffer: Buffer, segment: Segment | None) -> Segment | None:
     if not buffer.resident:
         buffer.device.swapped += buffer.device.exact(buffer.size)
     return old
-
-
-async def _room_in_a_tier(node: Node, buffer: Buffer) -> Segment:
-    tiers = tiers_below(node, buffer.device)
-    reasons = []
-    for tier in tiers:
-        try:
-            return await _room_in(node, tier, buffer)
-        except OutOfMemoryError as refusal:
-            reasons.append(f"{tier.name}: {refusal}")
-    free = max(tier.capacity - tier.used for tier in tiers)
-    limit = f"no tier has room for {buffer} ({'; '.join(reasons)})"
-    raise out_of_memory(node, tiers[-1], "tier", buffer.size, free, limit)
-
-
-async def _room_in(node: Node, tier: Pool, buffer: Buffer) -> Segment:
-    size, uid = tier.rounded(buffer.size), buffer.tenant.uid
-    if size > tier.capacity - tier.used:
-        size = tier.exact(buffer.size)
-    if size <= tier.capacity - tier.used and segments.misses(tier, [size], Backing.SHARED, uid):
-        await segments.make_way(node, tier, lambda: size - tier.free)
-        await segments.free_descriptors(node, tier.descriptors_for(Backing.SHARED))
-    if not segments.fits(node, tier, [size], Backing.SHARED, uid):
-        free, capacity = format_size(tier.free), format_size(tier.capacity)
-        raise OutOfMemoryError(f"{free} of {capacity} is free")
-    (segment,) = await segments.take(node, tier, [size], Backing.SHARED, buffer.tenant, None)
-    return segment
 
 
 def _in_use(buffer: Buffer, holds: list[Hold]) -> InUseError:

@@ -1,80 +1,70 @@
-"""Making room on a device, and waiting for it.
+"""Getting room on a device: from what is free, by making more, or by waiting for it.
 
-Room comes from the daemon's own cache, then from idle heaps, then from buffers with no live view.
-
-Requests that may wait form a line, and what is freed goes to those at its front. A request that
-cannot wait may go ahead of the line, but only with what was free when the line formed. So a
-small request is not refused for a large one's sake while memory lies unused, and many small
-requests cannot starve a large one.
+Room is made from the daemon's own cache, then from idle heaps, then from buffers with no live
+view and from parked regions.
 """
 
 import contextlib
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import math
 
-from memlease._errors import Error, OutOfMemoryError
+from memlease._errors import OutOfMemoryError
 from memlease._units import format_size
-from memlease_server.core import asks, moves, segments
+from memlease_server.core import asks, relief, requests, segments
 from memlease_server.core.explain import out_of_memory
-from memlease_server.core.model import Backing, Buffer, Caller, Lease, Node, Pool, Segment, Tenant
+from memlease_server.core.model import Backing, Caller, Lease, Node, Pool, Segment, Tenant
+from memlease_server.core.requests import Request
 
 _POLL = 0.05  # A heap becomes idle without telling anyone, so a waiter looks this often.
 _MAX_ROUNDS = 16  # Of freeing memory that someone else then takes.
-
-
-@dataclass(eq=False)
-class Request:
-    caller: Caller
-    pool: Pool
-    backing: Backing
-    tenant: Tenant
-    lease: Lease | None  # Who pays, beside the tenant.
-    sizes: list[int]  # The least that will do.
-    preferred: list[int]
-    shown_size: int  # What the user asked for.
-    deadline: float
-    only_if_free: bool = False
-
-    ceiling: int = 0  # The capacity, or less if the driver turns out to have less.
-    refusal: OutOfMemoryError | None = None  # The driver's, or a tier's.
-    silent: dict[Lease, None] = field(default_factory=dict)
-
-    @property
-    def size(self) -> int:
-        return sum(self.sizes)
-
-    def quota_left(self) -> int | None:
-        if self.lease is None or self.lease.quota is None:
-            return None
-        return self.lease.quota - self.lease.charged[self.pool]
-
-    def over_quota(self, size: int) -> int:
-        left = self.quota_left()
-        return 0 if left is None else max(size - left, 0)
+_DEADLOCK_SECONDS = 1.0  # For another thread of a waiting process to free something.
 
 
 async def obtain(node: Node, request: Request) -> list[Segment]:
-    pool, scheduler = request.pool, node.scheduler
+    pool = request.pool
     if not pool.line and _can_take(node, request, request.preferred):
         with contextlib.suppress(OutOfMemoryError):
             return await _take(node, request, request.preferred)
 
     request.ceiling = pool.capacity
-    quota = request.lease.quota if request.lease else None
-    if request.size > pool.capacity or (quota is not None and request.size > quota):
+    if request.size > min([pool.capacity, *(limit for limit, _, _ in request.quotas())]):
         raise _explain(node, request)
-    if request.deadline > scheduler.now:
+    if request.deadline > node.scheduler.now:
         if not pool.line:
             pool.allowance = pool.capacity - pool.used
         pool.line.append(request)
     try:
-        while not (taken := await _try(node, request)):
-            if scheduler.now >= request.deadline:
-                raise _explain(node, request)
-            await scheduler.wait(pool, min(request.deadline, scheduler.now + _POLL))
-        return taken
+        return await _wait(node, request)
     finally:
         _leave_line(node, request)
+
+
+async def set_quota(node: Node, pool: Pool, tenant: Tenant, quota: int | None) -> None:
+    """Takes back what is idle above the new quota. What is in use stays."""
+    if quota is None:
+        pool.quotas.pop(tenant, None)
+    else:
+        pool.quotas[tenant] = quota
+    node.scheduler.notify(pool)
+    nothing = Request(Caller(tenant), pool, Backing.BUDGET, tenant, None, [], [], 0, 0.0)
+    for _ in range(_MAX_ROUNDS):
+        if not nothing.over_quota(0) or not await _relieve(node, nothing):
+            return
+
+
+async def _wait(node: Node, request: Request) -> list[Segment]:
+    scheduler, stuck_since = node.scheduler, math.inf
+    while True:
+        worth_waiting = not request.turn or requests.has_turn_coming(request)
+        if taken := await _try(node, request):
+            return taken
+        worth_waiting = worth_waiting or requests.has_turn_coming(request)
+        if scheduler.now >= request.deadline or not worth_waiting:
+            raise _explain(node, request)
+        others = requests.deadlocked_with(node, request)
+        stuck_since = min(stuck_since, scheduler.now) if others else math.inf
+        if scheduler.now >= stuck_since + _DEADLOCK_SECONDS:
+            raise _explain(node, request, others)
+        await scheduler.wait(request.pool, min(request.deadline, scheduler.now + _POLL))
 
 
 async def _try(node: Node, request: Request) -> list[Segment] | None:
@@ -82,24 +72,23 @@ async def _try(node: Node, request: Request) -> list[Segment] | None:
     request.ceiling, request.refusal = pool.capacity, None
     for _ in range(_MAX_ROUNDS):
         if not request.only_if_free and not request.over_quota(request.size):
-            await segments.make_way(node, pool, lambda: _lacking(node, request))
-            await segments.free_descriptors(node, _descriptors_needed(request))
+            await segments.make_way(node, pool, lambda: requests.lacking(node, request))
+            await segments.free_descriptors(node, request.descriptors_needed())
         request.caller.check()
-        if _lacking(node, request) <= 0 and _can_take(node, request, request.sizes):
+        if requests.lacking(node, request) <= 0 and _can_take(node, request, request.sizes):
             try:
                 return await _take(node, request, request.sizes)
             except OutOfMemoryError as refusal:
                 # Others use the device too. Believe the driver, but ask it for less next time.
                 spare = min(refusal.free_bytes, request.size - pool.granule)
                 request.ceiling, request.refusal = pool.used + pool.cached + spare, refusal
-                continue
-        freed_before = pool.freed_ever
-        for relieve in () if request.only_if_free else (_trim_heaps, _move_buffers_out):
-            if pool.freed_ever == freed_before:
-                await relieve(node, request)
-        if pool.freed_ever == freed_before:
+        elif request.only_if_free or not await _relieve(node, request):
             break
     return None
+
+
+async def _relieve(node: Node, request: Request) -> bool:
+    return await relief.trim_heaps(node, request) or await relief.move_out(node, request)
 
 
 def _can_take(node: Node, request: Request, sizes: list[int]) -> bool:
@@ -110,9 +99,10 @@ def _can_take(node: Node, request: Request, sizes: list[int]) -> bool:
 
 async def _take(node: Node, request: Request, sizes: list[int]) -> list[Segment]:
     pool = request.pool
-    if pool.line and request.size + _ahead(request) > pool.capacity - pool.used:
-        pool.allowance -= request.size
-    _leave_line(node, request)
+    if pool.line:
+        if request.size + requests.ahead(node, request) > pool.capacity - pool.used:
+            pool.allowance -= request.size
+        _leave_line(node, request)
     return await segments.take(node, pool, sizes, request.backing, request.tenant, request.lease)
 
 
@@ -122,144 +112,24 @@ def _leave_line(node: Node, request: Request) -> None:
         node.scheduler.notify(request.pool)
 
 
-def _ahead(request: Request) -> int:
-    """Bytes that earlier requests wait for. One that waits for its own quota holds up nobody."""
-    line = request.pool.line
-    earlier = line[: line.index(request)] if request in line else line
-    return sum(other.size for other in earlier if not other.over_quota(other.size))
-
-
-def _misses(request: Request) -> list[int]:
-    return segments.misses(request.pool, request.sizes, request.backing, request.tenant.uid)
-
-
-def _descriptors_needed(request: Request) -> int:
-    return len(_misses(request)) * request.pool.descriptors_for(request.backing)
-
-
-def _lacking(node: Node, request: Request) -> int:
-    """How many more bytes must be free on the device before it is this request's turn."""
-    pool = request.pool
-    may_pass = node.scheduler.now >= request.deadline and request.size <= pool.allowance
-    needed = sum(_misses(request)) + (0 if may_pass else _ahead(request))
-    return needed - (request.ceiling - pool.used - pool.cached)
-
-
-def _shortage(node: Node, request: Request) -> tuple[int, list[Lease], list[Buffer]]:
-    """The bytes to find, and the leases and buffers that may have them."""
-    pool, lease = request.pool, request.lease
-    if lease and (size := request.over_quota(request.size)):
-        return size, [lease], _movable(pool, lease.buffers)
-    # Even a lease with nothing idle is asked: it may be dying, or have a release on its way.
-    holds = [hold for buffer in node.buffers.values() for hold in buffer.holds]
-    involved = {hold.lease for hold in holds if hold.wanted}
-    leases = [each for each in node.leases.values() if each.charged[pool] or each in involved]
-    return _lacking(node, request), leases, _movable(pool, node.buffers.values())
-
-
-def _movable(pool: Pool, buffers: Iterable[Buffer]) -> list[Buffer]:
-    """Those not known to be in use, in the order in which they should go."""
-    found = [
-        buffer
-        for buffer in buffers
-        if not buffer.locked and buffer.memory.pool is pool and not moves.why_fixed(buffer)
-        if not any(hold.wanted for hold in moves.obstacles(buffer))
-    ]
-    return sorted(found, key=lambda buffer: (buffer.priority, buffer.used_at))
-
-
-async def _trim_heaps(node: Node, request: Request) -> None:
-    pool = request.pool
-    size, leases, buffers = _shortage(node, request)
-    if size <= 0:
-        return
-    idle = {lease: lease.heap[pool] - node.live_heap(lease, pool) for lease in leases}
-    helps = sum(idle.values()) + sum(buffer.memory.size for buffer in buffers) >= size
-    goal = pool.freed_ever + size
-    own = [lease for lease in leases if lease is request.caller.lease and idle[lease]]
-    for group in own, [lease for lease in leases if lease not in own]:
-        wanted = goal - pool.freed_ever
-        if wanted > 0:
-            for lease in group:
-                asks.want_heap(node, lease, pool, wanted if helps and idle[lease] else 0)
-            await asks.hear_from(node, group, lambda: pool.freed_ever >= goal)
-    _note_silent(request, leases)
-
-
-async def _move_buffers_out(node: Node, request: Request) -> None:
-    """Moves nothing until it has found, and cleared with their users, enough buffers."""
-    chosen: list[Buffer] = []
-    try:
-        while True:
-            size, _, candidates = _shortage(node, request)
-            more = _choose(candidates, size - sum(buffer.memory.size for buffer in chosen))
-            if more is None:
-                return
-            if not more:
-                break
-            for buffer in more:
-                buffer.locked = True
-            chosen += more
-            await moves.ask_to_let_go(node, more)
-            for buffer in more:
-                if holds := moves.obstacles(buffer):
-                    _note_silent(request, [hold.lease for hold in holds])
-                    chosen.remove(buffer)
-                    moves.unlock(node, buffer)
-        await _move_out(node, request, _choose(chosen, size) or [])
-    finally:
-        for buffer in chosen:
-            moves.unlock(node, buffer)
-
-
-async def _move_out(node: Node, request: Request, buffers: list[Buffer]) -> None:
-    room = sum(tier.capacity - tier.used for tier in moves.tiers_below(node, request.pool))
-    if sum(buffer.size for buffer in buffers) > room:
-        request.refusal = OutOfMemoryError("no tier has room for the idle buffers", "tier")
-        return
-    try:
-        for buffer in buffers:
-            await moves.swap_out(node, buffer)
-    except Error as failure:
-        request.refusal = OutOfMemoryError(f"an idle buffer could not move: {failure}", "tier")
-
-
-def _choose(candidates: list[Buffer], size: int) -> list[Buffer] | None:
-    """The earliest candidates that add up to `size`, less any that the rest make needless."""
-    chosen, spare = [], -size
-    for buffer in candidates:
-        if spare >= 0:
-            break
-        chosen.append(buffer)
-        spare += buffer.memory.size
-    if spare < 0:
-        return None
-    needed = []
-    for buffer in reversed(chosen):
-        if buffer.memory.size <= spare:
-            spare -= buffer.memory.size
-        else:
-            needed.append(buffer)
-    return needed[::-1]
-
-
-def _note_silent(request: Request, leases: Iterable[Lease]) -> None:
-    request.silent.update(dict.fromkeys(lease for lease in leases if asks.is_pending(lease)))
-
-
-def _explain(node: Node, request: Request) -> OutOfMemoryError:
+def _explain(node: Node, request: Request, ring: list[Lease] | None = None) -> OutOfMemoryError:
     pool, refusal = request.pool, request.refusal
     cause, free = "capacity", max(request.ceiling - pool.used, 0)
     limit = f"{format_size(free)} of {format_size(pool.capacity)} is free"
-    if request.over_quota(request.size) and (left := request.quota_left()) is not None:
+    if request.over_quota(request.size):
+        quota, left, lease = min(request.quotas(), key=lambda each: each[1])
+        whose = "this lease" if lease else f"tenant {request.tenant}"
         cause, free = "quota", max(left, 0)
-        limit = f"{format_size(free)} of this lease's quota is left"
-    elif node.descriptors + _descriptors_needed(request) > node.descriptor_limit:
+        limit = f"{whose} has {format_size(free)} left of its quota of {format_size(quota)}"
+    elif node.descriptors + request.descriptors_needed() > node.descriptor_limit:
         cause, limit = "descriptors", f"the daemon has all {node.descriptor_limit} in use"
+    elif ring:
+        pids = ", ".join(f"pid {lease.pid}" for lease in ring[:10])
+        limit += f", and waiting would be a deadlock: {pids} and this process wait for each other"
     elif refusal:
         cause = "descriptors" if refusal.cause == "descriptors" else cause
         limit += f", and {refusal}"
-    elif ahead := _ahead(request):
+    elif ahead := requests.ahead(node, request):
         limit += f", and earlier requests wait for {format_size(ahead)}"
 
     silent = [lease.pid for lease in request.silent if asks.is_pending(lease)]

@@ -4,8 +4,9 @@ Reuse is what makes sharing fast: a recycled segment has its pages, and its last
 have it mapped. It is reused only within one uid, and only if everyone let go of it cleanly.
 """
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from memlease_server.core import asks
@@ -82,6 +83,19 @@ def free(node: Node, segment: Segment, *, direct: bool = False) -> None:
         _retire(node, segment)
 
 
+@contextlib.contextmanager
+def kept(node: Node, segments: Iterable[Segment]) -> Iterator[None]:
+    """For as long as an action uses them, whatever becomes of their holders."""
+    unique = dict.fromkeys(segments)
+    for segment in unique:
+        segment.users += 1
+    try:
+        yield
+    finally:
+        for segment in unique:
+            free(node, segment)
+
+
 def shrink(node: Node, budget: Segment, size: int) -> None:
     _discharge(node, budget, size)
     budget.size -= size
@@ -129,7 +143,9 @@ async def free_descriptors(node: Node, wanted: int) -> None:
 
 
 async def until_gone(node: Node, segment: Segment) -> None:
-    await _see_off(node, segment.pool, lambda: segment.state is not Life.RETIRING)
+    """If it is retiring, and as far as its mappers allow."""
+    if segment.state is Life.RETIRING:
+        await _see_off(node, segment.pool, lambda: segment.state is not Life.RETIRING)
 
 
 async def _see_off(node: Node, pool: Pool, enough: Callable[[], bool]) -> None:

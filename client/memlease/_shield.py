@@ -1,0 +1,96 @@
+"""Keeping Ctrl-C out of work that must not stop half way, while it still ends every wait."""
+
+import _thread
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Interruption:
+    """Lets one thread end the calls that another makes inside `with interruption:`."""
+
+    def __init__(self) -> None:
+        self.fired = False
+        self._cancel: Callable[[], object] | None = None
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        self._outer, this_thread.interruption = this_thread.interruption, self
+
+    def __exit__(self, *_: object) -> None:
+        this_thread.interruption = self._outer
+
+    def fire(self) -> None:
+        with self._lock:
+            self.fired = True
+            if self._cancel:
+                self._cancel()
+
+    @contextlib.contextmanager
+    def by(self, cancel: Callable[[], object]) -> Iterator[None]:
+        """`cancel` is never called after this block, and if it was called, the block raises."""
+        with self._lock:
+            self._cancel = cancel
+        try:
+            if not self.fired:
+                yield
+        finally:
+            with self._lock:
+                self._cancel = None
+            if self.fired:
+                cancel()
+                raise InterruptedError("the call was cancelled")
+
+
+class _Thread(threading.local):
+    interruption: Interruption | None = None
+
+
+this_thread = _Thread()
+
+
+def shielded(work: Callable[[], T]) -> T:
+    """Python raises a signal's exception between any two steps of the main thread, and of no other.
+
+    So there `work` runs on another. If the wait for it is interrupted, so are its calls to the
+    daemon, and it cleans up as after any error before the exception goes on.
+    """
+    if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
+        return work()
+    interruption, finished = Interruption(), _thread.allocate_lock()
+    results: list[T] = []
+    errors: list[BaseException] = []
+    running: list[None] = []
+
+    def run() -> None:
+        running.append(None)
+        try:
+            if not interruption.fired:
+                with interruption:
+                    results.append(work())
+        except BaseException as error:
+            errors.append(error)
+        running.clear()
+        finished.release()
+
+    finished.acquire()
+    try:
+        try:
+            _thread.start_new_thread(run, ())
+        except RuntimeError:  # The interpreter is exiting, or can have no more threads.
+            return work()
+        finished.acquire()
+        if errors:
+            raise errors.pop()
+        return results.pop()
+    except BaseException:
+        interruption.fire()
+        while running:
+            finished.acquire(timeout=0.01)
+        results.clear()
+        errors.clear()
+        raise

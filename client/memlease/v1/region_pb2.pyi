@@ -1,0 +1,25 @@
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Optional as _Optional
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RegionUse(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REGION_USE_UNSPECIFIED: _ClassVar[RegionUse]
+    REGION_USE_PARKED: _ClassVar[RegionUse]
+    REGION_USE_IN_TURN: _ClassVar[RegionUse]
+REGION_USE_UNSPECIFIED: RegionUse
+REGION_USE_PARKED: RegionUse
+REGION_USE_IN_TURN: RegionUse
+
+class Extent(_message.Message):
+    __slots__ = ("hold_id", "offset_bytes", "size_bytes")
+    HOLD_ID_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    hold_id: int
+    offset_bytes: int
+    size_bytes: int
+    def __init__(self, hold_id: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,30 @@
+"""MemoryService's quotas and priorities."""
+
+from collections.abc import Callable
+
+from memlease._errors import InvalidArgumentError
+from memlease._units import parse_size
+from memlease.v1.memory_pb2 import SetQuotaRequest, SetQuotaResponse
+from memlease_server.core import pressure
+from memlease_server.core.model import Caller, Node, Tenant
+
+_MAX_TENANTS = 65_536  # With a quota or a priority on one device.
+
+
+class QuotaHandlers:
+    def __init__(self, node: Node, tenant: Callable[[str], Tenant]) -> None:
+        self._node, self._tenant = node, tenant
+
+    async def SetQuota(self, _: Caller, request: SetQuotaRequest) -> SetQuotaResponse:
+        pool, tenant = self._node.device(request.device), self._tenant(request.tenant)
+        quota = parse_size(request.quota_bytes) if request.HasField("quota_bytes") else None
+        for table, adds in (pool.quotas, quota is not None), (pool.priorities, request.priority):
+            if adds and tenant not in table and len(table) >= _MAX_TENANTS:
+                raise InvalidArgumentError(f"{_MAX_TENANTS} tenants have one: remove another's")
+        if request.priority:
+            pool.priorities[tenant] = request.priority
+        elif request.HasField("priority"):
+            pool.priorities.pop(tenant, None)
+        if quota is not None or request.unlimited:
+            await pressure.set_quota(self._node, pool, tenant, quota)
+        return SetQuotaResponse(used_bytes=pool.by_tenant[tenant])

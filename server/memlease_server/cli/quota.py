@@ -1,0 +1,62 @@
+"""`memlease quota`."""
+
+from typing import Annotated
+
+import typer
+
+from memlease._errors import InvalidArgumentError, NotFoundError
+from memlease._units import format_size
+from memlease.v1.memory_pb2 import SetQuotaRequest
+from memlease.v1.stats_pb2 import GetStatsRequest, TenantStats
+from memlease_server import tenants
+from memlease_server.cli.daemons import Daemon, Directory
+from memlease_server.cli.output import print_table
+
+
+def quota(
+    tenant: Annotated[str | None, typer.Argument(help="A label, or the uid for none.")] = None,
+    device: Annotated[str | None, typer.Argument(help="cpu, gpu0, a UUID, gpu or all.")] = None,
+    size: Annotated[str | None, typer.Argument(help="A size, or none for no limit.")] = None,
+    priority: Annotated[
+        str | None, typer.Option(metavar="N", help="Higher moves out later.")
+    ] = None,
+    runtime_dir: Directory = None,
+) -> None:
+    """Show tenants' quotas and priorities, or change one's on a device."""
+    daemon = Daemon(runtime_dir)
+    if tenant is not None:
+        if device is None or (size is None and priority is None):
+            raise InvalidArgumentError("give TENANT DEVICE and then SIZE, --priority N, or both")
+        _change(daemon, tenant, tenants.parse_devices(device), size, priority)
+    print_table(
+        "TENANT DEVICE USED QUOTA PRIORITY",
+        (
+            (row.tenant, row.device, row.used_bytes, _limit(row), str(row.priority))
+            for row in daemon.call("GetStats", GetStatsRequest()).tenants
+            if tenant in (None, row.tenant)
+        ),
+    )
+
+
+def _change(
+    daemon: Daemon, tenant: str, devices: str, size: str | None, priority: str | None
+) -> None:
+    request = SetQuotaRequest(tenant=tenant)
+    if priority is not None:
+        request.priority = tenants.parse_priority(priority)
+    if size is not None and size.strip().lower() == "none":
+        request.unlimited = True
+    elif size is not None:
+        request.quota_bytes = tenants.parse_quota(size)
+    served = daemon.call("GetStats", GetStatsRequest()).devices
+    chosen = [each for each in served if tenants.matches(devices, each.name, each.uuid)]
+    if not chosen:
+        names = ", ".join(each.name for each in served)
+        raise NotFoundError(f"the daemon has no device {devices}, only {names}")
+    for each in chosen:
+        request.device = each.uuid or each.name
+        daemon.call("SetQuota", request)
+
+
+def _limit(row: TenantStats) -> str:
+    return format_size(row.quota_bytes) if row.HasField("quota_bytes") else "none"

@@ -1,0 +1,96 @@
+"""Regions, which are parts of a heap that sleep. Their owner moves them, with this help."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from memlease._errors import InvalidArgumentError
+from memlease._pages import PAGE
+from memlease._wire import MAX_EXTENTS
+from memlease_server.core import holds, segments, tiers
+from memlease_server.core.actions import Copy, Export
+from memlease_server.core.model import (
+    Caller,
+    Extent,
+    Hold,
+    HoldKind,
+    Lease,
+    Mark,
+    Node,
+    Pool,
+    PoolKind,
+    RegionCopy,
+    Segment,
+)
+
+
+class Part(Protocol):
+    hold_id: int
+    offset_bytes: int
+    size_bytes: int
+
+
+def mark(
+    node: Node, caller: Caller, pool: Pool, size: int, *, parked: bool, replaces: int
+) -> tuple[Hold, bool]:
+    """Also says whether the region, which was parked, should give way to someone who waits."""
+    lease = holds.check_room(caller)
+    if not 0 <= size <= (lease.heap[pool] if parked else pool.capacity):
+        raise InvalidArgumentError(f"this lease has no region of {size} bytes on {pool.name}")
+    give_way = False
+    if (old := lease.holds.get(replaces)) and old.kind is HoldKind.MARK:
+        room = pool.capacity - pool.used
+        helps = bool(pool.line) and room < pool.line[0].size <= room + old.target.size
+        give_way = old.target.parked and not parked and (old.wanted or helps)
+        holds.drop(node, old, clean=True)
+    if parked and size:
+        node.scheduler.spawn(tiers.warm(node, pool, lease.tenant, size))
+    node.scheduler.notify(pool)
+    said = Mark(pool, size, parked, node.scheduler.now)
+    return holds.grant(node, caller, HoldKind.MARK, said), give_way
+
+
+async def store(node: Node, caller: Caller, pool: Pool, size: int, parts: Sequence[Part]) -> Hold:
+    lease = holds.check_room(caller)
+    if not 0 < size <= lease.heap[pool] or size % PAGE:
+        raise InvalidArgumentError(f"{size} bytes are not whole pages of this lease's heap")
+    on_gpu = pool.kind is PoolKind.GPU
+    extents = _resolve(lease, pool, size, parts) if on_gpu else []
+    pool.leaving += 1
+    try:
+        with segments.kept(node, [extent.segment for extent in extents]):
+            target = await tiers.obtain(node, pool, lease.tenant, size, "a region")
+            try:
+                if on_gpu:
+                    await Copy(extents, target, size)
+                else:
+                    await Export(target, True, caller.descriptors)
+                holds.check_room(caller)
+            except BaseException:
+                segments.free(node, target)
+                raise
+    finally:
+        pool.leaving -= 1
+        node.scheduler.notify(pool)
+    return holds.grant(node, caller, HoldKind.COPY, RegionCopy(target, pool, size))
+
+
+async def load(node: Node, caller: Caller, hold_id: int, parts: Sequence[Part]) -> None:
+    hold = holds.find(caller.require_lease(), hold_id)
+    if hold.kind is not HoldKind.COPY or hold.target.device.kind is not PoolKind.GPU:
+        raise InvalidArgumentError(f"hold {hold_id} is not the copy of a GPU's region")
+    source: Segment = hold.target.segment
+    extents = _resolve(hold.lease, hold.target.device, hold.target.size, parts)
+    with segments.kept(node, [source, *(extent.segment for extent in extents)]):
+        await Copy(source, extents, hold.target.size)
+
+
+def _resolve(lease: Lease, pool: Pool, size: int, parts: Sequence[Part]) -> list[Extent]:
+    if len(parts) > MAX_EXTENTS or sum(part.size_bytes for part in parts) != size:
+        raise InvalidArgumentError(f"give at most {MAX_EXTENTS} extents, of {size} bytes in all")
+    extents = []
+    for part in parts:
+        segment, start = holds.heap_segment(lease, part.hold_id), part.offset_bytes
+        if segment.pool is not pool or not 0 <= start < start + part.size_bytes <= segment.size:
+            raise InvalidArgumentError(f"an extent lies outside hold {part.hold_id} on {pool.name}")
+        extents.append(Extent(segment, start, part.size_bytes))
+    return extents

@@ -1,0 +1,175 @@
+"""Getting memory from those who do not need it now: idle heaps, then idle buffers and regions."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from memlease._errors import Error, OutOfMemoryError
+from memlease_server.core import asks, moves, requests, tiers
+from memlease_server.core.model import Buffer, Hold, Lease, Node, Pool
+from memlease_server.core.requests import Request
+
+_PULSE = 0.1  # How often a worker that is copying a region out must show that it is alive.
+
+Movable = Buffer | Hold  # The hold is a parked region's mark.
+
+
+class _Shortage(NamedTuple):
+    size: int
+    leases: list[Lease]
+    movables: list[Movable]  # In the order in which they should go.
+
+
+async def trim_heaps(node: Node, request: Request) -> bool:
+    """Says whether anything was freed."""
+    pool, start = request.pool, request.pool.freed_ever
+    size, leases, movables = _shortage(node, request)
+    idle = {lease: lease.heap[pool] - node.live_heap(lease, pool) for lease in leases}
+    helps = not request.sizes or sum(idle.values()) + sum(map(_size, movables)) >= size
+    # The first time, even those with nothing to give are asked: one may be dying, or have a
+    # release on its way. It also means that all who are silent cost one second together.
+    asked = [lease for lease in leases if not request.has_asked or (helps and idle[lease])]
+    request.has_asked = True
+    own = [lease for lease in asked if lease is request.caller.lease and idle[lease]]
+    for group in own, [lease for lease in asked if lease not in own]:
+        if (wanted := start + size - pool.freed_ever) > 0:
+            for lease in group:
+                asks.want_heap(node, lease, pool, wanted if helps and idle[lease] else 0)
+            await asks.hear_from(node, group, lambda: pool.freed_ever >= start + size)
+    _note_silent(request, asked)
+    return pool.freed_ever > start
+
+
+async def move_out(node: Node, request: Request) -> bool:
+    """Moves nothing until it has found enough, and cleared each buffer with its users."""
+    pool, start = request.pool, request.pool.freed_ever
+    chosen: list[Movable] = []
+    try:
+        while True:
+            size, _, movables = _shortage(node, request)
+            movables = [each for each in movables if each not in chosen]
+            more = _choose(movables, size - sum(map(_size, chosen)))
+            if more is None and request.sizes:
+                return await _others_moves(node, pool)
+            more = movables if more is None else more  # Under a lowered quota, any part helps.
+            if not more:
+                break
+            chosen += more
+            await _clear_with_users(node, request, more, chosen)
+        needed = _choose(chosen, size)
+        regions_answered = await _move(node, request, chosen if needed is None else needed)
+    finally:
+        for each in chosen:
+            if isinstance(each, Buffer):
+                moves.unlock(node, each)
+    return regions_answered or pool.freed_ever > start
+
+
+def _shortage(node: Node, request: Request) -> _Shortage:
+    pool = request.pool
+    leases = [lease for lease in node.leases.values() if lease.holds or lease.charged[pool]]
+    buffers: Iterable[Buffer] = node.buffers.values()
+    size = requests.lacking(node, request)
+    for _, left, lease in request.quotas():
+        if request.size > left:
+            size = request.size - left
+            leases = [lease] if lease else [e for e in leases if e.tenant == request.tenant]
+            buffers = lease.buffers if lease else (b for b in buffers if b.tenant == request.tenant)
+            break
+
+    movables: list[Movable] = [
+        buffer
+        for buffer in buffers
+        if not buffer.locked and buffer.memory.pool is pool and not moves.why_fixed(buffer)
+        if not any(hold.wanted for hold in moves.obstacles(buffer))  # Known to be in use.
+    ]
+    movables += [
+        mark
+        for mark in pool.marks
+        if mark.target.parked and not mark.wanted and mark.lease in leases
+        if not asks.is_silent(node, mark.lease)
+    ]
+    return _Shortage(size, leases, sorted(movables, key=lambda each: _rank(pool, each)))
+
+
+def _size(movable: Movable) -> int:
+    return movable.memory.size if isinstance(movable, Buffer) else int(movable.target.size)
+
+
+def _rank(pool: Pool, movable: Movable) -> tuple[int, float]:
+    owner = movable if isinstance(movable, Buffer) else movable.lease
+    since = movable.used_at if isinstance(movable, Buffer) else movable.target.since
+    return owner.priority + pool.priorities.get(owner.tenant, 0), since
+
+
+def _choose(candidates: list[Movable], size: int) -> list[Movable] | None:
+    """The earliest candidates that add up to `size`, less any that the rest make needless."""
+    chosen, spare = [], -size
+    for candidate in candidates:
+        if spare >= 0:
+            break
+        chosen.append(candidate)
+        spare += _size(candidate)
+    if spare < 0:
+        return None
+    needed = []
+    for candidate in reversed(chosen):
+        if _size(candidate) <= spare:
+            spare -= _size(candidate)
+        else:
+            needed.append(candidate)
+    return needed[::-1]
+
+
+async def _clear_with_users(
+    node: Node, request: Request, more: list[Movable], chosen: list[Movable]
+) -> None:
+    """Locks the buffers among `more`, and takes those that are in use out of `chosen` again."""
+    buffers = [each for each in more if isinstance(each, Buffer)]
+    for buffer in buffers:
+        buffer.locked = True
+    await moves.ask_to_let_go(node, buffers)
+    for buffer in buffers:
+        if holds := moves.obstacles(buffer):
+            _note_silent(request, [hold.lease for hold in holds])
+            chosen.remove(buffer)
+            moves.unlock(node, buffer)
+
+
+async def _move(node: Node, request: Request, movables: list[Movable]) -> bool:
+    """Says whether a region's owner has answered, which changes what there is to choose from."""
+    pool = request.pool
+    if not tiers.have_room(node, pool, [_size(each) for each in movables]):
+        request.refusal = OutOfMemoryError("no tier has room for what is idle", "tier")
+        return False
+    # A region's owner moves it, and does so while the daemon moves the buffers.
+    marks = [each for each in movables if isinstance(each, Hold) and each in pool.marks]
+    asks.want_holds(node, marks)
+    try:
+        for each in movables:
+            if isinstance(each, Buffer):
+                await moves.swap_out(node, each)
+    except Error as failure:
+        request.refusal = OutOfMemoryError(f"an idle buffer could not move: {failure}", "tier")
+    await _until_asleep(node, pool, marks)
+    _note_silent(request, [mark.lease for mark in marks if mark in pool.marks])
+    return any(mark not in pool.marks for mark in marks)
+
+
+async def _others_moves(node: Node, pool: Pool) -> bool:
+    """Waits for what other requests are moving out, which may leave room to spare."""
+    start = pool.freed_ever
+    await _until_asleep(node, pool, [mark for mark in pool.marks if mark.wanted])
+    while pool.leaving and pool.freed_ever == start:
+        await node.scheduler.wait(pool)
+    return pool.freed_ever > start
+
+
+async def _until_asleep(node: Node, pool: Pool, marks: list[Hold]) -> None:
+    """A copy takes as long as it takes, so this waits for as long as the owners answer."""
+    while marks := [m for m in marks if m in pool.marks and not asks.is_silent(node, m.lease)]:
+        asks.want_holds(node, marks)
+        await node.scheduler.wait(pool, node.scheduler.now + _PULSE)
+
+
+def _note_silent(request: Request, leases: Iterable[Lease]) -> None:
+    request.silent.update(dict.fromkeys(lease for lease in leases if asks.is_pending(lease)))

@@ -1,0 +1,66 @@
+"""Room in the tiers, where idle bytes go."""
+
+import contextlib
+
+from memlease._errors import Error, OutOfMemoryError
+from memlease._units import format_size
+from memlease_server.core import segments
+from memlease_server.core.actions import Pin
+from memlease_server.core.explain import out_of_memory
+from memlease_server.core.model import Backing, Node, Pool, PoolKind, Segment, Tenant
+
+
+def below(node: Node, device: Pool) -> list[Pool]:
+    return [t for t in node.tiers if t.kind is PoolKind.DISK or device.kind is PoolKind.GPU]
+
+
+def have_room(node: Node, device: Pool, sizes: list[int]) -> bool:
+    rooms = {tier: tier.capacity - tier.used for tier in below(node, device)}
+    for size in sizes:
+        tier = next((tier for tier, room in rooms.items() if tier.exact(size) <= room), None)
+        if tier is None:
+            return False
+        rooms[tier] -= tier.exact(size)
+    return True
+
+
+async def obtain(node: Node, device: Pool, tenant: Tenant, size: int, what: str) -> Segment:
+    """From the first tier that has room."""
+    tiers, reasons = below(node, device), []
+    for tier in tiers:
+        try:
+            return await _take(node, tier, tenant, size)
+        except OutOfMemoryError as refusal:
+            reasons.append(f"{tier.name}: {refusal}")
+    free = max(tier.capacity - tier.used for tier in tiers)
+    limit = f"no tier has room for {what} ({'; '.join(reasons)})"
+    raise out_of_memory(node, tiers[-1], "tier", size, free, limit)
+
+
+async def warm(node: Node, device: Pool, tenant: Tenant, size: int) -> None:
+    """Pins memory for a move that is likely to come, and leaves it in the cache."""
+    tier = below(node, device)[0]
+    sizes = [tier.rounded(size)]
+    useful = tier.kind is PoolKind.PINNED and tier.policy.caches
+    if not useful or not segments.misses(tier, sizes, Backing.SHARED, tenant.uid):
+        return
+    # With room for two, a move that comes before this is done is not pushed to disk by it.
+    if segments.fits(node, tier, 2 * sizes, Backing.SHARED, tenant.uid):
+        with contextlib.suppress(Error):
+            (segment,) = await segments.take(node, tier, sizes, Backing.SHARED, tenant, None)
+            try:
+                await Pin(segment)
+            finally:
+                segments.free(node, segment)
+
+
+async def _take(node: Node, tier: Pool, tenant: Tenant, wanted: int) -> Segment:
+    room = tier.capacity - tier.used
+    size = tier.rounded(wanted) if tier.rounded(wanted) <= room else tier.exact(wanted)
+    if size <= room and segments.misses(tier, [size], Backing.SHARED, tenant.uid):
+        await segments.make_way(node, tier, lambda: size - tier.free)
+        await segments.free_descriptors(node, tier.descriptors_for(Backing.SHARED))
+    if not segments.fits(node, tier, [size], Backing.SHARED, tenant.uid):
+        raise OutOfMemoryError(f"{format_size(tier.free)} of {format_size(tier.capacity)} is free")
+    (segment,) = await segments.take(node, tier, [size], Backing.SHARED, tenant, None)
+    return segment

@@ -1,0 +1,59 @@
+"""Tenants' quotas and priorities, as an operator writes them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from memlease._devices import HOST, Kind, parse_device
+from memlease._errors import InvalidArgumentError, quote
+from memlease._units import MAX_SIZE, parse_size
+from memlease._wire import check_tenant
+
+_EVERY_DEVICE, _EVERY_GPU = "all", "gpu"
+
+
+class Rule(NamedTuple):
+    tenant: str
+    key: str  # "quota" or "priority".
+    device: str
+    value: int
+
+
+def parse_devices(text: str) -> str:
+    """ "all", "gpu" for every GPU, or one device by the daemon's own name for it or by UUID."""
+    if (word := text.strip().lower()) in (_EVERY_DEVICE, _EVERY_GPU):
+        return word
+    name = parse_device(text)
+    if name.kind is Kind.ANY:
+        raise InvalidArgumentError(f"{quote(text)} could be either kind: say cpu or gpu0")
+    return name.uuid or (f"gpu{name.ordinal}" if name.kind is Kind.GPU else HOST)
+
+
+def matches(devices: str, name: str, uuid: str) -> bool:
+    return devices in (_EVERY_DEVICE, name, uuid) or (devices == _EVERY_GPU and bool(uuid))
+
+
+def parse_quota(text: str) -> int:
+    return min(parse_size(text), MAX_SIZE)
+
+
+def parse_priority(text: str) -> int:
+    if not re.fullmatch(r"[+-]?\d{1,9}", text.strip(), re.ASCII):
+        raise InvalidArgumentError(f"{quote(text)} is not a priority: give a whole number")
+    return int(text)
+
+
+def read_rules(label: str, table: Any) -> Iterator[Rule]:
+    """One tenant's table. Rules for single devices come last, so that they win."""
+    parsers = {"quota": parse_quota, "priority": parse_priority}
+    if not isinstance(table, dict):
+        raise InvalidArgumentError('a tenant is a table, such as { quota = { gpu0 = "8GiB" } }')
+    for written, value in table.items():
+        if (key := written.strip().lower()) not in parsers:
+            raise InvalidArgumentError(f"a tenant has a quota and a priority, not {quote(written)}")
+        given = value.items() if isinstance(value, dict) else [(_EVERY_DEVICE, value)]
+        rules = [
+            Rule(check_tenant(label), key, parse_devices(device), parsers[key](str(each)))
+            for device, each in given
+        ]
+        yield from sorted(rules, key=lambda r: (r.device != _EVERY_DEVICE, r.device != _EVERY_GPU))

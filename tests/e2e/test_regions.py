@@ -1,0 +1,346 @@
+"""Regions sleep and wake at the same addresses."""
+
+import os
+import random
+import signal
+import threading
+
+import pytest
+
+import memlease as ml
+from harness import MiB, wait_until
+from harness.inside import drop, fill, has_pattern, held, hold, in_child, on_host
+from harness.worker import WorkerDied
+
+
+def region():
+    return ml.region("model")
+
+
+def load(device, *sizes):
+    with ml.region("model", device):
+        hold("arrays", [fill(ml.empty(size, "uint8", device), size) for size in sizes])
+
+
+def intact():
+    return all(has_pattern(array, array.size) for array in held("arrays"))
+
+
+def state():
+    return region().state
+
+
+def tier_of(device):
+    return "disk" if device == "cpu" else "pinned_host"
+
+
+def test_sleep_frees_the_device_and_wake_restores_every_array(box, device, transport):
+    sizes = [1, 5000, 20 * MiB + 3, 77, 9 * MiB]
+    worker = box.worker()
+    worker(load, device, *sizes)
+    used = box.used()
+
+    for _ in range(2):
+        worker(lambda: region().sleep() or region().sleep())
+        lease = box.daemon.lease_of(worker.pid)
+        assert (box.used(), lease["reservedBytes"], lease["liveBytes"]) == (0, 0, 0)
+        assert box.daemon.books(device)["swappedBytes"] >= sum(sizes)
+        assert lease["diskBytes" if device == "cpu" else "pinnedHostBytes"] >= sum(sizes)
+
+        assert worker(lambda: region().wake() or region().wake() or intact())
+        assert box.used() <= used
+        assert box.daemon.lease_of(worker.pid)["liveBytes"] == sum(sizes)
+        wait_until(lambda: not box.daemon.books(device)["swappedBytes"])
+
+    worker(drop)
+    worker(ml.release_all)
+    assert box.used() == 0
+
+
+def test_only_live_blocks_are_copied(box, device):
+    worker = box.worker()
+    worker(load, device, *range(MiB // 4, MiB // 4 + 200))
+    worker(lambda: hold("arrays", held("arrays")[::4]) or region().sleep())
+    assert box.daemon.books(device)["swappedBytes"] < 50 * (MiB // 4 + 3 * 4096)
+    worker(lambda: hold("arrays", held("arrays")[1:]))  # One is freed while it sleeps.
+    assert worker(lambda: region().wake() or intact())
+
+
+def test_a_region_of_more_segments_than_one_message_has_descriptors(box):
+    box.serve(gpu_capacity="256MiB")
+    worker = box.worker()
+    worker(load, "gpu0", 100 * MiB, 101 * MiB)
+    assert worker(lambda: region().sleep() or region().wake() or intact())
+
+
+def test_the_system_gets_a_sleeping_regions_memory(box, device):
+    def resident():
+        import psutil
+
+        return psutil.Process().memory_info().rss
+
+    box.serve()
+    worker = box.worker()
+    measure = (lambda: worker(resident)) if device == "cpu" else lambda: box.gpus.used_bytes(0)
+    worker(load, device, 100 * MiB)
+    before = measure()
+    worker(lambda: region().sleep())
+    assert before - measure() >= 95 * MiB
+
+
+def test_any_sequence_of_calls_matches_a_model(box, device):
+    def run():
+        chance, expected, asleep = random.Random(0), "pattern", False
+        load(device, 3 * MiB, 100)
+        for _ in range(60):
+            step = chance.choice(["sleep", "discard", "wake", "park", "awake", "refill"])
+            if step in ("sleep", "discard"):
+                region().sleep(discard=step == "discard")
+                expected, asleep = "zeros" if step == "discard" else expected, True
+            elif step == "park":
+                region().park()
+                assert state() == ("asleep" if asleep else "parked")
+            else:
+                before, asleep = state(), False
+                with region() if step == "wake" else region().awake():
+                    zeros = not any(on_host(array).any() for array in held("arrays"))
+                    assert (intact(), zeros) == (expected == "pattern", expected == "zeros")
+                    if step == "refill":
+                        expected = [fill(each, each.size) for each in held("arrays")] and "pattern"
+                assert state() == ("awake" if step == "wake" or before == "awake" else "parked")
+
+    box.worker()(run)
+
+
+def test_the_innermost_region_of_the_device_wins_and_threads_inherit_nothing(box):
+    def run():
+        outer, inner, gpu = ml.region("a", "cpu"), ml.region("b", "cpu"), ml.region("c", "gpu0")
+        ml.alloc(1, "cpu")  # The ordinary heap is warm.
+        blocks = {}
+        with outer, inner, gpu:
+            blocks["inner"], blocks["gpu"] = ml.alloc(1, "cpu"), ml.alloc(2, "gpu0")
+            blocks["shared"] = ml.alloc(4, "cpu_shared")
+            thread = threading.Thread(target=lambda: blocks.update(thread=ml.alloc(8, "cpu")))
+            thread.start()
+            thread.join()
+        with outer:
+            blocks["outer"] = ml.alloc(16, device="cpu")
+        blocks["after"] = ml.alloc(32, "cpu")
+        live = []
+        for each in inner, gpu, outer:
+            each.sleep()
+            live.append(ml.stats()["leases"][0]["liveBytes"])
+        return live, ml.region("a") is outer
+
+    assert box.worker()(run) == ([62, 60, 44], True)
+
+
+def test_it_cannot_sleep_or_be_parked_while_any_thread_is_inside(box):
+    client = box.client()
+    model = client.region("model", "cpu")
+    for scope in model, model.awake():
+        with scope:
+            failures = []
+
+            def try_both(failures=failures):
+                for call in model.sleep, model.park:
+                    with pytest.raises(ml.InUseError, match="inside"):
+                        call()
+                    failures.append(call)
+
+            thread = threading.Thread(target=try_both)
+            thread.start()
+            thread.join()
+            try_both()
+            assert len(failures) == 4
+    model.sleep()
+    assert model.state == "asleep"
+
+
+def test_bad_arguments(box):
+    def run():
+        ml.region("model", "cpu")
+        for arguments in ("model", "gpu0"), ("other", "cpu_shared"), ("", "cpu"):
+            with pytest.raises(ValueError):
+                ml.region(*arguments)
+
+    box.worker()(run)
+
+
+def test_touching_a_sleeping_region_faults(box):
+    worker = box.worker(fresh=True)
+    worker(load, "cpu", MiB)
+    with pytest.raises(WorkerDied, match=str(-signal.SIGSEGV)):
+        worker(lambda: region().sleep() or intact())
+
+
+def test_a_wake_that_finds_no_room_can_be_tried_again(box, device):
+    worker, hog = box.worker(), box.worker()
+    worker(load, device, 80 * MiB)
+    worker(lambda: region().sleep())
+    hog(lambda: hold("half", ml.alloc(64 * MiB, device)))
+    for attempt in lambda: region().wake(), lambda: region().awake().__enter__():
+        with pytest.raises(ml.OutOfMemoryError):
+            worker(attempt)
+        assert (worker(state), box.used()) == ("asleep", 64 * MiB)
+    hog(drop)
+    assert worker(lambda: region().wake() or intact())
+
+
+def test_a_sleep_that_finds_no_tier_changes_nothing(box, device):
+    box.serve(pinned_capacity=0, swap_capacity=0)
+    worker, other = box.worker(), box.worker()
+    worker(load, device, 80 * MiB)
+    with pytest.raises(ml.OutOfMemoryError) as caught:
+        worker(lambda: region().sleep())
+    assert caught.value.cause == "tier"
+    worker(lambda: region().park())
+    with pytest.raises(ml.OutOfMemoryError, match="no tier has room"):
+        other(ml.alloc, 80 * MiB, device)
+    assert worker(lambda: (state(), intact())) == ("parked", True)
+
+
+def test_a_damaged_copy_is_an_error_and_the_region_can_be_discarded(box):
+    client, folder = box.client(), box.daemon.swap_dir
+    wait_until(lambda: not os.listdir(folder))
+    with client.region("model", "cpu") as model:
+        array = fill(client.empty(9 * MiB, "uint8", "cpu"))
+    model.sleep()
+    os.truncate(*folder.iterdir(), 5 * MiB)
+    with pytest.raises(ml.DataLossError):
+        model.wake()
+    assert model.state == "asleep"
+    box.wait_for_used(0)
+    model.sleep(discard=True)
+    model.wake()
+    assert not array.any()
+
+
+def test_a_parked_region_moves_only_when_the_room_is_needed(box, device, transport):
+    owner, other = box.worker(), box.worker()
+    owner(load, device, 80 * MiB)
+    with pytest.raises(ml.OutOfMemoryError):
+        other(ml.alloc, 60 * MiB, device)
+    owner(lambda: region().park())
+    other(lambda: ml.alloc(40 * MiB, device).free())
+    assert owner(state) == "parked"
+
+    other(lambda: ml.alloc(60 * MiB, device).free())
+    assert owner(state) == "asleep"
+    assert box.daemon.used(tier_of(device)) >= 80 * MiB
+
+    def use():
+        with region().awake():
+            return intact()
+
+    assert owner(use)
+    assert owner(state) == "parked"
+
+
+def test_a_process_makes_room_from_its_own_parked_region(box, device):
+    def run():
+        load(device, 80 * MiB)
+        region().park()
+        with ml.region("second", device):
+            second = fill(ml.empty(80 * MiB, "uint8", device))
+        ml.region("second").park()
+        with region().awake():
+            assert intact() and ml.region("second").state == "asleep"
+        with ml.region("second").awake():
+            return has_pattern(second)
+
+    assert box.worker()(run)
+
+
+def test_a_stopped_owner_is_named_and_its_region_stays(box):
+    owner, other = box.worker(), box.worker()
+    owner(load, "cpu", 80 * MiB)
+    owner(lambda: region().park())
+    owner.pause()
+    with pytest.raises(ml.OutOfMemoryError, match=f"No answer from pid {owner.pid}"):
+        other(ml.alloc, 60 * MiB, "cpu")
+    owner.resume()
+    assert owner(lambda: region().wake() or intact())
+
+
+def test_three_that_each_need_most_of_the_device_take_turns_unprompted(box, device):
+    def take_turns():
+        for _ in range(4):
+            with region().awake():
+                assert intact()
+
+    box.serve(cpu_capacity="40MiB", gpu_capacity="40MiB")
+    workers = [box.worker() for _ in range(3)]
+    for number, worker in enumerate(workers):
+        worker(load, device, 24 * MiB - number)
+        worker(lambda: region().park())
+    for worker in workers:
+        worker.start(take_turns)
+    assert [worker.result() for worker in workers] == [None] * 3
+
+
+def test_parking_pins_memory_for_the_move_ahead_of_it(box):
+    daemon = box.serve()
+    worker = box.worker()
+    worker(load, "gpu0", 20 * MiB)
+    worker(lambda: region().park())
+    wait_until(lambda: daemon.books("pinned_host")["cachedBytes"] == 20 * MiB)
+    worker(lambda: region().sleep())
+    assert daemon.books("pinned_host")["cachedBytes"] == 0
+
+
+def test_sleep_waits_for_queued_work(box):
+    def run():
+        import cupy
+
+        load("gpu0", MiB)
+        (array,) = held("arrays")
+        array.data.memset_async(7, MiB, stream := cupy.cuda.Stream(non_blocking=True))
+        region().sleep()
+        region().wake()
+        return stream.done and (on_host(array) == 7).all()
+
+    assert box.worker()(run)
+
+
+def test_a_forked_child_has_its_own_copy_of_an_awake_region_and_cannot_move_it(box):
+    def child():
+        with pytest.raises(ValueError, match="parent process"):
+            held("region").sleep()
+        return intact() and has_pattern(fill(ml.empty(MiB, "uint8", "cpu")))
+
+    def run():
+        load("cpu", MiB)
+        with region():
+            hold("region", region())
+            return in_child(child)
+
+    assert box.worker(fresh=True)(run) == 0
+
+
+def test_a_worker_that_dies_asleep_leaves_nothing_in_the_tier(box, device):
+    worker = box.worker(fresh=True)
+    worker(load, device, 8 * MiB)
+    worker(lambda: region().sleep())
+    worker.kill()
+    wait_until(lambda: box.daemon.used(tier_of(device)) == 0)
+
+
+@pytest.mark.real_gpu
+def test_a_captured_graph_replays_after_a_wake(box):
+    def run():
+        import cupy
+
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            with ml.region("model", "gpu0"):
+                counter = ml.zeros(1000, "int32", "gpu0")
+            counter += 1  # Compiles the kernel.
+            stream.begin_capture()
+            counter += 1
+            graph = stream.end_capture()
+            region().sleep()
+            region().wake()
+            graph.launch()
+            return set(counter.get().tolist())
+
+    assert box.worker()(run) == {2}
