@@ -6,13 +6,15 @@ import mmap
 import os
 
 from memlease._errors import OutOfMemoryError
-from memlease._units import format_size
+from memlease._units import format_size, round_up
 
 PAGE = mmap.PAGESIZE
+HUGE_PAGE = PAGE * (PAGE // 8)  # What one page of the page table covers.
 
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 _MREMAP_TO_FIXED = 3
+_MADV_COLLAPSE = 25
 _PROT_NONE = 0
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
@@ -64,6 +66,19 @@ def map_shared(
 
 def map_copy_on_write(fd: int, size: int) -> int:
     return _mmap(None, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd)
+
+
+def back_with_huge_pages(fd: int, size: int) -> None:
+    """As far as the kernel can, from Linux 6.1, and whatever its default for shared memory is."""
+    size -= size % HUGE_PAGE
+    room = reserve(size + HUGE_PAGE)
+    try:
+        address = map_shared(fd, size, writable=True, address=round_up(room, HUGE_PAGE))
+        for offset in range(0, size, HUGE_PAGE):
+            os.pwrite(fd, b"\0", offset)  # A range with no page at all is passed over.
+        _libc.madvise(address, size, _MADV_COLLAPSE)
+    finally:
+        unmap(room, size + HUGE_PAGE)
 
 
 def move(source: int, size: int, target: int) -> None:

@@ -3,11 +3,11 @@
 Format 1, little-endian:
 
     "MEMLEASE", the version (4 bytes), the chunk size (4), the size of the data (8)
-    a CRC-32 of each chunk (4 each), which starts from the CRC-32 of the file's name
+    a 64-bit XXH3 of each chunk (8 each), whose seed is the XXH3 of the file's name
     zeros up to a multiple of 4,096 bytes
     the data
 
-Starting from the name means that another buffer's file is not taken for this one's.
+That seed means that another buffer's file is not taken for this one's.
 """
 
 import contextlib
@@ -16,9 +16,10 @@ import fcntl
 import mmap
 import os
 import struct
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
+
+from xxhash import xxh3_64_intdigest as checksum
 
 from memlease._errors import DataLossError, explained
 from memlease._units import round_up
@@ -31,7 +32,7 @@ _PREAMBLE = struct.Struct("<8sIIQ")
 
 
 def header_size(size: int) -> int:
-    return round_up(_PREAMBLE.size + 4 * round_up(size, _CHUNK) // _CHUNK, _BLOCK)
+    return round_up(_PREAMBLE.size + 8 * round_up(size, _CHUNK) // _CHUNK, _BLOCK)
 
 
 class _SwapFile:
@@ -40,16 +41,16 @@ class _SwapFile:
     def __init__(self, path: Path, fd: int, size: int) -> None:
         self._path, self._fd, self._size = path, fd, size
         self._start = header_size(size)
-        self._seed = zlib.crc32(os.fsencode(path.name))
+        self._seed = checksum(os.fsencode(path.name))
         self._sums = [0] * (round_up(size, _CHUNK) // _CHUNK)
 
     def write(self, offset: int, data: memoryview) -> None:
-        self._sums[offset // _CHUNK] = zlib.crc32(data, self._seed)
+        self._sums[offset // _CHUNK] = checksum(data, self._seed)
         self._write_at(self._start + offset, data)
 
     def read(self, offset: int, into: memoryview) -> None:
         self._read_at(self._start + offset, into)
-        if zlib.crc32(into, self._seed) != self._sums[offset // _CHUNK]:
+        if checksum(into, self._seed) != self._sums[offset // _CHUNK]:
             raise lost(self._path, "has been altered")
 
     def write_header(self) -> None:
@@ -60,12 +61,12 @@ class _SwapFile:
     def read_header(self) -> None:
         header = mmap.mmap(-1, self._start)
         self._read_at(0, memoryview(header))
-        self._sums = list(struct.unpack_from(f"<{len(self._sums)}I", header, _PREAMBLE.size))
+        self._sums = list(struct.unpack_from(f"<{len(self._sums)}Q", header, _PREAMBLE.size))
         if header[:] != self._header():
             raise lost(self._path, f"does not have the header of format {_VERSION}")
 
     def _header(self) -> bytes:
-        sums = struct.pack(f"<{len(self._sums)}I", *self._sums)
+        sums = struct.pack(f"<{len(self._sums)}Q", *self._sums)
         preamble = _PREAMBLE.pack(_MAGIC, _VERSION, _CHUNK, self._size)
         return (preamble + sums).ljust(self._start, b"\0")
 

@@ -20,6 +20,9 @@ from memlease_server.backends.base import Backend, DeviceBackend
 # Only the size is sealed: a seal on writing is for ever, and would forbid reuse.
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
+# From here on, huge pages make a segment several times quicker to fill and to free.
+_LARGE = 16 * _pages.HUGE_PAGE
+
 
 class Memfd(NamedTuple):
     fd: int
@@ -31,6 +34,9 @@ def create_memfd(size: int, name: str = "memlease") -> Memfd:
     with explained("make shared memory"):
         fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
+            if size >= _LARGE:
+                os.ftruncate(fd, size)
+                _pages.back_with_huge_pages(fd, size)
             os.posix_fallocate(fd, 0, size)
             os.fchmod(fd, 0o600)  # Or another uid could reopen a read-only descriptor to write.
             fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
