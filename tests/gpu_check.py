@@ -28,7 +28,7 @@ SITE = WORK / "site"
 # Beside what pyproject.toml names. CuPy goes by several names, so any that starts so will do.
 ALSO_NEEDED = [
     *["cloudpickle", "cuda-bindings", "cupy", "googleapis-common-protos", "hypothesis"],
-    *["pip", "psutil", "pytest", "pytest-asyncio", "pytest-timeout"],
+    *["pip", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"],
 ]
 OPTIONAL = ["torch", "transformers"]
 
@@ -65,6 +65,7 @@ class Check:
         self.env = os.environ | {
             "PYTHONPATH": prepend(SITE, "PYTHONPATH"),
             "PATH": prepend(SITE / "bin", "PATH"),
+            "HF_HUB_OFFLINE": "1",
         }
 
     def run_all(self):
@@ -78,7 +79,10 @@ class Check:
             return
         ran = self.test("conformance")
         self.benchmark()
-        ran += self.test("e2e", share=1)
+        # Every worker makes a CUDA context, so one test at a time would take too long.
+        ran += self.test("e2e", "-m", "alone", title="e2e-alone")
+        jobs = str(min(max(len(os.sched_getaffinity(0)) // 2, 2), 8))
+        ran += self.test("e2e", "-m", "not alone", "-n", jobs, share=1)
         if not ran:
             self.add("Tests", "Not one test ran.", failed=True)
 
@@ -94,13 +98,14 @@ class Check:
             raise CannotGoOn(f"Another copy of memlease hides the one just built: {files}")
         self.add("Versions", versions())
 
-    def test(self, suite, share=STEP_SHARE):
+    def test(self, suite, *selection, title=None, share=STEP_SHARE):
         """Gives the number of tests that ran."""
-        junit = WORK / f"{suite}.xml"
-        command = ["-m", "pytest", f"tests/{suite}", "-q", f"--junitxml={junit}"]
+        title = title or suite
+        junit = WORK / f"{title}.xml"
+        command = ["-m", "pytest", f"tests/{suite}", "-q", f"--junitxml={junit}", *selection]
         command += [] if self.options.stand_in else ["--real-gpu"]
         command += ["-k", self.options.k] if self.options.k else []
-        status, output = self.python(suite, *command, share=share)
+        status, output = self.python(title, *command, share=share)
 
         cases = read_cases(junit)
         counts = collections.Counter(map(outcome, cases))
@@ -109,7 +114,7 @@ class Check:
         failed = status not in (0, NO_TESTS)
         if status is INTERRUPTED or (failed and not counts["failed"]):
             parts.insert(1, explain(status, output))
-        self.add(f"tests/{suite}", *parts, failed=failed)
+        self.add(f"Tests: {title}", *parts, failed=failed)
         return counts["passed"] + counts["failed"]
 
     def benchmark(self):

@@ -91,16 +91,23 @@ class Region:
         seconds = None if timeout is None else parse_seconds(timeout)
         if seconds is None and this_thread.awake:
             seconds = 0  # The turn that it would wait for could be this thread's own.
-        with self._change():
+        depth, entered = this_thread.awake, False
+
+        def enter() -> None:
+            nonlocal entered
             if self.state != "awake":
-                shielded(lambda: self._take_turn(seconds))
+                self._take_turn(seconds)
             self._users += 1
-        this_thread.awake += 1
+            entered = True
+
         try:
+            self._apply(enter)  # Ctrl-C may be raised here even though that has succeeded.
+            this_thread.awake = depth + 1
             yield self
         finally:
-            this_thread.awake -= 1
-            self._leave()
+            this_thread.awake = depth
+            if entered:
+                self._leave()
 
     def __enter__(self) -> Self:
         with self._change():
@@ -180,8 +187,7 @@ class Region:
                     self._fall_asleep(discard=False)
             self._wake_up(*((_TURN_SECONDS, self._mark) if seconds is None else (seconds, 0)))
         except BaseException:
-            with Interruption():  # One that has not fired.
-                self._park()
+            self._park()
             raise
 
     def _park(self) -> None:
@@ -202,14 +208,16 @@ class Region:
                 self._fall_asleep(discard=False)
             except Error as error:
                 warn(f"region {quote(self._name)} stays where it is: {error}")
-            self._park()
+            finally:
+                self._park()  # With a new mark or with none, which is what the daemon waits for.
 
     def _set_mark(self, use: RegionUse, size: int) -> MarkRegionResponse:
         request = MarkRegionRequest(
             device=self._heap.device_id, size_bytes=size, use=use, replaces_hold_id=self._mark
         )
+        with Interruption():  # One that never fires, so that both sides agree on the mark.
+            response: MarkRegionResponse = self._session.call("MarkRegion", request)
         self._session.on_ask.pop(self._mark, None)
-        response: MarkRegionResponse = self._session.obtain("MarkRegion", request, lambda r, _: r)
         self._mark = response.hold_id
         return response
 

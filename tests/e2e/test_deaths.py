@@ -58,6 +58,7 @@ def test_a_replacement_gets_the_whole_device_straight_after_a_kill(box, device, 
     assert replacement(lambda: ml.alloc(CAPACITY, device).size) == CAPACITY
 
 
+@pytest.mark.alone
 def test_the_driver_gets_a_killed_workers_memory_back(box):
     box.serve(gpu_capacity="1GiB")
     worker = box.worker(fresh=True)
@@ -85,6 +86,7 @@ def test_a_child_that_keeps_the_socket_open_does_not_hide_its_parents_death(box,
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.alone
 def test_no_ending_leaves_files_and_the_directory_serves_again(box, number):
     shared_before = set(os.listdir("/dev/shm"))
     daemon = box.serve(gpu_capacity=0)

@@ -73,6 +73,7 @@ def test_a_region_of_more_segments_than_one_message_has_descriptors(box):
     assert worker(lambda: region().sleep() or region().wake() or intact())
 
 
+@pytest.mark.alone
 def test_the_system_gets_a_sleeping_regions_memory(box, device):
     def resident():
         import psutil

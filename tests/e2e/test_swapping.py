@@ -46,6 +46,7 @@ def test_out_and_back_while_others_have_it_mapped(box, device, transport):
     assert box.daemon.books(device)["swappedBytes"] == box.daemon.used(tier) == 0
 
 
+@pytest.mark.alone
 def test_the_driver_gets_the_memory_back(box):
     box.serve()
     worker = box.worker()

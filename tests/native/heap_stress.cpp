@@ -103,6 +103,12 @@ int main() {
     }
     for (std::thread& thread : threads) thread.join();
 
+    const Held last{allocate(heap, backing, 1, kIdle), 0, kIdle, 0};
+    const Heap::Snapshot snapshot = heap.suspend(kGranule);
+    require(snapshot.live.size() == 1 && live_bytes == 0, "a sleeping heap is miscounted");
+    give_back(heap, last);
+    heap.resume(std::vector<std::int64_t>(snapshot.segments.size(), 2));
+
     trim(heap, kSpan);
     heap.validate();
     require(live_bytes == 0 && heap.backed_bytes() == 0, "memory was lost");

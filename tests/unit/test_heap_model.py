@@ -103,6 +103,19 @@ class HeapMachine(RuleBasedStateMachine):
             for address, size in pieces.items():
                 assert {self.model[unit] for unit in units(address, size)} & {LIVE, UNBACKED}
 
+    @rule()
+    def sleep_and_wake(self):
+        segments, live = self.heap.suspend(GRANULE)
+        assert self.counter.value == 0
+        assert self.heap.take(1) is None and not self.heap.take_idle(SPAN)
+        per_granule = GRANULE // UNIT
+        in_use = {unit // per_granule for unit, state in enumerate(self.model) if state == LIVE}
+        assert [
+            unit // per_granule for run in live for unit in units(*run)[::per_granule]
+        ] == sorted(in_use)
+        assert sum(size for _, size, _ in segments) == self.heap.backed_bytes
+        self.heap.resume([hold for _, _, hold in segments])
+
     @invariant()
     def totals_agree(self):
         self.heap.validate()

@@ -9,6 +9,7 @@ from memlease_server.core.model import Buffer, Hold, Lease, Node, Pool
 from memlease_server.core.requests import Request
 
 _PULSE = 0.1  # How often a worker that is copying a region out must show that it is alive.
+_GRACE, _SLOWEST_COPY = 30.0, 10 << 20  # It gets these seconds, and more at these bytes a second.
 
 Movable = Buffer | Hold  # The hold is a parked region's mark.
 
@@ -165,8 +166,11 @@ async def _others_moves(node: Node, pool: Pool) -> bool:
 
 
 async def _until_asleep(node: Node, pool: Pool, marks: list[Hold]) -> None:
-    """A copy takes as long as it takes, so this waits for as long as the owners answer."""
+    """A copy can take long, so this waits for as long as the owners answer, within reason."""
+    deadline = node.scheduler.now + _GRACE + sum(map(_size, marks)) / _SLOWEST_COPY
     while marks := [m for m in marks if m in pool.marks and not asks.is_silent(node, m.lease)]:
+        if node.scheduler.now >= deadline:
+            return
         asks.want_holds(node, marks)
         await node.scheduler.wait(pool, node.scheduler.now + _PULSE)
 
