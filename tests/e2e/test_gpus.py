@@ -4,7 +4,7 @@ import pytest
 
 import memlease as ml
 from harness import MiB, wait_until
-from harness.inside import drop, fill, has_pattern, held, hold, on_host, pattern
+from harness.inside import fill, has_pattern, held, hold, on_host, pattern
 
 
 def used_by_uuid(box):
@@ -185,13 +185,13 @@ def test_a_gpu_that_is_stuck_in_a_free_holds_up_no_other_device(box):
     daemon = box.serve()
     worker, other = box.worker(), box.worker()
     with box.gpus.stall("cuMemRelease", pid=daemon.pid) as stall:
-        worker(lambda: ml.alloc(32 * MiB, "gpu0").free(direct=True))
+        worker.start(lambda: ml.alloc(32 * MiB, "gpu0").free(direct=True))
         stall.wait_until_entered()
         assert box.cli("health").returncode == 0
         for device in "gpu1", "cpu_shared":
             assert other(lambda d=device: has_pattern(fill(ml.empty(8 * MiB, "uint8", d))))
-    wait_until(lambda: daemon.books("gpu0")["cachedBytes"] == 0)
-    other(drop)
+    worker.result()
+    assert daemon.books("gpu0")["cachedBytes"] == 0
 
 
 @pytest.mark.real_gpu

@@ -64,12 +64,12 @@ def test_the_collector_may_free_and_allocate_in_the_middle_of_any_call(box, tran
         gc.set_threshold(5, 1, 1)
         for _ in range(150):
             Knot()
-        gc.collect()
         ml.delete("shared")
-        ml.release_all()
 
-    box.worker(fresh=True)(run)
-    box.wait_for_used(0)
+    worker = box.worker(fresh=True)
+    worker(run)
+    # Another thread may be in the middle of a collection.
+    wait_until(lambda: worker(lambda: drop() or ml.release_all()) or box.used() == 0)
 
 
 def test_a_signal_handler_may_call_in_the_middle_of_any_call(box, transport):

@@ -29,7 +29,7 @@ class Heap(_core.Heap[Block]):
         self.device, self.gpu = backing.device, backing.gpu
         self.backing = backing
         self._capacity, self._granule = device.capacity_bytes, device.granule_bytes
-        self._born = session.forks
+        self._forks_when_mapped: dict[int, int] = {}  # Of shared host segments, by hold.
         counter = session.counter(device_id)
         super().__init__(
             backing.shape, backing.alignment, self._granule, counter, not self.gpu, Block
@@ -57,12 +57,13 @@ class Heap(_core.Heap[Block]):
             backing.busy_gpu.wait_for_all()
         self.settle(None, clock)
 
-        # A child forked since may map any shared segment.
-        direct = around is not None or (not self.gpu and self.session.forks != self._born)
         holds = []
         for address, size, hold in idle:
             backing.unmap(address, size)
             self.forget(address)
+            # A child that was forked meanwhile may map it still.
+            forks = self.session.forks
+            direct = self._forks_when_mapped.pop(hold, forks) != forks or around is not None
             part = size if backing.is_budget else 0
             holds.append(ReleasedHold(id=hold, size_bytes=part, direct=direct))
         return holds
@@ -114,11 +115,14 @@ class Heap(_core.Heap[Block]):
                 undo.pop_all()
             return segments
 
+        forks = self.session.forks
         try:
             segments = self.session.obtain("Allocate", request, accept)
         except BaseException:
             self.forget(address)
             raise
+        if not self.gpu and not self.backing.is_budget:
+            self._forks_when_mapped |= {hold: forks for _, _, hold in segments}
         return self.commit(segments, size, stream)
 
     def _request(self, size: int, needed: int, timeout: float | None) -> AllocateRequest:

@@ -68,9 +68,7 @@ class MemoryHandlers:
         direct = [holds.find(lease, each.id) for each in request.holds if each.direct]
         holds.release(self._node, lease, request.holds)
         leases.abandon(self._node, lease, request.abandoned_request_id, {*request.spared_hold_ids})
-        for hold in direct:
-            if hold.kind is HoldKind.HEAP:
-                await segments.until_gone(self._node, hold.target)
+        await segments.until_gone(self._node, [h.target for h in direct if h.kind is HoldKind.HEAP])
         return pb.ReleaseResponse()
 
     async def ExportSegments(

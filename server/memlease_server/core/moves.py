@@ -83,7 +83,7 @@ async def swap_out(node: Node, buffer: Buffer) -> None:
         buffer.device.leaving -= 1
         node.scheduler.notify(buffer.device)
     with contextlib.suppress(Cancelled):
-        await segments.until_gone(node, source)
+        await segments.until_gone(node, [source])
 
 
 async def move(node: Node, buffer: Buffer, target: Segment) -> None:

@@ -129,7 +129,7 @@ async def make_way(node: Node, pool: Pool, lacking: Callable[[], int]) -> None:
         leaving = sum(segment.size for segment in pool.retiring if not _is_stuck(node, segment))
         while pool.oldest_first and leaving < lacking():
             leaving += _retire_oldest(node, pool).size
-        await _see_off(node, pool, lambda: lacking() <= 0)
+        await _see_off(node, pool, list(pool.retiring), lambda: lacking() <= 0)
 
 
 async def free_descriptors(node: Node, wanted: int) -> None:
@@ -139,18 +139,19 @@ async def free_descriptors(node: Node, wanted: int) -> None:
     for pool in node.pools:
         if pool.descriptors_for(Backing.SHARED) and not enough():
             empty_cache(node, pool)
-            await _see_off(node, pool, enough)
+            await _see_off(node, pool, list(pool.retiring), enough)
 
 
-async def until_gone(node: Node, segment: Segment) -> None:
-    """If it is retiring, and as far as its mappers allow."""
-    if segment.state is Life.RETIRING:
-        await _see_off(node, segment.pool, lambda: segment.state is not Life.RETIRING)
+async def until_gone(node: Node, segments: list[Segment]) -> None:
+    """Waits for those that are retiring, as far as their mappers and the driver allow."""
+    for pool in dict.fromkeys(segment.pool for segment in segments):
+        leaving = [each for each in segments if each.pool is pool and each.state is Life.RETIRING]
+        await _see_off(node, pool, leaving)
 
 
-async def _see_off(node: Node, pool: Pool, enough: Callable[[], bool]) -> None:
-    """Waits for the segments that are retiring now, as far as their mappers allow."""
-    leaving = list(pool.retiring)
+async def _see_off(
+    node: Node, pool: Pool, leaving: list[Segment], enough: Callable[[], bool] = lambda: False
+) -> None:
     mappers = {hold.lease: None for segment in leaving for hold in segment.mappings}
     await asks.hear_from(node, mappers, enough)
     deadline = node.scheduler.now + _DESTROY_PATIENCE
