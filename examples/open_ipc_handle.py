@@ -14,9 +14,9 @@ import sys
 
 def main() -> None:
     # Protobuf JSON has 64-bit numbers as text, and omits zeros.
-    export = {key.replace("_", "").lower(): value for key, value in json.load(sys.stdin).items()}
-    offset, size = int(export.get("offsetbytes", 0)), int(export.get("sizebytes", 0))
-    os.environ["CUDA_VISIBLE_DEVICES"] = export["deviceuuid"]  # Makes that GPU device 0.
+    export = json.load(sys.stdin)
+    offset, size = int(export.get("offsetBytes", 0)), int(export.get("sizeBytes", 0))
+    os.environ["CUDA_VISIBLE_DEVICES"] = export["deviceUuid"]  # Makes that GPU device 0.
 
     import cupy
 

@@ -20,7 +20,7 @@ class Block(_core.Block):
 
     @property
     def device(self) -> str:
-        """ "cpu", "cpu_pinned", "cpu_shared", or "gpu" and this process's ordinal."""
+        """One of "cpu", "cpu_pinned" and "cpu_shared", or "gpu" and this process's ordinal."""
         name: str = self._owner.device
         return name
 

@@ -8,7 +8,8 @@ from memlease import _arrays, _cuda, _streams, _values, _views
 from memlease._connection import Connection
 from memlease._devices import HOST
 from memlease._errors import InvalidArgumentError, NotFoundError
-from memlease._session import Hold, Session
+from memlease._hold import Hold
+from memlease._session import Session
 from memlease._views import Access, View
 from memlease.v1 import buffer_pb2
 from memlease.v1 import memory_pb2 as pb
@@ -44,7 +45,7 @@ class Buffer:
 
     @property
     def device(self) -> str:
-        """ "cpu", or its GPU: by this process's ordinal if it sees that, and otherwise by UUID."""
+        """Either "cpu" or its GPU: by this process's ordinal if it sees that, or else by UUID."""
         if self._info.device == HOST:
             return "cpu"
         names = [gpu.name for gpu in _cuda.gpus() if gpu.uuid == self._info.device]

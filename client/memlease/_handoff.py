@@ -11,7 +11,8 @@ from memlease._block import Block
 from memlease._buffer import Buffer, open_view
 from memlease._connection import Connection
 from memlease._errors import NotFoundError
-from memlease._session import Hold, Session
+from memlease._hold import Hold
+from memlease._session import Session
 from memlease._views import Access, View
 from memlease.v1 import buffer_pb2
 from memlease.v1 import memory_pb2 as pb

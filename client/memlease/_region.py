@@ -54,7 +54,7 @@ class Region:
 
     @property
     def state(self) -> str:
-        """ "awake", "parked" or "asleep"."""
+        """One of "awake", "parked" and "asleep"."""
         return "asleep" if self._sleep else "parked" if self._mark and not self._users else "awake"
 
     def sleep(self, discard: bool = False) -> None:

@@ -1,9 +1,4 @@
-"""One lease: its calls, its holds, and answering the daemon when that asks for memory.
-
-Python's reference counts decide what is in use. Whatever stands for a hold releases it when it is
-collected, and a cache is only one more reference. So to answer a Reclaim is to drop the cache's
-reference: the hold goes now if it is idle, and otherwise with its last array. No lock is needed.
-"""
+"""One lease: its calls, what it keeps, and answering the daemon when that asks for memory."""
 
 import contextlib
 import functools
@@ -12,13 +7,12 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from google.protobuf.message import Message
 
 from memlease import _pages
 from memlease._agent import Agent, Later
-from memlease._cuda import Gpu
 from memlease._errors import DaemonUnavailableError, Error
 from memlease._registry import Registry
 from memlease._shield import Interruption
@@ -32,18 +26,6 @@ _MAX_UNWANTED = 4096
 _BATCH = 1000  # Holds in one message, which then fits one packet.
 
 sessions: "Registry[Session]" = Registry()
-
-
-class Trimmable(Protocol):
-    device_id: str
-
-    @property
-    def live_bytes(self) -> int: ...
-
-    @property
-    def backed_bytes(self) -> int: ...
-
-    def trim(self, wanted: int = ...) -> list[ReleasedHold]: ...
 
 
 class Session:
@@ -148,7 +130,6 @@ class Session:
     def trim(self, device_id: str | None, wanted: int = 2**63) -> list[ReleasedHold]:
         """Unmaps idle heap memory. It is the caller's to release."""
         holds: list[ReleasedHold] = []
-        heap: Trimmable
         for heap in list(self.heaps.values()):
             if wanted > 0 and device_id in (None, heap.device_id):
                 before = heap.backed_bytes
@@ -227,43 +208,6 @@ class Session:
 
 def _batches(holds: list[ReleasedHold]) -> list[ReleaseRequest]:
     return [ReleaseRequest(holds=holds[i : i + _BATCH]) for i in range(0, len(holds), _BATCH)]
-
-
-class Hold:
-    """Something that the lease has of the daemon, for as long as this object lives."""
-
-    def __init__(
-        self,
-        session: Session,
-        hold_id: int,
-        gpu: Gpu | None = None,
-        undo: Callable[[], None] | None = None,
-    ) -> None:
-        """`undo` runs before the release, and after any work that `gpu` has in hand."""
-        forks, steps = session.forks, [undo] if undo else []
-
-        def release() -> None:
-            with contextlib.suppress(IndexError):
-                steps.pop()()  # Only once, though this may be run again.
-            session.release_soon(hold_id, direct=gpu is None and session.forks != forks)
-
-        self.session, self.hold_id, self.gpu = session, hold_id, gpu
-        self._forks, self._release = forks, release
-        session.agent.watch(hold_id, self, release, gpu)
-
-    @property
-    def was_forked(self) -> bool:
-        return self.gpu is None and self.session.forks != self._forks
-
-    def release(self) -> None:
-        """Now, for a hold that no GPU has work on."""
-        if self.hold_id in self.session.agent.watches:
-            self._release()
-            self.disown()
-
-    def disown(self) -> None:
-        """The hold has been released some other way."""
-        self.session.agent.watches.pop(self.hold_id, None)
 
 
 def _count_fork() -> None:

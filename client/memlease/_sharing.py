@@ -9,7 +9,8 @@ from memlease._connection import Connection
 from memlease._cuda import Gpu
 from memlease._devices import HOST
 from memlease._errors import InvalidArgumentError, quote
-from memlease._session import Hold, Session
+from memlease._hold import Hold
+from memlease._session import Session
 from memlease._units import MAX_SIZE, parse_seconds
 from memlease._views import Access, View
 from memlease._wire import check_name

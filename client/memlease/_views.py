@@ -8,7 +8,8 @@ from memlease import _cuda, _pages
 from memlease._block import Block
 from memlease._cuda import Gpu
 from memlease._devices import HOST
-from memlease._session import Hold, Session
+from memlease._hold import Hold
+from memlease._session import Session
 from memlease.v1 import buffer_pb2, lease_pb2, memory_pb2
 
 

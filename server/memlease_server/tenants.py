@@ -20,7 +20,7 @@ class Rule(NamedTuple):
 
 
 def parse_devices(text: str) -> str:
-    """ "all", "gpu" for every GPU, or one device by the daemon's own name for it or by UUID."""
+    """Gives "all", "gpu" for every GPU, or one device by the daemon's name for it or by UUID."""
     if (word := text.strip().lower()) in (_EVERY_DEVICE, _EVERY_GPU):
         return word
     name = parse_device(text)

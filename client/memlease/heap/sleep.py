@@ -13,7 +13,7 @@ from pathlib import Path
 
 from memlease import _pages, _streams, _swapfile
 from memlease._errors import OutOfMemoryError
-from memlease._session import Hold
+from memlease._hold import Hold
 from memlease._transfer import Runs, transfer
 from memlease._wire import MAX_DESCRIPTORS, MAX_EXTENTS
 from memlease.heap.growth import Heap
