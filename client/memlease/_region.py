@@ -1,7 +1,11 @@
 """Regions: named heaps that sleep and wake at the same addresses."""
 
+import _thread
 import contextlib
+import math
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Self
 
@@ -9,7 +13,7 @@ from memlease import _core
 from memlease._agent import warn
 from memlease._connection import Connection
 from memlease._errors import Error, InUseError, InvalidArgumentError, quote
-from memlease._shield import Interruption, shielded
+from memlease._shield import Interruption, check_interruption, shielded
 from memlease._units import parse_seconds
 from memlease.heap.growth import Heap
 from memlease.heap.sleep import Sleep
@@ -17,11 +21,14 @@ from memlease.v1.memory_pb2 import MarkRegionRequest, MarkRegionResponse
 from memlease.v1.region_pb2 import REGION_USE_IN_TURN, REGION_USE_PARKED, RegionUse
 
 _TURN_SECONDS = 300.0
+_SLICE = 0.05
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.entered: list[Region] = []  # Innermost last.
+        self.entered: list[
+            tuple[Region, contextlib.AbstractContextManager[None]]
+        ] = []  # Innermost last.
         self.awake = 0
 
 
@@ -41,8 +48,10 @@ class Region:
         self._lock = threading.RLock()
         self._changing = False
         self._sleep: Sleep | None = None
-        self._mark = 0  # A hold: of being parked or, while it has users, of its turn.
+        self._mark = 0  # A hold: of being parked, or of its turn.
+        self._parked = False
         self._users = 0
+        self._calls: dict[int, int] = {}  # How deep each thread is in an adopted model.
 
     @property
     def name(self) -> str:
@@ -55,10 +64,11 @@ class Region:
     @property
     def state(self) -> str:
         """One of "awake", "parked" and "asleep"."""
-        return "asleep" if self._sleep else "parked" if self._mark and not self._users else "awake"
+        return "asleep" if self._sleep else "parked" if self._parked else "awake"
 
     def sleep(self, discard: bool = False) -> None:
         """Moves its live blocks to a tier or, with `discard`, forgets them: they wake as zeros."""
+        self._forget_own_calls()
 
         def change() -> None:
             self._require_unused("sleep")
@@ -70,14 +80,15 @@ class Region:
     def wake(self, *, timeout: float = 0) -> None:
         """Brings it back, to stay. It waits up to `timeout` seconds for room."""
         seconds = parse_seconds(timeout)
-        self._apply(lambda: self._wake_to_stay(seconds))
+        self._apply(lambda: self._wake_to_stay(seconds), seconds)
 
     def park(self) -> None:
         """Lets it be put to sleep if someone needs the room. One that sleeps goes on sleeping."""
+        self._forget_own_calls()
 
         def change() -> None:
             self._require_unused("be parked")
-            if not self._mark:
+            if not self._parked:
                 self._park()
 
         self._apply(change)
@@ -91,75 +102,123 @@ class Region:
         seconds = None if timeout is None else parse_seconds(timeout)
         if seconds is None and this_thread.awake:
             seconds = 0  # The turn that it would wait for could be this thread's own.
-        depth, entered = this_thread.awake, False
-
-        def enter() -> None:
-            nonlocal entered
-            if self.state != "awake":
-                self._take_turn(seconds)
-            self._users += 1
-            entered = True
-
-        try:
-            self._apply(enter)  # Ctrl-C may be raised here even though that has succeeded.
-            this_thread.awake = depth + 1
-            yield self
-        finally:
-            this_thread.awake = depth
-            if entered:
-                self._leave()
+        depth, in_a_call = this_thread.awake, threading.get_ident() in self._calls
+        with self._in_use(
+            lambda: self._take_turn(seconds), _TURN_SECONDS if seconds is None else seconds
+        ):
+            try:
+                this_thread.awake = depth + 1
+                yield self
+            finally:
+                this_thread.awake = depth
+                if not in_a_call:
+                    self._forget_own_calls()
 
     def __enter__(self) -> Self:
-        with self._change():
-            if self.state != "awake":
-                shielded(lambda: self._wake_to_stay(0))
-            self._users += 1
-        this_thread.entered.append(self)
+        use = self._in_use(lambda: self._wake_to_stay(0), 0)
+        use.__enter__()
+        this_thread.entered.append((self, use))
         _core.set_in_region(True)
         return self
 
     def __exit__(self, *_: object) -> None:
         entered = this_thread.entered
-        if self in entered:
-            del entered[len(entered) - 1 - entered[::-1].index(self)]
+        use = entered.pop(max(at for at, each in enumerate(entered) if each[0] is self))[1]
         _core.set_in_region(bool(entered))
-        self._leave()
+        use.__exit__(None, None, None)
 
     def __repr__(self) -> str:
         return f"<memlease.Region {self._name!r} on {self.device}, {self.state}>"
 
-    @contextlib.contextmanager
-    def _change(self) -> Iterator[None]:
+    def _apply(self, change: Callable[[], None], seconds: float = math.inf) -> None:
+        """Makes one change at a time, out of Ctrl-C's reach.
+
+        `seconds` limits the wait behind another thread that is itself waiting for room.
+        """
         if self._session.inherited or self._connection.closed:
             whose = "the parent process's" if self._session.inherited else "a closed client's"
             raise InvalidArgumentError(f"region {quote(self._name)} is {whose}: make a new one")
-        with self._lock:
-            if self._changing:  # A signal handler or a finaliser has interrupted this thread.
-                raise InUseError(f"region {quote(self._name)} is being moved: try again")
-            self._changing = True
-            try:
-                yield
-            finally:
-                self._changing = False
 
-    def _apply(self, change: Callable[[], None]) -> None:
-        with self._change():
-            shielded(change)
+        def locked() -> None:
+            deadline = time.monotonic() + seconds + _SLICE
+            while not self._lock.acquire(timeout=_SLICE):
+                check_interruption()
+                if time.monotonic() >= deadline and (sleep := self._sleep) and sleep.awaits_room:
+                    raise InUseError(f"{self!r} is waiting for room in another thread: try again")
+            nested, self._changing = self._changing, True
+            try:
+                if nested:  # A finaliser has interrupted this thread.
+                    raise InUseError(f"{self!r} is being moved: try again")
+                change()
+            finally:
+                self._changing = nested
+                self._lock.release()
+
+        shielded(locked)
 
     def _require_unused(self, what: str) -> None:
-        if self._users:
+        if self._users or self._calls:
             raise InUseError(
                 f"region {quote(self._name)} cannot {what} while a thread is inside it: "
-                "leave its `with` blocks first"
+                "leave its `with` blocks, and let calls of its model end, first"
             )
 
-    def _leave(self) -> None:
-        if self._session.inherited or self._connection.closed:
-            return
-        with self._change():
-            self._users -= 1
-            if self._mark and not self._users:
-                shielded(self._park)
+    @contextlib.contextmanager
+    def _in_use(self, bring_back: Callable[[], None], seconds: float) -> Iterator[None]:
+        inside = False
+
+        def enter() -> None:
+            nonlocal inside
+            if self.state != "awake":
+                bring_back()
+            self._users, inside = self._users + 1, True
+
+        def leave() -> None:
+            nonlocal inside
+            if inside:
+                self._users, inside = self._users - 1, False
+            if self._mark and not self._parked and not self._users:
+                self._park()
+
+        def finish() -> None:
+            if inside and not (self._session.inherited or self._connection.closed):
+                self._apply(leave)
+
+        # Ctrl-C can strike inside any `finally`. Then this finishes once the frame has gone.
+        net = weakref.finalize(enter, _thread.start_new_thread, finish, ())
+        net.atexit = False
+        try:
+            self._apply(enter, seconds)
+            yield
+        finally:
+            try:
+                finish()
+            except KeyboardInterrupt:
+                finish()
+                raise
+            net.detach()
+
+    def _begin_call(self) -> None:
+        """Holds it for one call of an adopted model. With nothing to do, this takes no lock."""
+        thread = threading.get_ident()
+        self._calls[thread] = self._calls.get(thread, 0) + 1
+        if self._sleep or ((self._parked or self._changing) and self._session.usable):
+            try:
+                self._apply(lambda: None if self._users else self._wake_to_stay(0))
+            except BaseException:
+                self._forget_own_calls()
+                raise
+
+    def _end_call(self) -> None:
+        thread = threading.get_ident()
+        if self._calls.get(thread, 0) > 1:
+            self._calls[thread] -= 1
+        else:
+            self._forget_own_calls()
+
+    def _forget_own_calls(self) -> None:
+        """Ctrl-C leaves a model without running its hooks."""
+        self._calls.pop(threading.get_ident(), None)
 
     def _fall_asleep(self, discard: bool) -> None:
         if self._sleep is None:
@@ -201,8 +260,11 @@ class Region:
         self._session.when_asked(mark, mover.start)
 
     def _give_way(self, mark: int) -> None:
-        with contextlib.suppress(Error), self._change():
+        def change() -> None:
             if self._mark != mark:
+                return
+            if self._calls:
+                self._unmark()
                 return
             try:
                 self._fall_asleep(discard=False)
@@ -211,6 +273,9 @@ class Region:
             finally:
                 self._park()  # With a new mark or with none, which is what the daemon waits for.
 
+        with contextlib.suppress(Error):
+            self._apply(change)
+
     def _set_mark(self, use: RegionUse, size: int) -> MarkRegionResponse:
         request = MarkRegionRequest(
             device=self._heap.device_id, size_bytes=size, use=use, replaces_hold_id=self._mark
@@ -218,11 +283,11 @@ class Region:
         with Interruption():  # One that never fires, so that both sides agree on the mark.
             response: MarkRegionResponse = self._session.call("MarkRegion", request)
         self._session.on_ask.pop(self._mark, None)
-        self._mark = response.hold_id
+        self._mark, self._parked = response.hold_id, use == REGION_USE_PARKED
         return response
 
     def _unmark(self) -> None:
-        mark, self._mark = self._mark, 0
+        mark, self._mark, self._parked = self._mark, 0, False
         if mark:
             self._session.on_ask.pop(mark, None)
             self._session.release_soon(mark)
@@ -230,7 +295,7 @@ class Region:
 
 def innermost(heap: Heap) -> Heap:
     """Where this thread's allocations go, that would otherwise go to `heap`."""
-    for region in reversed(this_thread.entered):
+    for region, _ in reversed(this_thread.entered):
         if region._session is heap.session and region.device == heap.device:
             return region._heap
     return heap

@@ -53,6 +53,12 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
+def check_interruption() -> None:
+    """For a wait that is not a call to the daemon."""
+    if this_thread.interruption and this_thread.interruption.fired:
+        raise InterruptedError("the wait was cancelled")
+
+
 def shielded(work: Callable[[], T]) -> T:
     """Python raises a signal's exception between any two steps of the main thread, and of no other.
 

@@ -1,11 +1,11 @@
 """Copying between memory, GPUs and swap files, in chunks that overlap."""
 
 import bisect
+import contextlib
 import itertools
 import mmap
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 # Chunks in flight. While one waits for the disk or the bus, another is checksummed or staged.
@@ -64,15 +64,30 @@ def transfer(
             target.write(start, chunk)
         return end - start
 
-    if size <= step:
-        progress(copy_chunk(0))
-        return
-    lanes = ThreadPoolExecutor(_LANES, "memlease-copy")
-    try:
-        for copied in lanes.map(copy_chunk, range(0, size, step)):
-            progress(copied)
-    finally:
-        lanes.shutdown(cancel_futures=True)
+    starts, failures, lock = iter(range(0, size, step)), list[BaseException](), threading.Lock()
+
+    def run_lane() -> None:
+        try:
+            while not failures and (start := next(starts, None)) is not None:
+                copied = copy_chunk(start)
+                with lock:
+                    progress(copied)
+        except BaseException as error:
+            failures.append(error)
+
+    # Not an executor, which refuses work once the main thread has returned.
+    others = []
+    with contextlib.suppress(RuntimeError):  # With no more threads to be had, this one will do.
+        for _ in range(min(_LANES, -(-size // step)) - 1):
+            thread = threading.Thread(target=run_lane, name="memlease-copy", daemon=True)
+            thread.start()
+            others.append(thread)
+    run_lane()
+    for thread in others:
+        thread.join()
+    if failures:
+        del failures[1:]
+        raise failures.pop()
 
 
 def _staging(size: int) -> memoryview:

@@ -4,7 +4,7 @@ import json
 import operator
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -65,6 +65,10 @@ def adopt(
     were views of the weights keep the old memory.
     """
     client = client or _default.default()
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise TypeError(
+            "TorchScript runs no hooks, so nothing would wake it: adopt the plain model"
+        )
     tensors = list({id(table[key]): table[key] for _, table, key in _slots(model)}.values())
     if any(tensor.is_meta or tensor.layout is not torch.strided for tensor in tensors):
         raise InvalidArgumentError("only dense tensors with data can be adopted: load them first")
@@ -77,12 +81,12 @@ def adopt(
     region = client.region(name, str(device))
     with region, torch.no_grad():
         _move_in(client, region, tensors, parse_seconds(timeout))
-    waker = _Waker(region)
     for module in model.modules():
-        if not any(waker == hook for hook in module._forward_pre_hooks.values()):
-            module.register_forward_pre_hook(waker, prepend=True)
-            module.register_state_dict_pre_hook(waker)
-            module._register_load_state_dict_pre_hook(_Waker(region, to_fill=True))
+        if _Hook(region, "call") not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_Hook(region, "call"), prepend=True)
+            module.register_forward_hook(_Hook(region, "return"), always_call=True)
+            module.register_state_dict_pre_hook(_Hook(region, "read"))
+            module._register_load_state_dict_pre_hook(_Hook(region, "fill"))
     return region
 
 
@@ -120,24 +124,26 @@ def _move_in(client: Client, region: Region, tensors: list[Any], timeout: float)
 
 
 @dataclass
-class _Waker:
-    """A module's hook. A copy of the module is not in the region, so its hook does nothing."""
+class _Hook:
+    """A copy of a module is not in the region, so its hooks do nothing."""
 
     region: Region | None
-    to_fill: bool = False
+    event: Literal["call", "return", "read", "fill"]
 
     def __call__(self, *_: object) -> None:
-        region = self.region
-        if region is None or (region._users and region.state == "awake"):
+        if (region := self.region) is None:
             return
-        if region._sleep and region._sleep.discarded and not self.to_fill:
-            raise DataLossError(f"{region!r} was discarded: wake it, and load the weights again")
-        # Parked memory stays where it is in a forked child, or once its client is closed.
-        if region._sleep or (region._mark and region._session.usable):
-            region.wake()
+        if self.event != "return":
+            if self.event != "fill" and (sleep := region._sleep) and sleep.discarded:
+                raise DataLossError(
+                    f"{region!r} was discarded: wake it, and load the weights again"
+                )
+            region._begin_call()
+        if self.event != "call":
+            region._end_call()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Waker, (None,)
+        return _Hook, (None, self.event)
 
 
 def _slots(model: Any, wanted: Container[str] = ()) -> Iterator[tuple[str, Any, Any]]:

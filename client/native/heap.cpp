@@ -170,8 +170,11 @@ void Heap::forget(Address address) {
 
 std::vector<Segment> Heap::take_idle(Size wanted, std::optional<Address> around) {
   Lock lock(mutex_);
+  return suspended_ ? std::vector<Segment>() : take_idle_locked(wanted, around);
+}
+
+std::vector<Segment> Heap::take_idle_locked(Size wanted, std::optional<Address> around) {
   std::vector<Segment> taken;
-  if (suspended_) return taken;
   for (Chunk* chunk = last_; chunk && wanted > 0; chunk = chunk->prev) {
     if (chunk->state != State::Free) continue;
 
@@ -276,6 +279,11 @@ Heap::Snapshot Heap::suspend(Size unit) {
 
 void Heap::resume(const std::vector<std::int64_t>& holds) {
   Lock lock(mutex_);
+  if (suspended_ && holds.empty() && live_ == 0) {
+    for (const Segment& segment : take_idle_locked(backed_, std::nullopt)) {
+      make_unbacked(pop_busy(segment.address));
+    }
+  }
   if (!suspended_ || holds.size() != segments_.size()) throw std::invalid_argument("cannot resume");
   auto hold = holds.begin();
   for (auto& entry : segments_) entry.second.hold = *hold++;

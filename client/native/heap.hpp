@@ -97,7 +97,8 @@ class Heap {
   // For a region that goes to sleep. Until resume(), nothing is allocated or taken, and live
   // blocks are left out of the counter. They can still be freed.
   Snapshot suspend(Size unit);
-  // `holds` has a new hold for each of the snapshot's segments.
+  // `holds` has a new hold for each of the snapshot's segments. If every block has been freed
+  // meanwhile it may be empty, and the heap goes on with no backing.
   void resume(const std::vector<std::int64_t>& holds);
 
   // Counts frees. Read it, see that a stream has no work left, then settle with the reading.
@@ -127,6 +128,7 @@ class Heap {
   using FreeIndex = std::set<FreeKey>;
 
   Chunk* allocate_locked(Size size, Stream stream);
+  std::vector<Segment> take_idle_locked(Size wanted, std::optional<Address> around);
   Chunk* best_fit(Size size, Stream stream) const;
   Size usable_beside(const Chunk* neighbour, Stream stream) const;
   bool may_join(const Chunk* left, const Chunk* right) const;

@@ -5,6 +5,7 @@ import io
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,29 @@ def test_a_model_moves_in_sleeps_and_wakes_when_it_is_called(box):
         assert torch.equal(model(sample), expected)
 
     box.worker()(run)
+
+
+def test_a_model_cannot_be_put_to_sleep_during_a_call(box):
+    def run():
+        import torch
+
+        model, sample = build()
+        region = ml.torch.adopt(model, "model")
+        with ThreadPoolExecutor(1) as other:
+            refusals = []
+            hook = model[2].register_forward_hook(
+                lambda *_: refusals.append(other.submit(region.sleep).exception())
+            )
+            model(sample)
+            hook.remove()
+            with pytest.raises(RuntimeError):
+                model(torch.ones(1))
+            other.submit(region.sleep).result()
+        with pytest.raises(TypeError, match="TorchScript"):
+            ml.torch.adopt(torch.jit.script(torch.nn.Linear(1, 1)), "script")
+        return [type(each) for each in refusals]
+
+    assert box.worker()(run) == [ml.InUseError]
 
 
 def test_an_adopted_model_trains_as_before(box):

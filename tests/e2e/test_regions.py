@@ -1,5 +1,7 @@
 """Regions sleep and wake at the same addresses."""
 
+import contextlib
+import gc
 import os
 import random
 import signal
@@ -64,6 +66,86 @@ def test_only_live_blocks_are_copied(box, device):
     assert box.daemon.books(device)["swappedBytes"] < 50 * (MiB // 4 + 3 * 4096)
     worker(lambda: hold("arrays", held("arrays")[1:]))  # One is freed while it sleeps.
     assert worker(lambda: region().wake() or intact())
+
+
+def test_a_region_that_was_emptied_in_its_sleep_wakes_with_no_memory(box, device):
+    worker = box.worker()
+    worker(load, device, 30 * MiB)
+    worker(lambda: region().sleep() or drop() or region().wake())
+    assert box.used() == 0
+    wait_until(lambda: not box.daemon.books(device)["swappedBytes"])
+    assert worker(lambda: load(device, MiB) or intact())
+
+
+def test_a_region_moves_after_the_main_thread_has_returned(box, capfd):
+    def serve_on():
+        threading.main_thread().join()
+        region().sleep()
+        region().wake()
+        print(intact())
+
+    worker = box.worker(fresh=True)
+    worker(load, "cpu", 20 * MiB)
+    worker(lambda: threading.Thread(target=serve_on).start())
+    assert worker.exit() == 0
+    assert capfd.readouterr() == ("True\n", "")
+
+
+def test_ctrl_c_at_any_moment_of_a_turn_leaves_it_movable(box):
+    def run():
+        armed, chance = [], random.Random(0)
+
+        def interrupt(*_):
+            if armed and armed.pop():
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt)
+        load("cpu", MiB)
+        region().park()
+        for _ in range(200):
+            with contextlib.suppress(KeyboardInterrupt):
+                armed.append(signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 2e-3)))
+                with region().awake():
+                    pass
+                armed.clear()
+            armed.clear()
+        gc.collect()
+        wait_until(lambda: state() == "parked")
+
+    owner = box.worker(fresh=True)
+    owner(run)
+    assert box.worker()(lambda: ml.alloc(128 * MiB, "cpu").size)
+
+
+def test_a_wake_does_not_wait_behind_a_more_patient_thread(box):
+    client, hog = box.client(), box.client()
+    with client.region("model", "cpu") as model:
+        array = fill(client.empty(80 * MiB, "uint8", "cpu"))
+    model.sleep()
+    block = hog.alloc(80 * MiB, "cpu")
+    patient = threading.Thread(target=model.wake, kwargs={"timeout": 60})
+    patient.start()
+    wait_until(lambda: model._sleep.awaits_room)
+    with pytest.raises(ml.InUseError, match="another thread"):
+        model.wake()
+    block.free()
+    patient.join()
+    assert has_pattern(array)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.standin
+def test_a_signal_in_the_middle_of_the_daemons_copy(box, number):
+    worker = box.worker(fresh=True)
+    worker(load, "gpu0", 8 * MiB)
+    with box.gpus.stall("cuMemcpyAsync", pid=box.daemon.pid) as stall:
+        worker.start(lambda: region().sleep())
+        stall.wait_until_entered()
+        worker.process.send_signal(number)
+        with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else WorkerDied):
+            worker.result()
+    wait_until(lambda: box.daemon.used("pinned_host") == 0)
+    assert number == signal.SIGKILL or worker(lambda: state() == "awake" and intact())
 
 
 def test_a_region_of_more_segments_than_one_message_has_descriptors(box):

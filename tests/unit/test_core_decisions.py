@@ -7,7 +7,7 @@ from simulation import GRANULE, Simulation, released
 
 import memlease as ml
 from memlease_server.core import asks, audit, holds, leases, names, pressure, regions
-from memlease_server.core.model import BrokenInvariant, Caller, Life, advance
+from memlease_server.core.model import BrokenInvariant, Caller, Life, Tenant, advance
 from memlease_server.core.policy import Policy, Strategy
 
 
@@ -151,7 +151,8 @@ def test_a_holder_that_dies_while_it_is_asked_makes_room_at_once(world):
     assert request.result
 
 
-def test_waiters_are_served_in_order_and_small_requests_cannot_starve_them(world):
+def test_waiters_are_served_in_order_and_small_requests_cannot_starve_them(ten):
+    world = ten
     holder, large, later, hasty = (world.lease() for _ in range(4))
     held = [world.heap(holder, 4), world.heap(holder, 4)]
     first = world.start(world.allocating(large, 7, timeout=60))
@@ -180,7 +181,17 @@ def test_a_waiter_at_its_own_quota_holds_up_nobody(world):
     assert not waiting.done
 
 
-def test_waiters_that_need_each_others_memory_are_told_so(world):
+@pytest.fixture(params=["capacity", "quota"])
+def ten(request):
+    """A world where ten granules is the limit, of either kind."""
+    world = Simulation(capacity=10 if request.param == "capacity" else 100)
+    if request.param == "quota":
+        world.host.quotas[Tenant(1000)] = 10 * GRANULE
+    return world
+
+
+def test_waiters_that_need_each_others_memory_are_told_so(ten):
+    world = ten
     leases_ = [world.lease(), world.lease()]
     held = [world.heap(lease, 4) for lease in leases_]
     first, last = (world.start(world.allocating(each, 4, timeout=math.inf)) for each in leases_)
@@ -194,7 +205,8 @@ def test_waiters_that_need_each_others_memory_are_told_so(world):
     assert first.result
 
 
-def test_a_holder_is_not_kept_waiting_behind_one_who_needs_its_memory(world):
+def test_a_holder_is_not_kept_waiting_behind_one_who_needs_its_memory(ten):
+    world = ten
     holder, large = world.lease(), world.lease()
     world.heap(holder, 5)
     waiting = world.start(world.allocating(large, 8, timeout=math.inf))
@@ -235,6 +247,53 @@ def test_a_region_whose_owner_stops_half_way_is_given_up_on(world):
     for _ in range(12):
         world.drain(0.1)
     assert request.error.silent_pids == [owner.pid]
+
+
+def take_turn(world, lease, mark):
+    how = {"parked": False, "replaces": mark.id}
+    return regions.mark(
+        world.node, Caller(lease.tenant, lease), world.host, mark.target.size, **how
+    )
+
+
+def test_a_parked_region_gives_way_to_one_who_waits(ten):
+    owner, other = ten.lease(), ten.lease()
+    mark, give_way = take_turn(ten, owner, park(ten, owner, 6)[1])
+    assert not give_way
+    ten.start(ten.allocating(other, 6, timeout=60))
+    answer_all(ten)
+    how = {"parked": True, "replaces": mark.id}
+    parked, _ = regions.mark(ten.node, Caller(owner.tenant, owner), ten.host, 6 * GRANULE, **how)
+    assert take_turn(ten, owner, parked)[1]
+    ten.drain()
+
+
+def test_a_region_in_its_turn_may_use_all_that_is_free(world):
+    owner, hog, other = world.lease(), world.lease(), world.lease()
+    take_turn(world, owner, park(world, owner, 4)[1])
+    world.heap(hog, 4)
+    world.start(world.allocating(other, 4, timeout=60))
+    answer_all(world)
+    for _ in range(5):
+        world.release(world.heap(owner, 2, budget=True))
+
+
+def test_what_no_tier_can_take_is_passed_over():
+    world = Simulation(capacity=10, tier=3)
+    lease = world.lease()
+    large, small = world.put(lease, "large", 6), world.put(lease, "small", 3)
+    world.heap(lease, 3)
+    assert large.resident and not small.resident
+
+
+def test_nothing_moves_under_a_quota_if_the_capacity_would_refuse_anyway(world):
+    lease = world.lease(label="a")
+    world.host.quotas[lease.tenant] = 6 * GRANULE
+    world.put(lease, "idle", 3)
+    world.heap(world.lease(), 6)
+    request = world.start(world.allocating(lease, 5))
+    answer_all(world)
+    assert request.error and not world.copies and not world.pending
 
 
 def test_a_tenants_priority_adds_to_its_leases(world):

@@ -34,6 +34,7 @@ class Sleep:
             _streams.finish_work(heap.gpu)
         self._session.release(heap.trim())
         self.discarded = discard
+        self.awaits_room = False
         self._copy: Hold | None = None
         self._file: tuple[Path, int] | None = None
         self._segments, live = heap.suspend(_pages.PAGE)
@@ -68,7 +69,7 @@ class Sleep:
     def end(self, timeout: float, turn_id: int) -> None:
         self.let_go()
         holds = []
-        if self._segments:
+        if self._heap.live_bytes:
             gpu = self._heap.gpu
             request = pb.AllocateRequest(
                 device=self._heap.device_id,
@@ -79,7 +80,16 @@ class Sleep:
                 turn_hold_id=turn_id,
             )
             restore = self._restore_on_gpu if gpu else self._restore_on_host
-            holds = self._session.obtain("Allocate", request, restore)
+
+            def accept(response: pb.AllocateResponse, _: list[int]) -> list[int]:
+                self.awaits_room = False
+                return restore(response)
+
+            self.awaits_room = timeout > 0
+            try:
+                holds = self._session.obtain("Allocate", request, accept)
+            finally:
+                self.awaits_room = False
         self._heap.resume(holds)
 
     def drop_copy(self) -> None:
@@ -109,7 +119,7 @@ class Sleep:
 
         self._session.obtain("StoreRegion", request, accept)
 
-    def _restore_on_host(self, response: pb.AllocateResponse, _: list[int]) -> list[int]:
+    def _restore_on_host(self, response: pb.AllocateResponse) -> list[int]:
         # The pages are filled elsewhere and then moved, so that no thread can read them early.
         sizes = [size for _, size, _ in self._segments]
         staging = _pages.reserve(self.size)
@@ -132,7 +142,7 @@ class Sleep:
             _pages.unmap(unmoved, end - unmoved)
         return [response.segments[0].hold_id] * len(sizes)
 
-    def _restore_on_gpu(self, response: pb.AllocateResponse, _: list[int]) -> list[int]:
+    def _restore_on_gpu(self, response: pb.AllocateResponse) -> list[int]:
         holds = [segment.hold_id for segment in response.segments]
         if self._copy:
             request = pb.LoadRegionRequest(hold_id=self._copy.hold_id, extents=self._extents(holds))

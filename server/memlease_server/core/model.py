@@ -116,7 +116,8 @@ class Pool:
     leaving: int = 0  # Moves to a tier that are under way.
     sweeping: bool = False
     line: list[Any] = field(default_factory=list)  # Requests that wait for room.
-    allowance: int = 0  # What requests that cannot wait may still take ahead of the line.
+    # What requests that cannot wait may still take ahead of the line, under each limit.
+    allowances: dict[object, int] = field(default_factory=dict)
 
     @property
     def id(self) -> str:

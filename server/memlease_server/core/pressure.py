@@ -25,12 +25,9 @@ async def obtain(node: Node, request: Request) -> list[Segment]:
         with contextlib.suppress(OutOfMemoryError):
             return await _take(node, request, request.preferred)
 
-    request.ceiling = pool.capacity
-    if request.size > min([pool.capacity, *(limit for limit, _, _ in request.quotas())]):
+    if any(request.size > limit.total for limit in request.limits()):
         raise _explain(node, request)
     if request.deadline > node.scheduler.now:
-        if not pool.line:
-            pool.allowance = pool.capacity - pool.used
         pool.line.append(request)
     try:
         return await _wait(node, request)
@@ -47,7 +44,7 @@ async def set_quota(node: Node, pool: Pool, tenant: Tenant, quota: int | None) -
     node.scheduler.notify(pool)
     nothing = Request(Caller(tenant), pool, Backing.BUDGET, tenant, None, [], [], 0, 0.0)
     for _ in range(_MAX_ROUNDS):
-        if not nothing.over_quota(0) or not await _relieve(node, nothing):
+        if not await _relieve(node, nothing):
             return
 
 
@@ -71,11 +68,13 @@ async def _try(node: Node, request: Request) -> list[Segment] | None:
     pool = request.pool
     request.ceiling, request.refusal = pool.capacity, None
     for _ in range(_MAX_ROUNDS):
-        if not request.only_if_free and not request.over_quota(request.size):
-            await segments.make_way(node, pool, lambda: requests.lacking(node, request))
+        if not request.only_if_free:
+            await segments.make_way(
+                node, pool, lambda: requests.lacking(node, request, request.capacity())
+            )
             await segments.free_descriptors(node, request.descriptors_needed())
         request.caller.check()
-        if requests.lacking(node, request) <= 0 and _can_take(node, request, request.sizes):
+        if not requests.shortages(node, request) and _can_take(node, request, request.sizes):
             try:
                 return await _take(node, request, request.sizes)
             except OutOfMemoryError as refusal:
@@ -92,7 +91,7 @@ async def _relieve(node: Node, request: Request) -> bool:
 
 
 def _can_take(node: Node, request: Request, sizes: list[int]) -> bool:
-    return not request.over_quota(sum(sizes)) and segments.fits(
+    return all(sum(sizes) <= quota.left for quota in request.quotas()) and segments.fits(
         node, request.pool, sizes, request.backing, request.tenant.uid
     )
 
@@ -100,37 +99,40 @@ def _can_take(node: Node, request: Request, sizes: list[int]) -> bool:
 async def _take(node: Node, request: Request, sizes: list[int]) -> list[Segment]:
     pool = request.pool
     if pool.line:
-        if request.size + requests.ahead(node, request) > pool.capacity - pool.used:
-            pool.allowance -= request.size
+        requests.note_passing(node, request)
         _leave_line(node, request)
     return await segments.take(node, pool, sizes, request.backing, request.tenant, request.lease)
 
 
 def _leave_line(node: Node, request: Request) -> None:
-    if request in request.pool.line:
-        request.pool.line.remove(request)
-        node.scheduler.notify(request.pool)
+    pool = request.pool
+    if request in pool.line:
+        if request is pool.line[0]:
+            pool.allowances.clear()
+        pool.line.remove(request)
+        node.scheduler.notify(pool)
 
 
 def _explain(node: Node, request: Request, ring: list[Lease] | None = None) -> OutOfMemoryError:
     pool, refusal = request.pool, request.refusal
-    cause, free = "capacity", max(request.ceiling - pool.used, 0)
-    limit = f"{format_size(free)} of {format_size(pool.capacity)} is free"
-    if request.over_quota(request.size):
-        quota, left, lease = min(request.quotas(), key=lambda each: each[1])
-        whose = "this lease" if lease else f"tenant {request.tenant}"
-        cause, free = "quota", max(left, 0)
-        limit = f"{whose} has {format_size(free)} left of its quota of {format_size(quota)}"
+    limit, _ = next(iter(requests.shortages(node, request)), (request.capacity(), 0))
+    free = max(limit.left, 0)
+    cause, text = "capacity", f"{format_size(free)} of {format_size(pool.capacity)} is free"
+    if limit.owner is not pool:
+        whose = "this lease" if limit.owner is request.lease else f"tenant {request.tenant}"
+        cause = "quota"
+        text = f"{whose} has {format_size(free)} left of its quota of {format_size(limit.total)}"
     elif node.descriptors + request.descriptors_needed() > node.descriptor_limit:
-        cause, limit = "descriptors", f"the daemon has all {node.descriptor_limit} in use"
-    elif ring:
+        cause, text = "descriptors", f"the daemon has all {node.descriptor_limit} in use"
+
+    if ring:
         pids = ", ".join(f"pid {lease.pid}" for lease in ring[:10])
-        limit += f", and waiting would be a deadlock: {pids} and this process wait for each other"
+        text += f", and waiting would be a deadlock: {pids} and this process wait for each other"
     elif refusal:
         cause = "descriptors" if refusal.cause == "descriptors" else cause
-        limit += f", and {refusal}"
-    elif ahead := requests.ahead(node, request):
-        limit += f", and earlier requests wait for {format_size(ahead)}"
+        text += f", and {refusal}"
+    elif ahead := requests.ahead(node, request, limit):
+        text += f", and earlier requests wait for {format_size(ahead)}"
 
-    silent = [lease.pid for lease in request.silent if asks.is_pending(lease)]
-    return out_of_memory(node, pool, cause, request.shown_size, free, limit, silent)
+    silent = [lease.pid for lease in request.silent if asks.is_silent(node, lease)]
+    return out_of_memory(node, pool, cause, request.shown_size, free, text, silent)

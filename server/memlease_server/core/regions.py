@@ -6,7 +6,7 @@ from typing import Protocol
 from memlease._errors import InvalidArgumentError
 from memlease._pages import PAGE
 from memlease._wire import MAX_EXTENTS
-from memlease_server.core import holds, segments, tiers
+from memlease_server.core import holds, requests, segments, tiers
 from memlease_server.core.actions import Copy, Export
 from memlease_server.core.model import (
     Caller,
@@ -38,8 +38,7 @@ def mark(
         raise InvalidArgumentError(f"this lease has no region of {size} bytes on {pool.name}")
     give_way = False
     if (old := lease.holds.get(replaces)) and old.kind is HoldKind.MARK:
-        room = pool.capacity - pool.used
-        helps = bool(pool.line) and room < pool.line[0].size <= room + old.target.size
+        helps = requests.would_be_helped(pool, lease, old.target.size)
         give_way = old.target.parked and not parked and (old.wanted or helps)
         holds.drop(node, old, clean=True)
     if parked and size:

@@ -6,29 +6,35 @@ from typing import NamedTuple
 from memlease._errors import Error, OutOfMemoryError
 from memlease_server.core import asks, moves, requests, tiers
 from memlease_server.core.model import Buffer, Hold, Lease, Node, Pool
-from memlease_server.core.requests import Request
+from memlease_server.core.requests import Limit, Request
 
 _PULSE = 0.1  # How often a worker that is copying a region out must show that it is alive.
 _GRACE, _SLOWEST_COPY = 30.0, 10 << 20  # It gets these seconds, and more at these bytes a second.
+_NO_TIER = "no tier has room for what is idle (see --pinned-capacity and --swap-capacity)"
 
 Movable = Buffer | Hold  # The hold is a parked region's mark.
 
 
 class _Shortage(NamedTuple):
     size: int
-    leases: list[Lease]
+    idle: dict[Lease, int]  # Of heap, in each lease that is under the limit.
     movables: list[Movable]  # In the order in which they should go.
+
+    @property
+    def can_be_met(self) -> bool:
+        return sum(self.idle.values()) + sum(map(_size, self.movables)) >= self.size
 
 
 async def trim_heaps(node: Node, request: Request) -> bool:
     """Says whether anything was freed."""
     pool, start = request.pool, request.pool.freed_ever
-    size, leases, movables = _shortage(node, request)
-    idle = {lease: lease.heap[pool] - node.live_heap(lease, pool) for lease in leases}
-    helps = not request.sizes or sum(idle.values()) + sum(map(_size, movables)) >= size
+    if not (shortages := _shortages(node, request)):
+        return False
+    size, idle, _ = shortages[0]
+    helps = not request.sizes or all(shortage.can_be_met for shortage in shortages)
     # The first time, even those with nothing to give are asked: one may be dying, or have a
     # release on its way. It also means that all who are silent cost one second together.
-    asked = [lease for lease in leases if not request.has_asked or (helps and idle[lease])]
+    asked = [lease for lease in idle if not request.has_asked or (helps and idle[lease])]
     request.has_asked = True
     own = [lease for lease in asked if lease is request.caller.lease and idle[lease]]
     for group in own, [lease for lease in asked if lease not in own]:
@@ -46,10 +52,14 @@ async def move_out(node: Node, request: Request) -> bool:
     chosen: list[Movable] = []
     try:
         while True:
-            size, _, movables = _shortage(node, request)
+            if not (shortages := _shortages(node, request)):
+                return bool(chosen)
+            (size, _, movables), *wider = shortages
+            coming = sum(map(_size, chosen))
             movables = [each for each in movables if each not in chosen]
-            more = _choose(movables, size - sum(map(_size, chosen)))
-            if more is None and request.sizes:
+            more = _choose(movables, size - coming)
+            hopeless = any(not each._replace(size=each.size - coming).can_be_met for each in wider)
+            if request.sizes and (more is None or hopeless):
                 return await _others_moves(node, pool)
             more = movables if more is None else more  # Under a lowered quota, any part helps.
             if not more:
@@ -65,31 +75,39 @@ async def move_out(node: Node, request: Request) -> bool:
     return regions_answered or pool.freed_ever > start
 
 
-def _shortage(node: Node, request: Request) -> _Shortage:
-    pool = request.pool
-    leases = [lease for lease in node.leases.values() if lease.holds or lease.charged[pool]]
-    buffers: Iterable[Buffer] = node.buffers.values()
-    size = requests.lacking(node, request)
-    for _, left, lease in request.quotas():
-        if request.size > left:
-            size = request.size - left
-            leases = [lease] if lease else [e for e in leases if e.tenant == request.tenant]
-            buffers = lease.buffers if lease else (b for b in buffers if b.tenant == request.tenant)
-            break
+def _shortages(node: Node, request: Request) -> list[_Shortage]:
+    """Under each limit that it does not fit, the narrowest first."""
+    short = requests.shortages(node, request)
+    if not request.sizes:  # A quota was lowered, and nothing else matters.
+        short = [(quota, -quota.left) for quota in request.quotas() if quota.left < 0]
+    return [_shortage(node, request, limit, size) for limit, size in short]
 
-    movables: list[Movable] = [
+
+def _shortage(node: Node, request: Request, limit: Limit, size: int) -> _Shortage:
+    pool = request.pool
+    idle = {
+        lease: lease.heap[pool] - node.live_heap(lease, pool)
+        for lease in node.leases.values()
+        if (lease.holds or lease.charged[pool]) and limit.covers(lease.tenant, lease)
+    }
+    found: list[Movable] = [
         buffer
-        for buffer in buffers
+        for buffer in node.buffers.values()
         if not buffer.locked and buffer.memory.pool is pool and not moves.why_fixed(buffer)
+        if limit.covers(buffer.tenant, buffer.creator)
         if not any(hold.wanted for hold in moves.obstacles(buffer))  # Known to be in use.
     ]
-    movables += [
+    found += [
         mark
         for mark in pool.marks
-        if mark.target.parked and not mark.wanted and mark.lease in leases
+        if mark.target.parked and not mark.wanted and mark.lease in idle
         if not asks.is_silent(node, mark.lease)
     ]
-    return _Shortage(size, leases, sorted(movables, key=lambda each: _rank(pool, each)))
+    room = max(tier.capacity - tier.used for tier in tiers.below(node, pool))
+    movables = [each for each in found if _size(each) <= room]
+    if len(movables) < len(found) and not request.refusal:
+        request.refusal = OutOfMemoryError(_NO_TIER, "tier")
+    return _Shortage(size, idle, sorted(movables, key=lambda each: _rank(pool, each)))
 
 
 def _size(movable: Movable) -> int:
@@ -140,7 +158,7 @@ async def _move(node: Node, request: Request, movables: list[Movable]) -> bool:
     """Says whether a region's owner has answered, which changes what there is to choose from."""
     pool = request.pool
     if not tiers.have_room(node, pool, [_size(each) for each in movables]):
-        request.refusal = OutOfMemoryError("no tier has room for what is idle", "tier")
+        request.refusal = OutOfMemoryError(_NO_TIER, "tier")
         return False
     # A region's owner moves it, and does so while the daemon moves the buffers.
     marks = [each for each in movables if isinstance(each, Hold) and each in pool.marks]

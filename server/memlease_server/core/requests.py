@@ -1,17 +1,32 @@
 """A request for room on a device, and what stands in its way.
 
-Requests that may wait form a line, and what is freed goes to those at its front. A request that
-cannot wait may go ahead of the line, but only with what was free when the line formed. So a
-small request is not refused for a large one's sake while memory lies unused, and many small
-requests cannot starve a large one.
+A request is under up to three limits: its lease's quota, its tenant's, and the device's capacity.
+Those that may wait form a line, and what is freed under a limit goes to the first that is under it.
+A request that cannot wait may go ahead, but until the line moves, all such requests together get no
+more than was free when the first of them came. So a small request is not refused for a large one's
+sake while memory lies unused, and many small requests cannot starve a large one.
 """
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from memlease._errors import OutOfMemoryError
 from memlease_server.core import segments
 from memlease_server.core.model import Backing, Caller, Hold, HoldKind, Lease, Node, Pool, Tenant
+
+
+class Limit(NamedTuple):
+    owner: Lease | Tenant | Pool
+    total: int
+    used: int
+
+    @property
+    def left(self) -> int:
+        return self.total - self.used
+
+    def covers(self, tenant: Tenant, lease: Lease | None) -> bool:
+        return isinstance(self.owner, Pool) or self.owner in (tenant, lease)
 
 
 @dataclass(eq=False)
@@ -34,21 +49,22 @@ class Request:
     has_asked: bool = False
 
     def __post_init__(self) -> None:
-        self.size = sum(self.sizes)
+        self.size, self.ceiling = sum(self.sizes), self.pool.capacity
 
-    def quotas(self) -> list[tuple[int, int, Lease | None]]:
-        """Each quota, what is left of it, and its lease unless it is the tenant's."""
+    def quotas(self) -> list[Limit]:
         pool, lease, found = self.pool, self.lease, []
-        for limit, used, whose in (
-            (lease.quota if lease else None, lease.charged[pool] if lease else 0, lease),
-            (pool.quotas.get(self.tenant), pool.by_tenant[self.tenant], None),
-        ):
-            if limit is not None:
-                found.append((limit, limit - used, whose))
+        if lease and lease.quota is not None:
+            found.append(Limit(lease, lease.quota, lease.charged[pool]))
+        if self.tenant in pool.quotas:
+            found.append(Limit(self.tenant, pool.quotas[self.tenant], pool.by_tenant[self.tenant]))
         return found
 
-    def over_quota(self, size: int) -> bool:
-        return any(size > left for _, left, _ in self.quotas())
+    def capacity(self) -> Limit:
+        return Limit(self.pool, self.ceiling, self.pool.used)
+
+    def limits(self) -> list[Limit]:
+        """The narrowest first."""
+        return [*self.quotas(), self.capacity()]
 
     def misses(self) -> list[int]:
         return segments.misses(self.pool, self.sizes, self.backing, self.tenant.uid)
@@ -57,27 +73,49 @@ class Request:
         return len(self.misses()) * self.pool.descriptors_for(self.backing)
 
 
-def lacking(node: Node, request: Request) -> int:
-    """How many more bytes must be free on the device before it is this request's turn."""
-    pool = request.pool
-    may_pass = node.scheduler.now >= request.deadline and request.size <= pool.allowance
-    needed = sum(request.misses()) + (0 if may_pass else ahead(node, request))
-    return needed - (request.ceiling - pool.used - pool.cached)
+def lacking(node: Node, request: Request, limit: Limit) -> int:
+    """How many more bytes must be free under a limit before this request can be served."""
+    pool, needed = request.pool, request.size
+    if limit.owner is pool:
+        needed = sum(request.misses()) + pool.cached
+    hasty = node.scheduler.now >= request.deadline
+    if not (hasty and request.size <= pool.allowances.get(limit.owner, limit.left)):
+        needed += ahead(node, request, limit)
+    return needed - limit.left
 
 
-def ahead(node: Node, request: Request) -> int:
-    """Bytes that earlier requests wait for.
+def shortages(node: Node, request: Request) -> list[tuple[Limit, int]]:
+    found = [(limit, lacking(node, request, limit)) for limit in request.limits()]
+    return [(limit, size) for limit, size in found if size > 0]
 
-    One that waits for its own quota holds up nobody. Nor does one that needs memory which those
-    behind it have: they must get on, if they are ever to free it.
+
+def note_passing(node: Node, request: Request) -> None:
+    """It is about to be served, perhaps out of turn."""
+    allowances = request.pool.allowances
+    for limit in request.limits():
+        if request.size + ahead(node, request, limit) > limit.left:
+            allowances[limit.owner] = allowances.get(limit.owner, limit.left) - request.size
+
+
+def ahead(node: Node, request: Request, limit: Limit) -> int:
+    """Bytes that earlier requests wait for under a limit.
+
+    Nobody is held up by one that waits for a quota of its own. Nor by one that needs memory which
+    those behind it have: they must get on, if they are ever to free it. That is always so of a
+    process whose region is having its turn.
     """
     pool, line = request.pool, request.pool.line
     place = line.index(request) if request in line else len(line)
-    if not place:
+    in_turn = [mark.lease for mark in _turns_under_way(pool)]
+    if not place or (request.caller.lease in in_turn and not request.turn):
         return 0
-    room = pool.capacity - _kept_by(node, pool, _holders(node, [request, *line[place:]]))
-    earlier = (other for other in line[:place] if not other.over_quota(other.size))
-    return sum(other.size for other in earlier if other.size <= room)
+    room = limit.total - _kept_by(node, pool, _holders(node, limit, [request, *line[place:]]))
+    return sum(
+        other.size
+        for other in line[:place]
+        if limit.covers(other.tenant, other.lease) and other.size <= room
+        if all(other.size <= quota.left or quota.owner == limit.owner for quota in other.quotas())
+    )
 
 
 def deadlocked_with(node: Node, request: Request) -> list[Lease]:
@@ -86,26 +124,39 @@ def deadlocked_with(node: Node, request: Request) -> list[Lease]:
     Only the ring's last request is told, since its giving up may be enough.
     """
     pool = request.pool
-    holders = _holders(node, pool.line)
-    ring = [each for each in pool.line if each.caller.lease in holders]
-    if len(holders) < 2 or request is not ring[-1]:
-        return []
-    room = pool.capacity - _kept_by(node, pool, holders)
-    if any(each.size <= room for each in ring):
-        return []
-    return [lease for lease in holders if lease is not request.caller.lease]
+    for limit in request.limits():
+        holders = _holders(node, limit, pool.line)
+        ring = [each for each in pool.line if each.caller.lease in holders]
+        room = limit.total - _kept_by(node, pool, holders)
+        if len(holders) > 1 and request is ring[-1] and all(each.size > room for each in ring):
+            return [lease for lease in holders if lease is not request.caller.lease]
+    return []
 
 
 def has_turn_coming(request: Request) -> bool:
     """Whether another region is having its turn, or an earlier request is to decide first."""
-    pool = request.pool
+    return request in request.pool.line[1:] or bool(_turns_under_way(request.pool))
+
+
+def would_be_helped(pool: Pool, lease: Lease, size: int) -> bool:
+    """Whether someone in line needs no more than for this lease to give up so many bytes."""
+
+    def fits(request: Request, more: int) -> bool:
+        return all(
+            request.size <= limit.left + more * limit.covers(lease.tenant, lease)
+            for limit in request.limits()
+        )
+
+    return any(fits(request, size) and not fits(request, 0) for request in pool.line)
+
+
+def _turns_under_way(pool: Pool) -> list[Hold]:
     waiting = [each.turn for each in pool.line]
-    in_turn = (mark for mark in pool.marks if not mark.target.parked)
-    return request in pool.line[1:] or any(mark not in waiting for mark in in_turn)
+    return [mark for mark in pool.marks if not mark.target.parked and mark not in waiting]
 
 
-def _holders(node: Node, waiters: list[Request]) -> list[Lease]:
-    leases = {each.caller.lease: each.pool for each in waiters}
+def _holders(node: Node, limit: Limit, waiters: list[Request]) -> list[Lease]:
+    leases = {w.caller.lease: w.pool for w in waiters if limit.covers(w.tenant, w.lease)}
     return [lease for lease, pool in leases.items() if lease and _kept_by(node, pool, [lease])]
 
 
