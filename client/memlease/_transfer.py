@@ -2,21 +2,18 @@
 
 import bisect
 import contextlib
-import ctypes
 import itertools
 import mmap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from memlease._pages import address_of
-
 # Chunks in flight. While one waits for the disk or the bus, another is checksummed or staged.
 _LANES = 4
 
 
 class Port(Protocol):
-    """Bytes that are copied a chunk at a time."""
+    """Bytes that are not one run of the processor's memory."""
 
     chunk_size: int
 
@@ -43,23 +40,6 @@ class Runs:
             part = min(length - skipped, size - done)
             yield address + skipped, done, part
             index, done = index + 1, done + part
-
-
-class HostRuns:
-    """Runs of the processor's memory, as a port."""
-
-    chunk_size = 16 << 20
-
-    def __init__(self, runs: Runs) -> None:
-        self._runs = runs
-
-    def read(self, offset: int, into: memoryview) -> None:
-        for address, done, size in self._runs.cover(offset, len(into)):
-            ctypes.memmove(address_of(into) + done, address, size)
-
-    def write(self, offset: int, data: memoryview) -> None:
-        for address, done, size in self._runs.cover(offset, len(data)):
-            ctypes.memmove(address, address_of(data) + done, size)
 
 
 def transfer(

@@ -13,9 +13,7 @@ from memlease._block import Block
 from memlease._cuda import LEGACY_STREAM, Gpu
 from memlease._errors import InvalidArgumentError, quote
 from memlease._layout import ITEM_SIZES, MAX_ARRAYS, size_of
-from memlease._pages import address_of, window
-from memlease._shield import shielded
-from memlease._transfer import HostRuns, Runs, transfer
+from memlease._pages import address_of
 from memlease._units import round_up
 from memlease.v1.buffer_pb2 import Layout
 
@@ -172,11 +170,8 @@ def _copy(address: int, target: Gpu | None, source: _Source) -> None:
             gpu.copy(address, source.address, source.size, stream)
         finally:
             gpu.wait(stream)
-    elif source.size <= 2 * HostRuns.chunk_size:
+    else:
         ctypes.memmove(address, source.address, source.size)
-    else:  # One core cannot use all of the memory's bandwidth.
-        port = HostRuns(Runs([(address, source.size)]))
-        shielded(lambda: transfer(window(source.address, source.size), port, source.size))
 
 
 def wants_torch(layout: Layout, like: str | None) -> bool:

@@ -4,6 +4,7 @@ Each direction completes or changes nothing. In between the addresses fault, and
 anything but the blocks' own bytes.
 """
 
+import ctypes
 import functools
 import itertools
 import os
@@ -13,7 +14,7 @@ from pathlib import Path
 from memlease import _pages, _streams, _swapfile
 from memlease._errors import OutOfMemoryError
 from memlease._hold import Hold
-from memlease._transfer import HostRuns, Runs, transfer
+from memlease._transfer import Runs, transfer
 from memlease._wire import MAX_DESCRIPTORS, MAX_EXTENTS
 from memlease.heap.growth import Heap
 from memlease.v1 import memory_pb2 as pb
@@ -106,7 +107,7 @@ class Sleep:
                 self._copy = Hold(self._session, response.hold_id)
                 return
             path = Path(os.fsdecode(response.swap_file_path))
-            pages = HostRuns(self._runs([address for address, _, _ in self._segments]))
+            pages = _Scattered(self._runs([address for address, _, _ in self._segments]))
             try:
                 with _swapfile.opened(path, fds[0], self._live_size, writable=True) as file:
                     transfer(pages, file, self._live_size)
@@ -128,7 +129,7 @@ class Sleep:
             _pages.map_private(staging, self.size)
             if self._file:
                 with _swapfile.opened(*self._file, self._live_size, writable=False) as file:
-                    transfer(file, HostRuns(self._runs(bases)), self._live_size)
+                    transfer(file, _Scattered(self._runs(bases)), self._live_size)
             for segment in self._segments:
                 address, size, _hold = segment
                 self._mapped.append(segment)
@@ -172,6 +173,23 @@ class Sleep:
 
     def _runs(self, bases: list[int]) -> Runs:
         return Runs([(bases[index] + offset, size) for index, offset, size in self._parts])
+
+
+class _Scattered:
+    """Host pages that are not next to each other."""
+
+    chunk_size = 1 << 30
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+
+    def read(self, offset: int, into: memoryview) -> None:
+        for address, done, size in self._runs.cover(offset, len(into)):
+            ctypes.memmove(_pages.address_of(into) + done, address, size)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        for address, done, size in self._runs.cover(offset, len(data)):
+            ctypes.memmove(address, _pages.address_of(data) + done, size)
 
 
 def _fewer(live: list[tuple[int, int]]) -> list[tuple[int, int]]:
