@@ -1,4 +1,3 @@
-import importlib.metadata
 import os
 import shutil
 
@@ -27,8 +26,7 @@ def pytest_configure():
 def pytest_collection_modifyitems(config, items):
     real = config.getoption("--real-gpu")
     left_out = {"standin"} if real else set()
-    # In CI the default environment's PyTorch is for the host, and another has the CUDA build.
-    if not real and not _has("nvidia-cuda-crt"):
+    if not real and "torch_cuda" not in config.getoption("markexpr"):
         left_out.add("torch_cuda")
     for module in {item.module for item in items if "e2e" in item.path.parts}:
         cloudpickle.register_pickle_by_value(module)  # Workers cannot import test files.
@@ -38,10 +36,6 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("real_gpu") and not real:
             item.add_marker(pytest.mark.skip(reason="needs a real GPU: run `make gpu-check`"))
-
-
-def _has(distribution):
-    return bool(list(importlib.metadata.distributions(name=distribution)))
 
 
 @pytest.fixture(scope="session")

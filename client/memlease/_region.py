@@ -23,12 +23,12 @@ from memlease.v1.region_pb2 import REGION_USE_IN_TURN, REGION_USE_PARKED, Region
 _TURN_SECONDS = 300.0
 _SLICE = 0.05
 
+_Use = contextlib.AbstractContextManager[None]
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.entered: list[
-            tuple[Region, contextlib.AbstractContextManager[None]]
-        ] = []  # Innermost last.
+        self.entered: list[tuple[Region, _Use]] = []  # Innermost last.
         self.awake = 0
 
 
@@ -103,9 +103,8 @@ class Region:
         if seconds is None and this_thread.awake:
             seconds = 0  # The turn that it would wait for could be this thread's own.
         depth, in_a_call = this_thread.awake, threading.get_ident() in self._calls
-        with self._in_use(
-            lambda: self._take_turn(seconds), _TURN_SECONDS if seconds is None else seconds
-        ):
+        patience = _TURN_SECONDS if seconds is None else seconds
+        with self._in_use(lambda: self._take_turn(seconds), patience):
             try:
                 this_thread.awake = depth + 1
                 yield self
@@ -238,6 +237,9 @@ class Region:
         self._unmark()
 
     def _take_turn(self, seconds: float | None) -> None:
+        if not self._session.usable and not self._sleep:  # With no daemon, nobody can take it.
+            self._unmark()
+            return
         size = self._sleep.size if self._sleep else self._heap.backed_bytes
         give_way = self._set_mark(REGION_USE_IN_TURN, size).give_way
         try:

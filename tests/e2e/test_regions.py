@@ -335,6 +335,17 @@ def test_a_process_makes_room_from_its_own_parked_region(box, device):
     assert box.worker()(run)
 
 
+def test_a_parked_region_can_be_used_after_the_daemon_has_died(box):
+    daemon, client = box.serve(gpu_capacity=0), box.client()
+    with client.region("model", "cpu") as model:
+        array = fill(client.empty(MiB, "uint8", "cpu"))
+    model.park()
+    daemon.stop(signal.SIGKILL)
+    wait_until(lambda: not model._session.usable)
+    with model.awake():
+        assert has_pattern(array)
+
+
 def test_a_stopped_owner_is_named_and_its_region_stays(box):
     owner, other = box.worker(), box.worker()
     owner(load, "cpu", 80 * MiB)

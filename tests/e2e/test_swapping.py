@@ -254,6 +254,25 @@ def test_the_commands_move_a_buffer_and_show_its_tier(box):
     assert box.cli("swap", "out", "absent").returncode == 1
 
 
+def test_a_disk_that_is_stuck_holds_up_nothing_else(box):
+    daemon = box.serve(gpu_capacity=0)
+    worker, client = box.worker(), box.client()
+    put(worker, "cpu")
+    worker(swap_out)
+    (file,) = daemon.swap_dir.iterdir()
+    file.unlink()
+    os.mkfifo(file)  # Opening it blocks until there is a writer.
+    worker.start(ml.get, "x")
+    wait_until(lambda: box.used("cpu") >= SIZE)
+
+    assert box.cli("health").returncode == 0
+    client.put("other", pattern(SIZE, seed=1)).swap_out()
+    assert has_pattern(client.get("other"), seed=1) and not worker.done
+    os.close(os.open(file, os.O_WRONLY))
+    with pytest.raises(ml.Error, match="swap file"):
+        worker.result()
+
+
 def flip(path, position):
     with path.open("r+b") as file:
         file.seek(position)
