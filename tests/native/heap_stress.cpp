@@ -103,7 +103,8 @@ int main() {
     }
     for (std::thread& thread : threads) thread.join();
 
-    const Held last{allocate(heap, backing, 1, kIdle), 0, kIdle, 0};
+    const Stream stream = backing == Backing::Segments ? 1 : kIdle;
+    const Held last{allocate(heap, backing, 1, stream), 0, stream, 0};
     const Heap::Snapshot snapshot = heap.suspend(kGranule);
     require(snapshot.live.size() == 1 && live_bytes == 0, "a sleeping heap is miscounted");
     give_back(heap, last);
