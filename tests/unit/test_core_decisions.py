@@ -172,6 +172,19 @@ def test_waiters_are_served_in_order_and_small_requests_cannot_starve_them(ten):
     assert first.result and second.result
 
 
+def test_a_request_is_served_if_the_line_clears_while_it_asks_around(world):
+    holder, large, hasty = (world.lease() for _ in range(3))
+    world.heap(holder, 6)
+    waiting = world.start(world.allocating(large, 7, timeout=60))
+    answer_all(world)
+    world.release(world.heap(hasty, 4, budget=True))  # That uses up what may go ahead.
+    request = world.start(world.allocating(hasty, 4))
+    world.scheduler.cancel(waiting.task)
+    world.run()
+    answer_all(world)
+    assert request.result
+
+
 def test_a_waiter_at_its_own_quota_holds_up_nobody(world):
     capped, other = world.lease(quota=6 * GRANULE), world.lease()
     world.heap(capped, 4)

@@ -53,7 +53,7 @@ async def move_out(node: Node, request: Request) -> bool:
     try:
         while True:
             if not (shortages := _shortages(node, request)):
-                return bool(chosen)
+                return bool(request.sizes)  # It may fit now, though nothing was freed for it.
             (size, _, movables), *wider = shortages
             coming = sum(map(_size, chosen))
             movables = [each for each in movables if each not in chosen]
