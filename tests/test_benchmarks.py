@@ -19,8 +19,8 @@ SHAPES = {
     "footprint": (3, 3),
     "cycle": (12, 4),
     "lookup": (4, 4),
-    "swap": (6, 4),
-    "gpu": (12, 0),
+    "swap": (7, 5),
+    "gpu": (13, 0),
 }
 
 
