@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from memlease import _arrays, _cuda, _streams, _values, _views
+from memlease import _arrays, _cuda, _streams, _users, _values, _views
 from memlease._connection import Connection
 from memlease._devices import HOST
 from memlease._errors import InvalidArgumentError, NotFoundError
@@ -84,6 +84,15 @@ class Buffer:
             _streams.finish_work(_cuda.find_gpu(self._info.device))
         self._info = self._call("PublishBuffer", pb.PublishBufferRequest).buffer
         self._private_until = None
+
+    def share(self, group: int | str | None = None, everyone: bool = False) -> None:
+        """Lets a group's members, or all of a shared daemon's users, read it. They give `owner=`.
+
+        It replaces the last call, so with no argument it is private again. Views stay valid.
+        """
+        gid = None if group is None else _users.gid_of(group)
+        readers = buffer_pb2.Readers(gid=gid, everyone=bool(everyone))
+        self._call("ShareBuffer", functools.partial(pb.ShareBufferRequest, readers=readers))
 
     def swap_out(self) -> None:
         """Moves it to the first tier with room. Raises `InUseError` if a view lives anywhere."""

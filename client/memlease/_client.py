@@ -18,6 +18,7 @@ from memlease._runtime import Address
 from memlease._session import Session
 from memlease._shield import shielded
 from memlease._units import parse_seconds, parse_size
+from memlease._users import tenant_of
 from memlease._wire import check_name
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.stats_pb2 import GetStatsRequest
@@ -193,14 +194,20 @@ class Client:
         )
 
     def get(
-        self, name: str, *, timeout: float = 0, writable: bool = False, like: str | None = None
+        self,
+        name: str,
+        *,
+        timeout: float = 0,
+        writable: bool = False,
+        like: str | None = None,
+        owner: int | str | None = None,
     ) -> Any:
         """The value that was put, not copied. It waits up to `timeout` seconds for the name.
 
         It is read-only unless `writable`, except that a tensor on the host is copied on write.
-        `like` is "numpy", "cupy" or "torch".
+        `like` is "numpy", "cupy" or "torch". `owner` is the user, or "USER/LABEL", who shared it.
         """
-        return _sharing.get(self._connection, name, timeout, writable, like)
+        return _sharing.get(self._connection, name, timeout, writable, like, _owner(owner))
 
     def get_or_create(
         self,
@@ -223,9 +230,11 @@ class Client:
         """A buffer of zeros, to fill through `view()`. Others see it after `publish()`."""
         return _sharing.create(self._connection, name, parse_size(size), device, ipc)
 
-    def open(self, name: str, *, writable: bool = False) -> Buffer:
-        """A handle on a published buffer."""
-        request = pb.GetBufferRequest(name=check_name(name), only_published=True)
+    def open(self, name: str, *, writable: bool = False, owner: int | str | None = None) -> Buffer:
+        """A handle on a published buffer. `owner` is as in `get`."""
+        request = pb.GetBufferRequest(
+            name=check_name(name), only_published=True, owner=_owner(owner), writable=writable
+        )
         info = self._connection.session().call("GetBuffer", request).buffer
         return Buffer(self._connection, info, writable)
 
@@ -239,6 +248,10 @@ class Client:
         """Handles on this tenant's published buffers, in order of name."""
         session = self._connection.session()
         return [Buffer(self._connection, info, False) for info in list_all(session.call)]
+
+
+def _owner(owner: int | str | None) -> str:
+    return "" if owner is None else tenant_of(owner)
 
 
 def _as_dict(message: Message) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from memlease._devices import HOST, Kind, parse_device
 from memlease._errors import DaemonUnavailableError, InvalidArgumentError, NotFoundError, quote
 from memlease._session import Session
 from memlease._units import MAX_SIZE, parse_size
+from memlease._users import own_label_or_tenant
 from memlease.heap import backings
 from memlease.heap.growth import GpuHeap, Heap
 from memlease.transport import Link, claim_grpc
@@ -38,7 +39,8 @@ class Connection:
         if not -(2**31) <= priority < 2**31:
             raise InvalidArgumentError(f"a priority is a 32-bit integer, not {quote(priority)}")
         limit = None if quota is None else min(parse_size(quota), MAX_SIZE)
-        self._hello = Hello(tenant=tenant or "", priority=priority, quota_bytes=limit)
+        label = own_label_or_tenant(tenant or "")
+        self._hello = Hello(tenant=label, priority=priority, quota_bytes=limit)
         self._given, self._transport = _runtime.given_address(address), transport
         self.closed = False
         self.heaps: dict[object, Heap] = {}  # By whatever the user called the device.
@@ -113,7 +115,7 @@ class Connection:
         directory, local = self._reach()
         link: Link = local
         if self._transport == "grpc" and claim_grpc():
-            from memlease.transport.rpc import GrpcLink
+            from memlease.transport.grpc_link import GrpcLink
 
             link = GrpcLink(directory, local)
         self._hello.pid = os.getpid()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from memlease._errors import InvalidArgumentError, PermissionDeniedError, quote
 from memlease._units import parse_seconds
+from memlease._wire import LOCAL_SOCKET
 
 if TYPE_CHECKING:
     import subprocess
@@ -76,7 +77,8 @@ def is_locked(directory: Path) -> bool:
 
 def find_daemon() -> Path | None:
     """The runtime directory of the system's daemon or, failing that, of the user's."""
-    if is_locked(SYSTEM_RUNTIME_DIR):
+    # Its lock is its own, or any user could keep it from starting.
+    if os.access(SYSTEM_RUNTIME_DIR / LOCAL_SOCKET, os.W_OK, effective_ids=True):
         return SYSTEM_RUNTIME_DIR
     if is_locked(directory := user_runtime_dir()):
         require_own_directory(directory)

@@ -89,9 +89,11 @@ def _view_of_draft(session: Session, response: pb.CreateBufferResponse, fds: lis
     return view
 
 
-def get(connection: Connection, name: str, timeout: float, writable: bool, like: str | None) -> Any:
+def get(
+    connection: Connection, name: str, timeout: float, writable: bool, like: str | None, owner: str
+) -> Any:
     request = _open_request(name, timeout, like)
-    request.writable = writable
+    request.writable, request.owner = writable, owner
     return _value(connection.session(), request, like)
 
 

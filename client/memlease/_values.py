@@ -119,7 +119,11 @@ class Packed:
         self, address: int, gpu: Gpu | None, progress: Callable[[int], None] | None = None
     ) -> None:
         """Follows the work that made each array, and returns when every byte has landed."""
+        end = 0
         for offset, part in self._parts.values():
+            if offset > end:  # What was there before must not reach another uid.
+                _copy(address + end, gpu, _source(numpy.zeros(offset - end, "u1")))
+            end = offset + part.size
             source = part.contiguous()
             if source.gpu and gpu and source.gpu is not gpu:
                 # Peers may not be able to reach each other.

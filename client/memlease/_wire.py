@@ -31,13 +31,15 @@ _MAX_PACKET = 64 << 10
 _MAX_SOCKET_PATH = 107
 
 FETCH_DESCRIPTORS = "FetchDescriptors"
+ISSUE_TOKEN = "IssueToken"
+AUTHORIZATION_KEY = "authorization"
 LEASE_KEY = "memlease-lease"
 TENANT_KEY = "memlease-tenant"
 REQUEST_KEY = "memlease-request-id"
 ERROR_DOMAIN = "memlease"
 COUNTER_PAGE_BYTES = 4096
 
-_LABEL = re.compile(r"[A-Za-z0-9._-]{0,64}")
+_TENANT = re.compile(r"([0-9]{1,10}/)?[A-Za-z0-9._-]{0,64}")
 _ANCILLARY = socket.CMSG_SPACE(MAX_DESCRIPTORS * array.array("i").itemsize)
 _RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC)
 _TRUNCATED = int(socket.MSG_TRUNC)
@@ -80,7 +82,7 @@ def check_name(name: str, what: str = "buffer's name", least: int = 1) -> str:
 
 
 def check_tenant(label: str) -> str:
-    if not _LABEL.fullmatch(label):
+    if not _TENANT.fullmatch(label):
         raise InvalidArgumentError(
             f"{quote(label)} cannot be a tenant: use up to 64 letters, digits, '.', '-' and '_'"
         )

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from memlease._errors import InvalidArgumentError, quote
+from memlease._errors import InvalidArgumentError, NotFoundError, quote
 from memlease._runtime import user_runtime_dir
 from memlease._units import parse_seconds, parse_size
+from memlease._users import gid_of
 from memlease_server.core.policy import Policy, Strategy
 from memlease_server.tenants import Rule, read_rules
 
@@ -30,6 +31,8 @@ class Settings:
     swap_dir: Path | None = None
     swap_capacity: int | None = None
     listen: str | None = None
+    group: int | None = None  # With one, the daemon is shared.
+    admin_group: int | None = None
     idle_exit: float | None = None
     cache_seconds: float = 30.0
     tenants: Sequence[Rule] = ()
@@ -92,6 +95,8 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "swap_dir": _path,
     "swap_capacity": parse_size,
     "listen": _host_and_port,
+    "group": gid_of,
+    "admin_group": gid_of,
     "idle_exit": _seconds,
     "cache_seconds": _seconds,
     **{f"{kind}_pool_{key}": parse for kind in _KINDS for key, parse in _POLICY_KEYS.items()},
@@ -116,7 +121,7 @@ def load(file: Path | None, flags: Mapping[str, str | None], env: Mapping[str, s
 def _parse(key: str, text: str, where: str) -> Any:
     try:
         return PARSERS[key](text.strip())
-    except ValueError as error:
+    except (ValueError, NotFoundError) as error:
         raise InvalidArgumentError(f"{where} cannot be {quote(text)}: {error}") from None
 
 

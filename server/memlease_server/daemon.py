@@ -11,11 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from memlease import _wire
-from memlease._errors import AlreadyExistsError, Error, quote
+from memlease._errors import AlreadyExistsError, Error, explained, quote
 from memlease._runtime import WHOLE_FILE_LOCK, require_own_directory
 from memlease._units import format_size
+from memlease_server.api.access import Access
 from memlease_server.api.barrier import BarrierHandlers
 from memlease_server.api.grpc_door import BARRIER, MEMORY, STATS, GrpcDoor
+from memlease_server.api.grpc_leases import GrpcLeases
 from memlease_server.api.local import LocalDoor
 from memlease_server.api.memory import MemoryHandlers
 from memlease_server.api.quotas import QuotaHandlers
@@ -29,7 +31,7 @@ from memlease_server.core.barriers import Barriers
 from memlease_server.core.model import Node, Pool
 from memlease_server.engine import Engine
 from memlease_server.machine import find_pools, raise_descriptor_limit
-from memlease_server.tenants import matches
+from memlease_server.tenants import matches, parse_tenant
 
 log = logging.getLogger("memlease")
 
@@ -40,7 +42,7 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     local_path = _wire.socket_path(directory)
     grpc_path = _wire.socket_path(directory, _wire.GRPC_SOCKET)
     async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(_locked(directory))
+        stack.enter_context(_locked(directory, settings.group))
         engine = Engine()
         stack.callback(engine.close)
         engine.backends = find_pools(settings)
@@ -53,13 +55,15 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             list(engine.backends),
             descriptor_limit=descriptors - reserve,
             cache_seconds=settings.cache_seconds,
+            shared=settings.group is not None,
             first_id=secrets.randbits(48),  # An id from before a restart must not find anything.
         )
-        service, tickets = Service(engine), Tickets(reserve // 4)
+        access = Access(shared=node.shared, admin_group=settings.admin_group)
+        service, tickets = Service(engine, access), Tickets(reserve // 4)
         barriers, stats = Barriers(engine.scheduler), StatsHandlers(node, lambda: service.requests)
-        service.add(MemoryHandlers(node), RegionHandlers(node), QuotaHandlers(node, service.tenant))
+        service.add(MemoryHandlers(node, access), RegionHandlers(node), QuotaHandlers(node, access))
         service.add(BarrierHandlers(barriers), stats)
-        _apply_tenants(settings, node, service)
+        _apply_tenants(settings, node, access)
 
         if settings.listen:
             tcp = GrpcDoor(service, [BARRIER, STATS])
@@ -68,12 +72,13 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             log.info(
                 "serving barriers and stats on %s:%d", settings.listen.rpartition(":")[0], port
             )
-        door = GrpcDoor(service, [MEMORY, BARRIER, STATS], (node, tickets))
+        door = GrpcDoor(service, [MEMORY, BARRIER, STATS], GrpcLeases(service, node, tickets))
         stack.push_async_callback(door.close)
         await door.start("unix:" + urllib.parse.quote(os.fsencode(grpc_path)))
-        os.chmod(grpc_path, 0o600)
+        _open_to(grpc_path, settings.group)
         # Last, so that an answer here means that everything is up.
         stack.callback(LocalDoor(service, node, tickets, local_path, reserve // 2).close)
+        _open_to(local_path, settings.group)
 
         chores = [
             _sample(pool, backend, stats)
@@ -91,18 +96,25 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     log.info("stopped")
 
 
-def _apply_tenants(settings: Settings, node: Node, service: Service) -> None:
+def _apply_tenants(settings: Settings, node: Node, access: Access) -> None:
     for rule in settings.tenants:
+        tenant = access.named(access.owner, parse_tenant(rule.tenant, shared=node.shared))
         pools = [p for p in node.devices.values() if matches(rule.device, p.name, p.uuid)]
         if not pools:
             log.warning("tenant %s: this daemon has no device %s", rule.tenant, rule.device)
         for pool in pools:
             table = pool.quotas if rule.key == "quota" else pool.priorities
-            table[service.tenant(rule.tenant)] = rule.value
+            table[tenant] = rule.value
+
+
+def _open_to(socket_path: str, group: int | None) -> None:
+    if group is not None:
+        os.chown(socket_path, -1, group)
+    os.chmod(socket_path, 0o600 if group is None else 0o660)
 
 
 @contextlib.contextmanager
-def _locked(directory: Path) -> Iterator[None]:
+def _locked(directory: Path, group: int | None) -> Iterator[None]:
     """gRPC would silently take over a live daemon's socket, so nothing is bound without this."""
     try:
         directory.mkdir(0o700, parents=True, exist_ok=True)
@@ -121,6 +133,12 @@ def _locked(directory: Path) -> Iterator[None]:
                 f"a daemon is running at {quote(str(directory))} already: "
                 "use it, end it with `memlease stop`, or choose another --runtime-dir"
             ) from None
+        if group is not None:
+            with explained(
+                f"give the runtime directory to group {group}, which must be the user's"
+            ):
+                os.chown(directory, -1, group)
+                directory.chmod(0o750)  # Whoever could write here could pose as the daemon.
         yield
     finally:
         os.close(fd)

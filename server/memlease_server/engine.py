@@ -127,9 +127,9 @@ class Engine:
             case Destroy(segment):
                 destroy = backends[segment.pool].destroy
                 return segment.pool, segment.size, lambda: destroy(segment.handle)
-            case Clear(segment):
+            case Clear(segment, start):
                 clear = backends[segment.pool].clear
-                return segment.pool, segment.size, lambda: clear(segment.handle)
+                return segment.pool, segment.size - start, lambda: clear(segment.handle, start)
             case Pin(segment):
                 return segment.pool, math.inf, lambda: backends[segment.pool].pin(segment.handle)
             case Copy(source):

@@ -84,7 +84,7 @@ def _find_gpus(settings: Settings) -> dict[Pool, CudaBackend]:
         capacity = _gpu_capacity(settings.gpu_capacity, total) // gpu.granule * gpu.granule
         policy = settings.policies["gpu"]
         pool = Pool(PoolKind.GPU, gpu.name, capacity, gpu.granule, policy, gpu.uuid)
-        pools[pool] = CudaBackend(gpu)
+        pools[pool] = CudaBackend(gpu, shared=settings.group is not None)
     return pools
 
 

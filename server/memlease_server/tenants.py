@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from memlease._devices import HOST, Kind, parse_device
 from memlease._errors import InvalidArgumentError, quote
 from memlease._units import MAX_SIZE, parse_size
+from memlease._users import own_label_or_tenant, tenant_of
 from memlease._wire import check_tenant
 
 _EVERY_DEVICE, _EVERY_GPU = "all", "gpu"
@@ -33,6 +34,15 @@ def matches(devices: str, name: str, uuid: str) -> bool:
     return devices in (_EVERY_DEVICE, name, uuid) or (devices == _EVERY_GPU and bool(uuid))
 
 
+def parse_tenant(text: str, *, shared: bool) -> str:
+    """For the wire. A bare word is a user on a shared daemon, and a label on a private one."""
+    return check_tenant(tenant_of(text) if shared else own_label_or_tenant(text))
+
+
+def show_tenant(tenant: str, uid: int, *, shared: bool) -> str:
+    return f"{uid}/{tenant}" if shared and tenant != str(uid) else tenant
+
+
 def parse_quota(text: str) -> int:
     return min(parse_size(text), MAX_SIZE)
 
@@ -45,6 +55,7 @@ def parse_priority(text: str) -> int:
 
 def read_rules(label: str, table: Any) -> Iterator[Rule]:
     """One tenant's table. Rules for single devices come last, so that they win."""
+    check_tenant(label.rpartition("/")[2])
     parsers = {"quota": parse_quota, "priority": parse_priority}
     if not isinstance(table, dict):
         raise InvalidArgumentError('a tenant is a table, such as { quota = { gpu0 = "8GiB" } }')
@@ -53,7 +64,7 @@ def read_rules(label: str, table: Any) -> Iterator[Rule]:
             raise InvalidArgumentError(f"a tenant has a quota and a priority, not {quote(written)}")
         given = value.items() if isinstance(value, dict) else [(_EVERY_DEVICE, value)]
         rules = [
-            Rule(check_tenant(label), key, parse_devices(device), parsers[key](str(each)))
+            Rule(label, key, parse_devices(device), parsers[key](str(each)))
             for device, each in given
         ]
         yield from sorted(rules, key=lambda r: (r.device != _EVERY_DEVICE, r.device != _EVERY_GPU))

@@ -142,7 +142,9 @@ class CoreMachine(RuleBasedStateMachine):
     def get(self, who, name, timeout, claim):
         deadline = self.world.scheduler.now + timeout
         how = {"claim": claim, "writable": False}
-        self.call(buffers.open_named(self.node, self.caller(who), name, deadline, **how), self.see)
+        caller = self.caller(who)
+        key = caller.tenant, name
+        self.call(buffers.open_named(self.node, caller, key, deadline, **how), self.see)
 
     @with_buffers
     @rule(who=index, which=index, verb=st.sampled_from(["publish", "delete", "keep"]))

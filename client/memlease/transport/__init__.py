@@ -1,6 +1,7 @@
 """The two ways to a daemon. Private.
 
-`local` is the local socket. `rpc` is gRPC, and is imported only by those who need it.
+`local` is the local socket. `rpc` is gRPC and `grpc_link` a lease over it: only those who need them
+import them.
 """
 
 import os

@@ -98,6 +98,9 @@ class LocalLink:
     def fetch(self, ticket: str, fds: list[int]) -> None:
         self._exchange(LocalRequest(method=_wire.FETCH_DESCRIPTORS, body=ticket.encode()), fds)
 
+    def issue_token(self) -> str:
+        return self._exchange(LocalRequest(method=_wire.ISSUE_TOKEN), []).decode()
+
     def open_stream(self) -> "_LocalStream":
         return _LocalStream(self._take_connection(), self)
 
@@ -173,7 +176,7 @@ class LocalLink:
             where = quote(str(self._directory))
             if isinstance(error, PermissionError):
                 raise PermissionDeniedError(
-                    f"the daemon at {where} is another user's: run as that user, or use your own"
+                    f"the daemon at {where} is closed to this user: join its group, or use your own"
                 ) from None
             raise DaemonUnavailableError(
                 f"no daemon answers at {where} ({error.strerror}): "

@@ -8,14 +8,10 @@ objects, and it drops its copies of the sockets, which would hide the parent's d
 import contextlib
 import ctypes
 import os
-import queue
 import socket
 import stat
 import sys
-import threading
-import urllib.parse
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import Message
@@ -25,8 +21,6 @@ from memlease import _wire
 from memlease._errors import DaemonUnavailableError, Error, from_wire
 from memlease._registry import Registry
 from memlease._shield import this_thread
-from memlease.transport.local import LocalLink
-from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
 
 _FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 
@@ -96,6 +90,14 @@ class Channel:
         except grpc.RpcError as failure:
             raise self.translate(failure) from None
 
+    def read(self) -> bytes | None:
+        """The next message of `stream`, or None at its end."""
+        try:
+            message: bytes | None = next(self.stream, None)
+        except grpc.RpcError as failure:
+            raise self.translate(failure) from None
+        return message
+
     def translate(self, failure: Any) -> Error:
         # gRPC raises the call itself, a cycle that would keep our callers' blocks alive.
         failure.__traceback__ = None
@@ -108,74 +110,6 @@ class Channel:
             f"no memlease server answers at {self._target} "
             f"({failure.code().name}: {failure.details()}): see whether it is running"
         )
-
-
-class GrpcLink:
-    """Every call goes over gRPC. Only descriptors are fetched from the local socket."""
-
-    def __init__(self, directory: Path, local: LocalLink) -> None:
-        self._local = local
-        self._path = _wire.socket_path(directory, _wire.GRPC_SOCKET)
-        self._channel = self._dial(local.patience)
-
-    def call(
-        self, method: str, request: Message, fds: list[int], token: str = "", request_id: int = 0
-    ) -> Any:
-        metadata = (_wire.LEASE_KEY, token), (_wire.REQUEST_KEY, str(request_id))
-        try:
-            response = self._channel.call(method, request, metadata=metadata)
-        except ValueError as error:
-            if isinstance(error, Error):
-                raise
-            raise self._local.gone() from None  # Another thread closed the channel.
-        if ticket := getattr(response, "descriptor_ticket", ""):
-            self._local.fetch(ticket, fds)
-        return response
-
-    def open_stream(self) -> "_GrpcStream":
-        # A channel of its own, with no pings: a lease must outlast a daemon that is paused.
-        return _GrpcStream(self._dial(None), self._local)
-
-    def close(self) -> None:
-        self._channel.raw.close()
-        self._local.close()
-
-    def _dial(self, silence: float | None) -> Channel:
-        return Channel("unix:" + urllib.parse.quote(os.fsencode(self._path)), self._path, silence)
-
-
-class _GrpcStream:
-    def __init__(self, channel: Channel, local: LocalLink) -> None:
-        self._channel, self._local = channel, local
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        path = f"/{_wire.METHODS['OpenLease'].service}/OpenLease"
-        stub: Any = channel.raw.stream_stream(path)
-        channel.stream = stub(iter(self._outbox.get, None))
-
-    def send(self, request: OpenLeaseRequest, *, wait: bool) -> bool:
-        self._outbox.put(request.SerializeToString())
-        return True
-
-    def receive(self, fds: list[int], *, patient: bool) -> OpenLeaseResponse:
-        stream = self._channel.stream
-        timer = threading.Timer(min(self._local.patience, threading.TIMEOUT_MAX), stream.cancel)
-        if not patient:
-            timer.start()
-        try:
-            response = OpenLeaseResponse.FromString(next(stream))
-        except StopIteration:
-            raise self._local.gone() from None
-        except grpc.RpcError as failure:
-            raise self._channel.translate(failure) from None
-        finally:
-            timer.cancel()
-        if response.descriptor_ticket:
-            self._local.fetch(response.descriptor_ticket, fds)
-        return response
-
-    def close(self) -> None:
-        self._outbox.put(None)
-        self._channel.raw.close()
 
 
 def _leave_grpc_alone() -> None:

@@ -27,7 +27,7 @@ IPC_FD: Ipc
 IPC_LEGACY: Ipc
 
 class Buffer(_message.Message):
-    __slots__ = ("id", "name", "size_bytes", "device", "state", "published", "persistent", "ipc", "tenant", "ttl_seconds", "moved_bytes")
+    __slots__ = ("id", "name", "size_bytes", "device", "state", "published", "persistent", "ipc", "tenant", "ttl_seconds", "moved_bytes", "readers")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,7 @@ class Buffer(_message.Message):
     TENANT_FIELD_NUMBER: _ClassVar[int]
     TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     size_bytes: int
@@ -50,7 +51,16 @@ class Buffer(_message.Message):
     tenant: str
     ttl_seconds: float
     moved_bytes: int
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., size_bytes: _Optional[int] = ..., device: _Optional[str] = ..., state: _Optional[_Union[BufferState, str]] = ..., published: bool = ..., persistent: bool = ..., ipc: _Optional[_Union[Ipc, str]] = ..., tenant: _Optional[str] = ..., ttl_seconds: _Optional[float] = ..., moved_bytes: _Optional[int] = ...) -> None: ...
+    readers: Readers
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., size_bytes: _Optional[int] = ..., device: _Optional[str] = ..., state: _Optional[_Union[BufferState, str]] = ..., published: bool = ..., persistent: bool = ..., ipc: _Optional[_Union[Ipc, str]] = ..., tenant: _Optional[str] = ..., ttl_seconds: _Optional[float] = ..., moved_bytes: _Optional[int] = ..., readers: _Optional[_Union[Readers, _Mapping]] = ...) -> None: ...
+
+class Readers(_message.Message):
+    __slots__ = ("gid", "everyone")
+    GID_FIELD_NUMBER: _ClassVar[int]
+    EVERYONE_FIELD_NUMBER: _ClassVar[int]
+    gid: int
+    everyone: bool
+    def __init__(self, gid: _Optional[int] = ..., everyone: bool = ...) -> None: ...
 
 class Layout(_message.Message):
     __slots__ = ("arrays", "keyed")

@@ -147,16 +147,20 @@ class PublishBufferResponse(_message.Message):
     def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ...) -> None: ...
 
 class GetBufferRequest(_message.Message):
-    __slots__ = ("name", "id", "keep", "only_published")
+    __slots__ = ("name", "id", "keep", "only_published", "owner", "writable")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     ONLY_PUBLISHED_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    WRITABLE_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: int
     keep: bool
     only_published: bool
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., keep: bool = ..., only_published: bool = ...) -> None: ...
+    owner: str
+    writable: bool
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., keep: bool = ..., only_published: bool = ..., owner: _Optional[str] = ..., writable: bool = ...) -> None: ...
 
 class GetBufferResponse(_message.Message):
     __slots__ = ("buffer", "layout", "hold_id")
@@ -169,20 +173,22 @@ class GetBufferResponse(_message.Message):
     def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ..., layout: _Optional[_Union[_buffer_pb2.Layout, _Mapping]] = ..., hold_id: _Optional[int] = ...) -> None: ...
 
 class OpenBufferRequest(_message.Message):
-    __slots__ = ("name", "id", "writable", "timeout_seconds", "need_descriptor", "claim")
+    __slots__ = ("name", "id", "writable", "timeout_seconds", "need_descriptor", "claim", "owner")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     WRITABLE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     NEED_DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: int
     writable: bool
     timeout_seconds: float
     need_descriptor: bool
     claim: bool
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., writable: bool = ..., timeout_seconds: _Optional[float] = ..., need_descriptor: bool = ..., claim: bool = ...) -> None: ...
+    owner: str
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., writable: bool = ..., timeout_seconds: _Optional[float] = ..., need_descriptor: bool = ..., claim: bool = ..., owner: _Optional[str] = ...) -> None: ...
 
 class OpenBufferResponse(_message.Message):
     __slots__ = ("buffer", "layout", "view", "claim_hold_id", "descriptor_ticket")
@@ -197,6 +203,22 @@ class OpenBufferResponse(_message.Message):
     claim_hold_id: int
     descriptor_ticket: str
     def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ..., layout: _Optional[_Union[_buffer_pb2.Layout, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., claim_hold_id: _Optional[int] = ..., descriptor_ticket: _Optional[str] = ...) -> None: ...
+
+class ShareBufferRequest(_message.Message):
+    __slots__ = ("name", "id", "readers")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    id: int
+    readers: _buffer_pb2.Readers
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., readers: _Optional[_Union[_buffer_pb2.Readers, _Mapping]] = ...) -> None: ...
+
+class ShareBufferResponse(_message.Message):
+    __slots__ = ("buffer",)
+    BUFFER_FIELD_NUMBER: _ClassVar[int]
+    buffer: _buffer_pb2.Buffer
+    def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ...) -> None: ...
 
 class ListBuffersRequest(_message.Message):
     __slots__ = ("page_size", "page_token")
@@ -247,16 +269,18 @@ class WriteBufferResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ReadBufferRequest(_message.Message):
-    __slots__ = ("name", "id", "offset_bytes", "size_bytes")
+    __slots__ = ("name", "id", "offset_bytes", "size_bytes", "owner")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: int
     offset_bytes: int
     size_bytes: int
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+    owner: str
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class ReadBufferResponse(_message.Message):
     __slots__ = ("data",)

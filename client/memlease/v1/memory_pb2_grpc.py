@@ -8,10 +8,12 @@ from memlease.v1 import memory_pb2 as memlease_dot_v1_dot_memory__pb2
 class MemoryServiceStub(object):
     """Leases, heaps, buffers, regions and quotas. It is served on Unix sockets, and never over TCP.
 
-    Three optional metadata keys say who calls:
+    These metadata keys say who calls:
 
     memlease-lease       the token from OpenLease
-    memlease-tenant      for a caller with no lease, the tenant's label
+    authorization        "Bearer TOKEN", from `memlease token`. A shared daemon needs it of a
+    caller with no lease
+    memlease-tenant      for a caller with no lease, the tenant, as in Hello
     memlease-request-id  a positive number, unique in the lease, by which Release can undo
     a call whose answer never arrived
 
@@ -68,6 +70,11 @@ class MemoryServiceStub(object):
                 '/memlease.v1.MemoryService/OpenBuffer',
                 request_serializer=memlease_dot_v1_dot_memory__pb2.OpenBufferRequest.SerializeToString,
                 response_deserializer=memlease_dot_v1_dot_memory__pb2.OpenBufferResponse.FromString,
+                )
+        self.ShareBuffer = channel.unary_unary(
+                '/memlease.v1.MemoryService/ShareBuffer',
+                request_serializer=memlease_dot_v1_dot_memory__pb2.ShareBufferRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_memory__pb2.ShareBufferResponse.FromString,
                 )
         self.ListBuffers = channel.unary_unary(
                 '/memlease.v1.MemoryService/ListBuffers',
@@ -139,10 +146,12 @@ class MemoryServiceStub(object):
 class MemoryServiceServicer(object):
     """Leases, heaps, buffers, regions and quotas. It is served on Unix sockets, and never over TCP.
 
-    Three optional metadata keys say who calls:
+    These metadata keys say who calls:
 
     memlease-lease       the token from OpenLease
-    memlease-tenant      for a caller with no lease, the tenant's label
+    authorization        "Bearer TOKEN", from `memlease token`. A shared daemon needs it of a
+    caller with no lease
+    memlease-tenant      for a caller with no lease, the tenant, as in Hello
     memlease-request-id  a positive number, unique in the lease, by which Release can undo
     a call whose answer never arrived
 
@@ -208,6 +217,14 @@ class MemoryServiceServicer(object):
 
     def OpenBuffer(self, request, context):
         """Swaps a buffer in if need be, and holds it in place for a view. Needs a lease.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ShareBuffer(self, request, context):
+        """Says which other uids may read a buffer, in place of what was said before. Views that they
+        have already stay valid.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -301,7 +318,7 @@ class MemoryServiceServicer(object):
 
     def SetQuota(self, request, context):
         """Changes a tenant's quota or priority on a device. Lowering a quota takes back what is idle
-        and refuses growth. It never takes memory that is in use.
+        and refuses growth. It never takes memory that is in use. For administrators only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -349,6 +366,11 @@ def add_MemoryServiceServicer_to_server(servicer, server):
                     servicer.OpenBuffer,
                     request_deserializer=memlease_dot_v1_dot_memory__pb2.OpenBufferRequest.FromString,
                     response_serializer=memlease_dot_v1_dot_memory__pb2.OpenBufferResponse.SerializeToString,
+            ),
+            'ShareBuffer': grpc.unary_unary_rpc_method_handler(
+                    servicer.ShareBuffer,
+                    request_deserializer=memlease_dot_v1_dot_memory__pb2.ShareBufferRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_memory__pb2.ShareBufferResponse.SerializeToString,
             ),
             'ListBuffers': grpc.unary_unary_rpc_method_handler(
                     servicer.ListBuffers,
@@ -425,10 +447,12 @@ def add_MemoryServiceServicer_to_server(servicer, server):
 class MemoryService(object):
     """Leases, heaps, buffers, regions and quotas. It is served on Unix sockets, and never over TCP.
 
-    Three optional metadata keys say who calls:
+    These metadata keys say who calls:
 
     memlease-lease       the token from OpenLease
-    memlease-tenant      for a caller with no lease, the tenant's label
+    authorization        "Bearer TOKEN", from `memlease token`. A shared daemon needs it of a
+    caller with no lease
+    memlease-tenant      for a caller with no lease, the tenant, as in Hello
     memlease-request-id  a positive number, unique in the lease, by which Release can undo
     a call whose answer never arrived
 
@@ -573,6 +597,23 @@ class MemoryService(object):
         return grpc.experimental.unary_unary(request, target, '/memlease.v1.MemoryService/OpenBuffer',
             memlease_dot_v1_dot_memory__pb2.OpenBufferRequest.SerializeToString,
             memlease_dot_v1_dot_memory__pb2.OpenBufferResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ShareBuffer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/memlease.v1.MemoryService/ShareBuffer',
+            memlease_dot_v1_dot_memory__pb2.ShareBufferRequest.SerializeToString,
+            memlease_dot_v1_dot_memory__pb2.ShareBufferResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

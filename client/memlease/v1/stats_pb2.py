@@ -14,25 +14,33 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17memlease/v1/stats.proto\x12\x0bmemlease.v1\"\x11\n\x0fGetStatsRequest\"\xf9\x01\n\x10GetStatsResponse\x12\x12\n\ndaemon_pid\x18\x01 \x01(\x05\x12\'\n\x06leases\x18\x02 \x03(\x0b\x32\x17.memlease.v1.LeaseStats\x12)\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x18.memlease.v1.DeviceStats\x12%\n\x05tiers\x18\x04 \x03(\x0b\x32\x16.memlease.v1.TierStats\x12\x14\n\x0c\x62uffer_count\x18\x05 \x01(\x03\x12\x15\n\rrequest_count\x18\x06 \x01(\x03\x12)\n\x07tenants\x18\x07 \x03(\x0b\x32\x18.memlease.v1.TenantStats\"\xcc\x01\n\nLeaseStats\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x16\n\x0ereserved_bytes\x18\x04 \x01(\x03\x12\x12\n\nlive_bytes\x18\x05 \x01(\x03\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x18\n\x0bquota_bytes\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x19\n\x11pinned_host_bytes\x18\x08 \x01(\x03\x12\x12\n\ndisk_bytes\x18\t \x01(\x03\x42\x0e\n\x0c_quota_bytes\"}\n\x0bTenantStats\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x12\n\nused_bytes\x18\x03 \x01(\x03\x12\x18\n\x0bquota_bytes\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08priority\x18\x05 \x01(\x05\x42\x0e\n\x0c_quota_bytes\"\x9b\x01\n\x0b\x44\x65viceStats\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04uuid\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x03\x12\x12\n\nused_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x05 \x01(\x03\x12\x15\n\rswapped_bytes\x18\x06 \x01(\x03\x12\x17\n\x0funmanaged_bytes\x18\x07 \x01(\x03\"[\n\tTierStats\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x03\x12\x12\n\nused_bytes\x18\x03 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x04 \x01(\x03\x32W\n\x0cStatsService\x12G\n\x08GetStats\x12\x1c.memlease.v1.GetStatsRequest\x1a\x1d.memlease.v1.GetStatsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17memlease/v1/stats.proto\x12\x0bmemlease.v1\">\n\x0cWatchRequest\x12\x1b\n\x0e\x61\x66ter_sequence\x18\x01 \x01(\x03H\x00\x88\x01\x01\x42\x11\n\x0f_after_sequence\"`\n\rWatchResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.memlease.v1.Event\x12\x15\n\rlast_sequence\x18\x02 \x01(\x03\x12\x14\n\x0cmissed_count\x18\x03 \x01(\x03\"\xce\x01\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x14\n\x0ctime_seconds\x18\x02 \x01(\x01\x12$\n\x04kind\x18\x03 \x01(\x0e\x32\x16.memlease.v1.EventKind\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x05\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x12\n\nsize_bytes\x18\x08 \x01(\x03\x12\x18\n\x10\x64uration_seconds\x18\t \x01(\x01\x12\x0e\n\x06\x64\x65tail\x18\n \x01(\t\"\x11\n\x0fGetStatsRequest\"\x89\x02\n\x10GetStatsResponse\x12\x12\n\ndaemon_pid\x18\x01 \x01(\x05\x12\'\n\x06leases\x18\x02 \x03(\x0b\x32\x17.memlease.v1.LeaseStats\x12)\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x18.memlease.v1.DeviceStats\x12%\n\x05tiers\x18\x04 \x03(\x0b\x32\x16.memlease.v1.TierStats\x12\x14\n\x0c\x62uffer_count\x18\x05 \x01(\x03\x12\x15\n\rrequest_count\x18\x06 \x01(\x03\x12)\n\x07tenants\x18\x07 \x03(\x0b\x32\x18.memlease.v1.TenantStats\x12\x0e\n\x06shared\x18\x08 \x01(\x08\"\xd9\x01\n\nLeaseStats\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x16\n\x0ereserved_bytes\x18\x04 \x01(\x03\x12\x12\n\nlive_bytes\x18\x05 \x01(\x03\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x18\n\x0bquota_bytes\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x19\n\x11pinned_host_bytes\x18\x08 \x01(\x03\x12\x12\n\ndisk_bytes\x18\t \x01(\x03\x12\x0b\n\x03uid\x18\n \x01(\x03\x42\x0e\n\x0c_quota_bytes\"\x8a\x01\n\x0bTenantStats\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x12\n\nused_bytes\x18\x03 \x01(\x03\x12\x18\n\x0bquota_bytes\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08priority\x18\x05 \x01(\x05\x12\x0b\n\x03uid\x18\x06 \x01(\x03\x42\x0e\n\x0c_quota_bytes\"\x9b\x01\n\x0b\x44\x65viceStats\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04uuid\x18\x02 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x03\x12\x12\n\nused_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x05 \x01(\x03\x12\x15\n\rswapped_bytes\x18\x06 \x01(\x03\x12\x17\n\x0funmanaged_bytes\x18\x07 \x01(\x03\"[\n\tTierStats\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x03\x12\x12\n\nused_bytes\x18\x03 \x01(\x03\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x04 \x01(\x03*\xe8\x02\n\tEventKind\x12\x1a\n\x16\x45VENT_KIND_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x45VENT_KIND_LEASE_OPENED\x10\x01\x12\x1a\n\x16\x45VENT_KIND_LEASE_ENDED\x10\x02\x12\x1f\n\x1b\x45VENT_KIND_BUFFER_PUBLISHED\x10\x03\x12\x1d\n\x19\x45VENT_KIND_BUFFER_DELETED\x10\x04\x12\x1a\n\x16\x45VENT_KIND_BUFFER_LOST\x10\x05\x12\x1a\n\x16\x45VENT_KIND_SWAPPED_OUT\x10\x06\x12\x19\n\x15\x45VENT_KIND_SWAPPED_IN\x10\x07\x12\x1b\n\x17\x45VENT_KIND_REGION_SLEPT\x10\x08\x12\x1a\n\x16\x45VENT_KIND_REGION_WOKE\x10\t\x12\x1c\n\x18\x45VENT_KIND_OUT_OF_MEMORY\x10\n\x12\x1c\n\x18\x45VENT_KIND_QUOTA_CHANGED\x10\x0b\x32\x99\x01\n\x0cStatsService\x12G\n\x08GetStats\x12\x1c.memlease.v1.GetStatsRequest\x1a\x1d.memlease.v1.GetStatsResponse\x12@\n\x05Watch\x12\x19.memlease.v1.WatchRequest\x1a\x1a.memlease.v1.WatchResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'memlease.v1.stats_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_GETSTATSREQUEST']._serialized_start=40
-  _globals['_GETSTATSREQUEST']._serialized_end=57
-  _globals['_GETSTATSRESPONSE']._serialized_start=60
-  _globals['_GETSTATSRESPONSE']._serialized_end=309
-  _globals['_LEASESTATS']._serialized_start=312
-  _globals['_LEASESTATS']._serialized_end=516
-  _globals['_TENANTSTATS']._serialized_start=518
-  _globals['_TENANTSTATS']._serialized_end=643
-  _globals['_DEVICESTATS']._serialized_start=646
-  _globals['_DEVICESTATS']._serialized_end=801
-  _globals['_TIERSTATS']._serialized_start=803
-  _globals['_TIERSTATS']._serialized_end=894
-  _globals['_STATSSERVICE']._serialized_start=896
-  _globals['_STATSSERVICE']._serialized_end=983
+  _globals['_EVENTKIND']._serialized_start=1311
+  _globals['_EVENTKIND']._serialized_end=1671
+  _globals['_WATCHREQUEST']._serialized_start=40
+  _globals['_WATCHREQUEST']._serialized_end=102
+  _globals['_WATCHRESPONSE']._serialized_start=104
+  _globals['_WATCHRESPONSE']._serialized_end=200
+  _globals['_EVENT']._serialized_start=203
+  _globals['_EVENT']._serialized_end=409
+  _globals['_GETSTATSREQUEST']._serialized_start=411
+  _globals['_GETSTATSREQUEST']._serialized_end=428
+  _globals['_GETSTATSRESPONSE']._serialized_start=431
+  _globals['_GETSTATSRESPONSE']._serialized_end=696
+  _globals['_LEASESTATS']._serialized_start=699
+  _globals['_LEASESTATS']._serialized_end=916
+  _globals['_TENANTSTATS']._serialized_start=919
+  _globals['_TENANTSTATS']._serialized_end=1057
+  _globals['_DEVICESTATS']._serialized_start=1060
+  _globals['_DEVICESTATS']._serialized_end=1215
+  _globals['_TIERSTATS']._serialized_start=1217
+  _globals['_TIERSTATS']._serialized_end=1308
+  _globals['_STATSSERVICE']._serialized_start=1674
+  _globals['_STATSSERVICE']._serialized_end=1827
 # @@protoc_insertion_point(module_scope)

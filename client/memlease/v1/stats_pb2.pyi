@@ -1,16 +1,84 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class EventKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    EVENT_KIND_UNSPECIFIED: _ClassVar[EventKind]
+    EVENT_KIND_LEASE_OPENED: _ClassVar[EventKind]
+    EVENT_KIND_LEASE_ENDED: _ClassVar[EventKind]
+    EVENT_KIND_BUFFER_PUBLISHED: _ClassVar[EventKind]
+    EVENT_KIND_BUFFER_DELETED: _ClassVar[EventKind]
+    EVENT_KIND_BUFFER_LOST: _ClassVar[EventKind]
+    EVENT_KIND_SWAPPED_OUT: _ClassVar[EventKind]
+    EVENT_KIND_SWAPPED_IN: _ClassVar[EventKind]
+    EVENT_KIND_REGION_SLEPT: _ClassVar[EventKind]
+    EVENT_KIND_REGION_WOKE: _ClassVar[EventKind]
+    EVENT_KIND_OUT_OF_MEMORY: _ClassVar[EventKind]
+    EVENT_KIND_QUOTA_CHANGED: _ClassVar[EventKind]
+EVENT_KIND_UNSPECIFIED: EventKind
+EVENT_KIND_LEASE_OPENED: EventKind
+EVENT_KIND_LEASE_ENDED: EventKind
+EVENT_KIND_BUFFER_PUBLISHED: EventKind
+EVENT_KIND_BUFFER_DELETED: EventKind
+EVENT_KIND_BUFFER_LOST: EventKind
+EVENT_KIND_SWAPPED_OUT: EventKind
+EVENT_KIND_SWAPPED_IN: EventKind
+EVENT_KIND_REGION_SLEPT: EventKind
+EVENT_KIND_REGION_WOKE: EventKind
+EVENT_KIND_OUT_OF_MEMORY: EventKind
+EVENT_KIND_QUOTA_CHANGED: EventKind
+
+class WatchRequest(_message.Message):
+    __slots__ = ("after_sequence",)
+    AFTER_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    after_sequence: int
+    def __init__(self, after_sequence: _Optional[int] = ...) -> None: ...
+
+class WatchResponse(_message.Message):
+    __slots__ = ("events", "last_sequence", "missed_count")
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    LAST_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    MISSED_COUNT_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    last_sequence: int
+    missed_count: int
+    def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., last_sequence: _Optional[int] = ..., missed_count: _Optional[int] = ...) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("sequence", "time_seconds", "kind", "tenant", "pid", "name", "device", "size_bytes", "duration_seconds", "detail")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    TIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DURATION_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    time_seconds: float
+    kind: EventKind
+    tenant: str
+    pid: int
+    name: str
+    device: str
+    size_bytes: int
+    duration_seconds: float
+    detail: str
+    def __init__(self, sequence: _Optional[int] = ..., time_seconds: _Optional[float] = ..., kind: _Optional[_Union[EventKind, str]] = ..., tenant: _Optional[str] = ..., pid: _Optional[int] = ..., name: _Optional[str] = ..., device: _Optional[str] = ..., size_bytes: _Optional[int] = ..., duration_seconds: _Optional[float] = ..., detail: _Optional[str] = ...) -> None: ...
+
 class GetStatsRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("daemon_pid", "leases", "devices", "tiers", "buffer_count", "request_count", "tenants")
+    __slots__ = ("daemon_pid", "leases", "devices", "tiers", "buffer_count", "request_count", "tenants", "shared")
     DAEMON_PID_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +86,7 @@ class GetStatsResponse(_message.Message):
     BUFFER_COUNT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_COUNT_FIELD_NUMBER: _ClassVar[int]
     TENANTS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     daemon_pid: int
     leases: _containers.RepeatedCompositeFieldContainer[LeaseStats]
     devices: _containers.RepeatedCompositeFieldContainer[DeviceStats]
@@ -25,10 +94,11 @@ class GetStatsResponse(_message.Message):
     buffer_count: int
     request_count: int
     tenants: _containers.RepeatedCompositeFieldContainer[TenantStats]
-    def __init__(self, daemon_pid: _Optional[int] = ..., leases: _Optional[_Iterable[_Union[LeaseStats, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., buffer_count: _Optional[int] = ..., request_count: _Optional[int] = ..., tenants: _Optional[_Iterable[_Union[TenantStats, _Mapping]]] = ...) -> None: ...
+    shared: bool
+    def __init__(self, daemon_pid: _Optional[int] = ..., leases: _Optional[_Iterable[_Union[LeaseStats, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., buffer_count: _Optional[int] = ..., request_count: _Optional[int] = ..., tenants: _Optional[_Iterable[_Union[TenantStats, _Mapping]]] = ..., shared: bool = ...) -> None: ...
 
 class LeaseStats(_message.Message):
-    __slots__ = ("id", "pid", "tenant", "reserved_bytes", "live_bytes", "priority", "quota_bytes", "pinned_host_bytes", "disk_bytes")
+    __slots__ = ("id", "pid", "tenant", "reserved_bytes", "live_bytes", "priority", "quota_bytes", "pinned_host_bytes", "disk_bytes", "uid")
     ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +108,7 @@ class LeaseStats(_message.Message):
     QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
     PINNED_HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UID_FIELD_NUMBER: _ClassVar[int]
     id: int
     pid: int
     tenant: str
@@ -47,21 +118,24 @@ class LeaseStats(_message.Message):
     quota_bytes: int
     pinned_host_bytes: int
     disk_bytes: int
-    def __init__(self, id: _Optional[int] = ..., pid: _Optional[int] = ..., tenant: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., live_bytes: _Optional[int] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pinned_host_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ...) -> None: ...
+    uid: int
+    def __init__(self, id: _Optional[int] = ..., pid: _Optional[int] = ..., tenant: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., live_bytes: _Optional[int] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pinned_host_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., uid: _Optional[int] = ...) -> None: ...
 
 class TenantStats(_message.Message):
-    __slots__ = ("tenant", "device", "used_bytes", "quota_bytes", "priority")
+    __slots__ = ("tenant", "device", "used_bytes", "quota_bytes", "priority", "uid")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    UID_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     device: str
     used_bytes: int
     quota_bytes: int
     priority: int
-    def __init__(self, tenant: _Optional[str] = ..., device: _Optional[str] = ..., used_bytes: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., priority: _Optional[int] = ...) -> None: ...
+    uid: int
+    def __init__(self, tenant: _Optional[str] = ..., device: _Optional[str] = ..., used_bytes: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., priority: _Optional[int] = ..., uid: _Optional[int] = ...) -> None: ...
 
 class DeviceStats(_message.Message):
     __slots__ = ("name", "uuid", "capacity_bytes", "used_bytes", "cached_bytes", "swapped_bytes", "unmanaged_bytes")

@@ -20,6 +20,11 @@ class StatsServiceStub(object):
                 request_serializer=memlease_dot_v1_dot_stats__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=memlease_dot_v1_dot_stats__pb2.GetStatsResponse.FromString,
                 )
+        self.Watch = channel.unary_stream(
+                '/memlease.v1.StatsService/Watch',
+                request_serializer=memlease_dot_v1_dot_stats__pb2.WatchRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_stats__pb2.WatchResponse.FromString,
+                )
 
 
 class StatsServiceServicer(object):
@@ -33,6 +38,13 @@ class StatsServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Watch(self, request, context):
+        """Sends events as they happen. On the local socket each call gives one response.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StatsServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -40,6 +52,11 @@ def add_StatsServiceServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=memlease_dot_v1_dot_stats__pb2.GetStatsRequest.FromString,
                     response_serializer=memlease_dot_v1_dot_stats__pb2.GetStatsResponse.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=memlease_dot_v1_dot_stats__pb2.WatchRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_stats__pb2.WatchResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -66,5 +83,22 @@ class StatsService(object):
         return grpc.experimental.unary_unary(request, target, '/memlease.v1.StatsService/GetStats',
             memlease_dot_v1_dot_stats__pb2.GetStatsRequest.SerializeToString,
             memlease_dot_v1_dot_stats__pb2.GetStatsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/memlease.v1.StatsService/Watch',
+            memlease_dot_v1_dot_stats__pb2.WatchRequest.SerializeToString,
+            memlease_dot_v1_dot_stats__pb2.WatchResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

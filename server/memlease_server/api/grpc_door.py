@@ -1,8 +1,7 @@
 """gRPC, with reflection, health and ErrorInfo details."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, NoReturn
 
 import grpc
@@ -15,13 +14,12 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from grpc_status import rpc_status
 
 from memlease import _wire
-from memlease._errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
+from memlease._errors import Error, InvalidArgumentError, quote
 from memlease.v1 import barrier_pb2, memory_pb2, stats_pb2
 from memlease_server.api.barrier import within_deadline
-from memlease_server.api.lease_stream import LeaseStream
+from memlease_server.api.grpc_leases import GrpcLeases
 from memlease_server.api.service import Service
-from memlease_server.api.tickets import Tickets
-from memlease_server.core.model import Node
+from memlease_server.core.model import REMOTE, Peer
 
 MEMORY = "memlease.v1.MemoryService"
 BARRIER = "memlease.v1.BarrierService"
@@ -42,13 +40,12 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class GrpcDoor:
-    """Serves some of the services at one address. MEMORY needs `memory`: the books and tickets."""
+    """Serves some of the services at one address. MEMORY needs `leases`, which TCP never has."""
 
     def __init__(
-        self, service: Service, names: Sequence[str], memory: tuple[Node, Tickets] | None = None
+        self, service: Service, names: Sequence[str], leases: GrpcLeases | None = None
     ) -> None:
-        self._service, self._names, self._memory = service, names, memory
-        self._streams: dict[str, LeaseStream] = {}
+        self._service, self._names, self._leases = service, names, leases
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
         for name in names:
@@ -76,14 +73,16 @@ class GrpcDoor:
 
     async def close(self) -> None:
         await self._health.enter_graceful_shutdown()
-        for stream in list(self._streams.values()):
-            stream.end()
+        if self._leases:
+            self._leases.close()
         await self._server.stop(0.5)  # Time for answers that are on their way.
 
     def _handler(self, method: str) -> "grpc.RpcMethodHandler[Any, Any]":
         # Requests stay bytes until the service parses them, which gives both doors one error.
         if method == "OpenLease":
             return grpc.stream_stream_rpc_method_handler(self._open_lease)
+        if method == "Watch":
+            return grpc.unary_stream_rpc_method_handler(self._watch)
 
         async def unary(body: bytes, context: _Context) -> bytes:
             try:
@@ -96,7 +95,7 @@ class GrpcDoor:
         return grpc.unary_unary_rpc_method_handler(unary)
 
     async def _call(self, method: str, body: bytes, metadata: dict[str, Any]) -> bytes:
-        token = metadata.get(_wire.LEASE_KEY, "") if self._memory else ""
+        token = metadata.get(_wire.LEASE_KEY, "") if self._leases else ""
         request_id = metadata.get(_wire.REQUEST_KEY, "0")
         if not (request_id.isascii() and request_id.isdigit() and len(request_id) < 19):
             raise InvalidArgumentError(f"{_wire.REQUEST_KEY} is a number of up to 18 digits")
@@ -105,11 +104,15 @@ class GrpcDoor:
         def reply(outcome: Message | Error, descriptors: list[int]) -> None:
             if answer.done():
                 _wire.close_all(descriptors)
+            elif self._leases:
+                answer.set_result(self._leases.pack(outcome, descriptors, token))
             else:
-                answer.set_result(self._pack(outcome, descriptors, token))
+                answer.set_result(
+                    outcome if isinstance(outcome, Error) else outcome.SerializeToString()
+                )
 
-        label = metadata.get(_wire.TENANT_KEY, "")
-        task = self._service.call(method, body, token, label, int(request_id), reply)
+        peer, label = self._peer(metadata), metadata.get(_wire.TENANT_KEY, "")
+        task = self._service.call(method, body, peer, token, label, int(request_id), reply)
         try:
             outcome = await answer
         except asyncio.CancelledError:
@@ -119,46 +122,30 @@ class GrpcDoor:
             raise outcome
         return outcome
 
-    def _pack(self, outcome: Any, descriptors: list[int], token: str) -> bytes | Error:
-        if isinstance(outcome, Error):
-            return outcome
-        if descriptors:
-            if not self._memory or token not in self._streams:
-                _wire.close_all(descriptors)
-                return DaemonUnavailableError("this lease has no open stream over gRPC")
-            try:
-                outcome.descriptor_ticket = self._memory[1].issue(self._streams[token], descriptors)
-            except Error as error:
-                return error
-        packed: bytes = outcome.SerializeToString()
-        return packed
-
     async def _open_lease(self, requests: AsyncIterator[bytes], context: _Context) -> None:
-        if self._memory is None:
-            raise TypeError("MemoryService needs the books")
-        node, tickets = self._memory
-        # The core sends a lease nothing more until it has answered, which bounds this queue.
-        outbox: asyncio.Queue[bytes | Error | None] = asyncio.Queue()
-
-        def send(outcome: Message | Error, descriptors: list[int]) -> None:
-            outbox.put_nowait(self._pack(outcome, descriptors, stream.token))
-
-        def ended(_: LeaseStream) -> None:
-            del self._streams[stream.token]
-            tickets.void_all(stream)
-            outbox.put_nowait(None)
-
-        stream = LeaseStream(self._service, node, send, ended)
-        self._streams[stream.token] = stream
-        reader = asyncio.create_task(_feed(requests, stream.receive, stream.end))
+        if self._leases is None:
+            raise TypeError("MemoryService needs the leases")
         try:
-            while (outcome := await outbox.get()) is not None:
-                if isinstance(outcome, Error):
-                    await _abort(context, outcome)
-                await context.write(outcome)
-        finally:
-            reader.cancel()
-            stream.end()
+            peer = self._peer(dict(context.invocation_metadata() or ()))
+            await self._leases.serve(peer, requests, context.write)
+        except Error as error:
+            await _abort(context, error)
+
+    async def _watch(self, body: bytes, context: _Context) -> None:
+        metadata = dict(context.invocation_metadata() or ())
+        try:
+            while True:
+                batch = await self._call("Watch", body, metadata)
+                await context.write(batch)
+                last = stats_pb2.WatchResponse.FromString(batch).last_sequence
+                body = stats_pb2.WatchRequest(after_sequence=last).SerializeToString()
+        except Error as error:
+            await _abort(context, error)
+
+    def _peer(self, metadata: dict[str, Any]) -> Peer:
+        if self._leases is None:
+            return REMOTE
+        return self._service.access.of_token(metadata.get(_wire.AUTHORIZATION_KEY, ""))
 
 
 def _described() -> descriptor_pool.DescriptorPool:
@@ -181,15 +168,6 @@ def _described() -> descriptor_pool.DescriptorPool:
     for module in barrier_pb2, memory_pb2, stats_pb2, health_pb2, reflection_pb2, error_details_pb2:
         add(module.DESCRIPTOR)
     return pool
-
-
-async def _feed(
-    requests: AsyncIterator[bytes], receive: Callable[[bytes], None], end: Callable[[], None]
-) -> None:
-    with contextlib.suppress(grpc.aio.BaseError):
-        async for body in requests:
-            receive(body)
-    end()
 
 
 async def _abort(context: _Context, error: Error) -> NoReturn:

@@ -15,7 +15,7 @@ from memlease_server.api.service import Reply, Service, as_error
 from memlease_server.backends.host import create_memfd
 from memlease_server.core import asks, holds, leases
 from memlease_server.core.actions import Tell
-from memlease_server.core.model import Lease, Node
+from memlease_server.core.model import Lease, Node, Peer
 from memlease_server.core.scheduler import Operation
 
 log = logging.getLogger("memlease")
@@ -23,11 +23,16 @@ log = logging.getLogger("memlease")
 
 class LeaseStream:
     def __init__(
-        self, service: Service, node: Node, send: Reply, on_end: Callable[["LeaseStream"], None]
+        self,
+        service: Service,
+        node: Node,
+        peer: Peer,
+        send: Reply,
+        on_end: Callable[["LeaseStream"], None],
     ) -> None:
         self.token = secrets.token_urlsafe(12)
         self._service, self._engine, self._node = service, service.engine, node
-        self._send, self._on_end = send, on_end
+        self._peer, self._send, self._on_end = peer, send, on_end
         self._lease: Lease | None = None
         self._greeted = self._ended = False
         self._pid: int | None = None
@@ -91,10 +96,10 @@ class LeaseStream:
             raise InvalidArgumentError("send one Hello, wait for the Welcome, and then the rest")
 
     async def _open(self, hello: Hello) -> None:
-        tenant = self._service.tenant(hello.tenant)
+        tenant = self._service.access.tenant(self._peer, hello.tenant)
         quota = hello.quota_bytes if hello.HasField("quota_bytes") else None
         pid = hello.pid if self._pid is None else self._pid
-        lease = await leases.open_lease(self._node, tenant, pid, hello.priority, quota)
+        lease = await leases.open_lease(self._node, tenant, pid, hello.priority, quota, self._peer)
         self._lease = self._service.leases[self.token] = lease
         self._engine.listeners[lease] = self._tell
         if self._ended:

@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
-import struct
-from collections import deque
+from collections import Counter, deque
 
 from google.protobuf.message import DecodeError, Message
 
@@ -17,9 +16,11 @@ from memlease_server.api.service import Service, as_error
 from memlease_server.api.tickets import Tickets
 from memlease_server.core.model import Node
 from memlease_server.core.scheduler import Task
+from memlease_server.core.segments import tally
 
 _HEARTBEAT = 0.2
 _BURST = 64  # Packets from one connection, or new connections, before others get a turn.
+_FEW = 8  # Connections, which anyone may have while there are any.
 _SO_PEERPIDFD = 77
 
 
@@ -30,6 +31,7 @@ class LocalDoor:
         """It takes `spare_connections` beyond the two that each lease is allowed for."""
         self.service, self.node, self.tickets = service, node, tickets
         self.connections: set[_Connection] = set()
+        self.counts: Counter[int] = Counter()  # Of connections, by party.
         self.waiting: set[_Connection] = set()
         self.loop = asyncio.get_running_loop()
         self._path, self._spare = path, spare_connections
@@ -40,7 +42,6 @@ class LocalDoor:
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.setblocking(False)
         self._listener.bind(path)
-        os.chmod(path, 0o600)
         self._listener.listen(4096)
         self._listen()
 
@@ -77,9 +78,12 @@ class LocalDoor:
                 self.loop.call_later(0.1, self._listen)
                 return
             connection = _Connection(self, sock)
-            limit = 2 * len(self.node.leases) + self._spare
-            if len(self.connections) > limit:
-                message = f"the daemon has all {limit} connections in use: raise its `ulimit -Hn`"
+            limit, party = 2 * len(self.node.leases) + self._spare, connection.party
+            own = self.counts[party] - 2 * self.node.lease_counts[party] * self.node.shared
+            # Nobody may have more than is left, so that a flood shuts out only its maker.
+            left = limit - len(self.connections)
+            if left < 0 or (party and own > left and own > _FEW):
+                message = f"too many of {limit} connections are in use: raise the daemon's ulimit"
                 connection.fail(OutOfMemoryError(message, "descriptors"))
 
 
@@ -92,7 +96,10 @@ class _Connection:
         self._stalled = self._closed = self._in_call = False
         self._task: Task | None = None
         self._stream: LeaseStream | None = None
+        self._pid, self._peer = door.service.access.of_socket(sock)
+        self.party = self._peer.uid if door.node.shared else self._pid
         door.connections.add(self)
+        tally(door.counts, self.party, 1)
         door.loop.add_reader(sock, self._read)
 
     def close(self) -> None:
@@ -101,6 +108,7 @@ class _Connection:
         self._closed = True
         door = self._door
         door.connections.discard(self)
+        tally(door.counts, self.party, -1)
         door.waiting.discard(self)
         door.loop.remove_reader(self._sock)
         door.loop.remove_writer(self._sock)
@@ -144,19 +152,25 @@ class _Connection:
         if self._stream:
             self._stream.receive(request.body)
         elif method == "OpenLease":
-            self._stream = LeaseStream(door.service, door.node, self._send, lambda _: self.close())
-            self._stream.identify(*self._peer())
+            self._stream = LeaseStream(
+                door.service, door.node, self._peer, self._send, lambda _: self.close()
+            )
+            self._stream.identify(self._pid, self._pidfd())
             self._stream.receive(request.body)
         elif method == _wire.FETCH_DESCRIPTORS:
             stream, descriptors = door.tickets.redeem(request.body.decode(errors="replace"))
             if not stream.identified:
-                stream.identify(*self._peer())
+                stream.identify(self._pid, self._pidfd())
             self._queue(LocalResponse(body=b"").SerializeToString(), descriptors)
+        elif method == _wire.ISSUE_TOKEN:
+            token = door.service.access.issue_token(self._peer)
+            self._queue(LocalResponse(body=token.encode()).SerializeToString(), [])
         else:
             self._in_call = True
             self._task = door.service.call(
                 method,
                 request.body,
+                self._peer,
                 request.lease_token,
                 request.tenant,
                 request.request_id,
@@ -165,15 +179,12 @@ class _Connection:
             if self._in_call and not self._closed:
                 door.keep_waiting(self)
 
-    def _peer(self) -> tuple[int, int | None]:
-        """The pid, which is 0 for another namespace's, and a pidfd if the kernel gives one."""
-        credentials = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        pid, _, _ = struct.unpack("3i", credentials)
+    def _pidfd(self) -> int | None:
         with contextlib.suppress(OSError):  # Linux 6.5 and later.
-            return pid, self._sock.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
+            return self._sock.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
         with contextlib.suppress(OSError):
-            return pid, os.pidfd_open(pid)
-        return pid, None
+            return os.pidfd_open(self._pid)
+        return None
 
     def _answer(self, outcome: Message | Error, descriptors: list[int]) -> None:
         self._in_call = False

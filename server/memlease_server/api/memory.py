@@ -8,8 +8,10 @@ from memlease._layout import check_layout
 from memlease._units import parse_seconds, parse_size
 from memlease.v1 import buffer_pb2
 from memlease.v1 import memory_pb2 as pb
+from memlease_server.api.access import Access
 from memlease_server.core import buffers, holds, leases, names, segments
 from memlease_server.core.model import (
+    PRIVATE,
     Backing,
     Buffer,
     Caller,
@@ -17,7 +19,9 @@ from memlease_server.core.model import (
     HoldKind,
     Node,
     PoolKind,
+    Readers,
     Stage,
+    Tenant,
 )
 
 R = TypeVar("R", bound=Any)
@@ -37,8 +41,8 @@ _TIER_STATES = {
 class MemoryHandlers:
     """OpenLease is a stream, and has a module of its own."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, node: Node, access: Access) -> None:
+        self._node, self._access = node, access
 
     async def CloseLease(self, caller: Caller, _: pb.CloseLeaseRequest) -> pb.CloseLeaseResponse:
         leases.close(self._node, caller.require_lease())
@@ -107,7 +111,7 @@ class MemoryHandlers:
         return self._with_buffer(pb.PublishBufferResponse(), buffer)
 
     async def GetBuffer(self, caller: Caller, request: pb.GetBufferRequest) -> pb.GetBufferResponse:
-        buffer = self._find(caller, request)
+        buffer = self._find(caller, request, request.writable)
         if request.only_published and buffer.state is not Stage.PUBLISHED:
             raise names.missing(self._node, buffer.key)
         response = self._with_buffer(pb.GetBufferResponse(), buffer)
@@ -123,18 +127,26 @@ class MemoryHandlers:
         how = {"writable": request.writable, "need_descriptor": request.need_descriptor}
         view: buffers.View | Hold
         if request.id:
-            view = await buffers.open_buffer(node, caller, self._find(caller, request), **how)
+            buffer = self._find(caller, request, request.writable)
+            view = await buffers.open_buffer(node, caller, buffer, **how)
         else:
             deadline = node.scheduler.now + parse_seconds(request.timeout_seconds)
-            view = await buffers.open_named(
-                node, caller, request.name, deadline, claim=request.claim, **how
-            )
+            key = self._owner(caller, request), request.name
+            view = await buffers.open_named(node, caller, key, deadline, claim=request.claim, **how)
         if isinstance(view, Hold):
             return pb.OpenBufferResponse(claim_hold_id=view.id)
         response = self._with_buffer(pb.OpenBufferResponse(), view.buffer)
         response.layout.MergeFromString(view.buffer.layout)
         _describe_view(view, response.view)
         return response
+
+    async def ShareBuffer(
+        self, caller: Caller, request: pb.ShareBufferRequest
+    ) -> pb.ShareBufferResponse:
+        buffer, given = self._find(caller, request), request.readers
+        gid = given.gid if given.HasField("gid") else None
+        names.share(self._node, buffer, Readers(gid, given.everyone))
+        return self._with_buffer(pb.ShareBufferResponse(), buffer)
 
     async def ListBuffers(
         self, caller: Caller, request: pb.ListBuffersRequest
@@ -168,7 +180,7 @@ class MemoryHandlers:
     async def ReadBuffer(
         self, caller: Caller, request: pb.ReadBufferRequest
     ) -> pb.ReadBufferResponse:
-        buffer = self._find(caller, request)
+        buffer = self._find(caller, request, writable=False)
         offset, size = request.offset_bytes, request.size_bytes
         data = await buffers.read(self._node, caller, buffer, offset, size)
         return pb.ReadBufferResponse(data=data)
@@ -183,7 +195,7 @@ class MemoryHandlers:
     async def SwapInBuffer(
         self, caller: Caller, request: pb.SwapInBufferRequest
     ) -> pb.SwapInBufferResponse:
-        buffer = self._find(caller, request)
+        buffer = self._find(caller, request, writable=False)
         if request.background:
             self._node.scheduler.spawn(buffers.prefetch(self._node, caller, buffer))
         else:
@@ -207,8 +219,15 @@ class MemoryHandlers:
         )
         return pb.LendBlockResponse(buffer_id=buffer.id, hold_id=loan.id if loan else 0)
 
-    def _find(self, caller: Caller, request: Any) -> Buffer:
-        return names.find(self._node, caller, request.name, request.id)
+    def _find(self, caller: Caller, request: Any, writable: bool = True) -> Buffer:
+        owner = self._owner(caller, request)
+        return names.find(
+            self._node, caller, request.name, request.id, owner=owner, writable=writable
+        )
+
+    def _owner(self, caller: Caller, request: Any) -> Tenant:
+        text = getattr(request, "owner", "")
+        return self._access.named(caller.peer, text) if text else caller.tenant
 
     def _draft(self, caller: Caller, request: pb.CreateBufferRequest) -> Buffer:
         size = parse_size(request.size_bytes)
@@ -248,6 +267,8 @@ class MemoryHandlers:
         into.persistent = buffer.persistent
         into.ipc = buffer_pb2.IPC_LEGACY if buffer.backing is Backing.LEGACY else buffer_pb2.IPC_FD
         into.tenant = str(buffer.tenant)
+        if buffer.readers != PRIVATE:
+            into.readers.CopyFrom(buffer_pb2.Readers(**buffer.readers._asdict()))
         if buffer.move:
             into.moved_bytes = min(buffer.move.copied, buffer.size)
         if buffer.expires_at is not None:

@@ -1,22 +1,23 @@
 """MemoryService's quotas and priorities."""
 
-from collections.abc import Callable
-
 from memlease._errors import InvalidArgumentError
 from memlease._units import parse_size
 from memlease.v1.memory_pb2 import SetQuotaRequest, SetQuotaResponse
+from memlease_server.api.access import Access, require_admin
 from memlease_server.core import pressure
-from memlease_server.core.model import Caller, Node, Tenant
+from memlease_server.core.model import Caller, Node
 
 _MAX_TENANTS = 65_536  # With a quota or a priority on one device.
 
 
 class QuotaHandlers:
-    def __init__(self, node: Node, tenant: Callable[[str], Tenant]) -> None:
-        self._node, self._tenant = node, tenant
+    def __init__(self, node: Node, access: Access) -> None:
+        self._node, self._access = node, access
 
-    async def SetQuota(self, _: Caller, request: SetQuotaRequest) -> SetQuotaResponse:
-        pool, tenant = self._node.device(request.device), self._tenant(request.tenant)
+    async def SetQuota(self, caller: Caller, request: SetQuotaRequest) -> SetQuotaResponse:
+        require_admin(caller.peer, "change a quota")
+        pool = self._node.device(request.device)
+        tenant = self._access.named(caller.peer, request.tenant)
         quota = parse_size(request.quota_bytes) if request.HasField("quota_bytes") else None
         for table, adds in (pool.quotas, quota is not None), (pool.priorities, request.priority):
             if adds and tenant not in table and len(table) >= _MAX_TENANTS:

@@ -1,15 +1,15 @@
 """What both doors do with a call: find who makes it, run its handler, and name its error."""
 
 import logging
-import os
 from collections.abc import Callable
 from typing import Any
 
 from google.protobuf.message import DecodeError, Message
 
 from memlease._errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
-from memlease._wire import METHODS, check_tenant, close_all
-from memlease_server.core.model import Caller, Lease, Tenant
+from memlease._wire import METHODS, close_all
+from memlease_server.api.access import Access
+from memlease_server.core.model import NOBODY, Caller, Lease, Peer, Tenant
 from memlease_server.core.scheduler import Cancelled, Task
 from memlease_server.engine import Engine
 
@@ -20,13 +20,13 @@ Reply = Callable[[Message | Error, list[int]], None]
 
 
 class Service:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    open_to_all = ("memlease.v1.StatsService",)
+
+    def __init__(self, engine: Engine, access: Access | None = None) -> None:
+        self.engine, self.access = engine, access or Access()
         self.leases: dict[str, Lease] = {}  # By token.
         self.requests = 0
         self._handlers: dict[str, Any] = {}
-        # The runtime directory is private, so whoever reaches it is the daemon's own user.
-        self._uid = os.geteuid()
 
     def add(self, *groups: object) -> None:
         """Each has a method for each call that it serves, under the call's own name."""
@@ -35,12 +35,15 @@ class Service:
                 name: getattr(group, name) for name in METHODS if hasattr(group, name)
             }
 
-    def tenant(self, label: str) -> Tenant:
-        check_tenant(label)
-        return Tenant(self._uid, "" if label == str(self._uid) else label)
-
     def call(
-        self, method: str, body: bytes, token: str, label: str, request_id: int, reply: Reply
+        self,
+        method: str,
+        body: bytes,
+        peer: Peer,
+        token: str,
+        label: str,
+        request_id: int,
+        reply: Reply,
     ) -> Task:
         descriptors: list[int] = []
 
@@ -50,12 +53,14 @@ class Service:
                     f"this daemon has no call {quote(method)}: is it older than its client?"
                 )
             self.requests += 1
-            lease = self._lease(token) if token else None
-            tenant = lease.tenant if lease else self.tenant(label)
-            request = METHODS[method].request.FromString(body)
-            return await self._handlers[method](
-                Caller(tenant, lease, request_id, descriptors), request
-            )
+            if token:
+                lease = self._lease(token)
+                caller = Caller(lease.tenant, lease, request_id, descriptors, lease.peer)
+            elif peer is NOBODY and METHODS[method].service in self.open_to_all:
+                caller = Caller(Tenant(peer.uid))
+            else:
+                caller = Caller(self.access.tenant(peer, label), None, 0, descriptors, peer)
+            return await self._handlers[method](caller, METHODS[method].request.FromString(body))
 
         def done(response: Message, error: Exception | None) -> None:
             if error is None:

@@ -19,6 +19,7 @@ class StatsHandlers:
         self._asked += 1
         response = stats_pb2.GetStatsResponse(
             daemon_pid=os.getpid(),
+            shared=node.shared,
             buffer_count=len(node.buffers),
             request_count=self._requests() - self._asked,
         )
@@ -30,6 +31,7 @@ class StatsHandlers:
                 response.leases.add(
                     id=lease.id,
                     pid=lease.pid,
+                    uid=lease.tenant.uid,
                     tenant=str(lease.tenant),
                     reserved_bytes=sum(lease.charged[pool] for pool in devices),
                     live_bytes=in_heaps + in_buffers,
@@ -49,6 +51,7 @@ class StatsHandlers:
             for tenant in sorted({*pool.by_tenant, *pool.quotas, *pool.priorities}):
                 response.tenants.add(
                     tenant=str(tenant),
+                    uid=tenant.uid,
                     device=pool.name,
                     used_bytes=pool.by_tenant[tenant],
                     quota_bytes=pool.quotas.get(tenant),

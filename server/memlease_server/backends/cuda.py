@@ -46,10 +46,20 @@ class _Mapped:
 
 
 class CudaBackend(DeviceBackend[Vmm | Legacy]):
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
+    def __init__(self, gpu: Gpu, *, shared: bool) -> None:
+        self.gpu, self._shared = gpu, shared
 
     def create(self, size: int, *, legacy: bool) -> Vmm | Legacy:
+        handle = self._create(size, legacy)
+        try:
+            if self._shared:  # The driver may give this process what another uid has just freed.
+                self.clear(handle, 0)
+        except BaseException:
+            self.destroy(handle)
+            raise
+        return handle
+
+    def _create(self, size: int, legacy: bool) -> Vmm | Legacy:
         if not legacy:
             return Vmm(self.gpu.create(size), size)
         address, ipc_handle = self.gpu.allocate_legacy(size)
@@ -97,9 +107,9 @@ class CudaBackend(DeviceBackend[Vmm | Legacy]):
         # The driver has no read-only export: the importer sets its own access.
         return handle.ipc_handle if isinstance(handle, Legacy) else self.gpu.export(handle.handle)
 
-    def clear(self, handle: Vmm | Legacy) -> None:
+    def clear(self, handle: Vmm | Legacy, start: int) -> None:
         with self._mapped(handle, writable=True) as address, self.gpu.own_stream() as stream:
-            self.gpu.clear(address, handle.size, stream)
+            self.gpu.clear(address + start, handle.size - start, stream)
 
     def read(self, handle: Vmm | Legacy, offset: int, size: int) -> bytes:
         data = bytearray(size)

@@ -69,9 +69,9 @@ class HostBackend(DeviceBackend[Memfd]):
                 return os.dup(handle.fd)
             return os.open(f"/proc/self/fd/{handle.fd}", os.O_RDONLY)
 
-    def clear(self, handle: Memfd) -> None:
-        address = _pages.map_shared(handle.fd, handle.size, writable=True, populate=True)
-        ctypes.memset(address, 0, handle.size)
+    def clear(self, handle: Memfd, start: int) -> None:
+        address = _pages.map_shared(handle.fd, handle.size, writable=True, populate=not start)
+        ctypes.memset(address + start, 0, handle.size - start)
         _pages.unmap(address, handle.size)
 
     def read(self, handle: Memfd, offset: int, size: int) -> bytes:

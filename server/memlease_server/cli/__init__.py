@@ -26,6 +26,7 @@ for command in (
     swap.swap,
     quota.quota,
     lifecycle.health,
+    lifecycle.token,
     lifecycle.stop,
 ):
     app.command()(command)

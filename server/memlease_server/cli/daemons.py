@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 
 from memlease import _runtime
 from memlease._errors import DaemonUnavailableError
+from memlease._users import own_label_or_tenant
 from memlease.transport.local import LocalLink
 
 Directory = Annotated[
@@ -19,7 +20,12 @@ Directory = Annotated[
         help="The daemon's runtime directory. By default MEMLEASE_ADDRESS, or the one that runs.",
     ),
 ]
-Tenant = Annotated[str, typer.Option(metavar="LABEL", help="The tenant whose names are meant.")]
+Tenant = Annotated[
+    str,
+    typer.Option(
+        metavar="LABEL", help="Whose names are meant. An administrator may say USER/ or USER/LABEL."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print protobuf JSON.")]
 
 
@@ -37,7 +43,7 @@ class Daemon:
 
     def __init__(self, directory: str | None, tenant: str = "") -> None:
         self.directory = locate(directory)
-        self.link = LocalLink(self.directory, tenant)
+        self.link = LocalLink(self.directory, own_label_or_tenant(tenant))
         self.link.reach(self.link.patience if _runtime.is_locked(self.directory) else 0)
 
     def call(self, method: str, request: Message) -> Any:

@@ -3,6 +3,7 @@
 from memlease.v1.stats_pb2 import GetStatsRequest
 from memlease_server.cli.daemons import Daemon, Directory, Json
 from memlease_server.cli.output import print_json, print_table
+from memlease_server.tenants import show_tenant
 
 
 def stats(runtime_dir: Directory = None, json: Json = False) -> None:
@@ -35,19 +36,19 @@ def stats(runtime_dir: Directory = None, json: Json = False) -> None:
 
 def ps(runtime_dir: Directory = None) -> None:
     """Show the processes that have a lease, largest first."""
-    leases = Daemon(runtime_dir).call("GetStats", GetStatsRequest()).leases
+    books = Daemon(runtime_dir).call("GetStats", GetStatsRequest())
     print_table(
         "LEASE PID TENANT RESERVED LIVE PINNED_HOST DISK",
         (
             (
                 str(lease.id),
                 str(lease.pid),
-                lease.tenant,
+                show_tenant(lease.tenant, lease.uid, shared=books.shared),
                 lease.reserved_bytes,
                 lease.live_bytes,
                 lease.pinned_host_bytes,
                 lease.disk_bytes,
             )
-            for lease in sorted(leases, key=lambda lease: -lease.reserved_bytes)
+            for lease in sorted(books.leases, key=lambda lease: -lease.reserved_bytes)
         ),
     )

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from memlease import _runtime
-from memlease._errors import DaemonUnavailableError, Error
+from memlease._errors import DaemonUnavailableError, Error, PermissionDeniedError
 from memlease._units import parse_seconds
 from memlease.transport.local import LocalLink
 from memlease.v1.stats_pb2 import GetStatsRequest
@@ -41,6 +41,8 @@ def serve(
     swap_dir: Annotated[str | None, _flag("DIR", "By default under /var/tmp.")] = None,
     swap_capacity: Annotated[str | None, _flag("SIZE", "By default half of the free disk.")] = None,
     listen: Annotated[str | None, _flag("HOST:PORT", "Serve barriers and stats on TCP.")] = None,
+    group: Annotated[str | None, _flag("GROUP", "Serve its members, each as its own uid.")] = None,
+    admin_group: Annotated[str | None, _flag("GROUP", "Its members may change quotas.")] = None,
     idle_exit: Annotated[str | None, _flag("SECONDS", "Stop when idle and empty so long.")] = None,
 ) -> None:
     """Run the daemon. Each flag is also a TOML key and a MEMLEASE_* variable."""
@@ -82,14 +84,22 @@ def health(
     print(f"serving at {plain(str(directory))}, pid {pid}")
 
 
+def token(runtime_dir: Directory = None) -> None:
+    """Print a token that tells a shared daemon who calls over gRPC. It lasts 24 hours."""
+    print(Daemon(runtime_dir).link.issue_token())
+
+
 def stop(runtime_dir: Directory = None) -> None:
     """Stop the daemon, and wait until it has gone. Memory that workers have mapped stays valid."""
     daemon = Daemon(runtime_dir)
     pid = daemon.link.peer_pid()
     if not pid:
         raise Error("the daemon is in another PID namespace: send it SIGTERM there")
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGTERM)
+    try:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+    except PermissionError:
+        raise PermissionDeniedError(f"pid {pid} is another user's: stop it as that user") from None
     deadline = time.monotonic() + _STOP_SECONDS
     while _runtime.is_locked(daemon.directory):
         if time.monotonic() > deadline:

@@ -14,7 +14,10 @@ from memlease_server.cli.output import print_table
 
 
 def quota(
-    tenant: Annotated[str | None, typer.Argument(help="A label, or the uid for none.")] = None,
+    tenant: Annotated[
+        str | None,
+        typer.Argument(help="A label or the uid. On a shared daemon, USER or USER/LABEL."),
+    ] = None,
     device: Annotated[str | None, typer.Argument(help="cpu, gpu0, a UUID, gpu or all.")] = None,
     size: Annotated[str | None, typer.Argument(help="A size, or none for no limit.")] = None,
     priority: Annotated[
@@ -24,16 +27,19 @@ def quota(
 ) -> None:
     """Show tenants' quotas and priorities, or change one's on a device."""
     daemon = Daemon(runtime_dir)
+    shared = daemon.call("GetStats", GetStatsRequest()).shared
     if tenant is not None:
+        tenant = tenants.parse_tenant(tenant, shared=shared)
         if device is None or (size is None and priority is None):
             raise InvalidArgumentError("give TENANT DEVICE and then SIZE, --priority N, or both")
         _change(daemon, tenant, tenants.parse_devices(device), size, priority)
     print_table(
         "TENANT DEVICE USED QUOTA PRIORITY",
         (
-            (row.tenant, row.device, row.used_bytes, _limit(row), str(row.priority))
+            (name, row.device, row.used_bytes, _limit(row), str(row.priority))
             for row in daemon.call("GetStats", GetStatsRequest()).tenants
-            if tenant in (None, row.tenant)
+            for name in [tenants.show_tenant(row.tenant, row.uid, shared=shared)]
+            if tenant is None or tenant.removesuffix("/") == name
         ),
     )
 

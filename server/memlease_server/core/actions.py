@@ -33,6 +33,7 @@ class Export(Action[bytes]):
 @dataclass
 class Clear(Action[None]):
     segment: Segment
+    start: int = 0
 
 
 @dataclass

@@ -33,9 +33,12 @@ def validate(node: Node) -> None:
     for segment in segments:
         _segment(node, segment)
 
-    descriptors = sum(segment.pool.descriptors_for(segment.backing) for segment in segments)
-    descriptors += DESCRIPTORS_PER_LEASE * len(node.leases)
-    _expect(node.descriptors == descriptors <= node.descriptor_limit, "descriptors")
+    uids = [lease.tenant.uid for lease in node.leases.values()]
+    descriptors = _totals((s.tenant.uid, s.pool.descriptors_for(s.backing)) for s in segments)
+    descriptors.update(uids * DESCRIPTORS_PER_LEASE)
+    _expect(node.descriptors == descriptors, "descriptors")
+    _expect(descriptors.total() <= node.descriptor_limit, "the limit on descriptors")
+    _expect(node.lease_counts == Counter(uids), "the count of leases")
     _expect(node.layout_bytes == sum(len(b.layout) for b in node.buffers.values()), "layout bytes")
     for key, buffer in node.published.items():
         _expect(buffer.key == key and buffer.state is Stage.PUBLISHED, "a published name")
@@ -62,7 +65,8 @@ def _pool(node: Node, pool: Pool, segments: list[Segment]) -> None:
     marks = {h for h in held if h.kind is HoldKind.MARK and h.target.pool is pool}
     _expect(set(pool.marks) == marks, "regions' marks")
     _expect(pool.free >= 0, "capacity")
-    _expect(pool.by_tenant == _totals((s.tenant, s.size) for s in used), "tenants' charges")
+    charges = _totals((tenant, s.size) for s in used for tenant in s.tenant.lineage())
+    _expect(pool.by_tenant == charges, "tenants' charges")
     _expect(set(pool.oldest_first) == cached and set(pool.retiring) == retiring, "the cache")
     indexed = {(key, segment) for key, bucket in pool.cache.items() for segment in bucket}
     _expect(indexed == {((s.tenant.uid, s.size), s) for s in cached}, "the cache's index")
@@ -109,6 +113,8 @@ def _buffer(node: Node, buffer: Buffer) -> None:
 def _segment(node: Node, segment: Segment) -> None:
     _expect(all(_is_held(node, hold) for hold in segment.mappings), "a segment's mappings")
     _expect((segment.state is Life.USED) == (segment.users > 0), "a segment's users")
+    if any(hold.lease.tenant.uid != segment.tenant.uid for hold in segment.mappings):
+        _expect(segment.exposed and not segment.reusable, "a segment that another uid has")
 
 
 def _is_held(node: Node, hold: Hold) -> bool:

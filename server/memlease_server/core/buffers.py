@@ -13,6 +13,7 @@ from memlease_server.core.model import (
     Caller,
     Hold,
     HoldKind,
+    Name,
     Node,
     PoolKind,
     Segment,
@@ -83,20 +84,22 @@ async def create(
 
 
 async def open_named(
-    node: Node, caller: Caller, name: str, deadline: float, *, claim: bool, **how: bool
+    node: Node, caller: Caller, key: Name, deadline: float, *, claim: bool, **how: bool
 ) -> View | Hold:
     """Waits for the name to be published. With `claim`, may give a claim on it instead."""
-    key = caller.tenant, check_name(name)
+    check_name(key[1])
     while True:
         holds.check_room(caller)
-        if buffer := node.published.get(key):
+        buffer, late = node.published.get(key), node.scheduler.now >= deadline
+        if buffer and (late or caller.may_read(buffer)):
+            names.check_access(caller, buffer, how["writable"])
             await moves.lock(node, buffer)
             if buffer.state is Stage.PUBLISHED:
                 return await _open_locked(node, caller, buffer, deadline, **how)
             moves.unlock(node, buffer)
-        elif claim and key not in node.reserved:
+        elif claim and key[0] == caller.tenant and key not in node.reserved:
             return holds.grant(node, caller, HoldKind.CLAIM, key)
-        elif node.scheduler.now < deadline:
+        elif not late:
             await node.scheduler.wait(key, deadline)
         else:
             raise names.missing(node, key)
@@ -218,6 +221,11 @@ async def _view(
     node: Node, caller: Caller, buffer: Buffer, *, writable: bool, need_descriptor: bool = False
 ) -> View:
     segment = buffer.memory
+    if not caller.owns(buffer) and not segment.exposed:
+        # A descriptor shows the whole segment, and there is no taking it back.
+        if buffer.size < segment.size:
+            await Clear(segment, buffer.size)
+        segment.exposed, segment.reusable = True, False
     export = need_descriptor or not any(
         hold.lease is caller.lease and hold.writable == writable and not hold.wanted
         for hold in segment.mappings

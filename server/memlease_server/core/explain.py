@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from memlease._errors import Holder, OutOfMemoryError
 from memlease._units import format_size
-from memlease_server.core.model import Node, Pool
+from memlease_server.core.model import Node, Pool, Tenant
 
 _MAX_SILENT = 50
 _TOP_HOLDERS = 5
@@ -17,10 +17,17 @@ _REMEDIES = {
 
 
 def out_of_memory(
-    node: Node, pool: Pool, cause: str, size: int, free: int, limit: str, silent: Sequence[int] = ()
+    node: Node,
+    pool: Pool,
+    asker: Tenant,
+    cause: str,
+    size: int,
+    free: int,
+    limit: str,
+    silent: Sequence[int] = (),
 ) -> OutOfMemoryError:
     """`limit` says in words what stood in the way, and `silent` lists pids."""
-    holders, silent = _top_holders(node, pool), silent[:_MAX_SILENT]
+    holders, silent = _top_holders(node, pool, asker.uid), silent[:_MAX_SILENT]
     sentences = [f"cannot allocate {format_size(size)} on {pool.name} ({cause}): {limit}"]
     if holders:
         sentences.append("Held by " + ", ".join(map(_describe, holders)))
@@ -30,14 +37,17 @@ def out_of_memory(
     return OutOfMemoryError(message, cause, size, free, holders, silent)
 
 
-def _top_holders(node: Node, pool: Pool) -> list[Holder]:
+def _top_holders(node: Node, pool: Pool, uid: int) -> list[Holder]:
+    """Another uid's names are not shown."""
     holders = [
         Holder(lease.charged[pool], str(lease.tenant), pid=lease.pid)
         for lease in node.leases.values()
         if lease.charged[pool]
     ]
     holders += [
-        Holder(buffer.segment.size, str(buffer.tenant), buffer=buffer.name)
+        Holder(
+            buffer.segment.size, str(buffer.tenant), buffer=buffer.name * (buffer.tenant.uid == uid)
+        )
         for buffer in node.buffers.values()
         if buffer.segment and buffer.segment.pool is pool and not buffer.segment.lease
     ]
@@ -45,5 +55,6 @@ def _top_holders(node: Node, pool: Pool) -> list[Holder]:
 
 
 def _describe(holder: Holder) -> str:
-    who = f"pid {holder.pid}" if holder.buffer is None else f"buffer {holder.buffer[:60]!r}"
+    who = f"buffer {holder.buffer[:60]!r}" if holder.buffer else "a buffer"
+    who = f"pid {holder.pid}" if holder.buffer is None else who
     return f"{who} of tenant {holder.tenant} ({format_size(holder.size_bytes)})"

@@ -8,6 +8,7 @@ from memlease._wire import MAX_DESCRIPTORS
 from memlease_server.core import asks, holds, moves, names, pressure, segments
 from memlease_server.core.actions import Export
 from memlease_server.core.model import (
+    NOBODY,
     Backing,
     Buffer,
     Caller,
@@ -15,6 +16,7 @@ from memlease_server.core.model import (
     HoldKind,
     Lease,
     Node,
+    Peer,
     Pool,
     PoolKind,
     Stage,
@@ -31,23 +33,32 @@ _LARGEST_PIECE = 64 << 20
 
 
 async def open_lease(
-    node: Node, tenant: Tenant, pid: int, priority: int, quota: int | None
+    node: Node, tenant: Tenant, pid: int, priority: int, quota: int | None, peer: Peer = NOBODY
 ) -> Lease:
     if quota is not None and quota < 0:
         raise InvalidArgumentError(f"a quota cannot be {quota} bytes: give 0 or more, or none")
-    await segments.free_descriptors(node, DESCRIPTORS_PER_LEASE)
-    full = node.descriptors + DESCRIPTORS_PER_LEASE > node.descriptor_limit
-    if full or len(node.leases) >= MAX_LEASES:
+    await segments.free_descriptors(node, tenant.uid, DESCRIPTORS_PER_LEASE)
+    full = node.descriptors_left(tenant.uid) < DESCRIPTORS_PER_LEASE
+    if full or node.room(MAX_LEASES, node.lease_counts, tenant.uid) < 1:
         raise OutOfMemoryError(
             f"the daemon cannot take a lease beyond its {len(node.leases)}: it allows "
             f"{MAX_LEASES}, and {node.descriptor_limit} descriptors for leases and host buffers. "
             "Close a client, delete buffers, or raise the daemon's `ulimit -Hn`",
             "descriptors",
         )
-    lease = Lease(next(node.lease_ids), tenant, pid, priority, quota)
-    node.leases[lease.id] = lease
-    node.descriptors += DESCRIPTORS_PER_LEASE
+    lease = Lease(next(node.lease_ids), tenant, pid, priority, quota, peer)
+    enter(node, lease)
     return lease
+
+
+def enter(node: Node, lease: Lease) -> None:
+    node.leases[lease.id] = lease
+    _count(node, lease, 1)
+
+
+def _count(node: Node, lease: Lease, sign: int) -> None:
+    segments.tally(node.lease_counts, lease.tenant.uid, sign)
+    segments.tally(node.descriptors, lease.tenant.uid, sign * DESCRIPTORS_PER_LEASE)
 
 
 def close(node: Node, lease: Lease) -> None:
@@ -71,7 +82,7 @@ def end(node: Node, lease: Lease) -> None:
     """Its stream or its process has gone, and whatever it had not released may still be mapped."""
     if node.leases.pop(lease.id, None) is None:
         return
-    node.descriptors -= DESCRIPTORS_PER_LEASE
+    _count(node, lease, -1)
     for hold in list(lease.holds.values()):
         if hold.in_transit:
             _await_borrower(node, hold.target)

@@ -87,6 +87,29 @@ class Tenant(NamedTuple):
     def __str__(self) -> str:
         return self.label or str(self.uid)
 
+    def lineage(self) -> tuple[Tenant, ...]:
+        """Those whose quotas it is under: itself and, for a label, its uid."""
+        return (self, Tenant(self.uid)) if self.label else (self,)
+
+
+class Peer(NamedTuple):
+    """Who is at the other end."""
+
+    uid: int
+    groups: frozenset[int] = frozenset()
+    admin: bool = False
+
+
+NOBODY = Peer(-1)  # On a shared daemon's gRPC socket, with no token.
+REMOTE = Peer(-2)  # Over TCP, which serves no memory.
+
+
+class Readers(NamedTuple):
+    gid: int | None = None
+    everyone: bool = False
+
+
+PRIVATE = Readers()
 
 Name = tuple[Tenant, str]
 
@@ -106,7 +129,7 @@ class Pool:
     cached: int = 0  # Retiring segments count here too.
     swapped: int = 0
     freed_ever: int = 0  # Tells a waiter that something was freed, whoever took it since.
-    by_tenant: Counter[Tenant] = field(default_factory=Counter)
+    by_tenant: Counter[Tenant] = field(default_factory=Counter)  # A uid's includes its labels'.
     cache: dict[tuple[int, int], dict[Segment, None]] = field(default_factory=dict)  # uid, size
     oldest_first: dict[Segment, None] = field(default_factory=dict)  # The same segments.
     retiring: dict[Segment, None] = field(default_factory=dict)
@@ -151,6 +174,7 @@ class Segment:
     users: int = 1  # A heap or a buffer, and the blocks lent from that heap.
     recycled: bool = False
     reusable: bool = True
+    exposed: bool = False  # Another uid has been given it.
     freed_at: float = 0.0
     mappings: dict[Hold, None] = field(default_factory=dict)
 
@@ -187,6 +211,7 @@ class Buffer:
     replace: bool = False
     ttl: float | None = None
     priority: int = 0
+    readers: Readers = PRIVATE
 
     state: Stage = Stage.DRAFT
     segment: Segment | None = None  # None only while it is being created, and when it is gone.
@@ -244,6 +269,7 @@ class Lease:
     pid: int
     priority: int = 0
     quota: int | None = None
+    peer: Peer = NOBODY
     counters: Sequence[int] = ()  # Live heap bytes by device, which the client keeps up to date.
 
     open: bool = True
@@ -268,6 +294,14 @@ class Caller:
     lease: Lease | None = None
     request_id: int = 0
     descriptors: list[int] = field(default_factory=list)
+    peer: Peer = NOBODY
+
+    def owns(self, buffer: Buffer) -> bool:
+        return buffer.tenant.uid == self.tenant.uid
+
+    def may_read(self, buffer: Buffer) -> bool:
+        shared = buffer.readers.everyone or buffer.readers.gid in self.peer.groups
+        return self.owns(buffer) or (shared and buffer.state is not Stage.DRAFT)
 
     def check(self) -> None:
         """Raises if there is nobody left to grant anything to. Call it after each await."""
@@ -298,6 +332,7 @@ class Node:
         descriptor_limit: int,
         cache_seconds: float,
         first_id: int = 1,
+        shared: bool = False,
     ) -> None:
         self.scheduler = scheduler
         self.pools = list(pools)
@@ -305,10 +340,12 @@ class Node:
         self.tiers = [pool for pool in pools if pool.id not in self.devices]
         self.cache_seconds = cache_seconds
         self.descriptor_limit = descriptor_limit
-        self.descriptors = 0
+        self.shared = shared
+        self.descriptors: Counter[int] = Counter()  # By uid.
         self.layout_bytes = 0
 
         self.leases: dict[int, Lease] = {}
+        self.lease_counts: Counter[int] = Counter()  # By uid.
         self.segments: dict[int, Segment] = {}
         self.buffers: dict[int, Buffer] = {}
         self.published: dict[Name, Buffer] = {}
@@ -322,6 +359,14 @@ class Node:
         raise NotFoundError(
             f"the daemon has no device {quote(device_id)}, only {', '.join(self.devices)}"
         )
+
+    def room(self, limit: int, taken: Counter[int], uid: int) -> int:
+        """How many more a uid may take. Among several, none may have more than it leaves."""
+        left = limit - taken.total()
+        return (left - taken[uid]) // 2 if self.shared else left
+
+    def descriptors_left(self, uid: int) -> int:
+        return max(self.room(self.descriptor_limit, self.descriptors, uid), 0)
 
     def live_heap(self, lease: Lease, pool: Pool) -> int:
         """What the client says, kept within what it could truly be."""

@@ -2,28 +2,75 @@
 
 import heapq
 
-from memlease._errors import AlreadyExistsError, NotFoundError, quote
+from memlease._errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+    quote,
+)
 from memlease._wire import check_name
 from memlease_server.core import asks, moves, segments
-from memlease_server.core.model import Buffer, Caller, HoldKind, Name, Node, Stage, advance
+from memlease_server.core.model import (
+    Backing,
+    Buffer,
+    Caller,
+    HoldKind,
+    Name,
+    Node,
+    Readers,
+    Stage,
+    Tenant,
+    advance,
+)
 
 UNOWNED_DRAFT_SECONDS = 600.0  # How long a caller with no lease has to publish.
 
 
-def find(node: Node, caller: Caller, name: str, buffer_id: int) -> Buffer:
-    """By name: a published buffer, or the caller's own draft. By id: any that the uid has."""
+def find(
+    node: Node,
+    caller: Caller,
+    name: str,
+    buffer_id: int,
+    *,
+    owner: Tenant | None = None,
+    writable: bool = True,
+) -> Buffer:
+    """By name: a published buffer, or the caller's own draft. By id: any that it may read."""
     if buffer_id:
         buffer = node.buffers.get(buffer_id)
-        if buffer and buffer.segment and buffer.tenant.uid == caller.tenant.uid:
-            return buffer
-        raise gone(name)
-    key = caller.tenant, check_name(name)
+        if not (buffer and buffer.segment):
+            raise gone(name)
+        check_access(caller, buffer, writable)
+        return buffer
+    key = owner or caller.tenant, check_name(name)
     if key in node.published:
+        check_access(caller, node.published[key], writable)
         return node.published[key]
     draft = node.reserved.get(key)
-    if isinstance(draft, Buffer) and draft.segment and draft.creator is caller.lease:
+    is_own = isinstance(draft, Buffer) and caller.owns(draft) and draft.creator is caller.lease
+    if isinstance(draft, Buffer) and is_own and draft.segment:
         return draft
     raise missing(node, key)
+
+
+def check_access(caller: Caller, buffer: Buffer, writable: bool) -> None:
+    if not caller.may_read(buffer):
+        raise PermissionDeniedError(
+            f"uid {buffer.tenant.uid} has not shared this buffer with uid {caller.tenant.uid}: "
+            "ask its owner to call share()"
+        )
+    if writable and not caller.owns(buffer):
+        raise PermissionDeniedError(
+            f"{buffer} is shared read-only: only uid {buffer.tenant.uid} may change it"
+        )
+
+
+def share(node: Node, buffer: Buffer, readers: Readers) -> None:
+    if buffer.backing is Backing.LEGACY or not buffer.name:
+        raise InvalidArgumentError(f"{buffer} cannot be made read-only: put it with ipc='fd'")
+    buffer.readers = readers
+    node.scheduler.notify(buffer.key)
 
 
 def gone(name: str) -> NotFoundError:

@@ -72,7 +72,7 @@ async def _try(node: Node, request: Request) -> list[Segment] | None:
             await segments.make_way(
                 node, pool, lambda: requests.lacking(node, request, request.capacity())
             )
-            await segments.free_descriptors(node, request.descriptors_needed())
+            await segments.free_descriptors(node, request.tenant.uid, request.descriptors_needed())
         request.caller.check()
         if not requests.shortages(node, request) and _can_take(node, request, request.sizes):
             try:
@@ -119,11 +119,11 @@ def _explain(node: Node, request: Request, ring: list[Lease] | None = None) -> O
     free = max(limit.left, 0)
     cause, text = "capacity", f"{format_size(free)} of {format_size(pool.capacity)} is free"
     if limit.owner is not pool:
-        whose = "this lease" if limit.owner is request.lease else f"tenant {request.tenant}"
+        whose = "this lease" if limit.owner is request.lease else f"tenant {limit.owner}"
         cause = "quota"
         text = f"{whose} has {format_size(free)} left of its quota of {format_size(limit.total)}"
-    elif node.descriptors + request.descriptors_needed() > node.descriptor_limit:
-        cause, text = "descriptors", f"the daemon has all {node.descriptor_limit} in use"
+    elif request.descriptors_needed() > node.descriptors_left(request.tenant.uid):
+        cause, text = "descriptors", f"none of the daemon's {node.descriptor_limit} is left for it"
 
     if ring:
         pids = ", ".join(f"pid {lease.pid}" for lease in ring[:10])
@@ -135,4 +135,5 @@ def _explain(node: Node, request: Request, ring: list[Lease] | None = None) -> O
         text += f", and earlier requests wait for {format_size(ahead)}"
 
     silent = [lease.pid for lease in request.silent if asks.is_silent(node, lease)]
-    return out_of_memory(node, pool, cause, request.shown_size, free, text, silent)
+    asker = request.caller.tenant
+    return out_of_memory(node, pool, asker, cause, request.shown_size, free, text, silent)

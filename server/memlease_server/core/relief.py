@@ -117,7 +117,7 @@ def _size(movable: Movable) -> int:
 def _rank(pool: Pool, movable: Movable) -> tuple[int, float]:
     owner = movable if isinstance(movable, Buffer) else movable.lease
     since = movable.used_at if isinstance(movable, Buffer) else movable.target.since
-    return owner.priority + pool.priorities.get(owner.tenant, 0), since
+    return owner.priority + sum(pool.priorities.get(t, 0) for t in owner.tenant.lineage()), since
 
 
 def _choose(candidates: list[Movable], size: int) -> list[Movable] | None:

@@ -1,6 +1,6 @@
 """A request for room on a device, and what stands in its way.
 
-A request is under up to three limits: its lease's quota, its tenant's, and the device's capacity.
+A request is under up to four limits: the quotas of its lease, label and uid, and the capacity.
 Those that may wait form a line, and what is freed under a limit goes to the first that is under it.
 A request that cannot wait may go ahead, but until the line moves, all such requests together get no
 more than was free when the first of them came. So a small request is not refused for a large one's
@@ -26,7 +26,7 @@ class Limit(NamedTuple):
         return self.total - self.used
 
     def covers(self, tenant: Tenant, lease: Lease | None) -> bool:
-        return isinstance(self.owner, Pool) or self.owner in (tenant, lease)
+        return isinstance(self.owner, Pool) or self.owner in (lease, *tenant.lineage())
 
 
 @dataclass(eq=False)
@@ -55,8 +55,9 @@ class Request:
         pool, lease, found = self.pool, self.lease, []
         if lease and lease.quota is not None:
             found.append(Limit(lease, lease.quota, lease.charged[pool]))
-        if self.tenant in pool.quotas:
-            found.append(Limit(self.tenant, pool.quotas[self.tenant], pool.by_tenant[self.tenant]))
+        for tenant in self.tenant.lineage() if pool.quotas else ():
+            if tenant in pool.quotas:
+                found.append(Limit(tenant, pool.quotas[tenant], pool.by_tenant[tenant]))
         return found
 
     def capacity(self) -> Limit:

@@ -41,7 +41,7 @@ def misses(pool: Pool, sizes: list[int], backing: Backing, uid: int) -> list[int
 def fits(node: Node, pool: Pool, sizes: list[int], backing: Backing, uid: int) -> bool:
     missed = misses(pool, sizes, backing, uid)
     descriptors = len(missed) * pool.descriptors_for(backing)
-    return sum(missed) <= pool.free and node.descriptors + descriptors <= node.descriptor_limit
+    return sum(missed) <= pool.free and descriptors <= node.descriptors_left(uid)
 
 
 async def take(
@@ -132,9 +132,9 @@ async def make_way(node: Node, pool: Pool, lacking: Callable[[], int]) -> None:
         await _see_off(node, pool, list(pool.retiring), lambda: lacking() <= 0)
 
 
-async def free_descriptors(node: Node, wanted: int) -> None:
+async def free_descriptors(node: Node, uid: int, wanted: int) -> None:
     def enough() -> bool:
-        return node.descriptors + wanted <= node.descriptor_limit
+        return wanted <= node.descriptors_left(uid)
 
     for pool in node.pools:
         if pool.descriptors_for(Backing.SHARED) and not enough():
@@ -181,14 +181,15 @@ def _book(
     else:
         segment = Segment(next(node.ids), pool, size, backing, tenant, lease)
         node.segments[segment.id] = segment
-        node.descriptors += pool.descriptors_for(backing)
+        tally(node.descriptors, tenant.uid, pool.descriptors_for(backing))
     _charge(segment, size)
     return segment
 
 
 def _charge(segment: Segment, size: int) -> None:
     segment.pool.used += size
-    tally(segment.pool.by_tenant, segment.tenant, size)
+    for tenant in segment.tenant.lineage():
+        tally(segment.pool.by_tenant, tenant, size)
     if segment.lease:
         tally(segment.lease.charged, segment.pool, size)
 
@@ -268,4 +269,4 @@ async def _destroy(node: Node, segment: Segment) -> None:
 def _forget(node: Node, segment: Segment) -> None:
     advance(segment, Life.GONE)
     del node.segments[segment.id]
-    node.descriptors -= segment.pool.descriptors_for(segment.backing)
+    tally(node.descriptors, segment.tenant.uid, -segment.pool.descriptors_for(segment.backing))

@@ -34,7 +34,7 @@ async def obtain(node: Node, device: Pool, tenant: Tenant, size: int, what: str)
             reasons.append(f"{tier.name}: {refusal}")
     free = max(tier.capacity - tier.used for tier in tiers)
     limit = f"no tier has room for {what} ({'; '.join(reasons)})"
-    raise out_of_memory(node, tiers[-1], "tier", size, free, limit)
+    raise out_of_memory(node, tiers[-1], tenant, "tier", size, free, limit)
 
 
 async def warm(node: Node, device: Pool, tenant: Tenant, size: int) -> None:
@@ -59,7 +59,7 @@ async def _take(node: Node, tier: Pool, tenant: Tenant, wanted: int) -> Segment:
     size = tier.rounded(wanted) if tier.rounded(wanted) <= room else tier.exact(wanted)
     if size <= room and segments.misses(tier, [size], Backing.SHARED, tenant.uid):
         await segments.make_way(node, tier, lambda: size - tier.free)
-        await segments.free_descriptors(node, tier.descriptors_for(Backing.SHARED))
+        await segments.free_descriptors(node, tenant.uid, tier.descriptors_for(Backing.SHARED))
     if not segments.fits(node, tier, [size], Backing.SHARED, tenant.uid):
         raise OutOfMemoryError(f"{format_size(tier.free)} of {format_size(tier.capacity)} is free")
     (segment,) = await segments.take(node, tier, [size], Backing.SHARED, tenant, None)

@@ -1,0 +1,86 @@
+"""A lease over gRPC. Importing this starts gRPC: see `claim_grpc`."""
+
+import os
+import queue
+import threading
+import urllib.parse
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import Message
+
+from memlease import _wire
+from memlease._errors import Error
+from memlease.transport.local import LocalLink
+from memlease.transport.rpc import Channel
+from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
+
+
+class GrpcLink:
+    """Every call goes over gRPC. Only descriptors are fetched from the local socket."""
+
+    def __init__(self, directory: Path, local: LocalLink) -> None:
+        self._local = local
+        self._path = _wire.socket_path(directory, _wire.GRPC_SOCKET)
+        self._channel = self._dial(local.patience)
+
+    def call(
+        self, method: str, request: Message, fds: list[int], token: str = "", request_id: int = 0
+    ) -> Any:
+        metadata = (_wire.LEASE_KEY, token), (_wire.REQUEST_KEY, str(request_id))
+        try:
+            response = self._channel.call(method, request, metadata=metadata)
+        except ValueError as error:
+            if isinstance(error, Error):
+                raise
+            raise self._local.gone() from None  # Another thread closed the channel.
+        if ticket := getattr(response, "descriptor_ticket", ""):
+            self._local.fetch(ticket, fds)
+        return response
+
+    def open_stream(self) -> "_GrpcStream":
+        # A channel of its own, with no pings: a lease must outlast a daemon that is paused.
+        return _GrpcStream(self._dial(None), self._local)
+
+    def close(self) -> None:
+        self._channel.raw.close()
+        self._local.close()
+
+    def _dial(self, silence: float | None) -> Channel:
+        return Channel("unix:" + urllib.parse.quote(os.fsencode(self._path)), self._path, silence)
+
+
+class _GrpcStream:
+    def __init__(self, channel: Channel, local: LocalLink) -> None:
+        self._channel, self._local = channel, local
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        path = f"/{_wire.METHODS['OpenLease'].service}/OpenLease"
+        stub: Any = channel.raw.stream_stream(path)
+        metadata = [(_wire.AUTHORIZATION_KEY, f"Bearer {local.issue_token()}")]
+        channel.stream = stub(iter(self._outbox.get, None), metadata=metadata)
+
+    def send(self, request: OpenLeaseRequest, *, wait: bool) -> bool:
+        self._outbox.put(request.SerializeToString())
+        return True
+
+    def receive(self, fds: list[int], *, patient: bool) -> OpenLeaseResponse:
+        if patient:
+            body = self._channel.read()
+        else:
+            seconds = min(self._local.patience, threading.TIMEOUT_MAX)
+            timer = threading.Timer(seconds, self._channel.stream.cancel)
+            timer.start()
+            try:
+                body = self._channel.read()
+            finally:
+                timer.cancel()
+        if body is None:
+            raise self._local.gone()
+        response = OpenLeaseResponse.FromString(body)
+        if response.descriptor_ticket:
+            self._local.fetch(response.descriptor_ticket, fds)
+        return response
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._channel.raw.close()

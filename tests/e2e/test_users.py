@@ -1,0 +1,265 @@
+"""A shared daemon, with real second and third uids."""
+
+import json
+import os
+import re
+import socket
+import stat
+import subprocess
+
+import numpy as np
+import pytest
+
+import memlease as ml
+from harness import MiB, wait_until
+from harness.daemon import MEMLEASE
+from harness.inside import drop, fill, has_pattern, held, hold, on_host, pattern
+from memlease import _default, _pages
+from memlease.v1 import memory_pb2 as pb
+
+MEMBERS, TEAM, ADMINS = 61000, 61010, 61020
+ANNA, BEN, CARL, OPERATOR, OUTSIDER = 61001, 61002, 61003, 61004, 61005
+GROUPS = {
+    ANNA: [MEMBERS, TEAM],
+    BEN: [MEMBERS, TEAM],
+    CARL: [MEMBERS],
+    OPERATOR: [MEMBERS, ADMINS],
+    OUTSIDER: [OUTSIDER],
+}
+
+
+def becoming(uid):
+    """It may read any file, since Python may be in root's home. It may write only its own."""
+    groups, right = ",".join(map(str, GROUPS[uid])), "+dac_read_search"
+    identity = [f"--reuid={uid}", f"--regid={uid}", f"--groups={groups}"]
+    return ["setpriv", *identity, f"--inh-caps={right}", f"--ambient-caps={right}"]
+
+
+@pytest.fixture
+def shared(box, need):
+    need("root", os.geteuid() == 0)
+    need("setpriv")
+    gpus = {} if box.device == "gpu0" else {"gpu_capacity": 0}
+    box.serve(group=MEMBERS, admin_group=ADMINS, **gpus)
+    box.user = lambda uid, **options: box.worker(prefix=becoming(uid), **options)
+    box.cli_as = lambda uid, *arguments: subprocess.run(
+        [*becoming(uid), *MEMLEASE, *map(str, arguments)],
+        env=box.env(),
+        capture_output=True,
+        text=True,
+    )
+    return box
+
+
+def put_and_share(worker, device, **readers):
+    def work():
+        hold("buffer", ml.put("weights", pattern(MiB), device=device, persistent=False))
+        held("buffer").share(**readers)
+
+    worker(work)
+
+
+def test_a_buffer_is_read_by_those_it_is_shared_with_and_nobody_else(shared, device, transport):
+    anna, ben, carl = map(shared.user, (ANNA, BEN, CARL))
+
+    def read():
+        return has_pattern(ml.get("weights", owner=ANNA))
+
+    put_and_share(anna, device)
+    with pytest.raises(ml.NotFoundError):
+        ben(lambda: ml.get("weights"))
+    with pytest.raises(ml.PermissionDeniedError, match="share"):
+        ben(read)
+
+    anna(lambda: held("buffer").share(group=TEAM))
+    assert ben(read)
+    assert ben(lambda: has_pattern(ml.open("weights", owner=str(ANNA)).view()))
+    with pytest.raises(ml.PermissionDeniedError):
+        carl(read)
+
+    anna(lambda: held("buffer").share(everyone=True))
+    carl(lambda: hold("view", ml.get("weights", owner=ANNA)))
+    anna(lambda: held("buffer").share())
+    assert carl(lambda: has_pattern(held("view")))
+    with pytest.raises(ml.PermissionDeniedError):
+        ben(read)
+    assert shared.used() == (MiB if device == "cpu" else 2 * MiB)
+
+
+def test_a_reader_changes_nothing(shared):
+    anna, ben = shared.user(ANNA), shared.user(BEN)
+    put_and_share(anna, "cpu", everyone=True)
+    address = shared.daemon.address
+    buffer_id = anna(lambda: held("buffer")._info.id)
+
+    def call(method, request):
+        return _default.default()._connection.session().call(method, request)
+
+    for attempt in [
+        lambda: ml.get("weights", owner=ANNA, writable=True),
+        lambda: ml.open("weights", owner=ANNA, writable=True),
+        lambda: ml.open("weights", owner=ANNA).swap_out(),
+        lambda: ml.open("weights", owner=ANNA).share(),
+        lambda: call("DeleteBuffer", pb.DeleteBufferRequest(id=buffer_id)),
+        lambda: call("WriteBuffer", pb.WriteBufferRequest(id=buffer_id, data=b"x")),
+        lambda: call("OpenBuffer", pb.OpenBufferRequest(id=buffer_id, writable=True)),
+        lambda: ml.Client(address, tenant=f"{ANNA}/"),
+    ]:
+        with pytest.raises(ml.PermissionDeniedError):
+            ben(attempt)
+
+    def reopen_to_write():
+        session, request = _default.default()._connection.session(), pb.OpenBufferRequest()
+        request.id, request.need_descriptor = buffer_id, True
+        session.obtain("OpenBuffer", request, lambda _, f: open(f"/proc/self/fd/{f[0]}", "r+b"))
+
+    with pytest.raises(PermissionError):
+        ben(reopen_to_write)
+
+
+def test_get_waits_until_it_is_shared_and_brings_it_back_from_disk(shared):
+    anna, ben = shared.user(ANNA, tenant="lab"), shared.user(BEN)
+    before = shared.daemon.stats()["requestCount"]
+    ben.start(lambda: has_pattern(ml.get("weights", owner=f"{ANNA}/lab", timeout=60)))
+    wait_until(lambda: shared.daemon.stats()["requestCount"] > before)
+    put_and_share(anna, "cpu")
+    anna(lambda: held("buffer").swap_out())
+    assert not ben.done
+    anna(lambda: held("buffer").share(TEAM))
+    assert ben.result()
+
+
+def test_a_reader_sees_nothing_that_the_segment_held_before_or_holds_later(shared, device):
+    anna, ben = shared.user(ANNA), shared.user(BEN)
+    size = 4096 if device == "cpu" else 2 * MiB
+
+    def recycle():
+        ml.put("secret", np.full(size, 7, "u1"), device=device)
+        ml.delete("secret")
+        value = {"a": np.ones(1, "u1"), "b": np.ones(1, "u1")}
+        ml.put("open", value, device=device, persistent=False).share(everyone=True)
+
+    def whole_segment():
+        view = held("view")._owner
+        block = ml.Block._over(view, view.mapping.address, size, not view.gpu, True)
+        return np.unique(on_host(ml._values.flat(block, None)), return_counts=True)
+
+    def look():
+        buffer = ml.open("open", owner=ANNA)
+        hold("array", buffer.view())
+        hold("view", buffer._connection.session().views[buffer._info.id, False].block())
+
+    anna(recycle)
+    ben(look)
+    values, counts = ben(whole_segment)
+    assert (values.tolist(), counts.tolist()) == ([0, 1], [size - 2, 2])
+    anna(lambda: ml.delete("open"))
+    ben(drop)
+    shared.wait_for_used(0)
+    wait_until(lambda: shared.daemon.books(device)["cachedBytes"] == 0, "it is never reused")
+
+
+@pytest.mark.parametrize("kind", ["cpu_shared", "gpu0"])
+def test_memory_is_cleared_before_it_changes_uid(box, need, kind):
+    need("root", os.geteuid() == 0)
+    box.serve(group=MEMBERS, cpu_capacity=8 * MiB, gpu_capacity=8 * MiB)
+    anna, ben = (box.worker(prefix=becoming(uid)) for uid in (ANNA, BEN))
+    anna(lambda: fill(ml.empty(8 * MiB, "u1", kind)).size)
+    anna(ml.release_all)
+    assert box.daemon.books(kind)["cachedBytes"] == 8 * MiB
+    assert not ben(lambda: on_host(ml.empty(8 * MiB, "u1", kind)).any())
+
+
+def test_a_users_quota_covers_its_labels_and_only_an_administrator_changes_it(shared):
+    refused = shared.cli_as(ANNA, "quota", ANNA, "cpu", "1GiB")
+    assert refused.returncode == 1 and "only an administrator" in refused.stderr
+    assert shared.cli_as(OPERATOR, "quota", ANNA, "cpu", "10MiB").returncode == 0
+
+    first, second = shared.user(ANNA, tenant="one"), shared.user(ANNA, tenant="two")
+    first(lambda: hold("x", ml.alloc(6 * MiB, "cpu")))
+    with pytest.raises(ml.OutOfMemoryError, match=f"tenant {ANNA} has 4 MiB left"):
+        second(lambda: ml.alloc(6 * MiB, "cpu"))
+    assert re.search(rf"{ANNA}/one +cpu0 +6 MiB +none", shared.cli("quota").stdout)
+    assert re.search(rf"{first.pid} +{ANNA}/one", shared.cli("ps").stdout)
+
+
+def test_only_an_administrator_touches_anothers_names(shared):
+    anna, ben = shared.user(ANNA), shared.user(BEN)
+    anna(lambda: ml.put("private name", bytes(100 * MiB)) and hold("v", ml.get("private name")))
+    with pytest.raises(ml.OutOfMemoryError, match=f"a buffer of tenant {ANNA}") as failure:
+        ben(lambda: ml.alloc(100 * MiB, "cpu"))
+    assert "private name" not in str(failure.value) + repr(failure.value.holders)
+
+    for command in ["ls"], ["rm", "private name"]:
+        refused = shared.cli_as(BEN, *command, "--tenant", f"{ANNA}/")
+        assert refused.returncode == 1 and "only an administrator" in refused.stderr
+    assert "another user's" in shared.cli_as(BEN, "stop").stderr
+    assert shared.cli_as(OPERATOR, "rm", "private name", "--tenant", f"{ANNA}/").returncode == 0
+    assert anna(ml.list_buffers) == []
+
+
+def test_the_sockets_are_the_groups(shared):
+    address = shared.daemon.address
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in [address, *address.iterdir()]}
+    expected = {"run": 0o750, "grpc.sock": 0o660, "local.sock": 0o660, "lock": 0o600}
+    assert modes.items() >= expected.items()
+    with pytest.raises(ml.PermissionDeniedError, match="join its group"):
+        shared.user(OUTSIDER)
+
+
+def test_grpc_gives_stats_to_the_group_and_the_rest_for_a_token(shared, need):
+    need("grpcurl")
+
+    def grpcurl(method, body="{}", token=None):
+        header = ["-H", f"authorization: Bearer {token}"] if token else []
+        target = f"unix://{shared.daemon.address}/grpc.sock"
+        command = ["grpcurl", "-plaintext", *header, "-d", body, target, f"memlease.v1.{method}"]
+        return subprocess.run([*becoming(BEN), *command], capture_output=True, text=True)
+
+    anna = shared.user(ANNA)
+    put_and_share(anna, "cpu", group=TEAM)
+    assert json.loads(grpcurl("StatsService/GetStats").stdout)["shared"]
+    read = "MemoryService/ReadBuffer", json.dumps({"name": "weights", "owner": str(ANNA)})
+    bens, carls = (shared.cli_as(uid, "token").stdout.strip() for uid in (BEN, CARL))
+    assert "data" in json.loads(grpcurl(*read, bens).stdout)
+    assert "has not shared" in grpcurl(*read, carls).stderr
+    mixed = bens.partition(".")[0] + "." + carls.partition(".")[2]
+    for token in None, "nonsense", mixed:
+        assert "memlease token" in grpcurl(*read, token).stderr
+
+
+def test_one_users_flood_leaves_room_for_another(box, need):
+    need("root", os.geteuid() == 0)
+    daemon = box.serve(prefix=["prlimit", "--nofile=600"], group=MEMBERS, gpu_capacity=0)
+    anna, address = box.worker(prefix=becoming(ANNA)), daemon.address
+
+    def flood():
+        buffers = []
+        with pytest.raises(ml.OutOfMemoryError, match="descriptors"):
+            while True:
+                buffers.append(ml.put(str(len(buffers)), bytes(_pages.PAGE), persistent=False))
+        with pytest.raises(ml.OutOfMemoryError):
+            ml.Client(address)
+        sockets = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(700)]
+        for each in sockets:
+            each.connect(str(address / "local.sock"))
+        hold("sockets", sockets)
+        return len(buffers)
+
+    assert anna(flood) > 100
+    ben = box.worker(prefix=becoming(BEN))
+    assert ben(lambda: ml.put("mine", b"fits", persistent=False) and bytes(ml.get("mine")))
+
+
+def test_names_that_are_no_users_or_groups(box):
+    client = box.client()
+    buffer = client.put("x", b"1")
+    for attempt, error, complaint in [
+        (lambda: buffer.share("no such group"), ml.NotFoundError, "no group 'no such group'"),
+        (lambda: buffer.share(-1), ValueError, "group's number"),
+        (lambda: client.get("x", owner="no such\0user"), ml.NotFoundError, "no user"),
+        (lambda: client.open("x", owner="0/a b"), ValueError, "tenant"),
+    ]:
+        with pytest.raises(error, match=complaint):
+            attempt()
+    assert bytes(box.client(tenant="other").get("x", owner=os.geteuid())) == b"1"
