@@ -3,12 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH_CUDA := .venv-torch-cuda
-NATIVE := $(wildcard client/native/*)
+NATIVE := $(shell find client/native -type f)
 PROTOS := $(wildcard proto/memlease/v1/*.proto)
 # The extra that suits this machine's driver, if it has one.
 CUDA_EXTRA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (1[23]).*/[cuda\1]/p')
 
-.PHONY: demo test test-torch-cuda sanitize lint proto check-proto bench gpu-check gpu-wheels clean
+.PHONY: demo test test-torch-cuda soak sanitize lint proto check-proto bench gpu-check gpu-wheels clean
 
 demo: $(VENV)/.product
 	$(BIN)/memlease demo
@@ -19,6 +19,9 @@ test: $(VENV)/.tests
 # PyTorch's CUDA build takes 6 GB, so it has an environment of its own.
 test-torch-cuda: $(TORCH_CUDA)/.tests
 	$(TORCH_CUDA)/bin/pytest -m torch_cuda $(ARGS)
+
+soak: $(VENV)/.tests
+	$(BIN)/pytest -m soak $(ARGS)
 
 sanitize:
 	mkdir -p build

@@ -28,6 +28,7 @@ from memlease._errors import (
     OutOfMemoryError,
     PermissionDeniedError,
 )
+from memlease._group.group import Group
 from memlease._region import Region
 
 stats = _on_default(Client.stats)
@@ -52,6 +53,7 @@ __all__ = [
     "DaemonUnavailableError",
     "DataLossError",
     "Error",
+    "Group",
     "InUseError",
     "NotFoundError",
     "OutOfMemoryError",

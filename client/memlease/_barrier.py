@@ -1,46 +1,42 @@
 """Meeting at a barrier over gRPC, with MegEngine's signatures. It needs no daemon."""
 
 import functools
-import math
-import operator
 import os
+import warnings
 from typing import TYPE_CHECKING
 
-from memlease import _runtime
-from memlease._errors import (
-    BarrierError,
-    DaemonUnavailableError,
-    Error,
-    InvalidArgumentError,
-    quote,
-)
+from memlease import _network, _runtime
+from memlease._errors import BarrierError, DaemonUnavailableError, Error
 from memlease._units import parse_seconds
-from memlease._wire import BARRIER_GRACE, BARRIER_SECONDS, check_rank
+from memlease._wire import BARRIER_SECONDS, check_rank
 from memlease.transport import claim_grpc
-from memlease.v1.barrier_pb2 import WaitRequest
 
 if TYPE_CHECKING:
-    from memlease.transport.rpc import Channel
+    from memlease.transport.barrier_link import BarrierLink
 
 _STARTUP_SECONDS = 60.0
 
 
 def create_mm_server(server_addr: str, port: int) -> int:
-    """Starts a server for `group_barrier`, and returns its port. Port 0 picks a free one.
+    """Starts a server for `group_barrier` and `Group`, and returns its port. 0 picks a free one.
 
     It runs in a child process until this process has exited and its waiters are answered.
-    Anyone who can reach the address can take part.
+    Anyone who can reach the address can take part, unless MEMLEASE_NETWORK_TOKEN is set.
     """
     import select
     import subprocess
 
-    arguments = [_target(server_addr, port, least_port=0), str(os.getpid())]
+    address = _network.target(server_addr, port, least_port=0)
+    warning = _network.exposure(address)
+    arguments = [address, str(os.getpid())]
     server = _runtime.start_server("memlease_server.mm_server", arguments, stdout=subprocess.PIPE)
     poller = select.poll()
     with server.stdout or open(os.devnull, "rb") as output:
         poller.register(output, select.POLLIN)
         line = output.readline().decode().strip() if poller.poll(_STARTUP_SECONDS * 1000) else ""
     if line.isdigit():
+        if warning:
+            warnings.warn(warning, stacklevel=2)
         return int(line)
     server.kill()
     raise Error(line or "the barrier's server did not start: see its error output")
@@ -56,38 +52,28 @@ def group_barrier(
     """
     check_rank(size, rank)
     seconds = BARRIER_SECONDS if timeout is None else parse_seconds(timeout)
-    target = _target(server_addr, port, least_port=1)
+    target = _target(server_addr, port)
     if size == 1:
         return
-    channel = _channel(target, port, os.getpid())
-    request = WaitRequest(size=size, rank=rank, timeout_seconds=seconds)
     try:
-        limit = None if seconds == math.inf else seconds + BARRIER_GRACE
-        channel.call("Wait", request, timeout=limit, wait_for_ready=True)
+        _link(target, os.getpid()).wait(size, rank, seconds)
     except DaemonUnavailableError as error:
         # It is not tried again: the others may have been released, and be in the next round.
         others = [other for other in range(size) if other != rank]
         raise BarrierError(f"the barrier failed: {error}", others) from None
 
 
+_target = functools.lru_cache(maxsize=64, typed=True)(_network.target)
+
+
 @functools.lru_cache(maxsize=64)
-def _channel(target: str, port: int, pid: int) -> "Channel":
+def _link(target: str, pid: int) -> "BarrierLink":
     """The pid keeps a forked child from finding its parent's."""
     if not claim_grpc():
         raise Error(
             "gRPC cannot be used in a child that was forked after its parent had used it: "
-            "start this process with the 'spawn' method"
+            "start this process with the 'spawn' method, or use a Group"
         )
-    from memlease.transport.rpc import Channel
+    from memlease.transport.barrier_link import BarrierLink
 
-    return Channel(target, port, _runtime.patience())
-
-
-def _target(host: str, port: int, least_port: int) -> str:
-    if not least_port <= operator.index(port) <= 65535:
-        raise InvalidArgumentError(f"a port is {least_port} to 65535, not {port}")
-    bare = host.strip().removeprefix("[").removesuffix("]")
-    named = all(c.isascii() and (c.isalnum() or c in ".-_:%") for c in bare)
-    if not bare or not named or bare.count(":") == 1 or bare == "unix":
-        raise InvalidArgumentError(f"{quote(host)} is not a host's name or address, with no port")
-    return f"[{bare}]:{port}" if ":" in bare else f"{bare}:{port}"
+    return BarrierLink(target)

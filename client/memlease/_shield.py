@@ -5,7 +5,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -59,6 +59,40 @@ def check_interruption() -> None:
         raise InterruptedError("the wait was cancelled")
 
 
+class Errand(Generic[T]):
+    """Work for another thread, whose waits can be interrupted.
+
+    Not a future, which would keep a view alive, and its buffer in place, after its user is done.
+    """
+
+    def __init__(self, work: Callable[[], T], done: Callable[[], object]) -> None:
+        self.interruption = Interruption()
+        self.running = False
+        self._work, self._done = work, done
+        self._results: list[T] = []
+        self._errors: list[BaseException] = []
+
+    def run(self) -> None:
+        self.running = True
+        try:
+            if not self.interruption.fired:
+                with self.interruption:
+                    self._results.append(self._work())
+        except BaseException as error:
+            self._errors.append(error)
+        self.running = False
+        self._done()
+
+    def take_outcome(self) -> T:
+        if self._errors:
+            raise self._errors.pop()
+        return self._results.pop()
+
+    def drop_outcome(self) -> None:
+        self._results.clear()
+        self._errors.clear()
+
+
 def shielded(work: Callable[[], T]) -> T:
     """Python raises a signal's exception between any two steps of the main thread, and of no other.
 
@@ -67,36 +101,19 @@ def shielded(work: Callable[[], T]) -> T:
     """
     if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
         return work()
-    interruption, finished = Interruption(), _thread.allocate_lock()
-    results: list[T] = []
-    errors: list[BaseException] = []
-    running: list[None] = []
-
-    def run() -> None:
-        running.append(None)
-        try:
-            if not interruption.fired:
-                with interruption:
-                    results.append(work())
-        except BaseException as error:
-            errors.append(error)
-        running.clear()
-        finished.release()
-
+    finished = _thread.allocate_lock()
+    errand = Errand(work, finished.release)
     finished.acquire()
     try:
         try:
-            _thread.start_new_thread(run, ())
+            _thread.start_new_thread(errand.run, ())
         except RuntimeError:  # The interpreter is exiting, or can have no more threads.
             return work()
         finished.acquire()
-        if errors:
-            raise errors.pop()
-        return results.pop()
+        return errand.take_outcome()
     except BaseException:
-        interruption.fire()
-        while running:
+        errand.interruption.fire()
+        while errand.running:
             finished.acquire(timeout=0.01)
-        results.clear()
-        errors.clear()
+        errand.drop_outcome()
         raise

@@ -1,21 +1,36 @@
 """Awaitable forms of the calls that can take long.
 
 Each runs on a thread of its own, and cancelling it ends its wait in the daemon. A move that has
-begun is finished all the same.
+begun is finished all the same, and a group that was waited for breaks.
 """
 
 import asyncio
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from memlease import _default
+from memlease import _barrier, _default
 from memlease._buffer import Buffer
 from memlease._client import Client
-from memlease._shield import Interruption
+from memlease._group.group import Group
+from memlease._shield import Errand
 
-__all__ = ["get", "prefetch", "state", "swap_in", "swap_out", "view"]
+if TYPE_CHECKING:
+    from collections.abc import Buffer as Bytes
+
+__all__ = [
+    "all_gather",
+    "barrier",
+    "broadcast",
+    "get",
+    "group_barrier",
+    "prefetch",
+    "state",
+    "swap_in",
+    "swap_out",
+    "view",
+]
 
 _T = TypeVar("_T")
 
@@ -26,12 +41,13 @@ async def get(
     timeout: float = 0,
     writable: bool = False,
     like: str | None = None,
+    owner: int | str | None = None,
     client: Client | None = None,
 ) -> Any:
     """As `memlease.get`."""
     return await _run(
         lambda: (client or _default.default()).get(
-            name, timeout=timeout, writable=writable, like=like
+            name, timeout=timeout, writable=writable, like=like, owner=owner
         )
     )
 
@@ -61,28 +77,42 @@ async def state(buffer: Buffer) -> str:
     return await _run(lambda: buffer.state)
 
 
-async def _run(call: Callable[[], _T]) -> _T:
-    loop, interruption = asyncio.get_running_loop(), Interruption()
-    done = asyncio.Event()
-    # Not a future, which would keep a view alive, and its buffer in place, after its user is done.
-    results: list[_T] = []
-    errors: list[BaseException] = []
+async def barrier(group: Group, timeout: float | None = None) -> None:
+    """As `Group.barrier`."""
+    await _run(lambda: group.barrier(timeout))
 
-    def work() -> None:
-        try:
-            with interruption:
-                results.append(call())
-        except BaseException as error:
-            errors.append(error)
+
+async def broadcast(
+    group: Group, data: "Bytes | None", root: int = 0, *, timeout: float | None = None
+) -> bytes:
+    """As `Group.broadcast`."""
+    return await _run(lambda: group.broadcast(data, root, timeout=timeout))
+
+
+async def all_gather(group: Group, data: "Bytes", *, timeout: float | None = None) -> list[bytes]:
+    """As `Group.all_gather`."""
+    return await _run(lambda: group.all_gather(data, timeout=timeout))
+
+
+async def group_barrier(
+    server_addr: str, port: int, size: int, rank: int, *, timeout: float | None = None
+) -> None:
+    """As `memlease.group_barrier`."""
+    await _run(lambda: _barrier.group_barrier(server_addr, port, size, rank, timeout=timeout))
+
+
+async def _run(call: Callable[[], _T]) -> _T:
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(done.set)
 
-    threading.Thread(target=work, name="memlease-aio", daemon=True).start()
+    errand = Errand(call, wake)
+    threading.Thread(target=errand.run, name="memlease-aio", daemon=True).start()
     try:
         await done.wait()
     except asyncio.CancelledError:
-        interruption.fire()
+        errand.interruption.fire()
         raise
-    if errors:
-        raise errors.pop()
-    return results.pop()
+    return errand.take_outcome()

@@ -10,3 +10,5 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NOMINSIZE LTO module.cpp block.cpp heap.cpp)
 target_compile_options(_core PRIVATE -Wall -Wextra)
 install(TARGETS _core LIBRARY DESTINATION memlease)
+
+add_subdirectory(group)

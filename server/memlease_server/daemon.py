@@ -10,8 +10,9 @@ import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 
-from memlease import _wire
+from memlease import _network, _wire
 from memlease._errors import AlreadyExistsError, Error, explained, quote
+from memlease._group import folder
 from memlease._runtime import WHOLE_FILE_LOCK, require_own_directory
 from memlease._units import format_size
 from memlease_server.api.access import Access
@@ -27,7 +28,6 @@ from memlease_server.api.stats import StatsHandlers
 from memlease_server.api.tickets import Tickets
 from memlease_server.backends.cuda import CudaBackend
 from memlease_server.config import Settings
-from memlease_server.core.barriers import Barriers
 from memlease_server.core.model import Node, Pool
 from memlease_server.engine import Engine
 from memlease_server.machine import find_pools, raise_descriptor_limit
@@ -60,19 +60,23 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         )
         access = Access(shared=node.shared, admin_group=settings.admin_group)
         service, tickets = Service(engine, access), Tickets(reserve // 4)
-        barriers, stats = Barriers(engine.scheduler), StatsHandlers(node, lambda: service.requests)
+        barriers = BarrierHandlers(service, directory)
+        stats = StatsHandlers(node, lambda: service.requests, barriers.stats)
         service.add(MemoryHandlers(node, access), RegionHandlers(node), QuotaHandlers(node, access))
-        service.add(BarrierHandlers(barriers), stats)
+        service.add(barriers, stats)
         _apply_tenants(settings, node, access)
 
         if settings.listen:
-            tcp = GrpcDoor(service, [BARRIER, STATS])
+            tcp = GrpcDoor(service, [BARRIER, STATS], barriers)
             stack.push_async_callback(tcp.close)
             port = await tcp.start(settings.listen)
             log.info(
                 "serving barriers and stats on %s:%d", settings.listen.rpartition(":")[0], port
             )
-        door = GrpcDoor(service, [MEMORY, BARRIER, STATS], GrpcLeases(service, node, tickets))
+            if warning := _network.exposure(settings.listen):
+                log.warning("%s", warning)
+        leases = GrpcLeases(service, node, tickets)
+        door = GrpcDoor(service, [MEMORY, BARRIER, STATS], barriers, leases)
         stack.push_async_callback(door.close)
         await door.start("unix:" + urllib.parse.quote(os.fsencode(grpc_path)))
         _open_to(grpc_path, settings.group)
@@ -139,6 +143,7 @@ def _locked(directory: Path, group: int | None) -> Iterator[None]:
             ):
                 os.chown(directory, -1, group)
                 directory.chmod(0o750)  # Whoever could write here could pose as the daemon.
+            folder.open_to_all(directory)
         yield
     finally:
         os.close(fd)
@@ -155,13 +160,13 @@ async def _sample(pool: Pool, backend: CudaBackend, stats: StatsHandlers) -> Non
 
 
 async def _stop_when_idle(
-    node: Node, barriers: Barriers, service: Service, seconds: float, stop: asyncio.Event
+    node: Node, barriers: BarrierHandlers, service: Service, seconds: float, stop: asyncio.Event
 ) -> None:
     loop = asyncio.get_running_loop()
     since, requests = loop.time(), service.requests
     while True:
         await asyncio.sleep(min(max(seconds / 10, 0.05), 1))
-        if node.leases or node.buffers or barriers.rounds or service.requests != requests:
+        if node.leases or node.buffers or barriers.busy or service.requests != requests:
             since, requests = loop.time(), service.requests
         elif loop.time() - since >= seconds:
             log.info("idle and empty for %g s", seconds)

@@ -17,7 +17,7 @@ from typing import Any
 from google.protobuf.message import Message
 from google.rpc import error_details_pb2
 
-from memlease import _wire
+from memlease import _network, _runtime, _wire
 from memlease._errors import DaemonUnavailableError, Error, from_wire
 from memlease._registry import Registry
 from memlease._shield import this_thread
@@ -68,7 +68,7 @@ class Channel:
                 ("grpc.http2.max_pings_without_data", 0),
             ]
         self.peer = peer
-        self.raw = grpc.insecure_channel(target, options)
+        self.raw = self._dial(target, options)
         self.stream: Any = None
         self._target = target
         self._stubs: dict[str, Any] = {}
@@ -90,10 +90,10 @@ class Channel:
         except grpc.RpcError as failure:
             raise self.translate(failure) from None
 
-    def read(self) -> bytes | None:
-        """The next message of `stream`, or None at its end."""
+    def read(self, stream: Any = None) -> bytes | None:
+        """The next message of this stream or else of `self.stream`, or None at its end."""
         try:
-            message: bytes | None = next(self.stream, None)
+            message: bytes | None = next(stream or self.stream, None)
         except grpc.RpcError as failure:
             raise self.translate(failure) from None
         return message
@@ -110,6 +110,34 @@ class Channel:
             f"no memlease server answers at {self._target} "
             f"({failure.code().name}: {failure.details()}): see whether it is running"
         )
+
+    def _dial(self, target: str, options: list[tuple[str, Any]]) -> grpc.Channel:
+        return grpc.insecure_channel(target, options)
+
+
+class TcpChannel(Channel):
+    """To HOST:PORT, with the environment's token and TLS files."""
+
+    def __init__(self, target: str) -> None:
+        self._security = _network.security()
+        token = self._security.token
+        self._metadata = [(_wire.AUTHORIZATION_KEY, f"Bearer {token}")] if token else []
+        super().__init__(target, int(target.rpartition(":")[2]), _runtime.patience())
+
+    def call(self, name: str, request: Message, **how: Any) -> Any:
+        return super().call(name, request, metadata=self._metadata, **how)
+
+    def open(self, name: str, requests: Iterator[bytes]) -> Any:
+        """Starts a call that streams both ways."""
+        stub: Any = self.raw.stream_stream(f"/{_wire.METHODS[name].service}/{name}")
+        return stub(requests, metadata=self._metadata)
+
+    def _dial(self, target: str, options: list[tuple[str, Any]]) -> grpc.Channel:
+        if not self._security.client_uses_tls:
+            return super()._dial(target, options)
+        authority = self._security.authority
+        credentials = grpc.ssl_channel_credentials(authority.read_bytes() if authority else None)
+        return grpc.secure_channel(target, credentials, options)
 
 
 def _leave_grpc_alone() -> None:

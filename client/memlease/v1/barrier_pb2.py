@@ -12,19 +12,24 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from memlease.v1 import group_pb2 as memlease_dot_v1_dot_group__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19memlease/v1/barrier.proto\x12\x0bmemlease.v1\"i\n\x0bWaitRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\x1c\n\x0ftimeout_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"\"\n\x0cWaitResponse\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x32M\n\x0e\x42\x61rrierService\x12;\n\x04Wait\x12\x18.memlease.v1.WaitRequest\x1a\x19.memlease.v1.WaitResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19memlease/v1/barrier.proto\x12\x0bmemlease.v1\x1a\x17memlease/v1/group.proto\"i\n\x0bWaitRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\x1c\n\x0ftimeout_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"\"\n\x0cWaitResponse\x12\x12\n\ngeneration\x18\x01 \x01(\x03\":\n\x10WaitAgainRequest\x12&\n\x04wait\x18\x01 \x01(\x0b\x32\x18.memlease.v1.WaitRequest\"\'\n\x11WaitAgainResponse\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x32\xde\x01\n\x0e\x42\x61rrierService\x12;\n\x04Wait\x12\x18.memlease.v1.WaitRequest\x1a\x19.memlease.v1.WaitResponse\x12N\n\tWaitAgain\x12\x1d.memlease.v1.WaitAgainRequest\x1a\x1e.memlease.v1.WaitAgainResponse(\x01\x30\x01\x12?\n\x04Meet\x12\x18.memlease.v1.MeetRequest\x1a\x19.memlease.v1.MeetResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'memlease.v1.barrier_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_WAITREQUEST']._serialized_start=42
-  _globals['_WAITREQUEST']._serialized_end=147
-  _globals['_WAITRESPONSE']._serialized_start=149
-  _globals['_WAITRESPONSE']._serialized_end=183
-  _globals['_BARRIERSERVICE']._serialized_start=185
-  _globals['_BARRIERSERVICE']._serialized_end=262
+  _globals['_WAITREQUEST']._serialized_start=67
+  _globals['_WAITREQUEST']._serialized_end=172
+  _globals['_WAITRESPONSE']._serialized_start=174
+  _globals['_WAITRESPONSE']._serialized_end=208
+  _globals['_WAITAGAINREQUEST']._serialized_start=210
+  _globals['_WAITAGAINREQUEST']._serialized_end=268
+  _globals['_WAITAGAINRESPONSE']._serialized_start=270
+  _globals['_WAITAGAINRESPONSE']._serialized_end=309
+  _globals['_BARRIERSERVICE']._serialized_start=312
+  _globals['_BARRIERSERVICE']._serialized_end=534
 # @@protoc_insertion_point(module_scope)

@@ -3,10 +3,12 @@
 import grpc
 
 from memlease.v1 import barrier_pb2 as memlease_dot_v1_dot_barrier__pb2
+from memlease.v1 import group_pb2 as memlease_dot_v1_dot_group__pb2
 
 
 class BarrierServiceStub(object):
-    """Lets processes wait for each other. It needs no lease.
+    """Lets processes wait for each other. It needs no lease. A server that has a token wants the
+    metadata "authorization: Bearer TOKEN" on TCP.
     """
 
     def __init__(self, channel):
@@ -20,10 +22,21 @@ class BarrierServiceStub(object):
                 request_serializer=memlease_dot_v1_dot_barrier__pb2.WaitRequest.SerializeToString,
                 response_deserializer=memlease_dot_v1_dot_barrier__pb2.WaitResponse.FromString,
                 )
+        self.WaitAgain = channel.stream_stream(
+                '/memlease.v1.BarrierService/WaitAgain',
+                request_serializer=memlease_dot_v1_dot_barrier__pb2.WaitAgainRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_barrier__pb2.WaitAgainResponse.FromString,
+                )
+        self.Meet = channel.stream_stream(
+                '/memlease.v1.BarrierService/Meet',
+                request_serializer=memlease_dot_v1_dot_group__pb2.MeetRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_group__pb2.MeetResponse.FromString,
+                )
 
 
 class BarrierServiceServicer(object):
-    """Lets processes wait for each other. It needs no lease.
+    """Lets processes wait for each other. It needs no lease. A server that has a token wants the
+    metadata "authorization: Bearer TOKEN" on TCP.
     """
 
     def Wait(self, request, context):
@@ -38,6 +51,22 @@ class BarrierServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WaitAgain(self, request_iterator, context):
+        """As Wait, for one request after another, which saves the cost of starting a call. A failure
+        ends the stream, and so does a minute with no request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Meet(self, request_iterator, context):
+        """A node's part in a group, from its first Join until the group breaks. The stream then ends
+        with a Failure. If it ends first, and has ranks in the group, that breaks the group.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BarrierServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -45,6 +74,16 @@ def add_BarrierServiceServicer_to_server(servicer, server):
                     servicer.Wait,
                     request_deserializer=memlease_dot_v1_dot_barrier__pb2.WaitRequest.FromString,
                     response_serializer=memlease_dot_v1_dot_barrier__pb2.WaitResponse.SerializeToString,
+            ),
+            'WaitAgain': grpc.stream_stream_rpc_method_handler(
+                    servicer.WaitAgain,
+                    request_deserializer=memlease_dot_v1_dot_barrier__pb2.WaitAgainRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_barrier__pb2.WaitAgainResponse.SerializeToString,
+            ),
+            'Meet': grpc.stream_stream_rpc_method_handler(
+                    servicer.Meet,
+                    request_deserializer=memlease_dot_v1_dot_group__pb2.MeetRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_group__pb2.MeetResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -54,7 +93,8 @@ def add_BarrierServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class BarrierService(object):
-    """Lets processes wait for each other. It needs no lease.
+    """Lets processes wait for each other. It needs no lease. A server that has a token wants the
+    metadata "authorization: Bearer TOKEN" on TCP.
     """
 
     @staticmethod
@@ -71,5 +111,39 @@ class BarrierService(object):
         return grpc.experimental.unary_unary(request, target, '/memlease.v1.BarrierService/Wait',
             memlease_dot_v1_dot_barrier__pb2.WaitRequest.SerializeToString,
             memlease_dot_v1_dot_barrier__pb2.WaitResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def WaitAgain(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/memlease.v1.BarrierService/WaitAgain',
+            memlease_dot_v1_dot_barrier__pb2.WaitAgainRequest.SerializeToString,
+            memlease_dot_v1_dot_barrier__pb2.WaitAgainResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Meet(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/memlease.v1.BarrierService/Meet',
+            memlease_dot_v1_dot_group__pb2.MeetRequest.SerializeToString,
+            memlease_dot_v1_dot_group__pb2.MeetResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

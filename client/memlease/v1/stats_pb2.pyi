@@ -1,3 +1,4 @@
+from memlease.v1 import group_pb2 as _group_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -78,7 +79,7 @@ class GetStatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("daemon_pid", "leases", "devices", "tiers", "buffer_count", "request_count", "tenants", "shared")
+    __slots__ = ("daemon_pid", "leases", "devices", "tiers", "buffer_count", "request_count", "tenants", "shared", "groups")
     DAEMON_PID_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +88,7 @@ class GetStatsResponse(_message.Message):
     REQUEST_COUNT_FIELD_NUMBER: _ClassVar[int]
     TENANTS_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     daemon_pid: int
     leases: _containers.RepeatedCompositeFieldContainer[LeaseStats]
     devices: _containers.RepeatedCompositeFieldContainer[DeviceStats]
@@ -95,7 +97,8 @@ class GetStatsResponse(_message.Message):
     request_count: int
     tenants: _containers.RepeatedCompositeFieldContainer[TenantStats]
     shared: bool
-    def __init__(self, daemon_pid: _Optional[int] = ..., leases: _Optional[_Iterable[_Union[LeaseStats, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., buffer_count: _Optional[int] = ..., request_count: _Optional[int] = ..., tenants: _Optional[_Iterable[_Union[TenantStats, _Mapping]]] = ..., shared: bool = ...) -> None: ...
+    groups: _containers.RepeatedCompositeFieldContainer[_group_pb2.GroupStats]
+    def __init__(self, daemon_pid: _Optional[int] = ..., leases: _Optional[_Iterable[_Union[LeaseStats, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., buffer_count: _Optional[int] = ..., request_count: _Optional[int] = ..., tenants: _Optional[_Iterable[_Union[TenantStats, _Mapping]]] = ..., shared: bool = ..., groups: _Optional[_Iterable[_Union[_group_pb2.GroupStats, _Mapping]]] = ...) -> None: ...
 
 class LeaseStats(_message.Message):
     __slots__ = ("id", "pid", "tenant", "reserved_bytes", "live_bytes", "priority", "quota_bytes", "pinned_host_bytes", "disk_bytes", "uid")

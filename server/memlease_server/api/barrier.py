@@ -1,24 +1,85 @@
 """BarrierService."""
 
+import asyncio
 import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from memlease._group import folder
 from memlease._units import parse_seconds
 from memlease._wire import BARRIER_GRACE, BARRIER_SECONDS
 from memlease.v1 import barrier_pb2
+from memlease.v1.group_pb2 import GroupStats
+from memlease_server.api.meetings import IDLE_SECONDS, Meetings, Read, Write
+from memlease_server.api.service import Service
 from memlease_server.core.barriers import Barriers
 from memlease_server.core.model import Caller
+from memlease_server.core.scheduler import Operation
+
+_MAX_STATS = 2 << 20  # Bytes.
 
 
 class BarrierHandlers:
-    def __init__(self, barriers: Barriers) -> None:
-        self._barriers = barriers
+    """`directory` is the runtime directory whose groups are shown too."""
+
+    def __init__(self, service: Service, directory: Path | None = None) -> None:
+        self._service, self._directory = service, directory
+        self._barriers, self._meetings = Barriers(service.engine.scheduler), Meetings()
+        self.streams = {"WaitAgain": self._wait_again, "Meet": self._meetings.serve}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._barriers.rounds or self._meetings.open_streams)
+
+    def stats(self, caller: Caller) -> Iterator[GroupStats]:
+        now, room = asyncio.get_running_loop().time(), _MAX_STATS
+        coordinated = itertools.chain(self._meetings.stats(now), self._barriers.stats(now))
+        for stats in itertools.chain(coordinated, self._on_this_node(caller)):
+            if (room := room - stats.ByteSize()) < 0:
+                return
+            yield stats
 
     async def Wait(self, _: Caller, request: barrier_pb2.WaitRequest) -> barrier_pb2.WaitResponse:
         name, timeout = request.name, _timeout(request)
         generation = await self._barriers.wait(name, request.size, request.rank, timeout)
         return barrier_pb2.WaitResponse(generation=generation)
+
+    async def _wait_again(self, read: Read, write: Write) -> None:
+        while (body := await read(IDLE_SECONDS)) is not None:
+            wait = barrier_pb2.WaitAgainRequest.FromString(body).wait
+            generation = await self._run(
+                self._barriers.wait(wait.name, wait.size, wait.rank, _timeout(wait))
+            )
+            await write(barrier_pb2.WaitAgainResponse(generation=generation).SerializeToString())
+
+    async def _run(self, operation: Operation[int]) -> int:
+        engine = self._service.engine
+        outcome: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+        def done(result: int, error: Exception | None) -> None:
+            if outcome.cancelled():
+                return
+            if error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(result)
+
+        task = engine.submit(operation, done)
+        try:
+            return await outcome
+        except asyncio.CancelledError:
+            engine.cancel(task)
+            raise
+
+    def _on_this_node(self, caller: Caller) -> Iterable[GroupStats]:
+        peer = caller.peer
+        for stats in folder.show(self._directory) if self._directory else ():
+            if self._service.access.shared and not peer.admin and peer.uid != stats.uid:
+                stats.name, stats.failure = "", stats.failure and "it is broken"
+            yield stats
 
 
 def within_deadline(body: bytes, remaining: float | None) -> bytes:

@@ -1,24 +1,27 @@
 """gRPC, with reflection, health and ErrorInfo details."""
 
 import asyncio
+import functools
+import hmac
+import ssl
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, NoReturn
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool
 from google.protobuf.descriptor import FileDescriptor
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 from grpc_status import rpc_status
 
-from memlease import _wire
-from memlease._errors import Error, InvalidArgumentError, quote
+from memlease import _network, _runtime, _wire
+from memlease._errors import Error, InvalidArgumentError, PermissionDeniedError, quote
 from memlease.v1 import barrier_pb2, memory_pb2, stats_pb2
-from memlease_server.api.barrier import within_deadline
+from memlease_server.api.barrier import BarrierHandlers, within_deadline
 from memlease_server.api.grpc_leases import GrpcLeases
-from memlease_server.api.service import Service
+from memlease_server.api.service import Service, as_error
 from memlease_server.core.model import REMOTE, Peer
 
 MEMORY = "memlease.v1.MemoryService"
@@ -31,23 +34,33 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", _wire.MAX_MESSAGE),
     # Clients ping during a long call, to tell it from a server that has stopped.
     ("grpc.http2.max_ping_strikes", 0),
-    # A waiter whose machine has vanished should break its barrier.
-    ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_MAX_CONNECTIONS = 70_000
+_IDLE_CONNECTION_SECONDS = 300
+_HANDSHAKE_SECONDS = 20
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class GrpcDoor:
-    """Serves some of the services at one address. MEMORY needs `leases`, which TCP never has."""
+    """Serves some of the services at one address. MEMORY needs `leases`, which TCP never has.
+
+    On TCP all but health and reflection want the environment's token, if there is one.
+    """
 
     def __init__(
-        self, service: Service, names: Sequence[str], leases: GrpcLeases | None = None
+        self,
+        service: Service,
+        names: Sequence[str],
+        barriers: BarrierHandlers,
+        leases: GrpcLeases | None = None,
     ) -> None:
-        self._service, self._names, self._leases = service, names, leases
+        self._service, self._names, self._barriers, self._leases = service, names, barriers, leases
+        self._security = None if leases else _network.security()
+        options = _OPTIONS + ([("grpc.keepalive_time_ms", 30_000)] if leases else _tcp_options())
         self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
+        self._server = grpc.aio.server(options=options, maximum_concurrent_rpcs=_MAX_CALLS)
         for name in names:
             methods = [method for method in _wire.METHODS.values() if method.service == name]
             handlers = {method.name: self._handler(method.name) for method in methods}
@@ -59,8 +72,12 @@ class GrpcDoor:
 
     async def start(self, address: str) -> int:
         """Gives the port."""
+        credentials = self._security and _credentials(self._security)
         try:
-            port = self._server.add_insecure_port(address)
+            if credentials:
+                port = self._server.add_secure_port(address, credentials)
+            else:
+                port = self._server.add_insecure_port(address)
         except RuntimeError:
             raise Error(
                 f"cannot listen on {quote(address)}: the port is taken or not allowed, "
@@ -83,6 +100,8 @@ class GrpcDoor:
             return grpc.stream_stream_rpc_method_handler(self._open_lease)
         if method == "Watch":
             return grpc.unary_stream_rpc_method_handler(self._watch)
+        if method in self._barriers.streams:
+            return grpc.stream_stream_rpc_method_handler(functools.partial(self._stream, method))
 
         async def unary(body: bytes, context: _Context) -> bytes:
             try:
@@ -142,10 +161,63 @@ class GrpcDoor:
         except Error as error:
             await _abort(context, error)
 
+    async def _stream(self, method: str, _: object, context: _Context) -> None:
+        async def read(seconds: float | None) -> bytes | None:
+            try:
+                async with asyncio.timeout(seconds):
+                    body = await context.read()
+            except TimeoutError:
+                return None
+            if not isinstance(body, bytes):
+                return None
+            self._service.requests += 1
+            return body
+
+        try:
+            peer = self._peer(dict(context.invocation_metadata() or ()))
+            self._service.access.tenant(peer, "")
+            await self._barriers.streams[method](read, context.write)
+        except (Error, DecodeError) as error:
+            await _abort(context, as_error(error))
+
     def _peer(self, metadata: dict[str, Any]) -> Peer:
-        if self._leases is None:
-            return REMOTE
-        return self._service.access.of_token(metadata.get(_wire.AUTHORIZATION_KEY, ""))
+        given = metadata.get(_wire.AUTHORIZATION_KEY, "")
+        if self._security is None:
+            return self._service.access.of_token(given)
+        token, shown = self._security.token, given.partition(" ")[2].strip()
+        if token and not hmac.compare_digest(token.encode(), shown.encode()):
+            raise PermissionDeniedError(
+                f"this server wants a token: set {_network.TOKEN} to the server's own, "
+                "or send the metadata 'authorization: Bearer TOKEN'"
+            )
+        return REMOTE
+
+
+def _tcp_options() -> list[tuple[str, int]]:
+    """A waiter whose machine has vanished should break its barrier."""
+    silence = int(min(_runtime.patience(), 1e6) * 1000)
+    return [
+        ("grpc.keepalive_time_ms", silence // 4),
+        ("grpc.keepalive_timeout_ms", silence),
+        ("grpc.http2.ping_timeout_ms", silence),
+        ("grpc.max_allowed_incoming_connections", _MAX_CONNECTIONS),
+        ("grpc.max_connection_idle_ms", _IDLE_CONNECTION_SECONDS * 1000),
+        ("grpc.server_handshake_timeout_ms", _HANDSHAKE_SECONDS * 1000),
+    ]
+
+
+def _credentials(security: _network.Security) -> grpc.ServerCredentials | None:
+    if not (security.certificate and security.key):
+        return None
+    try:  # gRPC would only say that it cannot bind.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(security.certificate, security.key, password="")
+    except OSError as error:
+        raise InvalidArgumentError(
+            f"MEMLEASE_TLS_KEY should be the unencrypted key of MEMLEASE_TLS_CERT: {error}"
+        ) from None
+    pair = security.key.read_bytes(), security.certificate.read_bytes()
+    return grpc.ssl_server_credentials([pair])
 
 
 def _described() -> descriptor_pool.DescriptorPool:

@@ -1,20 +1,27 @@
 """StatsService."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from memlease.v1 import stats_pb2
+from memlease.v1.group_pb2 import GroupStats
 from memlease_server.core.model import Caller, Node, Pool
 
 
 class StatsHandlers:
-    def __init__(self, node: Node, requests: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        node: Node,
+        requests: Callable[[], int],
+        groups: Callable[[Caller], Iterable[GroupStats]],
+    ) -> None:
         self._node = node
         self._requests = requests
+        self._groups = groups
         self._asked = 0
         self.unmanaged: dict[Pool, int] = {}  # The daemon samples its GPUs into this.
 
-    async def GetStats(self, _: Caller, __: object) -> stats_pb2.GetStatsResponse:
+    async def GetStats(self, caller: Caller, _: object) -> stats_pb2.GetStatsResponse:
         node = self._node
         self._asked += 1
         response = stats_pb2.GetStatsResponse(
@@ -22,6 +29,7 @@ class StatsHandlers:
             shared=node.shared,
             buffer_count=len(node.buffers),
             request_count=self._requests() - self._asked,
+            groups=self._groups(caller),
         )
         devices = node.devices.values()
         for lease in node.leases.values():

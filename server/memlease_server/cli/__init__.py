@@ -5,7 +5,7 @@ import sys
 import typer
 
 from memlease._errors import Error, InvalidArgumentError
-from memlease_server.cli import buffers, demo, inspect, lifecycle, quota, swap
+from memlease_server.cli import buffers, demo, groups, inspect, lifecycle, quota, swap
 from memlease_server.cli.output import plain
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ for command in (
     demo.demo,
     inspect.stats,
     inspect.ps,
+    groups.groups,
     buffers.ls,
     buffers.put,
     buffers.get,

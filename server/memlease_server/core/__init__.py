@@ -22,5 +22,5 @@ above it:
     leases      opening and ending, and heaps
     audit       recomputes every total
 
-`barriers` stands apart, and needs only the scheduler.
+`barriers` and `meeting` stand apart, and need no more than the scheduler.
 """

@@ -1,10 +1,12 @@
 """Named barriers. Each round is an object of its own, so a fast rank cannot disturb the last."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from memlease._errors import AlreadyExistsError, BarrierError, InvalidArgumentError, quote
 from memlease._wire import check_name, check_rank
+from memlease.v1.group_pb2 import GroupStats
 from memlease_server.core.scheduler import Cancelled, Scheduler
 
 MAX_ROUNDS = 65_536  # Open at one time.
@@ -16,9 +18,13 @@ class _Round:
     name: str
     size: int
     generation: int
+    since: float
     arrived: set[int] = field(default_factory=set)
     over: bool = False
     failure: tuple[str, list[int]] | None = None
+
+    def missing(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank not in self.arrived]
 
 
 class Barriers:
@@ -48,13 +54,25 @@ class Barriers:
             raise BarrierError(*meeting.failure)
         return meeting.generation
 
+    def stats(self, now: float) -> Iterator[GroupStats]:
+        for each in self.rounds.values():
+            yield GroupStats(
+                name=each.name,
+                size=each.size,
+                generation=each.generation,
+                waiting_ranks=sorted(each.arrived),
+                missing_ranks=each.missing(),
+                waited_seconds=now - each.since,
+                coordinated_here=True,
+            )
+
     def _join(self, name: str, size: int, rank: int) -> _Round:
         check_name(name, "barrier's name", least=0)
         check_rank(size, rank)
         if name not in self.rounds:
             if len(self.rounds) >= MAX_ROUNDS:
                 raise InvalidArgumentError(f"{MAX_ROUNDS} barriers are open, and that is the limit")
-            self.rounds[name] = _Round(name, size, next(self._generations))
+            self.rounds[name] = _Round(name, size, next(self._generations), self._scheduler.now)
         meeting = self.rounds[name]
         if size != meeting.size:
             raise BarrierError(
@@ -71,7 +89,7 @@ class Barriers:
     def _fail(self, meeting: _Round, why: str) -> None:
         if meeting.over:
             return
-        missing = [rank for rank in range(meeting.size) if rank not in meeting.arrived]
+        missing = meeting.missing()
         shown = ", ".join(map(str, missing[:20])) + (", ..." if len(missing) > 20 else "")
         message = (
             f"{_title(meeting)} failed: {why}, with {len(missing)} of {meeting.size} ranks "

@@ -1,0 +1,63 @@
+"""Seeing who waits for whom."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+from memlease import _network, _runtime
+from memlease._errors import InvalidArgumentError
+from memlease._group import folder
+from memlease._group.protocol import ranges_text
+from memlease.v1.group_pb2 import GroupStats
+from memlease.v1.stats_pb2 import GetStatsRequest, GetStatsResponse
+from memlease_server.cli.daemons import Daemon, Directory, Json
+from memlease_server.cli.output import plain, print_json, print_table
+
+Coordinator = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Ask this mm_server instead.")
+]
+
+
+def groups(
+    runtime_dir: Directory = None, coordinator: Coordinator = None, json: Json = False
+) -> None:
+    """Show each group's round, who waits, who is missing, and for how long. It needs no daemon."""
+    found = _at_coordinator(coordinator) if coordinator else _on_this_node(runtime_dir)
+    listed = sorted(found, key=lambda group: (-group.waited_seconds, group.name))
+    if json:
+        print_json(GetStatsResponse(groups=listed))
+        return
+    print_table("GROUP SIZE ROUND WAITING MISSING FOR COORDINATOR", map(_row, listed))
+    for group in listed:
+        if group.failure:
+            print(f"\n{plain(group.failure)}")
+
+
+def _row(group: GroupStats) -> list[str]:
+    cells = (
+        group.name,
+        str(group.size),
+        str(group.generation),
+        ranges_text(group.waiting_ranks),
+        ranges_text(group.missing_ranks),
+        "broken" if group.failure else f"{group.waited_seconds:.1f}s" * bool(group.waiting_ranks),
+        "here" if group.coordinated_here else group.coordinator,
+    )
+    return [cell or "-" for cell in cells]
+
+
+def _on_this_node(given: str | None) -> Iterable[GroupStats]:
+    directory = _runtime.given_address(given) or folder.runtime_dir()
+    if not _runtime.is_locked(directory):
+        return folder.show(directory)
+    return list(Daemon(str(directory)).call("GetStats", GetStatsRequest()).groups)
+
+
+def _at_coordinator(coordinator: str) -> Iterable[GroupStats]:
+    from memlease.transport.rpc import TcpChannel
+
+    if _network.is_etcd(coordinator):
+        raise InvalidArgumentError("etcd keeps no books: run `memlease groups` on a waiting node")
+    channel = TcpChannel(_network.check_coordinator(coordinator))
+    return list(channel.call("GetStats", GetStatsRequest(), timeout=10).groups)

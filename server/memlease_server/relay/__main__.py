@@ -1,0 +1,48 @@
+"""Its arguments are the page's path, and a descriptor of it: the path may be a newer page's."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from memlease import _network
+from memlease._group import folder
+from memlease._group.page import Page
+from memlease.v1.group_pb2 import MeetRequest
+from memlease_server.relay import Uplink
+from memlease_server.relay.node import Relay
+
+
+def main(path: Path, fd: int) -> None:
+    page = Page.open(fd, live=True)
+    if page is None or not page.words.sit(page.relay):
+        sys.exit("memlease: a relay needs a page that has none")
+    threading.excepthook = _crash
+    # A launcher may send this to all of a job's processes. The ranks' end will be the relay's.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    Relay(page, path, _connector(page.label.coordinator)).run()
+    folder.remove_if_over(path)
+    os._exit(0)  # Ranks wait for this, and gRPC's threads can hold up an ordinary exit.
+
+
+def _connector(coordinator: str) -> Callable[[MeetRequest], Uplink]:
+    if _network.is_etcd(coordinator):
+        from memlease_server.relay.etcd_uplink import EtcdUplink
+
+        return lambda join: EtcdUplink(coordinator, join)
+    from memlease_server.relay.mm_uplink import MmUplink
+
+    return lambda join: MmUplink(coordinator, join)
+
+
+def _crash(failure: threading.ExceptHookArgs) -> None:
+    """The ranks notice a relay that is dead, and not one that is half alive."""
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

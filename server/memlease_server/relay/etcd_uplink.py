@@ -1,0 +1,116 @@
+"""A group over etcd, which carries the messages that an mm_server's streams would.
+
+The node that creates the key /memlease/groups/NAME leads: it keeps the `Meeting`, and puts each
+response in that key. The others put their requests in NAME/LEADER/OWN, named after the leases.
+Watches see every value, so a key serves as a queue. Each key hangs on its node's lease: a node that
+is lost shows as a deletion, and nothing is left behind. The leader is no weak point, since the loss
+of any node breaks the group, and a new group has a new leader.
+"""
+
+import contextlib
+import queue
+import threading
+import time
+import urllib.parse
+from collections.abc import Iterator
+
+from google.protobuf.message import DecodeError
+
+from memlease._errors import DaemonUnavailableError, InvalidArgumentError
+from memlease._group import protocol
+from memlease._wire import BARRIER_GRACE
+from memlease.v1.group_pb2 import MeetRequest, MeetResponse, Notice
+from memlease_server.core.meeting import Meeting
+from memlease_server.relay.etcd import Etcd
+
+_PREFIX = "/memlease/groups/"
+_TICK = 0.1
+
+
+class EtcdUplink:
+    def __init__(self, coordinator: str, join: MeetRequest) -> None:
+        self._etcd, self._join = Etcd(coordinator), join
+        self._key = _PREFIX + urllib.parse.quote(join.join.name, safe="")
+        # With the lease of the node that asks, 0 being this one. No request means that it has gone.
+        self._requests: queue.SimpleQueue[tuple[int, MeetRequest | None]] = queue.SimpleQueue()
+        self._drained = threading.Event()
+        self._drained.set()
+        self.send(join)
+
+    def send(self, request: MeetRequest) -> None:
+        self._requests.put((0, request))
+
+    def responses(self) -> Iterator[MeetResponse]:
+        self._etcd.start()
+        leader, revision = self._etcd.claim(self._key)
+        self._drained.clear()
+        if leader == self._etcd.lease:
+            yield from self._lead(revision)
+        else:
+            yield from self._follow(leader, revision)
+        raise DaemonUnavailableError("the group that had this name has just broken")
+
+    def close(self) -> None:
+        self._requests.put((0, None))
+        # Ranks that have left a round may close at once, while others have yet to hear of it.
+        self._drained.wait(10 * BARRIER_GRACE)
+        self._etcd.close()
+
+    def _follow(self, leader: int, revision: int) -> Iterator[MeetResponse]:
+        own_key = f"{self._key}/{leader}/{self._etcd.lease}"
+        threading.Thread(target=self._post, args=[own_key], daemon=True).start()
+        notice = Notice()
+        for _, value in self._etcd.watch(self._key, revision):
+            if value is None:
+                lost = protocol.lost(self._join.join.name, notice.leading_ranks)
+                yield MeetResponse(failure=lost)
+                return
+            with contextlib.suppress(DecodeError):
+                notice = Notice.FromString(value)
+                if notice.lease in (0, self._etcd.lease):
+                    yield notice.response
+
+    def _post(self, key: str) -> None:
+        with contextlib.suppress(DaemonUnavailableError):  # The watch raises it too.
+            while (request := self._requests.get()[1]) is not None:
+                self._etcd.put(key, request.SerializeToString())
+        self._drained.set()
+
+    def _lead(self, revision: int) -> Iterator[MeetResponse]:
+        own, told = self._etcd.lease, list[tuple[int | None, MeetResponse]]()
+        meeting = Meeting[int](self._join.join, lambda to, response: told.append((to, response)))
+        threading.Thread(target=self._collect, args=[revision], daemon=True).start()
+        try:
+            while not meeting.broken:
+                with contextlib.suppress(queue.Empty):
+                    node, request = self._requests.get(timeout=_TICK)
+                    _deliver(meeting, node or own, request)
+                    if not node and request is None and not meeting.broken:
+                        return
+                meeting.tick(time.monotonic())
+                for to, response in told:
+                    if to != own:  # First, so that no rank here is ahead of what etcd has.
+                        ranks = meeting.nodes.get(own)
+                        notice = Notice(response=response, lease=to, leading_ranks=ranks)
+                        self._etcd.put(self._key, notice.SerializeToString())
+                    if to in (None, own):
+                        yield response
+                told.clear()
+                self._etcd.check()
+        finally:
+            self._drained.set()
+
+    def _collect(self, revision: int) -> None:
+        with contextlib.suppress(DaemonUnavailableError):  # The leader checks for it.
+            for key, value in self._etcd.watch(f"{self._key}/{self._etcd.lease}/", revision):
+                with contextlib.suppress(DecodeError, ValueError):
+                    request = None if value is None else MeetRequest.FromString(value)
+                    self._requests.put((int(key.rpartition("/")[2]), request))
+
+
+def _deliver(meeting: Meeting[int], node: int, request: MeetRequest | None) -> None:
+    with contextlib.suppress(InvalidArgumentError):
+        if request is not None:
+            meeting.hear(node, request, time.monotonic())
+            return
+    meeting.lose(node)

@@ -1,0 +1,33 @@
+"""A node's stream to an mm_server."""
+
+import queue
+import threading
+from collections.abc import Iterator
+
+from memlease._errors import DaemonUnavailableError
+from memlease._wire import BARRIER_GRACE
+from memlease.transport.rpc import TcpChannel
+from memlease.v1.group_pb2 import MeetRequest, MeetResponse
+
+
+class MmUplink:
+    def __init__(self, coordinator: str, join: MeetRequest) -> None:
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._channel = TcpChannel(coordinator)
+        self._call = self._channel.open("Meet", iter(self._outbox.get, None))
+        self.send(join)
+
+    def send(self, request: MeetRequest) -> None:
+        self._outbox.put(request.SerializeToString())
+
+    def responses(self) -> Iterator[MeetResponse]:
+        while (body := self._channel.read(self._call)) is not None:
+            yield MeetResponse.FromString(body)
+        raise DaemonUnavailableError("it has closed the stream")
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        ended = threading.Event()
+        if self._call.add_callback(ended.set):
+            ended.wait(BARRIER_GRACE / 2)
+        self._channel.raw.close()
