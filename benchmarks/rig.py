@@ -1,6 +1,7 @@
 """Timing, and a daemon of one's own. The peers' environments import this too."""
 
 import contextlib
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -9,6 +10,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -72,6 +74,25 @@ def server(
                 process.wait(_PATIENCE)
             finally:
                 process.kill()
+
+
+@contextlib.contextmanager
+def forked(count: int, function: Callable[..., None], *given: object) -> Iterator[list[Connection]]:
+    """Runs `function(index, connection, *given)` in each child, and gives the other ends."""
+    context, children, ends = multiprocessing.get_context("fork"), [], []
+    try:
+        for index in range(count):
+            ours, theirs = context.Pipe()
+            with theirs:
+                children.append(context.Process(target=function, args=(index, theirs, *given)))
+                children[-1].start()
+            ends.append(ours)
+        yield ends
+        for child in children:
+            child.join(_PATIENCE)
+    finally:
+        for child in children:
+            child.kill()
 
 
 class Daemon(NamedTuple):

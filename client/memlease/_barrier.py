@@ -3,16 +3,11 @@
 import functools
 import os
 import warnings
-from typing import TYPE_CHECKING
 
 from memlease import _network, _runtime
 from memlease._errors import BarrierError, DaemonUnavailableError, Error
 from memlease._units import parse_seconds
 from memlease._wire import BARRIER_SECONDS, check_rank
-from memlease.transport import claim_grpc
-
-if TYPE_CHECKING:
-    from memlease.transport.barrier_link import BarrierLink
 
 _STARTUP_SECONDS = 60.0
 
@@ -55,8 +50,10 @@ def group_barrier(
     target = _target(server_addr, port)
     if size == 1:
         return
+    from memlease.transport import barrier_link
+
     try:
-        _link(target, os.getpid()).wait(size, rank, seconds)
+        barrier_link.wait(target, size, rank, seconds)
     except DaemonUnavailableError as error:
         # It is not tried again: the others may have been released, and be in the next round.
         others = [other for other in range(size) if other != rank]
@@ -64,16 +61,3 @@ def group_barrier(
 
 
 _target = functools.lru_cache(maxsize=64, typed=True)(_network.target)
-
-
-@functools.lru_cache(maxsize=64)
-def _link(target: str, pid: int) -> "BarrierLink":
-    """The pid keeps a forked child from finding its parent's."""
-    if not claim_grpc():
-        raise Error(
-            "gRPC cannot be used in a child that was forked after its parent had used it: "
-            "start this process with the 'spawn' method, or use a Group"
-        )
-    from memlease.transport.barrier_link import BarrierLink
-
-    return BarrierLink(target)

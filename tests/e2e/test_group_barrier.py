@@ -1,8 +1,12 @@
 """`create_mm_server` and `group_barrier`."""
 
+import asyncio
+import json
+import os
 import random
 import signal
 import socket
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,9 +15,10 @@ import pytest
 
 import memlease as ml
 from harness import wait_until
-from harness.inside import in_child
-from memlease.transport.rpc import Channel
-from memlease.v1.barrier_pb2 import WaitRequest
+from harness.inside import held, hold, in_child
+from memlease.transport import barrier_link
+from memlease.transport.rpc import TcpChannel
+from memlease.v1.stats_pb2 import GetStatsRequest
 
 HOST = "127.0.0.1"
 
@@ -29,26 +34,24 @@ def threads():
         yield threads
 
 
-def until_waiting(port):
-    """Until a round is open. A probe of size 1 is over at once if there is none."""
-    channel = Channel(f"{HOST}:{port}", port, None)
-
-    def is_open():
-        try:
-            channel.call("Wait", WaitRequest(size=1))
-        except ml.BarrierError as error:
-            return "same size" in str(error)
-        return False
-
-    wait_until(is_open)
+def stats_at(port):
+    return TcpChannel(f"{HOST}:{port}").call("GetStats", GetStatsRequest(), timeout=30)
 
 
-def test_nobody_leaves_a_round_before_the_last_has_entered(port, threads):
+def until_waiting(port, *ranks):
+    def are_waiting():
+        return [each for each in stats_at(port).groups if set(ranks) <= set(each.waiting_ranks)]
+
+    return wait_until(are_waiting)[0]
+
+
+@pytest.mark.parametrize("rounds", [200, pytest.param(10_000, marks=pytest.mark.soak)])
+def test_nobody_leaves_a_round_before_the_last_has_entered(port, threads, rounds):
     entered = [0] * 4
 
     def take_part(rank):
         chance = random.Random(rank)
-        for number in range(1, 201):
+        for number in range(1, rounds + 1):
             time.sleep(chance.choice([0, 0, 0.001]))  # To shuffle the arrivals.
             entered[rank] = number
             ml.group_barrier(HOST, port, 4, rank, timeout=30)
@@ -59,7 +62,8 @@ def test_nobody_leaves_a_round_before_the_last_has_entered(port, threads):
 
 def test_a_timeout_names_the_missing_ranks_to_all_and_the_next_round_works(port, threads):
     patient = threads.submit(ml.group_barrier, HOST, port, 4, 0)
-    until_waiting(port)
+    seen = until_waiting(port)
+    assert (seen.size, seen.waiting_ranks, seen.missing_ranks) == (4, [0], [1, 2, 3])
     with pytest.raises(ml.BarrierError, match="rank 2 gave up") as caught:
         ml.group_barrier(HOST, port, 4, 2, timeout=0.1)
     assert caught.value.missing_ranks == patient.exception(30).missing_ranks == [1, 3]
@@ -71,6 +75,8 @@ def test_a_wrong_size_or_a_taken_rank_fails_the_newcomer_alone(port, threads):
     until_waiting(port)
     with pytest.raises(ml.AlreadyExistsError):
         ml.group_barrier(HOST, port, 2, 0)
+    with pytest.raises(ml.BarrierError, match="same size"):
+        ml.group_barrier(HOST, port, 3, 1)
     ml.group_barrier(HOST, port, 2, 1)
     assert first.result(30) is None
 
@@ -121,18 +127,88 @@ def test_a_server_that_dies_fails_its_waiters(box, threads):
     assert isinstance(waiter.exception(30), ml.BarrierError)
 
 
-def test_a_child_forked_after_grpc_was_used_gets_a_clear_error(box, port):
-    def refused():
-        with pytest.raises(ml.Error, match="spawn"):
-            ml.group_barrier(HOST, port, 2, 0)
-        return True
+def test_a_server_that_is_stopped_fails_its_waiters_and_its_successor_is_found(box, threads):
+    def meet(timeout):
+        return [threads.submit(ml.group_barrier, HOST, port, 2, r, timeout=timeout) for r in (0, 1)]
 
-    def run():
-        with pytest.raises(ml.BarrierError):
-            ml.group_barrier(HOST, port, 2, 0, timeout=0)
-        return in_child(refused)
+    host = box.bare_worker()
+    port = host(ml.create_mm_server, HOST, 0)
+    (server,) = psutil.Process(host.pid).children()
+    assert [waiter.result() for waiter in meet(30)] == [None, None]
+    server.suspend()
+    wait_until(lambda: server.status() == psutil.STATUS_STOPPED)
+    assert [waiter.exception(30).missing_ranks for waiter in meet(0)] == [[1], [0]]
+    for _ in range(2):  # The second time, the ranks have streams to the one that has died.
+        server.kill()
+        wait_until(lambda server=server: not server.is_running())
+        host(ml.create_mm_server, HOST, port)
+        (server,) = psutil.Process(host.pid).children()
+        assert [waiter.result() for waiter in meet(30)] == [None, None]
 
-    assert box.bare_worker()(run) == 0
+
+def test_a_forked_child_can_meet_its_parent_and_does_not_hide_its_death(box, port, threads):
+    def start(size):
+        hold("waiter", ThreadPoolExecutor(1).submit(ml.group_barrier, HOST, port, size, 0))
+
+    def leave_a_child():
+        if not (child := os.fork()):
+            signal.alarm(60)
+            signal.pause()
+        return child
+
+    parent = box.bare_worker()
+    parent(start, 2)
+    until_waiting(port, 0)
+    assert parent(in_child, lambda: ml.group_barrier(HOST, port, 2, 1) is None) == 0
+    parent(lambda: held("waiter").result())
+    parent(start, 3)
+    waiter = threads.submit(ml.group_barrier, HOST, port, 3, 1)
+    until_waiting(port, 0, 1)
+    child = parent(leave_a_child)
+    parent.kill()
+    assert waiter.exception(5).missing_ranks == [0, 2]  # Sooner than a ping would tell.
+    os.kill(child, signal.SIGKILL)
+
+
+async def test_a_cancelled_waiter_is_named(port):
+    first, second = (asyncio.create_task(ml.aio.group_barrier(HOST, port, 3, r)) for r in (0, 1))
+    await asyncio.to_thread(until_waiting, port, 0, 1)
+    second.cancel()
+    with pytest.raises(ml.BarrierError, match="rank 1 went away"):
+        await first
+
+
+def test_grpcurl_takes_part(port, need):
+    need("grpcurl")
+    request = json.dumps({"size": 2, "rank": 1})
+    command = ["grpcurl", "-plaintext", "-d", request, f"{HOST}:{port}"]
+    with subprocess.Popen(
+        [*command, "memlease.v1.BarrierService/Wait"], stdout=subprocess.PIPE
+    ) as shell:
+        ml.group_barrier(HOST, port, 2, 0, timeout=30)
+        assert int(json.load(shell.stdout)["generation"]) > 0
+
+
+def test_the_largest_barrier_lists_a_thousand_missing_ranks(port):
+    with pytest.raises(ml.BarrierError, match="65535 of 65536") as caught:
+        ml.group_barrier(HOST, port, 65_536, 0, timeout=0)
+    assert caught.value.missing_ranks == list(range(1, 1001))
+
+
+@pytest.mark.soak
+def test_a_stream_outlasts_its_first_window(port):
+    before = stats_at(port).request_count
+    for _ in range(9000):  # The window is 65,535 bytes, and most responses have 8.
+        barrier_link.wait(f"{HOST}:{port}", 1, 0, 30)
+    assert stats_at(port).request_count == before + 9000
+
+
+def test_a_port_that_speaks_something_else_is_explained(threads):
+    with socket.create_server((HOST, 0)) as listener:
+        waiter = threads.submit(ml.group_barrier, *listener.getsockname(), 2, 0, timeout=0)
+        with listener.accept()[0] as connection:
+            connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+            assert "not gRPC" in str(waiter.exception(30))
 
 
 def test_bad_arguments_and_a_taken_port(port):

@@ -1,6 +1,7 @@
 """Coordinators, and nodes whose ranks are the test's own threads or its workers."""
 
 import contextlib
+import json
 import os
 import secrets
 import socket
@@ -84,6 +85,12 @@ class EtcdCluster:
         env = {"PATH": os.environ["PATH"]}
         return subprocess.run(command, capture_output=True, text=True, env=env, timeout=PATIENCE)
 
+    def leader(self):
+        """Its index, while all are up."""
+        report = json.loads(self.control("endpoint", "status", "--write-out=json").stdout)
+        statuses = [each["Status"] for each in report]
+        return [each["header"]["member_id"] for each in statuses].index(statuses[0]["leader"])
+
     def keys(self):
         result = self.control("get", "", "--from-key", "--keys-only")
         assert result.returncode == 0, result.stderr
@@ -119,10 +126,10 @@ class Job:
     def ranks(self, size, only=None):
         return [self.rank(rank, size) for rank in only or range(size)]
 
-    def worker(self, rank, size, env=(), prefix=()):
+    def worker(self, rank, size, env=(), prefix=(), node=None):
         """A new process, which holds its rank as "group"."""
         worker = self.box.bare_worker(
-            {"MEMLEASE_ADDRESS": str(self.node(rank)), **dict(env)}, prefix
+            {"MEMLEASE_ADDRESS": str(node or self.node(rank)), **dict(env)}, prefix
         )
         name, coordinator = self.name, self.coordinator
         worker(lambda: hold("group", ml.Group(name, size, rank, coordinator=coordinator)))

@@ -1,7 +1,7 @@
 """The two ways to a daemon. Private.
 
-`local` is the local socket. `rpc` is gRPC, with `grpc_link` for a lease and `barrier_link` for a
-barrier: only those who need them import them.
+`local` is the local socket. `rpc` is gRPC and `grpc_link` a lease over it, and `barrier_link` is
+`group_barrier`'s own stream: only those who need them import them.
 """
 
 import os

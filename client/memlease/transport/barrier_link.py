@@ -1,90 +1,129 @@
-"""`group_barrier` over gRPC. Importing this starts gRPC: see `claim_grpc`.
+"""`group_barrier`'s stream of WaitAgain calls, kept open from one barrier to the next."""
 
-A call of its own can wait for a server that is late. A message on an open stream costs half as
-much, so barriers in quick succession share one. It closes soon after the last, which leaves nothing
-in flight when the process forks.
-"""
-
+import base64
 import contextlib
 import math
-import queue
-import threading
+import os
+import socket
 import time
+import urllib.parse
+from collections import defaultdict
 
-from memlease._errors import DaemonUnavailableError
-from memlease._shield import this_thread
-from memlease._wire import BARRIER_GRACE
-from memlease.transport.rpc import TcpChannel
-from memlease.v1.barrier_pb2 import WaitAgainRequest, WaitRequest
+from google.protobuf.message import DecodeError
+from google.rpc import status_pb2
 
-_QUICK = 0.25  # Seconds between two barriers, and between two looks at a stream.
+from memlease import _network, _runtime
+from memlease._errors import DaemonUnavailableError, Error, quote
+from memlease._registry import Registry
+from memlease._shield import check_interruption
+from memlease._wire import AUTHORIZATION_KEY, BARRIER_GRACE, METHODS
+from memlease.transport.lockstep import SLICE, Ended, Lockstep
+from memlease.transport.status import error_in
+from memlease.v1.barrier_pb2 import WaitAgainRequest
+
+_CONNECT_SECONDS = 5.0  # For one attempt.
+_REUSE_SECONDS = 5.0  # A server drops a stream that has left its pings unanswered for longer.
+
+_idle: defaultdict[str, list[tuple[Lockstep, float]]] = defaultdict(list)  # And since when.
+_open: Registry[Lockstep] = Registry()
 
 
-class BarrierLink(TcpChannel):
-    def __init__(self, target: str) -> None:
-        super().__init__(target)
-        self.open_streams: set[_Stream] = set()  # So that a forked child finalises none.
-        self.idle_streams: list[_Stream] = []
-        self.last_release = -math.inf
+def wait(target: str, size: int, rank: int, seconds: float) -> None:
+    """Raises `DaemonUnavailableError` if the server gives no verdict."""
+    deadline, stream = time.monotonic() + seconds, None
+    try:
+        stream = _reuse(target) or _connect(target, deadline)
+        request = WaitAgainRequest()
+        request.wait.size, request.wait.rank = size, rank
+        request.wait.timeout_seconds = max(deadline - time.monotonic(), 0)
+        stream.ask(request.SerializeToString(), deadline + BARRIER_GRACE)
+    except BaseException as error:
+        if stream:
+            stream.close()  # Which tells the others that this rank has gone.
+        if isinstance(error, OSError) and not isinstance(error, InterruptedError):
+            raise _translate(error, target) from None
+        raise
+    _idle[target].append((stream, time.monotonic()))
 
-    def wait(self, size: int, rank: int, seconds: float) -> None:
-        request = WaitRequest(size=size, rank=rank, timeout_seconds=seconds)
-        limit = seconds + BARRIER_GRACE
+
+def _reuse(target: str) -> Lockstep | None:
+    idle = _idle[target]
+    try:
+        while True:
+            stream, since = idle.pop()
+            if time.monotonic() - since < _REUSE_SECONDS and stream.is_open():
+                return stream
+            stream.close()
+    except IndexError:
+        return None
+
+
+def _connect(target: str, deadline: float) -> Lockstep:
+    """Waits for a server that is late."""
+    security = _network.security()
+    headers = {
+        ":scheme": "https" if security.client_uses_tls else "http",
+        ":authority": target,
+        ":path": f"/{METHODS['WaitAgain'].service}/WaitAgain",
+        AUTHORIZATION_KEY: f"Bearer {security.token}".strip(),
+    }
+    while True:
+        check_interruption()
+        seconds = min(max(deadline - time.monotonic(), 0) + BARRIER_GRACE / 2, _CONNECT_SECONDS)
         try:
-            if stream := self._take_stream():
-                stream.wait(request, limit)
-                self.idle_streams.append(stream)
-            else:
-                timeout = None if limit == math.inf else limit
-                self.call("Wait", request, timeout=timeout, wait_for_ready=True)
-        except BaseException:
-            self.last_release = -math.inf
-            raise
-        self.last_release = time.monotonic()
-
-    def _take_stream(self) -> "_Stream | None":
-        if time.monotonic() - self.last_release > _QUICK:
-            return None
-        try:
-            stream = self.idle_streams.pop()
-        except IndexError:
-            return _Stream(self)
-        return None if stream.call.done() else stream  # Its server may be starting again.
+            stream = Lockstep(_dial(target, security, seconds))
+            _open[id(stream)] = stream
+            stream.start(headers, time.monotonic() + seconds)
+            return stream
+        except OSError as error:
+            # A certificate that is refused, which is a ValueError too, would be refused again.
+            if isinstance(error, ValueError) or time.monotonic() >= deadline:
+                raise
+        time.sleep(min(SLICE, max(deadline - time.monotonic(), 0)))
 
 
-class _Stream:
-    """Whoever removes it from the link's idle streams has it to itself."""
+def _dial(target: str, security: _network.Security, seconds: float) -> socket.socket:
+    ((host, port),) = _network.endpoints(target)
+    with socket.create_connection((host, port), seconds) as plain:
+        # The kernel notices a server whose machine has vanished.
+        silence = math.ceil(min(_runtime.patience(), 30_000))
+        plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in {
+            socket.TCP_NODELAY: 1,
+            socket.TCP_KEEPIDLE: max(silence // 2, 1),
+            socket.TCP_KEEPINTVL: 1,
+            socket.TCP_USER_TIMEOUT: silence * 1000,
+        }.items():
+            plain.setsockopt(socket.IPPROTO_TCP, option, value)
+        if security.client_uses_tls:
+            import ssl
 
-    def __init__(self, link: BarrierLink) -> None:
-        self._link = link
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._deadline = math.inf
-        link.open_streams.add(self)
-        self.call = link.open("WaitAgain", iter(self._outbox.get, None))
-        threading.Thread(target=self._watch, name="memlease-barrier", daemon=True).start()
+            context = ssl.create_default_context(cafile=security.authority)
+            context.set_alpn_protocols(["h2"])
+            return context.wrap_socket(plain, server_hostname=host)
+        return plain.dup()
 
-    def wait(self, request: WaitRequest, limit: float) -> None:
-        try:
-            self._deadline = time.monotonic() + limit - _QUICK
-            self._outbox.put(WaitAgainRequest(wait=request).SerializeToString())
-            interruption = this_thread.interruption
-            with interruption.by(self.call.cancel) if interruption else contextlib.nullcontext():
-                if self._link.read(self.call) is None:
-                    raise DaemonUnavailableError("its server has stopped")
-            self._deadline = math.inf
-        except BaseException:
-            self.call.cancel()
-            raise
 
-    def _watch(self) -> None:
-        """gRPC has no deadline for one message."""
-        link = self._link
-        while not self.call.done() and time.monotonic() < self._deadline:
-            time.sleep(_QUICK)
-            if time.monotonic() - link.last_release > _QUICK:
-                with contextlib.suppress(ValueError):
-                    link.idle_streams.remove(self)
-                    break
-        self.call.cancel()
-        self._outbox.put(None)
-        link.open_streams.discard(self)
+def _translate(error: OSError, target: str) -> Error:
+    why = str(error)
+    if isinstance(error, Ended):
+        with contextlib.suppress(ValueError, DecodeError):
+            details = base64.b64decode(error.trailers.get("grpc-status-details-bin", "") + "==")
+            if ours := error_in(status_pb2.Status.FromString(details)):
+                return ours
+        said = urllib.parse.unquote(error.trailers.get("grpc-message", ""))
+        why += f", saying {quote(said)}" * bool(said)
+    return DaemonUnavailableError(
+        f"no memlease server answers at {target} ({why}): see whether it is running, "
+        "and whether both ends use TLS or neither"
+    )
+
+
+def _drop_the_parents() -> None:
+    """A copy of a socket would hide the parent's death."""
+    for stream in _open.alive():
+        stream.close()
+    _idle.clear()
+
+
+os.register_at_fork(after_in_child=_drop_the_parents)

@@ -1,4 +1,4 @@
-"""gRPC, to a daemon or to a barrier's server, made safe for a process that forks.
+"""gRPC, to a daemon or to a coordinator, made safe for a process that forks.
 
 No setting of gRPC's own survives a fork while a call is in flight. What does is for the child to
 leave gRPC wholly alone: its fork handlers are switched off, the child never finalises its
@@ -15,12 +15,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf.message import Message
-from google.rpc import error_details_pb2
 
 from memlease import _network, _runtime, _wire
-from memlease._errors import DaemonUnavailableError, Error, from_wire
+from memlease._errors import DaemonUnavailableError, Error
 from memlease._registry import Registry
 from memlease._shield import this_thread
+from memlease.transport.status import error_in
 
 _FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 
@@ -90,10 +90,10 @@ class Channel:
         except grpc.RpcError as failure:
             raise self.translate(failure) from None
 
-    def read(self, stream: Any = None) -> bytes | None:
-        """The next message of this stream or else of `self.stream`, or None at its end."""
+    def read(self) -> bytes | None:
+        """The next message of `stream`, or None at its end."""
         try:
-            message: bytes | None = next(stream or self.stream, None)
+            message: bytes | None = next(self.stream, None)
         except grpc.RpcError as failure:
             raise self.translate(failure) from None
         return message
@@ -101,12 +101,7 @@ class Channel:
     def translate(self, failure: Any) -> Error:
         # gRPC raises the call itself, a cycle that would keep our callers' blocks alive.
         failure.__traceback__ = None
-        status = rpc_status.from_call(failure)
-        info = error_details_pb2.ErrorInfo()
-        for detail in status.details if status else ():
-            if detail.Unpack(info) and info.domain == _wire.ERROR_DOMAIN:
-                return from_wire(info.reason, failure.details(), info.metadata)
-        return DaemonUnavailableError(
+        return error_in(rpc_status.from_call(failure)) or DaemonUnavailableError(
             f"no memlease server answers at {self._target} "
             f"({failure.code().name}: {failure.details()}): see whether it is running"
         )
@@ -127,10 +122,10 @@ class TcpChannel(Channel):
     def call(self, name: str, request: Message, **how: Any) -> Any:
         return super().call(name, request, metadata=self._metadata, **how)
 
-    def open(self, name: str, requests: Iterator[bytes]) -> Any:
-        """Starts a call that streams both ways."""
+    def open(self, name: str, requests: Iterator[bytes]) -> None:
+        """Starts `stream`, a call that streams both ways."""
         stub: Any = self.raw.stream_stream(f"/{_wire.METHODS[name].service}/{name}")
-        return stub(requests, metadata=self._metadata)
+        self.stream = stub(requests, metadata=self._metadata)
 
     def _dial(self, target: str, options: list[tuple[str, Any]]) -> grpc.Channel:
         if not self._security.client_uses_tls:

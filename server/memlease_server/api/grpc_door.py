@@ -17,7 +17,13 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from grpc_status import rpc_status
 
 from memlease import _network, _runtime, _wire
-from memlease._errors import Error, InvalidArgumentError, PermissionDeniedError, quote
+from memlease._errors import (
+    DaemonUnavailableError,
+    Error,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    quote,
+)
 from memlease.v1 import barrier_pb2, memory_pb2, stats_pb2
 from memlease_server.api.barrier import BarrierHandlers, within_deadline
 from memlease_server.api.grpc_leases import GrpcLeases
@@ -36,6 +42,7 @@ _OPTIONS = [
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_GRACE = 0.5  # At the end, for answers that are on their way.
 _MAX_CONNECTIONS = 70_000
 _IDLE_CONNECTION_SECONDS = 300
 _HANDSHAKE_SECONDS = 20
@@ -59,6 +66,7 @@ class GrpcDoor:
         self._service, self._names, self._barriers, self._leases = service, names, barriers, leases
         self._security = None if leases else _network.security()
         options = _OPTIONS + ([("grpc.keepalive_time_ms", 30_000)] if leases else _tcp_options())
+        self._stream_ends: set[asyncio.Timeout] = set()
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=options, maximum_concurrent_rpcs=_MAX_CALLS)
         for name in names:
@@ -92,7 +100,9 @@ class GrpcDoor:
         await self._health.enter_graceful_shutdown()
         if self._leases:
             self._leases.close()
-        await self._server.stop(0.5)  # Time for answers that are on their way.
+        for end in self._stream_ends:  # Or gRPC would cut them off, and log a traceback for each.
+            end.reschedule(asyncio.get_running_loop().time() + _GRACE / 2)
+        await self._server.stop(_GRACE)
 
     def _handler(self, method: str) -> "grpc.RpcMethodHandler[Any, Any]":
         # Requests stay bytes until the service parses them, which gives both doors one error.
@@ -176,7 +186,14 @@ class GrpcDoor:
         try:
             peer = self._peer(dict(context.invocation_metadata() or ()))
             self._service.access.tenant(peer, "")
-            await self._barriers.streams[method](read, context.write)
+            async with asyncio.timeout(None) as end:
+                self._stream_ends.add(end)
+                try:
+                    await self._barriers.streams[method](read, context.write)
+                finally:
+                    self._stream_ends.remove(end)
+        except TimeoutError:
+            await _abort(context, DaemonUnavailableError("the server is stopping"))
         except (Error, DecodeError) as error:
             await _abort(context, as_error(error))
 

@@ -14,20 +14,20 @@ class MmUplink:
     def __init__(self, coordinator: str, join: MeetRequest) -> None:
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._channel = TcpChannel(coordinator)
-        self._call = self._channel.open("Meet", iter(self._outbox.get, None))
+        self._channel.open("Meet", iter(self._outbox.get, None))
         self.send(join)
 
     def send(self, request: MeetRequest) -> None:
         self._outbox.put(request.SerializeToString())
 
     def responses(self) -> Iterator[MeetResponse]:
-        while (body := self._channel.read(self._call)) is not None:
+        while (body := self._channel.read()) is not None:
             yield MeetResponse.FromString(body)
         raise DaemonUnavailableError("it has closed the stream")
 
     def close(self) -> None:
         self._outbox.put(None)
         ended = threading.Event()
-        if self._call.add_callback(ended.set):
+        if self._channel.stream.add_callback(ended.set):
             ended.wait(BARRIER_GRACE / 2)
         self._channel.raw.close()

@@ -1,0 +1,195 @@
+"""`Group.from_env`, and what a `Group` checks and shows on one node."""
+
+import json
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import memlease as ml
+from harness import wait_until
+from harness.daemon import cli
+from harness.inside import held, hold
+from harness.meeting import HOST, Job, failure_of, free_ports
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
+
+TORCHRUN = {
+    "RANK": "1",
+    "WORLD_SIZE": "4",
+    "LOCAL_WORLD_SIZE": "4",
+    "MASTER_ADDR": "localhost",
+    "MASTER_PORT": "29500",
+    "TORCHELASTIC_RUN_ID": "none",
+    "TORCHELASTIC_RESTART_COUNT": "0",
+}
+MPI = {
+    "OMPI_COMM_WORLD_RANK": "2",
+    "OMPI_COMM_WORLD_SIZE": "3",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "3",
+    "PMIX_NAMESPACE": "prterun-node-77@1",
+}
+SLURM = {
+    "SLURM_PROCID": " 5\r",
+    "SLURM_NTASKS": "8",
+    "SLURM_STEP_NUM_NODES": "1",
+    "SLURM_JOB_ID": "41",
+    "SLURM_STEP_ID": "0",
+}
+
+
+@pytest.fixture
+def from_env(box):
+    def build(variables, *arguments):
+        env = {"MEMLEASE_ADDRESS": str(box.folder), **variables}
+        with mock.patch.dict(os.environ, env, clear=True), ml.Group.from_env(*arguments) as group:
+            return group
+
+    return build
+
+
+@pytest.fixture
+def job(box):
+    with Job(box) as job:
+        yield job
+
+
+@pytest.mark.parametrize(
+    ("variables", "place"),
+    [(TORCHRUN, (1, 4)), (MPI | SLURM, (2, 3)), (SLURM, (5, 8)), (SLURM | TORCHRUN, (1, 4))],
+)
+def test_the_innermost_launcher_gives_the_rank(from_env, variables, place):
+    group = from_env(variables)
+    assert (group.rank, group.size, group.coordinator) == (*place, None)
+
+
+@pytest.mark.parametrize(
+    ("variables", "rank", "marks"),
+    [
+        (TORCHRUN, "RANK", ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"]),
+        (MPI, "OMPI_COMM_WORLD_RANK", ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"]),
+        (SLURM, "SLURM_PROCID", ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"]),
+    ],
+)
+def test_jobs_and_their_restarts_are_kept_apart(from_env, variables, rank, marks):
+    name = from_env(variables).name
+    assert from_env(variables | {rank: "0"}).name == name
+    others = {from_env(variables | {mark: "7"}).name for mark in marks}
+    assert len({name, from_env(variables, "readers").name, *others}) == len(marks) + 2
+
+
+@pytest.mark.parametrize(
+    ("variables", "remedy"),
+    [
+        ({}, "torchrun, mpirun or srun"),
+        (TORCHRUN | {"RANK": "one"}, "RANK should be a whole number"),
+        (TORCHRUN | {"RANK": "4"}, "rank 4 of 4"),
+        (SLURM | {"SLURM_STEP_NUM_NODES": "2"}, "MEMLEASE_COORDINATOR"),
+        (MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, "MEMLEASE_COORDINATOR"),
+        (MPI | {"MEMLEASE_COORDINATOR": "http://a:1"}, "etcd://HOST:PORT"),
+    ],
+)
+def test_a_launch_that_cannot_work_is_explained(from_env, variables, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        from_env(variables)
+
+
+def test_on_several_nodes_rank_0_starts_the_coordinator_even_if_it_is_last(box):
+    (port,) = free_ports(1)
+    env = TORCHRUN | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "MASTER_PORT": str(port - 1)}
+    workers = []
+    for rank in "10":  # Each node's agent counts its own restarts.
+        own = {"RANK": rank, "TORCHELASTIC_RESTART_COUNT": rank, "MASTER_ADDR": HOST}
+        workers.append(box.bare_worker(env | own | {"MEMLEASE_ADDRESS": str(box.folder / rank)}))
+        workers[-1](lambda: hold("group", ml.Group.from_env()))
+        workers[-1].start(lambda rank=rank: held("group").all_gather(rank.encode()))
+    assert [worker.result() for worker in workers] == [[b"0", b"1"]] * 2
+
+
+@pytest.mark.timeout(300)
+def test_the_example_trains_under_torchrun(box):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += [f"--master-addr={HOST}", f"--master-port={free_ports(1)[0]}"]
+    env = box.env(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    result = subprocess.run([*torchrun, EXAMPLE], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("making the data set") == 1
+    first, _, last = map(float, re.findall(r"loss (\S+) on 2 ranks", result.stdout))
+    assert last < first / 10
+    assert box.daemon.stats()["bufferCount"] == 0
+
+
+def test_a_group_outlasts_its_daemon_and_its_stall_is_shown_with_or_without_one(box):
+    daemon = box.serve(gpu_capacity=0)
+    with Job(box) as job:
+        job.name = "evil\x1b[2J[bold]/../name"
+        groups = [job.rank(rank, 4, daemon.address) for rank in range(4)]
+        job.run(groups)
+        waiters = job.start(groups[:3])
+        (seen,) = wait_until(
+            lambda: [each for each in daemon.stats()["groups"] if each["missingRanks"] == [3]]
+        )
+        assert (seen["name"], seen["generation"], seen["waitingRanks"]) == (job.name, 1, [0, 1, 2])
+        shown = cli("groups", "--runtime-dir", daemon.address).stdout
+        assert re.search(r"\nevil\\x1b\[2J\[bold\]/\.\./name +4 +1 +0-2 +3 +\d+\.\ds", shown)
+
+        daemon.stop(signal.SIGKILL)
+        shown = cli("groups", "--json", "--runtime-dir", daemon.address).stdout
+        assert json.loads(shown)["groups"][0]["waitedSeconds"] > seen["waitedSeconds"]
+        daemon.start()
+        assert daemon.stats()["groups"][0]["missingRanks"] == [3]
+        groups[3].barrier()
+        assert [waiter.result() for waiter in waiters] == [None] * 3
+    assert daemon.stats()["groups"] == []
+
+
+def test_a_killed_rank_can_be_replaced_and_a_killed_group_leaves_no_page(job):
+    old = job.rank(0, 2)
+    job.worker(1, 2).kill()
+    assert job.seen_from(0).missing_ranks == [1]
+    last = job.worker(1, 2)  # Before the survivor has noticed.
+    assert failure_of(job.start([old])).missing_ranks == [1]
+    old.close()
+    assert job.seen_from(0).local_ranks == [1]
+    last.kill()
+    assert job.seen_from(0) is None
+    assert not list(job.node(0).glob("groups/*"))
+
+
+def test_a_rank_outlives_the_thread_that_built_it(job):
+    with ThreadPoolExecutor(1) as brief:
+        groups = brief.submit(job.ranks, 2).result()
+    assert job.run(groups) == [None, None]
+
+
+def test_a_bad_call_leaves_the_group_whole(job):
+    (group,) = job.ranks(1)
+    for kind, call in [
+        (ValueError, lambda: group.broadcast(bytes((64 << 10) + 1))),
+        (ValueError, lambda: group.broadcast(b"", root=1)),
+        (ValueError, lambda: group.barrier(-1)),
+        (ValueError, lambda: group.barrier(float("nan"))),
+        (TypeError, lambda: group.all_gather("text")),
+        (TypeError, lambda: pickle.dumps(group)),
+    ]:
+        with pytest.raises(kind):
+            call()
+    assert group.all_gather(bytearray(b"whole")) == [b"whole"]
+    group.close()
+    with pytest.raises(ml.BarrierError, match="closed"):
+        group.barrier()
+
+
+@pytest.mark.parametrize(
+    "arguments", [("", 2, 0), ("x" * 256, 2, 0), ("g", 0, 0), ("g", 2, -1), ("g", 65_537, 0)]
+)
+def test_an_impossible_group_is_refused(arguments):
+    with pytest.raises(ValueError):
+        ml.Group(*arguments)
