@@ -27,8 +27,8 @@ sanitize:
 	mkdir -p build
 	for checks in address,undefined thread; do \
 	  $(CXX) -std=c++17 -O1 -g -Wall -Wextra -Werror -pthread -fsanitize=$$checks \
-	    -fno-sanitize-recover=all -Iclient/native client/native/heap.cpp tests/native/heap_stress.cpp \
-	    -o build/heap_stress && setarch -R build/heap_stress || exit 1; \
+	    -fno-sanitize-recover=all -Iclient/native client/native/heap.cpp client/native/ledger.cpp \
+	    tests/native/heap_stress.cpp -o build/heap_stress && setarch -R build/heap_stress || exit 1; \
 	done
 
 lint: $(VENV)/.tests

@@ -1,6 +1,7 @@
 """The client of memlease, a per-node daemon for GPU and host memory.
 
-Public are the names in `__all__`, and the modules `aio`, `torch` and `v1`.
+Public are the names in `__all__`, and the modules `aio`, `cupy`, `device`, `numpy`, `torch` and
+`v1`.
 """
 
 # Our own modules load now, not on first use: a child forked while another thread is importing
@@ -29,6 +30,7 @@ from memlease._errors import (
     PermissionDeniedError,
 )
 from memlease._group.group import Group
+from memlease._profile import profile
 from memlease._region import Region
 
 stats = _on_default(Client.stats)
@@ -70,6 +72,7 @@ __all__ = [
     "group_barrier",
     "list_buffers",
     "open",
+    "profile",
     "put",
     "region",
     "release_all",
@@ -80,7 +83,7 @@ __all__ = [
 for _public in map(globals().get, __all__):
     _public.__module__ = __name__  # As tracebacks and pickles should name them.
 
-_ON_DEMAND = ("aio", "torch")
+_ON_DEMAND = ("aio", "cupy", "device", "numpy", "torch")
 
 
 def __getattr__(name: str) -> _Any:

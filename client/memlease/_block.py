@@ -30,7 +30,7 @@ class Block(_core.Block):
         With `direct`, the memory goes on to the system, as far as no other block shares its
         segments. Freeing twice is harmless. Any other use afterwards raises `ValueError`.
         """
-        if self._free() and direct:
+        if self._free() and (direct or not self._owner.is_pooled):
             self._owner.return_to_system(self._address)
 
     @property
@@ -81,8 +81,8 @@ class Block(_core.Block):
         if self._stream == _core.IDLE:
             return None
         producer = _streams.handle_of(self._stream)
-        if self._stream != _streams.tag_of(consumer):
-            self._stream = _streams.MANY
+        if self._stream != _core.tag_of(consumer):
+            self._stream = _core.MANY
         if producer is None:
             _streams.finish_work(gpu)
         return producer

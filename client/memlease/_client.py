@@ -11,10 +11,11 @@ from memlease import _arrays, _dtypes, _sharing, _streams
 from memlease._block import Block
 from memlease._buffer import Buffer, forget_views, list_all
 from memlease._connection import Connection, new_heap
-from memlease._devices import HOST, Kind
+from memlease._cuda import device_id
+from memlease._devices import Kind
 from memlease._errors import InvalidArgumentError, OutOfMemoryError
 from memlease._region import Region, innermost, this_thread
-from memlease._runtime import Address
+from memlease._runtime import Address, with_environment
 from memlease._session import Session
 from memlease._shield import shielded
 from memlease._units import parse_seconds, parse_size
@@ -30,7 +31,8 @@ class Client:
     `address` is a runtime directory. With none, and no MEMLEASE_ADDRESS, it finds the system's or
     the user's daemon, or starts a private one. `transport` is "auto", "local" or "grpc". `tenant`
     is a label for a set of names. Buffers of a higher `priority` are swapped out later. `quota`
-    caps this lease on each device.
+    caps this lease on each device. MEMLEASE_TENANT, MEMLEASE_PRIORITY and MEMLEASE_QUOTA supply
+    those three, and a quota can only be tightened.
     """
 
     def __init__(
@@ -42,7 +44,9 @@ class Client:
         priority: int = 0,
         quota: int | str | None = None,
     ) -> None:
-        self._connection = Connection(address, transport, tenant, priority, quota)
+        self._connection = Connection(
+            address, transport, *with_environment(tenant, priority, quota)
+        )
         self._heaps = self._connection.heaps
         self._regions: dict[tuple[Session, str], Region] = {}
 
@@ -110,11 +114,12 @@ class Client:
 
     def release_all(self, device: str | None = None) -> None:
         """Gives idle heap memory back to the daemon: that of one device, or of all."""
-        session, device_id = self._connection.session(), None
-        if device is not None:
-            gpu = self._connection.place(device)[1]
-            device_id = gpu.uuid if gpu else HOST
-        shielded(lambda: session.release(session.trim(device_id)))
+        session = self._connection.session()
+        chosen = None if device is None else device_id(self._connection.place(device)[1])
+        for heap in list(session.heaps.values()):
+            if chosen in (None, heap.device_id):
+                heap.graph_blocks.clear()
+        shielded(lambda: session.release(session.trim(chosen)))
 
     def _allocate(
         self, size: int, device: object, timeout: float, like: str | None = None

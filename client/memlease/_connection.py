@@ -8,13 +8,14 @@ from pathlib import Path
 
 from memlease import _cuda, _runtime
 from memlease._cuda import Gpu
-from memlease._devices import HOST, Kind, parse_device
+from memlease._devices import HOST, ByName, Kind, placement
 from memlease._errors import DaemonUnavailableError, InvalidArgumentError, NotFoundError, quote
 from memlease._session import Session
 from memlease._units import MAX_SIZE, parse_size
 from memlease._users import own_label_or_tenant
 from memlease.heap import backings
-from memlease.heap.growth import GpuHeap, Heap
+from memlease.heap.gpu import GpuHeap
+from memlease.heap.growth import Heap
 from memlease.transport import Link, claim_grpc
 from memlease.transport.local import LocalLink
 from memlease.v1.lease_pb2 import Hello
@@ -43,7 +44,7 @@ class Connection:
         self._hello = Hello(tenant=label, priority=priority, quota_bytes=limit)
         self._given, self._transport = _runtime.given_address(address), transport
         self.closed = False
-        self.heaps: dict[object, Heap] = {}  # By whatever the user called the device.
+        self.heaps: dict[object, Heap] = ByName()  # By whatever the user called the device.
         self._adopt(self._open())
 
     @property
@@ -78,7 +79,7 @@ class Connection:
 
     def place(self, device: object) -> tuple[Kind, Gpu | None]:
         """What a device's name means here."""
-        name = parse_device("xpux" if device is None else str(device))
+        name = placement.resolve(device)
         if name.kind not in (Kind.GPU, Kind.ANY):
             return name.kind, None
         served = self.session().devices

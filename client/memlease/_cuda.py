@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from memlease._devices import HOST
 from memlease._errors import Error, NotFoundError, OutOfMemoryError
 
 # As in the CUDA array interface and DLPack. The driver takes these for handles too.
@@ -114,6 +115,11 @@ def find_gpu(which: int | str) -> "Gpu":
     )
 
 
+def device_id(gpu: "Gpu | None") -> str:
+    """The name on the wire of a GPU, or of the host."""
+    return gpu.uuid if gpu else HOST
+
+
 class Gpu:
     """One device. Each method works from any thread, in the device's primary context."""
 
@@ -197,6 +203,24 @@ class Gpu:
         self._run("cuMemAddressFree", address, size)
 
     def map(self, address: int, size: int, handle: int, *, writable: bool) -> None:
+        with self._current():
+            _call("cuMemMap", address, size, 0, handle, 0)
+            try:
+                _call("cuMemSetAccess", address, size, [self._access(writable)], 1)
+            except BaseException:
+                _driver().cuMemUnmap(address, size)
+                raise
+
+    def can_address(self, other: "Gpu") -> bool:
+        return self is not other and bool(
+            _call("cuDeviceCanAccessPeer", self._device, other._device)
+        )
+
+    def open_to(self, peer: "Gpu", address: int, size: int) -> None:
+        """Lets another GPU's kernels use one of this one's segments."""
+        self._run("cuMemSetAccess", address, size, [peer._access(writable=True)], 1)
+
+    def _access(self, writable: bool) -> Any:
         driver = _driver()
         flags = driver.CUmemAccess_flags
         access = driver.CUmemAccessDesc()
@@ -207,13 +231,7 @@ class Gpu:
             if writable
             else flags.CU_MEM_ACCESS_FLAGS_PROT_READ
         )
-        with self._current():
-            _call("cuMemMap", address, size, 0, handle, 0)
-            try:
-                _call("cuMemSetAccess", address, size, [access], 1)
-            except BaseException:
-                driver.cuMemUnmap(address, size)
-                raise
+        return access
 
     def map_fd(self, address: int, size: int, fd: int, *, writable: bool) -> None:
         handle = int(self._run("cuMemImportFromShareableHandle", fd, _fd_handle()))

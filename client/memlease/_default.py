@@ -48,6 +48,7 @@ def _make_default(client: Client) -> None:
     global _current
     _current = client
     _core.route_alloc(client._heaps, _alloc)
+    _core.reset_routes()
 
 
 def _alloc(*arguments: Any, **keywords: Any) -> Any:

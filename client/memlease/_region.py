@@ -16,6 +16,7 @@ from memlease._errors import Error, InUseError, InvalidArgumentError, quote
 from memlease._shield import Interruption, check_interruption, shielded
 from memlease._units import parse_seconds
 from memlease.heap.growth import Heap
+from memlease.heap.plans import Plan
 from memlease.heap.sleep import Sleep
 from memlease.v1.memory_pb2 import MarkRegionRequest, MarkRegionResponse
 from memlease.v1.region_pb2 import REGION_USE_IN_TURN, REGION_USE_PARKED, RegionUse
@@ -45,6 +46,7 @@ class Region:
     def __init__(self, connection: Connection, name: str, heap: Heap) -> None:
         self._connection, self._name, self._heap = connection, name, heap
         self._session = heap.session
+        heap.plan = Plan()  # It reserves nothing ahead.
         self._lock = threading.RLock()
         self._changing = False
         self._sleep: Sleep | None = None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from memlease._errors import InvalidArgumentError, PermissionDeniedError, quote
-from memlease._units import parse_seconds
+from memlease._units import parse_seconds, parse_size, read_variable
 from memlease._wire import LOCAL_SOCKET
 
 if TYPE_CHECKING:
@@ -39,6 +39,20 @@ def patience() -> float:
 def given_address(address: Address | None = None) -> Path | None:
     text = os.environ.get("MEMLEASE_ADDRESS", "").strip() if address is None else os.fspath(address)
     return Path(os.path.abspath(os.path.expanduser(text))) if text else None
+
+
+def with_environment(
+    tenant: str | None, priority: int, quota: int | str | None
+) -> tuple[str | None, int, int | None]:
+    """A client's options, with those that `memlease run` passes down."""
+    limits = [] if quota is None else [parse_size(quota)]
+    if (limit := read_variable(os.environ, "MEMLEASE_QUOTA", parse_size)) is not None:
+        limits.append(limit)
+    return (
+        tenant or read_variable(os.environ, "MEMLEASE_TENANT", str),
+        priority or read_variable(os.environ, "MEMLEASE_PRIORITY", int) or 0,
+        min(limits, default=None),
+    )
 
 
 def user_runtime_dir() -> Path:

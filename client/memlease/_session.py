@@ -180,6 +180,8 @@ class Session:
                     self.release(holds)
                     self.call("CloseLease", CloseLeaseRequest())
         finally:
+            for heap in list(self.heaps.values()):
+                heap.retire()
             self.heaps.clear()
             self.on_ask.clear()
             self.agent.submit(self._hang_up)

@@ -6,7 +6,7 @@ from typing import Any
 from memlease import _arrays, _values, _views
 from memlease._buffer import Buffer, open_view
 from memlease._connection import Connection
-from memlease._cuda import Gpu
+from memlease._cuda import Gpu, device_id
 from memlease._devices import HOST
 from memlease._errors import InvalidArgumentError, quote
 from memlease._hold import Hold
@@ -150,7 +150,7 @@ def _request(name: str, size: int, gpu: Gpu | None, ipc: str) -> pb.CreateBuffer
     return pb.CreateBufferRequest(
         name=check_name(name),
         size_bytes=min(size, MAX_SIZE),
-        device=gpu.uuid if gpu else HOST,
+        device=device_id(gpu),
         ipc=_IPC[ipc],
     )
 

@@ -1,51 +1,60 @@
 """Which CUDA stream the caller is on, and waiting for a GPU without breaking a graph capture."""
 
+import collections
 import sys
-import threading
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from memlease import _core
+from memlease._core import tag_of
 from memlease._cuda import LEGACY_STREAM, PER_THREAD_STREAM, Gpu
 from memlease._errors import InUseError
 from memlease._registry import Registry
 
-# A tag is a stream's handle, or one of these two, which cannot be asked whether they are idle.
-MANY = 2**64 - 1  # Memory that several streams have used.
-_PER_THREAD = 2**63
+if TYPE_CHECKING:
+    from memlease.heap.gpu import GpuHeap
 
-
-class StreamUser(Protocol):
-    gpu: Gpu
-    known_streams: dict[int, object]  # By handle. The objects keep the handles valid.
-
-
-users: Registry[StreamUser] = Registry()
+users: "Registry[GpuHeap]" = Registry()
+# By ordinal, the streams of PyTorch's own that its hook has served. It never destroys one.
+of_torch: dict[int, dict[int, None]] = collections.defaultdict(dict)
 
 
 def current(gpu: Gpu, like: str | None = None) -> tuple[int, object]:
-    """The handle of this thread's stream, and its object, in the frameworks that are loaded."""
-    cupy = sys.modules.get("cupy") if like != "torch" else None
+    """This thread's stream in one framework or in either: its handle, and any CuPy object."""
+    find = _FIND.get(like, _core.stream_in_either)
+    return find(gpu.ordinal)
+
+
+# Each of these two gives way to the framework's own function, once that is ready for use.
+
+
+def _in_cupy(ordinal: int) -> object:
     # Another thread may be half way through importing it.
-    if cupy and (get := getattr(getattr(cupy, "cuda", None), "get_current_stream", None)):
-        stream = get(gpu.ordinal)
-        if stream.ptr:
-            return stream.ptr, stream
-    torch = _torch_with_cuda() if like != "cupy" else None
-    if torch:
-        stream = torch.cuda.current_stream(gpu.ordinal)
-        if stream.cuda_stream:
-            return stream.cuda_stream, stream
-    return LEGACY_STREAM, None
+    if get := getattr(getattr(sys.modules.get("cupy"), "cuda", None), "get_current_stream", None):
+        _finders[0] = get
+    return get and get(ordinal)
 
 
-def tag_of(handle: int) -> int:
-    return _PER_THREAD + threading.get_native_id() if handle == PER_THREAD_STREAM else handle
+def _in_torch(ordinal: int) -> int:
+    if not (torch := _torch_with_cuda()):
+        return 0
+    _finders[1] = getattr(torch._C, "_cuda_getCurrentRawStream", _in_torch)
+    return int(torch.cuda.current_stream(ordinal).cuda_stream)
+
+
+_FIND: dict[str | None, Callable[[int], tuple[int, object]]] = {
+    "cupy": _core.stream_in_cupy,
+    "torch": _core.stream_in_torch,
+}
+_finders: list[Callable[[int], object]] = [_in_cupy, _in_torch]
+_core.find_streams_with(_finders)
 
 
 def handle_of(tag: int) -> int | None:
     """None if no one handle means that stream to this thread."""
     if tag == tag_of(PER_THREAD_STREAM):
         return PER_THREAD_STREAM
-    return tag if tag < _PER_THREAD else None
+    return tag if tag < _core.FIRST_FENCE else None
 
 
 def quiesce(gpu: Gpu) -> bool:
@@ -68,10 +77,12 @@ def is_capturing(gpu: Gpu) -> bool:
     """The driver cannot say this of a whole context. So this looks at every blocking stream,
     those that a heap has served, and the one that PyTorch captures on.
     """
+    if _core.torch_is_capturing(gpu.ordinal):
+        return True
     streams: dict[int, object] = {LEGACY_STREAM: None}
     for user in users.alive():
         if user.gpu is gpu:
-            streams |= user.known_streams
+            streams |= user.streams_to_ask()
     if (torch := _torch_with_cuda()) and (side := torch.cuda.graph.default_capture_stream):
         streams[side.cuda_stream] = side
     return any(gpu.is_capturing(handle) for handle in streams)

@@ -4,8 +4,12 @@ import math
 import numbers
 import operator
 import re
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from memlease._errors import InvalidArgumentError, quote
+
+T = TypeVar("T")
 
 MAX_SIZE = 2**63 - 1
 
@@ -49,3 +53,12 @@ def parse_seconds(seconds: float, what: str = "timeout") -> float:
     raise InvalidArgumentError(
         f"{quote(seconds)} is not a {what}: give seconds from 0 up, or math.inf for no limit"
     )
+
+
+def read_variable(env: Mapping[str, str], name: str, parse: Callable[[str], T]) -> T | None:
+    """None if it is unset or blank."""
+    text = env.get(name, "").strip()
+    try:
+        return parse(text) if text else None
+    except ValueError as error:
+        raise InvalidArgumentError(f"{name} cannot be {quote(text)}: {error}") from None

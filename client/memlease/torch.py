@@ -1,4 +1,4 @@
-"""PyTorch models on memlease's memory."""
+"""PyTorch's allocations and models on memlease's memory."""
 
 import json
 import operator
@@ -13,8 +13,9 @@ from memlease._client import Client
 from memlease._errors import DataLossError, InvalidArgumentError, quote
 from memlease._region import Region
 from memlease._units import parse_seconds, round_up
+from memlease.hooks.torch_allocator import install
 
-__all__ = ["adopt", "shared_model"]
+__all__ = ["adopt", "install", "shared_model"]
 
 _Model = TypeVar("_Model", bound="torch.nn.Module")
 
@@ -102,13 +103,14 @@ def _move_in(client: Client, region: Region, tensors: list[Any], timeout: float)
     # One block is one request, so two processes cannot each get half. But a model that is on this
     # GPU already may not fit there twice, and then goes piece by piece.
     gpu = region._heap.gpu
+    device = f"cuda:{gpu.ordinal}" if gpu else "cpu"  # No device map applies to these names.
     in_pieces = bool(gpu) and any(group[0].is_cuda for group in groups)
     total = 0 if in_pieces else sum(round_up(size, _ALIGNMENT) for size in sizes)
-    block, offset = client._allocate(total, region.device, timeout, "torch"), 0
+    block, offset = client._allocate(total, device, timeout, "torch"), 0
     for group, size in zip(groups, sizes, strict=True):
         if in_pieces:
             torch.cuda.empty_cache()
-            block, offset = client._allocate(size, region.device, timeout, "torch"), 0
+            block, offset = client._allocate(size, device, timeout, "torch"), 0
         target = _arrays.over(block, "torch", torch.uint8, (size,), offset)
         offset += round_up(size, _ALIGNMENT)
         widest = max((each.untyped_storage() for each in group), key=lambda each: each.nbytes())

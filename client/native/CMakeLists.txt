@@ -7,7 +7,10 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOMINSIZE LTO module.cpp block.cpp heap.cpp)
+nanobind_add_module(_core NOMINSIZE LTO
+  module.cpp block.cpp heap.cpp ledger.cpp streams.cpp
+  routes.cpp cupy_hook.cpp numpy_hook.cpp torch_hook.cpp tensors.cpp driver.cpp)
+target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(_core PRIVATE -Wall -Wextra)
 install(TARGETS _core LIBRARY DESTINATION memlease)
 

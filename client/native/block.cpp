@@ -162,4 +162,13 @@ PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Hea
   return self;
 }
 
+Address address_of_block(PyObject* block) { return as_block(block)->address; }
+
+Held unwrap_chunk(PyObject* object) {
+  Block* block = as_block(object);
+  block->freed = true;
+  Heap::set_owner(block->chunk, nullptr);
+  return {block->heap, std::exchange(block->chunk, nullptr)};
+}
+
 }  // namespace memlease

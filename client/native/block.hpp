@@ -11,10 +11,13 @@
 namespace memlease {
 
 // A heap that knows whether this process made it. A forked child must not use its parent's
-// heaps: their mutexes may be held for ever, and their counters are the parent's.
+// heaps: their memory and their counters are the parent's.
 class ProcessHeap : public Heap {
  public:
   using Heap::Heap;
+  ~ProcessHeap() {
+    if (!inherited()) leave_ledger();
+  }
   bool inherited() const { return forks_at_birth_ != forks; }
 
   // How many forks lie between the process that loaded this module and this one.
@@ -30,5 +33,16 @@ PyObject* make_block_type();
 // Wraps `chunk` in an instance of `type`, which keeps `owner` alive, and `heap` through it.
 PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Heap::Chunk* chunk,
                      Size size, Stream stream, bool on_host);
+
+Address address_of_block(PyObject* block);
+
+// A chunk, and the heap that it must be given back to.
+struct Held {
+  ProcessHeap* heap = nullptr;
+  Heap::Chunk* chunk = nullptr;
+};
+
+// Takes the chunk out of a block that nobody else has seen.
+Held unwrap_chunk(PyObject* block);
 
 }  // namespace memlease

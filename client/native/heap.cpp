@@ -36,10 +36,35 @@ void expect(bool holds, const char* what) {
   if (!holds) throw std::logic_error(std::string("heap invariant broken: ") + what);
 }
 
+// The daemon only reads the counter, and its writers exclude each other, so the sum need not be
+// one atomic step.
+void publish(std::atomic<std::int64_t>* counter, std::int64_t change) {
+  counter->store(counter->load(std::memory_order_relaxed) + change, std::memory_order_relaxed);
+}
+
 }  // namespace
 
-Heap::Heap(Backing backing, Size alignment, Size granule, std::atomic<std::int64_t>* live_counter)
-    : backing_(backing), alignment_(alignment), granule_(granule), live_counter_(live_counter) {
+Size Rounding::apply(Size size) const {
+  const auto multiple = [](Size of, Size least) { return (least + of - 1) / of * of; };
+  if (!doubles) size = multiple(page, size);
+  if (size > large) return multiple(large, size);
+  if (!doubles) return size;
+  Size power = page;
+  while (power < size) power *= 2;
+  return power;
+}
+
+Heap::Heap(Backing backing, Size alignment, Size granule, std::atomic<std::int64_t>* live_counter,
+           std::optional<Slot> slot, Rounding rounding)
+    : backing_(backing),
+      alignment_(alignment),
+      granule_(granule),
+      live_counter_(live_counter),
+      slot_(slot),
+      rounding_(rounding) {
+  if (slot && (*slot < 0 || *slot >= kSlots)) {
+    throw std::invalid_argument("a process can use 64 GPUs: set CUDA_VISIBLE_DEVICES");
+  }
   if (!is_power_of_two(alignment) || !is_power_of_two(granule) || alignment > granule) {
     throw std::invalid_argument("alignment and granule must be powers of two, in that order");
   }
@@ -53,12 +78,12 @@ Heap::~Heap() {
 // Blocks
 
 Heap::Chunk* Heap::allocate(Size size, Stream stream) {
-  Lock lock(mutex_);
-  return allocate_locked(size, stream);
+  Lock lock(books_mutex);
+  return allocate_locked(size, stream, Log::Reused);
 }
 
-Heap::Chunk* Heap::allocate_locked(Size size, Stream stream) {
-  const Size aligned = round_up(size, alignment_);
+Heap::Chunk* Heap::allocate_locked(Size size, Stream stream, Log::Kind kind) {
+  const Size aligned = footprint(size);
   Chunk* chunk = best_fit(aligned, stream);
   if (stream != kIdle) {
     Chunk* idle = best_fit(aligned, kIdle);
@@ -70,26 +95,59 @@ Heap::Chunk* Heap::allocate_locked(Size size, Stream stream) {
   if (chunk->size > aligned) index(split(chunk, aligned));
   chunk->state = State::Live;
   chunk->stream = stream;
-  chunk->requested = size;
+  chunk->requested = 0;
   chunk->owner = nullptr;
-  count_live(static_cast<std::int64_t>(size));
+  count_live(chunk, size, kind);
   return chunk;
 }
 
 void Heap::free(Chunk* chunk, Stream stream) noexcept {
-  Lock lock(mutex_);
-  count_live(-static_cast<std::int64_t>(chunk->requested));
+  Lock lock(books_mutex);
+  count_live(chunk, 0);
   chunk->stream = stream;
   chunk->freed_at = ++clock_;
   make_free(chunk);
 }
 
+bool Heap::resize(Chunk* chunk, Size size) {
+  Lock lock(books_mutex);
+  const Size aligned = footprint(size);
+  const Chunk* next = chunk->next;
+  const bool touches = next && next->address == chunk->end() && !next->starts_island;
+  if (suspended_ || aligned > chunk->size + (touches ? usable_beside(next, kIdle) : 0)) return false;
+
+  count_live(chunk, 0);
+  if (aligned > chunk->size) {
+    unindex(chunk->next);
+    absorb_next(chunk);
+  }
+  if (chunk->size > aligned) {
+    Chunk* rest = split(chunk, aligned);
+    rest->freed_at = ++clock_;
+    make_free(rest);
+  }
+  count_live(chunk, size);
+  return true;
+}
+
+void Heap::recount(Chunk* chunk, Size size) noexcept {
+  std::unique_lock lock(books_mutex, std::defer_lock);
+  if (allocation_log.open) lock.lock();  // GPU heaps write to it too.
+  count_live(chunk, size);
+}
+
+Size Heap::footprint(Size size) const {
+  return round_up(rounding_.page ? rounding_.apply(size) : size, alignment_);
+}
+
 Address Heap::address_of(const Chunk* chunk) { return chunk->address; }
+
+Size Heap::size_of(const Chunk* chunk) { return chunk->requested; }
 
 void Heap::set_owner(Chunk* chunk, void* owner) { chunk->owner = owner; }
 
 std::vector<void*> Heap::owners() const {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   std::vector<void*> found;
   for (const Chunk* chunk = last_; chunk; chunk = chunk->prev) {
     if (chunk->state == State::Live && chunk->owner) found.push_back(chunk->owner);
@@ -105,7 +163,7 @@ Heap::Chunk* Heap::best_fit(Size size, Stream stream) const {
 // Growing
 
 void Heap::add_range(Range range) {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   auto* chunk = new Chunk{range.address, range.size, State::Unbacked};
   chunk->prev = last_;
   if (last_) last_->next = chunk;
@@ -114,8 +172,8 @@ void Heap::add_range(Range range) {
 }
 
 std::optional<Heap::Claim> Heap::claim(Size size, Size preferred, Stream stream, bool extend) {
-  Lock lock(mutex_);
-  size = round_up(size, alignment_);
+  Lock lock(books_mutex);
+  size = footprint(size);
   extend = extend && backing_ != Backing::Islands;
 
   Chunk* best = nullptr;
@@ -145,7 +203,7 @@ Size Heap::usable_beside(const Chunk* neighbour, Stream stream) const {
 }
 
 Heap::Chunk* Heap::commit(const std::vector<Segment>& segments, Size size, Stream stream) {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   if (segments.empty()) throw std::invalid_argument("a commit needs a segment");
   Chunk* chunk = pop_busy(segments.front().address);
   const Size total = segments.back().address + segments.back().size - chunk->address;
@@ -153,27 +211,28 @@ Heap::Chunk* Heap::commit(const std::vector<Segment>& segments, Size size, Strea
   if (total < chunk->size) make_unbacked(split(chunk, total));
 
   for (const Segment& segment : segments) segments_[segment.address] = segment;
-  backed_ += total;
+  count_backed({chunk->address, total}, Log::Backed);
   chunk->stream = stream;  // Were it idle, it could join another stream's chunk.
   chunk->freed_at = 0;
   chunk->starts_island = backing_ == Backing::Islands;
   make_free(chunk);
-  return allocate_locked(size, stream);
+  return size ? allocate_locked(size, stream, Log::Allocated) : nullptr;
 }
 
 void Heap::forget(Address address) {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   make_unbacked(pop_busy(address));
 }
 
 // Shrinking
 
-std::vector<Segment> Heap::take_idle(Size wanted, std::optional<Address> around) {
-  Lock lock(mutex_);
-  return suspended_ ? std::vector<Segment>() : take_idle_locked(wanted, around);
+std::vector<Segment> Heap::take_idle(Size wanted, std::optional<Address> around, bool whole) {
+  Lock lock(books_mutex);
+  return suspended_ ? std::vector<Segment>() : take_idle_locked(wanted, around, whole);
 }
 
-std::vector<Segment> Heap::take_idle_locked(Size wanted, std::optional<Address> around) {
+std::vector<Segment> Heap::take_idle_locked(Size wanted, std::optional<Address> around,
+                                            bool whole) {
   std::vector<Segment> taken;
   for (Chunk* chunk = last_; chunk && wanted > 0; chunk = chunk->prev) {
     if (chunk->state != State::Free) continue;
@@ -187,7 +246,7 @@ std::vector<Segment> Heap::take_idle_locked(Size wanted, std::optional<Address> 
     if (around && (*around < chunk->address || *around >= end)) continue;
 
     const std::size_t first = taken.size();
-    idle_segments_in({chunk->address, end - chunk->address}, wanted, taken);
+    idle_segments_in({chunk->address, end - chunk->address}, whole, wanted, taken);
     Chunk* from = chunk;
     for (std::size_t i = taken.size(); i > first; --i) {
       from = carve(from, {taken[i - 1].address, taken[i - 1].size});
@@ -197,14 +256,14 @@ std::vector<Segment> Heap::take_idle_locked(Size wanted, std::optional<Address> 
 }
 
 // Moves backing that lies wholly in `run` from the table to `found`, highest first.
-void Heap::idle_segments_in(Range run, Size& wanted, std::vector<Segment>& found) {
+void Heap::idle_segments_in(Range run, bool only_whole, Size& wanted, std::vector<Segment>& found) {
   const Address low = round_up(run.address, granule_);
   Address high = round_down(run.address + run.size, granule_);
   while (wanted > 0 && high > low) {
     const Segment whole = std::prev(segments_.lower_bound(high))->second;
     const Address end = whole.address + whole.size;
     Segment part = whole;
-    if (backing_ == Backing::Pages) {
+    if (backing_ == Backing::Pages && !only_whole) {
       part.size = high - std::max(low, whole.address);
       if (wanted < part.size) part.size = round_up(wanted, granule_);
       part.address = high - part.size;
@@ -218,7 +277,7 @@ void Heap::idle_segments_in(Range run, Size& wanted, std::vector<Segment>& found
       segments_[whole.address] = {whole.address, part.address - whole.address, whole.hold};
     }
     if (high < end) segments_[high] = {high, end - high, whole.hold};
-    backed_ -= part.size;
+    count_backed({part.address, part.size}, Log::Unbacked);
     wanted -= std::min(wanted, part.size);
     found.push_back(part);
     high = part.address;
@@ -245,7 +304,7 @@ Heap::Chunk* Heap::carve(Chunk* chunk, Range range) {
 }
 
 std::optional<Segment> Heap::segment_at(Address address) const {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   const auto after = segments_.upper_bound(address);
   if (after == segments_.begin()) return std::nullopt;
   const Segment& segment = std::prev(after)->second;
@@ -256,7 +315,7 @@ std::optional<Segment> Heap::segment_at(Address address) const {
 // Sleeping
 
 Heap::Snapshot Heap::suspend(Size unit) {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   if (suspended_ || !is_power_of_two(unit)) throw std::invalid_argument("cannot suspend");
   Snapshot snapshot;
   for (const auto& entry : segments_) snapshot.segments.push_back(entry.second);
@@ -272,38 +331,38 @@ Heap::Snapshot Heap::suspend(Size unit) {
     if (live.empty() || start > live.back().address + live.back().size) live.push_back({start, 0});
     live.back().size = std::max(live.back().size, end - live.back().address);
   }
-  live_counter_->fetch_sub(static_cast<std::int64_t>(live_), std::memory_order_relaxed);
+  count_presence(-1);
   suspended_ = true;
   return snapshot;
 }
 
 void Heap::resume(const std::vector<std::int64_t>& holds) {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   if (suspended_ && holds.empty() && live_ == 0) {
-    for (const Segment& segment : take_idle_locked(backed_, std::nullopt)) {
+    for (const Segment& segment : take_idle_locked(backed_, std::nullopt, false)) {
       make_unbacked(pop_busy(segment.address));
     }
   }
   if (!suspended_ || holds.size() != segments_.size()) throw std::invalid_argument("cannot resume");
   auto hold = holds.begin();
   for (auto& entry : segments_) entry.second.hold = *hold++;
-  live_counter_->fetch_add(static_cast<std::int64_t>(live_), std::memory_order_relaxed);
+  count_presence(+1);
   suspended_ = false;
 }
 
 // Streams
 
 std::uint64_t Heap::clock() const {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   return clock_;
 }
 
 void Heap::settle(std::optional<Stream> stream, std::uint64_t clock) {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   std::vector<Chunk*> done;
-  for (const FreeKey& key : free_) {
-    const bool chosen = key.stream != kIdle && key.stream == stream.value_or(key.stream);
-    if (chosen && key.chunk->freed_at <= clock) done.push_back(key.chunk);
+  auto key = free_.lower_bound({stream.value_or(kIdle + 1), 0, 0, nullptr});
+  for (; key != free_.end() && key->stream == stream.value_or(key->stream); ++key) {
+    if (key->stream != kIdle && key->chunk->freed_at <= clock) done.push_back(key->chunk);
   }
   // All are set aside first, so that none joins another while that still has its stream.
   for (Chunk* chunk : done) {
@@ -315,7 +374,7 @@ void Heap::settle(std::optional<Stream> stream, std::uint64_t clock) {
 }
 
 std::map<Stream, Size> Heap::streams() const {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   std::map<Stream, Size> free_bytes;
   for (const Chunk* chunk = last_; chunk; chunk = chunk->prev) {
     if (chunk->state == State::Free) free_bytes[chunk->stream] += chunk->size;
@@ -330,7 +389,9 @@ std::map<Stream, Size> Heap::streams() const {
 bool Heap::may_join(const Chunk* left, const Chunk* right) const {
   if (!left || !right || left->state != right->state) return false;
   if (left->end() != right->address || right->starts_island) return false;
-  return left->stream == right->stream || left->stream == kIdle || right->stream == kIdle;
+  const auto [low, high] = std::minmax(left->stream, right->stream);
+  // Behind a fence, idle memory would be of use to no stream.
+  return low == high || (low == kIdle && (high < kFirstFence || high >= kPerThread));
 }
 
 void Heap::make_free(Chunk* chunk) {
@@ -421,23 +482,53 @@ void Heap::absorb_next(Chunk* chunk) {
 
 // Totals
 
-void Heap::count_live(std::int64_t bytes) {
-  live_ += static_cast<Size>(bytes);
-  if (!suspended_) live_counter_->fetch_add(bytes, std::memory_order_relaxed);
+// A chunk's requested size goes from zero, or to zero.
+void Heap::count_live(Chunk* chunk, Size requested, Log::Kind kind) {
+  const Size before = std::exchange(chunk->requested, requested);
+  const auto bytes = static_cast<std::int64_t>(requested - before);
+  live_ += requested - before;
+  if (!suspended_) publish(live_counter_, bytes);
+  if (!slot_ || !bytes) return;
+  if (!suspended_) ledgers[*slot_].live_bytes.move(bytes);
+  if (allocation_log.open) {
+    allocation_log.add(requested ? kind : Log::Freed, *slot_, chunk->address, requested + before,
+                       chunk->size);
+  }
+}
+
+void Heap::count_backed(Range range, Log::Kind kind) {
+  const std::int64_t bytes = kind == Log::Backed ? range.size : -range.size;
+  backed_ += bytes;
+  if (!slot_) return;
+  if (!suspended_) ledgers[*slot_].backed_bytes.move(bytes);
+  if (allocation_log.open) allocation_log.add(kind, *slot_, range.address, 0, range.size);
+}
+
+// All of its bytes leave the device, or come back.
+void Heap::count_presence(int sign) {
+  publish(live_counter_, sign * static_cast<std::int64_t>(live_));
+  if (!slot_) return;
+  ledgers[*slot_].live_bytes.move(sign * static_cast<std::int64_t>(live_));
+  ledgers[*slot_].backed_bytes.move(sign * static_cast<std::int64_t>(backed_));
+}
+
+void Heap::leave_ledger() {
+  Lock lock(books_mutex);
+  if (slot_ && !suspended_) ledgers[*slot_].backed_bytes.move(-static_cast<std::int64_t>(backed_));
 }
 
 Size Heap::backed_bytes() const {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   return backed_;
 }
 
 Size Heap::live_bytes() const {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   return live_;
 }
 
 void Heap::validate() const {
-  Lock lock(mutex_);
+  Lock lock(books_mutex);
   std::map<State, std::size_t> count;
   Size backed = 0, live = 0, in_segments = 0;
   for (const Chunk* chunk = last_; chunk; chunk = chunk->prev) {

@@ -17,20 +17,23 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <tuple>
 #include <vector>
 
+#include "ledger.hpp"
+
 namespace memlease {
 
-using Address = std::uint64_t;
-using Size = std::uint64_t;
 using Stream = std::uint64_t;
 
 // Marks memory with no work pending, which any stream may have. All host memory is so.
 inline constexpr Stream kIdle = 0;
+// The numbers below this are the handles of streams. Those from here on are not:
+inline constexpr Stream kFirstFence = Stream{1} << 62;  // Plus a count: see tensors.hpp.
+inline constexpr Stream kPerThread = Stream{1} << 63;   // Plus a thread's id: its default stream.
+inline constexpr Stream kMany = ~Stream{0};             // Any stream may have work on it.
 
 struct Range {
   Address address;
@@ -51,12 +54,23 @@ enum class Backing {
   Islands,   // Segments go back whole. A block lies within one.
 };
 
+// MXNet's size classes. memlease/_policy.py explains them.
+struct Rounding {
+  Size page = 0;  // Zero for none.
+  Size large = 1;
+  bool doubles = false;  // Up to `large`, sizes are powers of two.
+
+  Size apply(Size size) const;
+};
+
 class Heap {
  public:
   struct Chunk;
 
   // `live_counter` follows the requested bytes of live blocks. Several heaps may share one.
-  Heap(Backing backing, Size alignment, Size granule, std::atomic<std::int64_t>* live_counter);
+  // A heap that only divides another's blocks has no `slot`, and so is in no ledger.
+  Heap(Backing backing, Size alignment, Size granule, std::atomic<std::int64_t>* live_counter,
+       std::optional<Slot> slot = std::nullopt, Rounding rounding = {});
   ~Heap();
   Heap(const Heap&) = delete;
   Heap& operator=(const Heap&) = delete;
@@ -64,7 +78,15 @@ class Heap {
   // Null if nothing fits. The size is above zero and below 2^63.
   Chunk* allocate(Size size, Stream stream);
   void free(Chunk* chunk, Stream stream) noexcept;
+  // Changes a block's size where it lies, if there is room. For memory that has no stream.
+  bool resize(Chunk* chunk, Size size);
+  // Counts a block as `size` bytes of the same footprint, or with zero as freed, and leaves it in
+  // place. To spare the lock, it is only for host heaps, whose users all hold the GIL.
+  void recount(Chunk* chunk, Size size) noexcept;
+  // The bytes that a block of this size takes up.
+  Size footprint(Size size) const;
   static Address address_of(const Chunk* chunk);
+  static Size size_of(const Chunk* chunk);
   // A live chunk can carry a pointer for its caller.
   static void set_owner(Chunk* chunk, void* owner);
   std::vector<void*> owners() const;
@@ -80,14 +102,16 @@ class Heap {
   // Takes unbacked addresses, up to `preferred` bytes or what a block of `size` needs. With
   // `extend`, free neighbours count towards the block. Nothing, if more must be reserved.
   std::optional<Claim> claim(Size size, Size preferred, Stream stream, bool extend);
-  // Ends a claim: `segments` now back its start. Then allocates, before another thread can.
+  // Ends a claim: `segments` now back its start. Then allocates, before another thread can,
+  // unless `size` is zero.
   Chunk* commit(const std::vector<Segment>& segments, Size size, Stream stream);
   // Ends a claim, or a segment from take_idle(), with nothing backing it.
   void forget(Address address);
 
   // Takes backing that holds no live block until it has `wanted` bytes, highest address first.
-  // With `around`, looks only at the free space that this address lies in.
-  std::vector<Segment> take_idle(Size wanted, std::optional<Address> around);
+  // With `around`, looks only at the free space that this address lies in. With `whole`, it
+  // takes no part of a segment, whatever the backing allows.
+  std::vector<Segment> take_idle(Size wanted, std::optional<Address> around, bool whole = false);
   std::optional<Segment> segment_at(Address address) const;
 
   struct Snapshot {
@@ -113,6 +137,9 @@ class Heap {
   // Recomputes every index and total from the chunks. Throws std::logic_error if one differs.
   void validate() const;
 
+ protected:
+  void leave_ledger();
+
  private:
   enum class State { Unbacked, Busy, Free, Live };
 
@@ -127,8 +154,8 @@ class Heap {
   };
   using FreeIndex = std::set<FreeKey>;
 
-  Chunk* allocate_locked(Size size, Stream stream);
-  std::vector<Segment> take_idle_locked(Size wanted, std::optional<Address> around);
+  Chunk* allocate_locked(Size size, Stream stream, Log::Kind kind);
+  std::vector<Segment> take_idle_locked(Size wanted, std::optional<Address> around, bool whole);
   Chunk* best_fit(Size size, Stream stream) const;
   Size usable_beside(const Chunk* neighbour, Stream stream) const;
   bool may_join(const Chunk* left, const Chunk* right) const;
@@ -136,21 +163,24 @@ class Heap {
   void make_unbacked(Chunk* chunk);
   void make_busy(Chunk* chunk);
   Chunk* pop_busy(Address address);
-  void idle_segments_in(Range run, Size& wanted, std::vector<Segment>& found);
+  void idle_segments_in(Range run, bool whole, Size& wanted, std::vector<Segment>& found);
   Chunk* carve(Chunk* run_start, Range range);
 
   void index(Chunk* chunk);
   void unindex(Chunk* chunk);
   Chunk* split(Chunk* chunk, Size size);
   void absorb_next(Chunk* chunk);
-  void count_live(std::int64_t bytes);
+  void count_live(Chunk* chunk, Size requested, Log::Kind kind = Log::Reused);
+  void count_backed(Range range, Log::Kind kind);
+  void count_presence(int sign);
 
   const Backing backing_;
   const Size alignment_;
   const Size granule_;
   std::atomic<std::int64_t>* const live_counter_;
+  const std::optional<Slot> slot_;
+  const Rounding rounding_;
 
-  mutable std::mutex mutex_;
   Chunk* last_ = nullptr;
   FreeIndex free_;
   std::map<Address, Chunk*> holes_;

@@ -7,8 +7,8 @@
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
 
-#include "block.hpp"
-#include "heap.hpp"
+#include "hooks.hpp"
+#include "routes.hpp"
 
 namespace nb = nanobind;
 using namespace memlease;
@@ -27,59 +27,44 @@ std::vector<SegmentTuple> as_tuples(const std::vector<Segment>& segments) {
   return tuples;
 }
 
-struct PythonHeap : ProcessHeap {
-  PythonHeap(Backing backing, Size alignment, Size granule, Address live_counter, bool on_host,
-             nb::type_object block_type)
-      : ProcessHeap(backing, alignment, granule,
-                    reinterpret_cast<std::atomic<std::int64_t>*>(live_counter)),
-        on_host(on_host),
-        block_type(std::move(block_type)) {}
-
-  // A new reference to a block, or to None for a null chunk.
-  PyObject* wrap(PyObject* self, Chunk* chunk, Size size, Stream stream) {
-    if (!chunk) Py_RETURN_NONE;
-    auto* type = reinterpret_cast<PyTypeObject*>(block_type.ptr());
-    return wrap_chunk(type, self, this, chunk, size, stream, on_host);
-  }
-
-  const bool on_host;
-  const nb::object block_type;
-};
-
-// take(size, stream=IDLE): the hot path. For anything but a plain size that fits, it returns
-// None and leaves the checking, growing and explaining to Python.
+// take(size, stream=the current one): the hot path. For anything but a plain size that fits, it
+// returns None and leaves the checking, growing and explaining to Python.
 PyObject* take(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   auto* heap = nb::inst_ptr<PythonHeap>(self);
   if (count < 1 || !PyLong_CheckExact(args[0]) || heap->inherited()) Py_RETURN_NONE;
   int overflow;
   const long long size = PyLong_AsLongLongAndOverflow(args[0], &overflow);
   if (size <= 0) Py_RETURN_NONE;
-  const Stream stream = count > 1 ? PyLong_AsUnsignedLongLong(args[1]) : kIdle;
-  if (count > 1 && PyErr_Occurred()) return nullptr;
   try {
-    return heap->wrap(self, heap->allocate(size, stream), size, stream);
+    if (count > 1) return heap->take(self, size, nb::cast<Stream>(nb::handle(args[1])));
+    if (heap->on_host) return heap->take(self, size, kIdle);
+    return heap->take(self, size, stream_in_either(heap->ordinal));
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const nb::cast_error&) {
+    PyErr_SetString(PyExc_TypeError, "a stream's handle is an integer from 0 up");
   } catch (const std::bad_alloc&) {
-    return PyErr_NoMemory();
+    PyErr_NoMemory();
   }
+  return nullptr;
 }
 
 PyMethodDef take_method = {
     "take", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(take)), METH_FASTCALL, nullptr};
 
 // memlease.alloc. Calling a Python function costs more than a warm allocation does, so this serves
-// the host from the default client's heaps, and hands all else to Python.
+// what it can from the default client's heaps, and hands all else to Python.
 PyObject* default_heaps = nullptr;  // A dict of PythonHeap, by device.
 PyObject* slow_alloc = nullptr;
-thread_local bool in_region = false;
 
 PyObject* alloc(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   const bool device_by_name =
       count == 1 && keywords && PyTuple_GET_SIZE(keywords) == 1 &&
       PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, 0), "device") == 0;
-  if (!in_region && (device_by_name || (!keywords && (count == 1 || count == 2)))) {
+  if (!this_thread.in_region && (device_by_name || (!keywords && (count == 1 || count == 2)))) {
     PyObject* device = device_by_name || count == 2 ? args[1] : Py_None;
     const nb::object heap = nb::borrow(PyDict_GetItem(default_heaps, device));
-    if (heap && nb::inst_ptr<PythonHeap>(heap)->on_host) {
+    if (heap) {
       PyObject* block = take(heap.ptr(), args, 1);
       if (block != Py_None) return block;
       Py_DECREF(block);
@@ -101,16 +86,11 @@ PyMethodDef functions[] = {
     {},
 };
 
-nb::object steal(PyObject* object) {
-  if (!object) throw nb::python_error();
-  return nb::steal(object);
-}
-
 nb::object commit(nb::pointer_and_handle<PythonHeap> self, const std::vector<SegmentTuple>& tuples,
                   Size size, Stream stream) {
   std::vector<Segment> segments;
   for (const auto& [address, length, hold] : tuples) segments.push_back({address, length, hold});
-  return steal(self.p->wrap(self.h.ptr(), self.p->commit(segments, size, stream), size, stream));
+  return checked(self.p->wrap(self.h.ptr(), self.p->commit(segments, size, stream), size, stream));
 }
 
 std::optional<std::tuple<Address, Size, Size>> claim(PythonHeap& heap, Size size, Size preferred,
@@ -120,8 +100,10 @@ std::optional<std::tuple<Address, Size, Size>> claim(PythonHeap& heap, Size size
   return std::tuple(claim->address, claim->needed, claim->claimed);
 }
 
-std::vector<SegmentTuple> take_idle(PythonHeap& heap, Size wanted, std::optional<Address> around) {
-  return as_tuples(heap.take_idle(wanted, around));
+std::vector<SegmentTuple> take_idle(PythonHeap& heap, Size wanted, std::optional<Address> around,
+                                    bool whole) {
+  free_spare_arrays(heap);
+  return as_tuples(heap.take_idle(wanted, around, whole));
 }
 
 std::vector<nb::object> blocks(const PythonHeap& heap) {
@@ -146,6 +128,68 @@ std::optional<SegmentTuple> segment_at(const PythonHeap& heap, Address address) 
   return segment ? std::optional(as_tuple(*segment)) : std::nullopt;
 }
 
+// Ends the hooks' claim on a heap, unless it still has a block.
+bool let_go(nb::pointer_and_handle<PythonHeap> self) {
+  if (self.p->live_bytes()) return false;
+  reset_routes();
+  if (self.p->live_bytes()) return false;  // A thread without the GIL was quicker.
+  free_spare_arrays(*self.p);
+  drop_fences(*self.p);
+  if (std::exchange(self.p->is_routed, false)) self.h.dec_ref();
+  return true;
+}
+
+// The gauges of live bytes and of backed bytes.
+auto read_ledger(std::uint8_t slot, bool reset_peaks) {
+  const std::lock_guard lock(books_mutex);
+  auto& [live, backed] = ledgers[std::min<Slot>(slot, kSlots - 1)];
+  for (Gauge* gauge : {&live, &backed}) {
+    if (reset_peaks) gauge->peak = gauge->current;
+  }
+  return std::tuple(live.read(), backed.read());
+}
+
+// False if it is open already.
+bool open_log(Size room) {
+  const std::lock_guard lock(books_mutex);
+  if (allocation_log.open) return false;
+  allocation_log.entries.reserve(room);  // So that a free, which cannot fail, needs no memory.
+  allocation_log.room = room;
+  return allocation_log.open = true;
+}
+
+auto close_log() {
+  Log log;
+  {
+    const std::lock_guard lock(books_mutex);
+    std::swap(log, allocation_log);
+  }
+  nb::list entries;
+  for (const auto& [kind, slot, address, requested, actual, time, scope] : log.entries) {
+    entries.append(nb::make_tuple(int{kind}, slot, address, requested, actual, time, scope));
+  }
+  return std::tuple(entries, log.dropped);
+}
+
+// Threads without the GIL use the heaps too, so a fork has to wait for them.
+void before_fork() {
+  routes_mutex.lock();
+  books_mutex.lock();
+}
+
+void after_fork() {
+  books_mutex.unlock();
+  routes_mutex.unlock();
+}
+
+void start_child() {
+  ++ProcessHeap::forks;
+  ++routes_version;
+  std::fill(std::begin(ledgers), std::end(ledgers), Ledger{});
+  allocation_log = {};
+  after_fork();
+}
+
 // The capsule's deleter has to be native: a consumer calls it from any thread, at any time.
 nb::ndarray<std::uint8_t> cuda_capsule(nb::handle owner, Address address, std::size_t size,
                                        int ordinal) {
@@ -158,13 +202,30 @@ nb::ndarray<std::uint8_t> cuda_capsule(nb::handle owner, Address address, std::s
 NB_MODULE(_core, m) {
   // Heaps that back live arrays rightly outlast the interpreter.
   nb::set_leak_warnings(false);
-  pthread_atfork(nullptr, nullptr, [] { ++ProcessHeap::forks; });
+  pthread_atfork(before_fork, after_fork, start_child);
 
   m.attr("IDLE") = kIdle;
-  m.attr("Block") = steal(make_block_type());
+  m.attr("FIRST_FENCE") = kFirstFence;
+  m.attr("PER_THREAD") = kPerThread;
+  m.attr("MANY") = kMany;
+  m.attr("CPU") = kCpu;
+  m.attr("PINNED") = kPinned;
+  m.attr("SHARED") = kShared;
+  m.attr("FIRST_GPU") = kFirstGpu;
+  m.attr("Block") = checked(make_block_type());
   if (PyModule_AddFunctions(m.ptr(), functions) < 0) throw nb::python_error();
   m.def("route_alloc", route_alloc);
-  m.def("set_in_region", [](bool inside) { in_region = inside; });
+  m.def("set_in_region", [](bool inside) { this_thread = {inside}; });
+  m.def("reset_routes", reset_routes);
+  m.def("read_ledger", read_ledger);
+  m.def("open_log", open_log);
+  m.def("close_log", close_log);
+  m.def("log_scope", [] { return Log::scope; });
+  m.def("set_log_scope", [](int scope) { Log::scope = scope; });
+  bind_streams(m);
+  bind_cupy_hook(m);
+  bind_numpy_hook(m);
+  bind_torch_hook(m);
   m.def("cuda_capsule", cuda_capsule, nb::rv_policy::reference);
 
   nb::enum_<Backing>(m, "Backing")
@@ -173,12 +234,16 @@ NB_MODULE(_core, m) {
       .value("ISLANDS", Backing::Islands);
 
   nb::class_<PythonHeap> heap(m, "Heap", nb::is_generic());
-  heap.def(nb::init<Backing, Size, Size, Address, bool, nb::type_object>())
+  heap.def(nb::init<Backing, Size, Size, Address, Slot, std::tuple<Size, Size, bool>,
+                    nb::type_object>())
+      .def("footprint", &Heap::footprint)
+      .def("let_go", let_go)
       .def("add_range", [](PythonHeap& self, Address at, Size size) { self.add_range({at, size}); })
       .def("claim", claim)
       .def("commit", commit)
       .def("forget", &Heap::forget)
-      .def("take_idle", take_idle, nb::arg("wanted"), nb::arg("around") = nb::none())
+      .def("take_idle", take_idle, nb::arg("wanted"), nb::arg("around") = nb::none(),
+           nb::arg("whole") = false)
       .def("segment_at", segment_at)
       .def("blocks", blocks)
       .def("suspend", suspend)
@@ -189,7 +254,10 @@ NB_MODULE(_core, m) {
       .def("validate", &Heap::validate)
       .def_prop_ro("backed_bytes", &Heap::backed_bytes)
       .def_prop_ro("live_bytes", &Heap::live_bytes)
+      .def_ro("is_routed", &PythonHeap::is_routed)
+      .def_ro("known_streams", &PythonHeap::known_streams)
+      .def_rw("is_pooled", &PythonHeap::is_pooled)
       .def_prop_ro("inherited", &ProcessHeap::inherited);
   heap.attr("take") =
-      steal(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(heap.ptr()), &take_method));
+      checked(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(heap.ptr()), &take_method));
 }

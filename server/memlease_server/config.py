@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from memlease._errors import InvalidArgumentError, NotFoundError, quote
+from memlease._policy import PARSERS as _POLICY_KEYS
+from memlease._policy import Policy, policy_for
 from memlease._runtime import user_runtime_dir
 from memlease._units import parse_seconds, parse_size
 from memlease._users import gid_of
-from memlease_server.core.policy import Policy, Strategy
 from memlease_server.tenants import Rule, read_rules
 
 _MAX_FILE = 1 << 20
@@ -54,12 +55,6 @@ def _size_or_fraction(text: str) -> int | float:
     return fraction
 
 
-def _whole_number(text: str) -> int:
-    if not re.fullmatch(r"-?\d{1,9}", text, re.ASCII):
-        raise ValueError("it is not a whole number")
-    return int(text)
-
-
 def _seconds(text: str) -> float:
     if not re.fullmatch(r"(\d*\.?\d+|inf) *s?", text, re.ASCII):
         raise ValueError("give a number of seconds from 0 up")
@@ -73,20 +68,6 @@ def _host_and_port(text: str) -> str:
     return f"{match[1] or '127.0.0.1'}:{match[2]}"
 
 
-def _strategy(text: str) -> Strategy:
-    names = [strategy.value for strategy in Strategy]
-    if text.lower() not in names:
-        raise ValueError(f"choose one of {', '.join(names)}")
-    return Strategy(text.lower())
-
-
-_POLICY_KEYS: dict[str, Callable[[str], Any]] = {
-    "strategy": _strategy,
-    "page_size": parse_size,
-    "large_round_size": parse_size,
-    "linear_cutoff": _whole_number,
-    "reserve": _whole_number,
-}
 PARSERS: dict[str, Callable[[str], Any]] = {
     "runtime_dir": _path,
     "cpu_capacity": parse_size,
@@ -114,7 +95,7 @@ def load(file: Path | None, flags: Mapping[str, str | None], env: Mapping[str, s
             values[key] = _parse(key, flag, "--" + key.replace("_", "-"))
         elif env.get(variable, "").strip():
             values[key] = _parse(key, env[variable], variable)
-    policies = {kind: _pop_policy(kind, values) for kind in _KINDS}
+    policies = {kind: _pop_policy(kind, values, env) for kind in _KINDS}
     return Settings(**values, policies=policies)
 
 
@@ -125,13 +106,10 @@ def _parse(key: str, text: str, where: str) -> Any:
         raise InvalidArgumentError(f"{where} cannot be {quote(text)}: {error}") from None
 
 
-def _pop_policy(kind: str, values: dict[str, Any]) -> Policy:
+def _pop_policy(kind: str, values: dict[str, Any], env: Mapping[str, str]) -> Policy:
     prefix = f"{kind}_pool_"
     given = {key: values.pop(prefix + key) for key in _POLICY_KEYS if prefix + key in values}
-    try:
-        return Policy(**given)
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{prefix}{error}") from None
+    return policy_for(kind, given, env) or Policy()
 
 
 def _read(file: Path) -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,7 @@ from memlease import _cuda
 from memlease._devices import HOST
 from memlease._errors import Error
 from memlease._pages import PAGE
+from memlease._policy import Policy, Strategy
 from memlease._runtime import require_own_directory
 from memlease._units import MAX_SIZE, format_size
 from memlease_server.backends.base import Backend
@@ -19,7 +20,6 @@ from memlease_server.backends.disk import DiskBackend, is_in_memory
 from memlease_server.backends.host import HostBackend, PinnedBackend, host_memory
 from memlease_server.config import Settings
 from memlease_server.core.model import Pool, PoolKind
-from memlease_server.core.policy import Policy, Strategy
 
 log = logging.getLogger("memlease")
 

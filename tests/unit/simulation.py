@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+from memlease._policy import Policy, Strategy
 from memlease_server.core import asks, audit, buffers, holds, leases
 from memlease_server.core.actions import Clear, Copy, Create, Destroy, Read, Tell, Write
 from memlease_server.core.model import Buffer, Caller, Node, Pool, PoolKind, Tenant
-from memlease_server.core.policy import Policy, Strategy
 from memlease_server.core.scheduler import Scheduler
 
 GRANULE = 4096

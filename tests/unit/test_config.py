@@ -1,7 +1,7 @@
 import pytest
 
+from memlease._policy import Policy, Strategy
 from memlease_server import config
-from memlease_server.core.policy import Policy, Strategy
 
 CLEAN = 'cpu_capacity = "8GiB"\nswap_dir = "swap"\ngpu_pool_strategy = "round"\n'
 
@@ -24,6 +24,23 @@ def test_a_flag_beats_a_variable_which_beats_the_file(load, tmp_path):
     assert load(CLEAN).swap_dir == tmp_path / "swap"
     named = {"MEMLEASE_CONFIG": str(tmp_path / "memlease.toml")}
     assert config.load(None, {}, named) == load(CLEAN)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("cpu", "CPU"), ("gpu", "GPU"), ("pinned", "CPU_PINNED")])
+@pytest.mark.parametrize("page", ["POOL_PAGE_SIZE", "MEM_POOL_PAGE_SIZE"])
+def test_mxnets_variables_lie_beneath_our_settings(load, kind, name, page):
+    given = {page: "64", "MEM_POOL_TYPE": "Round", "MEM_LARGE_ALLOC_ROUND_SIZE": "1"}
+    given |= {"MEM_POOL_ROUND_LINEAR_CUTOFF": "20", "MEM_POOL_RESERVE": "9"}
+    env = {f"MXNET_{name}_{key}": value for key, value in given.items()}
+    expected = dict.fromkeys(["cpu", "gpu", "pinned"], Policy())
+    assert load("", env=env).policies == expected | {kind: Policy(Strategy.ROUND, 64, 1, 20, 9)}
+
+    env |= {"MXNET_USE_NAIVE_STORAGE_MANAGER": "1"}
+    assert not any(policy.caches for policy in load("", env=env).policies.values())
+    ours = load(f'{kind}_pool_strategy = "naive"\n{kind}_pool_reserve = 0', env=env)
+    assert ours.policies[kind] == Policy(Strategy.NAIVE, 64, 1, 20, 0)
+    with pytest.raises(ValueError, match=f"MXNET_{name}_{page} cannot be '-1'"):
+        load("", env=env | {f"MXNET_{name}_{page}": "-1"})
 
 
 def test_each_kind_of_memory_has_its_own_policy(load):

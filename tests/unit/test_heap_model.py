@@ -20,7 +20,15 @@ def units(address, size):
 
 def new_heap(backing=_core.Backing.PAGES, span=SPAN):
     counter = ctypes.c_int64()
-    heap = _core.Heap(backing, UNIT, GRANULE, ctypes.addressof(counter), False, _core.Block)
+    heap = _core.Heap(
+        backing,
+        UNIT,
+        GRANULE,
+        ctypes.addressof(counter),
+        _core.FIRST_GPU,
+        (0, 1, False),
+        _core.Block,
+    )
     heap.add_range(BASE, span)
     return heap, counter
 

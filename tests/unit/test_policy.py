@@ -2,7 +2,9 @@
 
 import pytest
 
-from memlease_server.core.policy import Policy, Strategy
+from memlease import _core
+from memlease._policy import Policy, Strategy
+from memlease.heap.growth import _rounding
 
 NAIVE = [
     ({}, 1, 4096),
@@ -51,7 +53,9 @@ ROUND = [
     ],
 )
 def test_rounding(strategy, settings, size, rounded):
-    assert Policy(strategy, **settings).round(size) == rounded
+    policy = Policy(strategy, **settings)
+    heap = _core.Heap(_core.Backing.PAGES, 1, 1, 0, _core.CPU, _rounding(policy), _core.Block)
+    assert policy.round(size) == heap.footprint(size) == rounded
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,19 @@
 
 import contextlib
 
-from memlease import _core, _pages
-from memlease._cuda import Gpu
+from memlease import _core, _pages, _streams
+from memlease._agent import Later
+from memlease._cuda import CudaError, Gpu
+from memlease._devices import Kind
 
 
 class Backing:
     """That of `cpu`: the worker's own pages, under a budget. The other kinds vary it."""
 
     device = "cpu"
+    kind = Kind.CPU
+    slot = _core.CPU
+    policy_name: str | None = "cpu"
     shape = _core.Backing.PAGES
     is_budget = True
     alignment = 64
@@ -19,6 +24,13 @@ class Backing:
 
     def __init__(self) -> None:
         self._ranges: list[tuple[int, int]] = []
+
+    def users(self) -> list[Gpu]:
+        """That GPU, and any other that can address the memory."""
+        return [self.busy_gpu] if self.busy_gpu else []
+
+    def is_capturing(self) -> bool:
+        return any(map(_streams.is_capturing, self.users()))
 
     def reserve(self, size: int) -> int:
         address = _pages.reserve(size)
@@ -39,6 +51,9 @@ class Backing:
 
 class Shared(Backing):
     device = "cpu_shared"
+    kind = Kind.SHARED
+    slot = _core.SHARED
+    policy_name = None
     shape = _core.Backing.ISLANDS  # So that a block can be lent as part of one segment.
     is_budget = False
     least_step = 2 << 20  # Each segment costs the daemon a descriptor.
@@ -49,6 +64,9 @@ class Shared(Backing):
 
 class Pinned(Backing):
     device = "cpu_pinned"
+    kind = Kind.PINNED
+    slot = _core.PINNED
+    policy_name = "pinned"
     shape = _core.Backing.ISLANDS  # A copy must lie within one registration.
     alignment = 512
     least_step = 2 << 20
@@ -82,6 +100,8 @@ class Pinned(Backing):
 
 
 class OnGpu(Backing):
+    kind = Kind.GPU
+    policy_name = "gpu"
     shape = _core.Backing.SEGMENTS
     is_budget = False
     alignment = 512
@@ -90,7 +110,12 @@ class OnGpu(Backing):
     def __init__(self, gpu: Gpu) -> None:
         super().__init__()
         self.device, self.gpu, self.busy_gpu = gpu.name, gpu, gpu
+        self.slot = _core.FIRST_GPU + gpu.ordinal
         self._mapped: dict[int, int] = {}
+        self._peers: set[Gpu] = set()
+
+    def users(self) -> list[Gpu]:
+        return [self.gpu, *self._peers.copy()]
 
     def reserve(self, size: int) -> int:
         address = self.gpu.reserve(size)
@@ -100,12 +125,27 @@ class OnGpu(Backing):
     def map(self, address: int, size: int, fd: int) -> None:
         self.gpu.map_fd(address, size, fd, writable=True)
         self._mapped[address] = size
+        for peer in self._peers.copy():
+            self._open(peer, address, size)
+
+    def open_to(self, peer: Gpu) -> None:
+        """The frameworks' kernels reach across GPUs wherever the hardware allows it."""
+        if peer not in self._peers and peer.can_address(self.gpu):
+            self._peers.add(peer)
+            for address, size in self._mapped.copy().items():
+                self._open(peer, address, size)
+
+    def _open(self, peer: Gpu, address: int, size: int) -> None:
+        with contextlib.suppress(CudaError):  # Another thread may just have unmapped it.
+            self.gpu.open_to(peer, address, size)
 
     def unmap(self, address: int, size: int) -> None:
         self.gpu.unmap(address, size)
         del self._mapped[address]
 
     def dismantle(self) -> None:
+        if self._mapped and not all(map(_streams.quiesce, self._peers.copy())):
+            raise Later
         for address, size in self._mapped.items():
             self.gpu.unmap(address, size)
         for address, size in self._ranges:

@@ -1,21 +1,23 @@
 """A heap's slow paths: growing from the daemon, and giving idle memory back."""
 
 import contextlib
+import os
+import weakref
 from collections.abc import Iterator
-from typing import TypeVar
 
-from memlease import _core, _streams
+from memlease import _core
+from memlease._agent import Later
 from memlease._block import Block
-from memlease._cuda import LEGACY_STREAM, PER_THREAD_STREAM, Gpu
 from memlease._errors import OutOfMemoryError
+from memlease._policy import Policy, Strategy, workers_policy
 from memlease._session import Session
 from memlease._shield import shielded
 from memlease._units import MAX_SIZE, round_up
-from memlease.heap.backings import Backing, OnGpu
+from memlease.heap.backings import Backing
+from memlease.heap.plans import Plan, plans
 from memlease.v1.lease_pb2 import ReleasedHold
-from memlease.v1.memory_pb2 import AllocateRequest, AllocateResponse
-
-B = TypeVar("B")
+from memlease.v1.memory_pb2 import AllocateRequest, AllocateResponse, ExportSegmentsRequest
+from memlease.v1.stats_pb2 import GetStatsRequest
 
 # A heap grows by at least this share of itself: few messages, and 3% of slack at the most.
 _GROWTH = 32
@@ -30,9 +32,22 @@ class Heap(_core.Heap[Block]):
         self.backing = backing
         self._capacity, self._granule = device.capacity_bytes, device.granule_bytes
         self._forks_when_mapped: dict[int, int] = {}  # Of shared host segments, by hold.
-        counter = session.counter(device_id)
+        self._policy = policy = (
+            workers_policy(backing.policy_name, os.environ) if backing.policy_name else None
+        )
+        self.plan = plans.get(backing.kind) or Plan()
+        self._reservation = 0  # What the plan asked for when it was last followed.
+        self._retired = False
+        # What CuPy has allocated for graphs, by stream and size. See memlease/cupy.py.
+        self.graph_blocks: dict[tuple[int, int], list[Block]] = {}
         super().__init__(
-            backing.shape, backing.alignment, self._granule, counter, not self.gpu, Block
+            backing.shape,
+            backing.alignment,
+            self._granule,
+            session.counter(device_id),
+            backing.slot,
+            _rounding(policy),
+            Block,
         )
         session.agent.watch(backing, self, backing.dismantle, backing.busy_gpu)
 
@@ -41,20 +56,66 @@ class Heap(_core.Heap[Block]):
         return self.take(size)
 
     def allocate(self, size: int, timeout: float, like: str | None) -> Block:
-        return self._allocate(size, timeout, _core.IDLE)
+        return self.allocate_on(_core.IDLE, size, timeout)
 
-    def trim(self, wanted: int = MAX_SIZE, around: int | None = None) -> list[ReleasedHold]:
+    def allocate_on(self, stream: int, size: int, timeout: float) -> Block:
+        if not size:
+            return Block._over(self, 0, 0, not self.gpu, False)
+        if (taken := self.footprint(min(size, MAX_SIZE))) > self._capacity:
+            # There is no reserving addresses for it, but the daemon should explain.
+            self.session.call("Allocate", self._request(size, taken, timeout=0))
+        scope = _core.log_scope()
+
+        def find_room() -> Block:
+            _core.set_log_scope(scope)  # This may be another thread.
+            return self._find_room(size, timeout, stream)
+
+        return shielded(find_room)
+
+    def status(self) -> tuple[int, int]:
+        """The device's capacity, and what the daemon has free of it."""
+        devices = self.session.call("GetStats", GetStatsRequest()).devices
+        (device,) = (each for each in devices if self.device_id in (each.uuid, each.name))
+        return device.capacity_bytes, max(device.capacity_bytes - device.used_bytes, 0)
+
+    def follow_plan(self) -> None:
+        """Acts on any change of plan."""
+        was_pooled = self.is_pooled
+        self.is_pooled = self.plan.pooled and (self._policy is None or self._policy.caches)
+        if was_pooled and not self.is_pooled:
+            self.session.agent.submit(_Drain(self))
+        wanted, before = self.plan.reservation(self._capacity), self._reservation
+        self._reservation = wanted
+        if wanted != before and wanted > self.backed_bytes:
+            self._add_chunk(wanted - self.backed_bytes, 0, _core.IDLE, timeout=0)
+
+    def retire(self) -> None:
+        """Its lease has ended. The hooks let go of it with their last block."""
+
+        def let_go() -> None:
+            if not self.let_go():
+                raise Later
+
+        self._retired = True
+        self.graph_blocks.clear()
+        _core.reset_routes()
+        if self.is_routed:
+            self.session.agent.submit(let_go)
+
+    def trim(
+        self, wanted: int = MAX_SIZE, around: int | None = None, *, whole: bool = False
+    ) -> list[ReleasedHold]:
         """Unmaps idle memory, and gives the holds on it for the caller to release."""
         backing = self.backing
         if self.inherited or self.backed_bytes - self.live_bytes < self._granule:
             return []
-        if backing.busy_gpu and _streams.is_capturing(backing.busy_gpu):
+        if backing.is_capturing():
             return []
         clock = self.clock()
-        idle = self.take_idle(min(wanted, MAX_SIZE), around)
+        idle = self.take_idle(min(wanted, MAX_SIZE), around, whole)
         # Only now, when no thread can take these bytes any more, is it known who used them last.
-        if backing.busy_gpu:
-            backing.busy_gpu.wait_for_all()
+        for gpu in backing.users():
+            gpu.wait_for_all()
         self.settle(None, clock)
 
         holds = []
@@ -63,7 +124,8 @@ class Heap(_core.Heap[Block]):
             self.forget(address)
             # A child that was forked meanwhile may map it still.
             forks = self.session.forks
-            direct = self._forks_when_mapped.pop(hold, forks) != forks or around is not None
+            forked = self._forks_when_mapped.pop(hold, forks) != forks
+            direct = forked or around is not None or not self.is_pooled
             part = size if backing.is_budget else 0
             holds.append(ReleasedHold(id=hold, size_bytes=part, direct=direct))
         return holds
@@ -72,22 +134,16 @@ class Heap(_core.Heap[Block]):
         if self.session.usable:
             shielded(lambda: self.session.release(self.trim(around=address)))
 
-    def _allocate(self, size: int, timeout: float, stream: int) -> Block:
-        if not size:
-            return Block._over(self, 0, 0, not self.gpu, False)
-        if size > self._capacity:
-            # There is no reserving addresses for it, but the daemon should explain.
-            self.session.call("Allocate", self._request(size, size, timeout=0))
-        return shielded(lambda: self._find_room(size, timeout, stream))
-
     def _find_room(self, size: int, timeout: float, stream: int) -> Block:
+        self.follow_plan()
         block = self._take_or_wait(size, stream)
         if block is None:
+            self._keep_reserve_free(size)
             with contextlib.suppress(OutOfMemoryError):
-                block = self._grow(size, stream, None, extend=True)
+                block = self._grow_ahead(size, stream)
         if block is None:
             self.session.release(self.session.trim(self.device_id))
-            block = _core.Heap.take(self, size, stream)
+            block = self.take(size, stream)
         if block is None:
             block = self._grow(size, stream, timeout, extend=True)
         while block is None:  # Another thread took the free space that the growth counted on.
@@ -97,16 +153,47 @@ class Heap(_core.Heap[Block]):
     def _take_or_wait(self, size: int, stream: int) -> Block | None:
         return self.take(size, stream)
 
+    def _keep_reserve_free(self, size: int) -> None:
+        """MXNet's rule: a miss that would cut into the reserve first empties the pool."""
+        if self._policy and self._policy.reserve:
+            capacity, free = self.status()
+            if free - self.footprint(size) < capacity * self._policy.reserve // 100:
+                self.session.release(self.trim())
+
+    def _grow_ahead(self, size: int, stream: int) -> Block | None:
+        if (chunks := self.plan.chunks) and self.is_pooled:
+            chunk = chunks.size_for(self.footprint(size), self.backed_bytes)
+            return self._add_chunk(chunk, size, stream, None)
+        return self._grow(size, stream, None, extend=True)
+
     def _grow(self, size: int, stream: int, timeout: float | None, *, extend: bool) -> Block | None:
         """With no timeout, it takes only what the daemon has free."""
         step = max(self.backing.least_step, min(self.backed_bytes // _GROWTH, _MAX_SPARE))
-        while (claim := self.claim(size, step, stream, extend)) is None:
-            self._reserve(size)
-        address, needed, claimed = claim
+        if self.plan.chunks or not self.is_pooled:
+            step = 0
+        address, needed, claimed = self._claim(size, step, stream, extend)
         request = self._request(size, needed, timeout)
         request.preferred_size_bytes = claimed
+        return self._back(address, request, size, stream)
 
-        def accept(response: AllocateResponse, fds: list[int]) -> list[tuple[int, int, int]]:
+    def _add_chunk(self, chunk: int, size: int, stream: int, timeout: float | None) -> Block | None:
+        """Grows by one segment of just that size."""
+        if chunk > self._capacity:
+            self.session.call("Allocate", self._request(chunk, chunk, timeout))  # It is refused.
+        address, needed, _ = self._claim(chunk, 0, stream, extend=False)
+        request = self._request(size, needed, timeout)
+        request.segment_sizes.extend([needed] if self.gpu else [])
+        return self._back(address, request, size, stream)
+
+    def _claim(self, size: int, step: int, stream: int, extend: bool) -> tuple[int, int, int]:
+        while (claim := self.claim(size, step, stream, extend)) is None:
+            self._reserve(self.footprint(size))
+        return claim
+
+    def _back(self, address: int, request: AllocateRequest, size: int, stream: int) -> Block | None:
+        """Ends the claim at `address`, and allocates."""
+
+        def map_all(response: AllocateResponse, fds: list[int]) -> list[tuple[int, int, int]]:
             with contextlib.ExitStack() as undo:
                 segments = list(_side_by_side(address, response))
                 for index, (start, length, _) in enumerate(segments):
@@ -114,6 +201,14 @@ class Heap(_core.Heap[Block]):
                     undo.callback(self.backing.unmap, start, length)
                 undo.pop_all()
             return segments
+
+        def accept(response: AllocateResponse, fds: list[int]) -> object:
+            if not request.segment_sizes:
+                return map_all(response, fds)
+            export = ExportSegmentsRequest(hold_ids=[response.segments[0].hold_id])
+            return self.session.obtain(
+                "ExportSegments", export, lambda _, fds: map_all(response, fds)
+            )
 
         forks = self.session.forks
         try:
@@ -151,56 +246,33 @@ class Heap(_core.Heap[Block]):
                 span = round_up(span // 8, self._granule)
 
 
+class _Drain:
+    """The agent's job for a heap that is not pooled. A free may not block, so cannot do it."""
+
+    def __init__(self, heap: Heap) -> None:
+        self._heap, self._clock = weakref.ref(heap), -1
+
+    def __call__(self) -> None:
+        heap = self._heap()
+        if heap is None or heap.is_pooled or heap._retired:
+            return
+        clock = heap.clock()
+        if clock != self._clock and heap.session.usable and not heap.backing.is_capturing():
+            self._clock = clock
+            heap.session.release(heap.trim())
+        raise Later
+
+
+def _rounding(policy: Policy | None) -> tuple[int, int, bool]:
+    """`Policy.round`, in the native core's terms."""
+    if policy is None or not policy.caches:
+        return 0, 1, False
+    if policy.strategy is Strategy.ROUND:
+        return policy.page_size, 1 << policy.linear_cutoff, True
+    return policy.page_size, policy.large_round_size, False
+
+
 def _side_by_side(address: int, response: AllocateResponse) -> Iterator[tuple[int, int, int]]:
     for segment in response.segments:
         yield address, segment.size_bytes, segment.hold_id
         address += segment.size_bytes
-
-
-class GpuHeap(Heap):
-    """A block is reused at once on the stream that it was allocated on. Another stream gets it
-    only when that stream's work is done; until then the heap grows, and waits only if it must.
-    """
-
-    gpu: Gpu
-
-    def __init__(self, session: Session, gpu: Gpu) -> None:
-        super().__init__(session, gpu.uuid, OnGpu(gpu))
-        self.known_streams: dict[int, object] = {}
-        _streams.users[id(self)] = self
-
-    def take(self, size: object, stream: int = 0, /) -> Block | None:
-        return self.take_for(None, size)
-
-    def take_for(self, like: str | None, size: object) -> Block | None:
-        if self.inherited:
-            return None
-        handle, owner = _streams.current(self.gpu, like)
-        return self._note(super().take(size, _streams.tag_of(handle)), handle, owner)
-
-    def allocate(self, size: int, timeout: float, like: str | None) -> Block:
-        handle, owner = _streams.current(self.gpu, like)
-        return self._note(self._allocate(size, timeout, _streams.tag_of(handle)), handle, owner)
-
-    def _note(self, block: B, handle: int, owner: object) -> B:
-        if handle > PER_THREAD_STREAM:
-            self.known_streams[handle] = owner
-        return block
-
-    def _take_or_wait(self, size: int, stream: int) -> Block | None:
-        if (block := super().take(size, stream)) is not None:
-            return block
-        known, clock = self.known_streams.copy(), self.clock()
-        free_bytes = self.streams()
-        unknown = 0
-        for tag, free in free_bytes.items():
-            if tag != LEGACY_STREAM and tag not in known:
-                unknown += free if tag != stream else 0
-            elif free and tag != stream and self.gpu.is_idle(tag):
-                self.settle(tag, clock)
-        for handle in known.keys() - free_bytes.keys():
-            self.known_streams.pop(handle, None)
-        # Nothing but a wait would ever bring this memory back.
-        if unknown >= size and _streams.quiesce(self.gpu):
-            self.settle(None, clock)
-        return super().take(size, stream)

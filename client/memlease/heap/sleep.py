@@ -30,8 +30,8 @@ class Sleep:
 
     def __init__(self, heap: Heap, *, discard: bool) -> None:
         self._heap, self._session = heap, heap.session
-        if heap.gpu:
-            _streams.finish_work(heap.gpu)
+        for gpu in heap.backing.users():
+            _streams.finish_work(gpu)
         self._session.release(heap.trim())
         self.discarded = discard
         self.awaits_room = False

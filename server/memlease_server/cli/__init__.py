@@ -5,7 +5,7 @@ import sys
 import typer
 
 from memlease._errors import Error, InvalidArgumentError
-from memlease_server.cli import buffers, demo, groups, inspect, lifecycle, quota, swap
+from memlease_server.cli import buffers, demo, groups, inspect, lifecycle, quota, run, swap
 from memlease_server.cli.output import plain
 
 app = typer.Typer(
@@ -31,6 +31,7 @@ for command in (
     lifecycle.stop,
 ):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ Calls, the time and the outcomes of actions go in; actions come out. Each module
 above it:
 
     scheduler   runs operations, which are coroutines that await actions
-    policy      how sizes are rounded for the cache
     model       the books, and the legal changes of state
     actions     what the core can have done
     asks        asking clients for memory

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from memlease._errors import DaemonUnavailableError, InvalidArgumentError, NotFoundError, quote
+from memlease._policy import Policy
 from memlease._units import round_up
-from memlease_server.core.policy import Policy
 from memlease_server.core.scheduler import Cancelled, Scheduler
 
 

@@ -111,6 +111,14 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   return enter(__func__, Needs::init, [&] { store(uuid, machine()->cards[card_of(device)].uuid); });
 }
 
+// Only the third and fourth cards are linked.
+CUresult cuDeviceCanAccessPeer(int* can_access, CUdevice device, CUdevice peer) {
+  return enter(__func__, Needs::init, [&] {
+    const int card = card_of(device), other = card_of(peer);
+    store(can_access, std::min(card, other) == 2 && std::max(card, other) == 3);
+  });
+}
+
 CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
   return enter(__func__, Needs::init, [&] {
     require(name != nullptr && length > 0);

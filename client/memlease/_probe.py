@@ -1,0 +1,95 @@
+"""Facts about the GPUs that cost the caller no CUDA initialisation, so that it can still fork.
+
+This file also runs as a script, with the standard library alone.
+"""
+
+import ctypes
+import functools
+import json
+import os
+import sys
+import uuid
+
+_LIBRARY = "libcuda.so.1"
+_NOT_INITIALISED = 3
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_PATIENCE = 120  # Starting a driver with no persistence daemon takes seconds for each GPU.
+
+Cards = list[tuple[str, int]]  # By ordinal, each a UUID and a compute capability.
+
+
+def driver_version() -> int:
+    """Zero with no driver."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL(_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return 0
+    return version.value
+
+
+def is_initialised() -> bool:
+    return _current_context()[0] != _NOT_INITIALISED
+
+
+def has_context() -> bool:
+    return _current_context()[1]
+
+
+def _current_context() -> tuple[int, bool]:
+    context = ctypes.c_void_p()
+    try:
+        driver = ctypes.CDLL(_LIBRARY, mode=os.RTLD_NOLOAD)
+    except OSError:
+        return _NOT_INITIALISED, False
+    return driver.cuCtxGetCurrent(ctypes.byref(context)), bool(context)
+
+
+def cards() -> Cards:
+    """Raises `OSError` if the driver fails."""
+    if not driver_version():
+        return []
+    if is_initialised():
+        return _ask_driver()
+    return _ask_child(*map(os.environ.get, ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"]))
+
+
+@functools.cache
+def _ask_child(*_settings: str | None) -> Cards:
+    import subprocess
+
+    command = [sys.executable, "-I", "-S", __file__]
+    try:
+        child = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE)
+    except subprocess.TimeoutExpired:
+        raise OSError(f"the CUDA driver did not start in {_PATIENCE} seconds") from None
+    if child.returncode:
+        raise OSError(child.stderr.strip().rpartition("OSError: ")[2])
+    return [tuple(card) for card in json.loads(child.stdout)]
+
+
+def _ask_driver() -> Cards:
+    driver = ctypes.CDLL(_LIBRARY)
+
+    def number(function: str, *arguments: int) -> int:
+        result = ctypes.c_int()
+        if status := driver[function](ctypes.byref(result), *arguments):
+            raise OSError(f"{function} failed with status {status}: check nvidia-smi")
+        return result.value
+
+    if (status := driver.cuInit(0)) == 100:  # CUDA_ERROR_NO_DEVICE
+        return []
+    if status:
+        raise OSError(f"cuInit failed with status {status}: check nvidia-smi")
+    found = []
+    for ordinal in range(number("cuDeviceGetCount")):
+        device, identity = number("cuDeviceGet", ordinal), ctypes.create_string_buffer(16)
+        driver.cuDeviceGetUuid_v2(identity, device)
+        major = number("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
+        minor = number("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
+        found.append((f"GPU-{uuid.UUID(bytes=identity.raw)}", 10 * major + minor))
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(_ask_driver()))

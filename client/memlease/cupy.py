@@ -1,0 +1,81 @@
+"""CuPy's device and pinned memory on memlease's heaps."""
+
+import functools
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+from memlease import _core, _probe, _streams
+from memlease._arrays import import_cupy
+from memlease._block import Block
+from memlease._errors import OutOfMemoryError
+from memlease.hooks import serving
+
+__all__ = ["install", "uninstall"]
+
+_replaced: list[object] = []  # The allocator that CuPy had, while ours is in its place.
+
+
+def install() -> AbstractContextManager[None]:
+    """From now on, or for a `with` block, every thread's new arrays come from the heaps."""
+    cupy = import_cupy()
+    if _replaced:
+        return serving.Installation(None)
+    _core.prepare_cupy(_serve, _serve_graph, cupy.cuda)
+    _replaced.append(cupy.cuda.get_allocator())
+    cupy.cuda.set_allocator(_core.cupy_allocate)
+    cupy.cuda.set_pinned_memory_allocator(_core.cupy_allocate_pinned)
+    if _probe.has_context():  # Nothing would use what its own pools have kept.
+        cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
+    return serving.Installation(uninstall)
+
+
+def uninstall() -> None:
+    """New arrays come from CuPy's earlier allocator again. Older ones stay valid."""
+    if _replaced:
+        cupy = import_cupy()
+        cupy.cuda.set_allocator(_replaced.pop())
+        cupy.cuda.set_pinned_memory_allocator(cupy.get_default_pinned_memory_pool().malloc)
+
+
+def _serve(slot: int, size: int, handle: int) -> Block:
+    try:
+        block = serving.serve(slot, size, handle)
+    except OutOfMemoryError as error:
+        raise _error_type(pinned=slot == _core.PINNED)(error) from None
+    if gpu := block._owner.gpu:
+        block._owner.note_stream(*_streams.current(gpu, "cupy"))
+    return block
+
+
+def _serve_graph(slot: int, size: int, handle: int) -> Block:
+    """A graph replays on its temporaries' addresses, and nothing says when it has gone. So as in
+    CuPy's own pool they stay with their stream, until `release_all`.
+    """
+    blocks = serving.heap_for(slot).graph_blocks.setdefault((handle, size), [])
+    for block in blocks:
+        if sys.getrefcount(block) == 3:  # The list, the loop and the argument: no array has it.
+            return block
+    blocks.append(block := _serve(slot, size, handle))
+    return block
+
+
+@functools.cache
+def _error_type(pinned: bool) -> Any:
+    """Ours and CuPy's at once. For want of pinned memory, CuPy can fall back on a plain copy."""
+    cuda = import_cupy().cuda
+    theirs = [cuda.memory.OutOfMemoryError, *[cuda.runtime.CUDARuntimeError] * pinned]
+
+    class Both(OutOfMemoryError, *theirs):  # type: ignore[misc]
+        status = 2  # cudaErrorMemoryAllocation
+
+        def __init__(self, error: OutOfMemoryError) -> None:
+            self.args = error.args
+            self.__dict__ = vars(error).copy()
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return OutOfMemoryError, self.args, vars(self)
+
+    Both.__name__ = Both.__qualname__ = "OutOfMemoryError"
+    return Both

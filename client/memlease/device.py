@@ -1,0 +1,363 @@
+"""MegEngine's device and memory functions, under their own names.
+
+A `device` is a name as for `alloc`, and by default the default device. A `device_type` is a
+`DeviceType`, or its name in any letter case, or "gpu" or "xpu".
+"""
+
+import functools
+import importlib.util
+import math
+import numbers
+import os
+import sys
+import warnings
+
+from memlease import _core, _default, _devices, _probe
+from memlease._barrier import create_mm_server, group_barrier
+from memlease._devices import UNNUMBERED, DeviceType, Kind, Locator, placement
+from memlease._errors import InUseError, InvalidArgumentError, NotFoundError, quote
+from memlease._shield import shielded
+from memlease._units import MAX_SIZE, parse_size
+from memlease.heap.growth import Heap
+from memlease.heap.plans import Chunks, Plan, plans
+
+__all__ = [
+    "DeviceType",
+    "coalesce_free_memory",
+    "create_mm_server",
+    "get_allocated_memory",
+    "get_cuda_compute_capability",
+    "get_cuda_gencode",
+    "get_cuda_version",
+    "get_default_device",
+    "get_device_count",
+    "get_max_allocated_memory",
+    "get_max_reserved_memory",
+    "get_mem_status_bytes",
+    "get_reserved_memory",
+    "group_barrier",
+    "is_atlas_available",
+    "is_cambricon_available",
+    "is_compiled_with_cuda",
+    "is_cuda_available",
+    "is_cuda_ctx_set",
+    "is_rocm_available",
+    "max_size_t",
+    "parse_locator",
+    "reset_max_memory_stats",
+    "set_default_device",
+    "set_default_device_type",
+    "set_device_map",
+    "set_fork_cuda_warning_flag",
+    "set_mem_reserve_size",
+    "set_prealloc_config",
+    "what_is_xpu",
+]
+
+_KINDS = {DeviceType.CUDA: Kind.GPU, DeviceType.CPU: Kind.CPU, DeviceType.UNSPEC: Kind.ANY}
+
+
+# Names and placement
+
+
+def parse_locator(device_name: str) -> Locator:
+    """The type, the number and the stream. The number of "gpux" is -1."""
+    if not (uuid := _devices.uuid_in(str(device_name))):
+        return _devices.locate(str(device_name))
+    for ordinal, (card, _) in enumerate(_cards()):
+        if card == uuid:
+            return Locator(DeviceType.CUDA, ordinal)
+    raise NotFoundError(f"this process cannot see {uuid}: add it to CUDA_VISIBLE_DEVICES")
+
+
+def set_device_map(
+    logical_dev: int | str, physical_dev: int | str, device_type: DeviceType | str | None = None
+) -> None:
+    """From now on one number means another: after ("gpu0", "gpu2"), "gpu0" is the third GPU.
+
+    Entries do not chain. All numbers of the host are one device, so its map changes nothing.
+    """
+    logical, physical = _locator(logical_dev), _locator(physical_dev)
+    kind = _common_kind(device_type, logical.device_type, physical.device_type)
+    if physical.device < 0:
+        raise InvalidArgumentError(f"{quote(physical_dev)} is not physical: give a number from 0")
+    if (placement.xpu if kind is Kind.ANY else kind) is not Kind.CPU:
+        placement.gpus[logical.device] = physical.device
+    placement.changed()
+
+
+def set_default_device(
+    physical_dev: int | str = "xpux", device_type: DeviceType | str | None = None
+) -> None:
+    """The device of calls that name none. It also decides what "xpu" and "gpux" mean."""
+    locator = _locator(physical_dev)
+    kind = _common_kind(device_type, locator.device_type)
+    number = "x" if locator.device < 0 else locator.device
+    plain = isinstance(physical_dev, str) and device_type is None
+    placement.default = str(physical_dev) if plain else f"{kind.value}{number}"
+    if kind is not Kind.ANY or locator.device < 0:
+        placement.xpu = kind
+    if locator.device < 0:
+        placement.gpus.pop(UNNUMBERED, None)
+    elif kind is not Kind.CPU:
+        placement.gpus[UNNUMBERED] = locator.device
+    placement.changed()
+
+
+def get_default_device() -> str:
+    """The name as it was set, or MGE_DEFAULT_DEVICE, or "xpux"."""
+    return placement.default_name()
+
+
+def set_default_device_type(device_type: DeviceType | str) -> None:
+    """What "xpu" means: the host, or CUDA. With "xpu" itself, it is CUDA if there is a GPU."""
+    placement.xpu = _common_kind(device_type)
+    placement.changed()
+
+
+def what_is_xpu() -> str:
+    """Either "cuda" or "cpu"."""
+    if placement.xpu is not Kind.ANY:
+        return "cuda" if placement.xpu is Kind.GPU else "cpu"
+    usable = [uuid for uuid, _ in _cards()[:1]]
+    if client := _default.connected():
+        usable = [uuid for uuid in usable if uuid in client._connection.current_session().devices]
+    return "cuda" if usable else "cpu"
+
+
+def _type(device_type: DeviceType | str) -> DeviceType:
+    if isinstance(device_type, DeviceType):
+        return device_type
+    if (name := str(device_type).strip().lower()) not in _devices.TYPES:
+        raise InvalidArgumentError(
+            f"{quote(device_type)} is not a device type: use one of {', '.join(_devices.TYPES)}"
+        )
+    return _devices.TYPES[name]
+
+
+def _locator(device: int | str) -> Locator:
+    if isinstance(device, numbers.Integral) and not isinstance(device, bool):
+        device = f"xpu{'x' if device == UNNUMBERED else device}"
+    return parse_locator(str(device))
+
+
+def _common_kind(*device_types: DeviceType | str | None) -> Kind:
+    given = {_type(each) for each in device_types if each is not None} - {DeviceType.UNSPEC}
+    types = {DeviceType.CPU if each is DeviceType.MULTITHREAD else each for each in given}
+    names = " and ".join(sorted(each.name for each in types))
+    if len(types) > 1:
+        raise InvalidArgumentError(f"this names both {names}: keep to one type of device")
+    if not types <= _KINDS.keys():
+        raise NotFoundError(f"there is no {names} device: memlease serves the host and CUDA GPUs")
+    return _KINDS[types.pop() if types else DeviceType.UNSPEC]
+
+
+# What the machine has. None of these initialises CUDA in the caller.
+
+
+def get_device_count(device_type: DeviceType | str = "xpu", warn: bool = True) -> int:
+    """For the host, the cores that this process may use. A failing driver gives 0."""
+    chosen = _type(device_type)
+    if chosen is DeviceType.UNSPEC:
+        chosen = _type(what_is_xpu())
+    if chosen in (DeviceType.CPU, DeviceType.MULTITHREAD):
+        return len(os.sched_getaffinity(0))
+    return len(_cards(warn)) if chosen is DeviceType.CUDA else 0
+
+
+def is_cuda_available() -> bool:
+    return get_device_count(DeviceType.CUDA, warn=False) > 0
+
+
+def is_rocm_available() -> bool:
+    return get_device_count(DeviceType.ROCM) > 0
+
+
+def is_cambricon_available() -> bool:
+    return get_device_count(DeviceType.CAMBRICON) > 0
+
+
+def is_atlas_available() -> bool:
+    return get_device_count(DeviceType.ATLAS) > 0
+
+
+def is_compiled_with_cuda() -> bool:
+    """Whether there is a driver, and cuda-bindings to reach it with."""
+    find = importlib.util.find_spec
+    return bool(_probe.driver_version() and find("cuda") and find("cuda.bindings"))
+
+
+def get_cuda_version() -> int:
+    """The driver's, as in 13000 for 13.0, or 0 with none. memlease uses no CUDA runtime."""
+    return _probe.driver_version()
+
+
+def get_cuda_compute_capability(device: int, device_type: DeviceType | str = "cuda") -> int:
+    """As in 86 for 8.6, or 0 if there is no such GPU. The number is physical."""
+    cards = _cards() if _type(device_type) in (DeviceType.CUDA, DeviceType.UNSPEC) else []
+    return cards[device][1] if 0 <= device < len(cards) else 0
+
+
+def get_cuda_gencode(only_cap: bool = False) -> list[str] | str:
+    """nvcc's flags for these GPUs or, with `only_cap`, their distinct capabilities."""
+    capabilities = sorted({str(capability) for _, capability in _cards()})
+    flags = (f"-gencode arch=compute_{each},code=sm_{each}" for each in capabilities)
+    return capabilities if only_cap else " ".join(flags)
+
+
+def is_cuda_ctx_set() -> bool:
+    """Whether this thread has a CUDA context."""
+    return _probe.has_context()
+
+
+def max_size_t() -> int:
+    return 2 * sys.maxsize + 1
+
+
+def _cards(warn: bool = False) -> _probe.Cards:
+    try:
+        return _probe.cards()
+    except OSError as error:
+        if warn:
+            warnings.warn(f"no GPU can be counted: {error}", RuntimeWarning, stacklevel=3)
+        return []
+
+
+# Memory. The figures are those of all of this process's heaps on the device.
+
+
+def get_mem_status_bytes(device: str | None = None) -> tuple[int, int]:
+    """The daemon's capacity and what is free of it, this process's idle memory included."""
+    heap = _heap(device)
+    (live, *_), (backed, *_) = _core.read_ledger(heap.backing.slot, False)
+    capacity, free = heap.status()
+    return capacity, min(free + backed - live, capacity)
+
+
+def get_allocated_memory(device: str | None = None) -> int:
+    """The sizes of live blocks, as they were requested."""
+    return _ledger(device)[0][0]
+
+
+def get_max_allocated_memory(device: str | None = None) -> int:
+    return _ledger(device)[0][1]
+
+
+def get_reserved_memory(device: str | None = None) -> int:
+    """What is held from the daemon, live or idle."""
+    return _ledger(device)[1][0]
+
+
+def get_max_reserved_memory(device: str | None = None) -> int:
+    return _ledger(device)[1][1]
+
+
+def reset_max_memory_stats(device: str | None = None) -> None:
+    """Both peaks start again from the current figures."""
+    _ledger(device, reset_peaks=True)
+
+
+def set_prealloc_config(
+    alignment: int = 1,
+    min_req: int | str = 32 << 20,
+    max_overhead: int | str = 0,
+    growth_factor: float = 2.0,
+    device_type: DeviceType | str = "xpu",
+) -> None:
+    """Heaps grow in chunks: of the request, `min_req`, or `growth_factor` times what is held,
+    whichever is most, but by no more than `max_overhead` beyond the request.
+    """
+    sizes = [min(parse_size(each), MAX_SIZE) for each in (alignment, min_req, max_overhead)]
+    rules = {
+        "alignment must be a power of two": sizes[0].bit_count() == 1,
+        "min_req must be above 0": sizes[1] > 0,
+        "growth_factor must be a finite number from 1 up": (
+            isinstance(growth_factor, numbers.Real) and 1 <= growth_factor < math.inf
+        ),
+    }
+    if broken := [rule for rule, holds in rules.items() if not holds]:
+        raise InvalidArgumentError(broken[0])
+    _plan(device_type).chunks = Chunks(sizes[0], sizes[1], sizes[2], float(growth_factor))
+
+
+def set_mem_reserve_size(size: float) -> None:
+    """Each "xpu" heap takes `size` MiB ahead or, below 1, that share of the device.
+
+    With 0 it takes only what each request lacks. With -1 it also keeps nothing that is idle.
+    """
+    is_number = isinstance(size, numbers.Real) and not isinstance(size, bool)
+    if not is_number or not (size == -1 or 0 <= size < 2**43) or size == 1:
+        raise InvalidArgumentError(
+            f"cannot reserve {quote(size)}: give MiB above 1, a share below 1, 0 for no "
+            "reservation, or -1 for no pool"
+        )
+    plan = _plan("xpu")
+    plan.reserve, plan.pooled = max(size * 2**20 if size > 1 else size, 0), size != -1
+    if size == 0:
+        plan.chunks = Chunks()
+    for heap in _default_heaps():
+        shielded(heap.follow_plan)
+
+
+def coalesce_free_memory() -> None:
+    """Gives the daemon every segment that holds no live block. Live data never moves."""
+
+    def coalesce(heap: Heap) -> None:
+        heap.session.release(heap.trim(whole=bool(heap.plan.chunks or heap.plan.reserve)))
+
+    for heap in _default_heaps():
+        shielded(functools.partial(coalesce, heap))
+
+
+def _plan(device_type: DeviceType | str) -> Plan:
+    kind = _common_kind(device_type)
+    return plans[_common_kind(what_is_xpu()) if kind is Kind.ANY else kind]
+
+
+def _default_heaps() -> list[Heap]:
+    client = _default.connected()
+    return list(client._connection.session().heaps.values()) if client else []
+
+
+def _heap(device: str | None) -> Heap:
+    heap = _default.default()._connection.heap(device)
+    if heap.plan.reserve:  # Asking about a device is a first use of it.
+        shielded(heap.follow_plan)
+    return heap
+
+
+def _ledger(device: str | None, reset_peaks: bool = False) -> tuple[tuple[int, ...], ...]:
+    return _core.read_ledger(_heap(device).backing.slot, reset_peaks)
+
+
+# Fork
+
+_fork_flag = 0
+
+
+def set_fork_cuda_warning_flag(flag: int) -> None:
+    """For a fork after CUDA was initialised: 0 is silent, 1 warns, and 2 refuses it."""
+    global _fork_flag
+    if flag not in (0, 1, 2):
+        raise InvalidArgumentError(f"the flag is 0, 1 or 2, not {quote(flag)}")
+    if flag:
+        _watch_forks()
+    _fork_flag = flag
+
+
+@functools.cache
+def _watch_forks() -> None:
+    """Unlike a fork handler, an audit hook can stop the fork."""
+
+    def audit(event: str, _: object) -> None:
+        if event in ("os.fork", "os.forkpty") and _fork_flag and _probe.is_initialised():
+            message = "a child forked now cannot use CUDA: start it with the 'spawn' method"
+            if _fork_flag == 2:
+                raise InUseError(message)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    sys.addaudithook(audit)
+
+
+if "MGB_THROW_ON_FORK" in os.environ:
+    set_fork_cuda_warning_flag(2)

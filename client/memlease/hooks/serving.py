@@ -1,0 +1,62 @@
+"""The slow path of every hook: choosing the heap, and growing it."""
+
+import contextlib
+from collections.abc import Callable
+
+from memlease import _core, _default
+from memlease._block import Block
+from memlease._errors import Error, OutOfMemoryError
+from memlease._region import this_thread
+from memlease.heap.growth import Heap
+
+_ON_HOST = {_core.CPU: "cpu", _core.PINNED: "cpu_pinned", _core.SHARED: "cpu_shared"}
+
+
+def name_of(slot: int) -> str:
+    """As `Block.device` has it."""
+    return _ON_HOST.get(slot) or f"gpu{slot - _core.FIRST_GPU}"
+
+
+def heap_for(slot: int, *, to_grow: bool = True) -> Heap:
+    """That of this thread's innermost region on the device, or else the default client's."""
+    for region, _ in reversed(this_thread.entered):
+        if region._heap.backing.slot == slot and not region._heap.inherited:
+            return region._heap
+    device = _ON_HOST.get(slot) or f"cuda:{slot - _core.FIRST_GPU}"
+    connection = _default.default()._connection
+    heap = None if to_grow else connection.heaps.get(device)  # It serves with no daemon too.
+    if heap is None or heap.inherited:
+        heap = connection.heap(device)
+    if heap.inherited:
+        raise Error("this runs in a fork handler before memlease's: import memlease earlier")
+    return heap
+
+
+def serve(slot: int, size: int, handle: int) -> Block:
+    stream = _core.tag_of(handle) if slot >= _core.FIRST_GPU else _core.IDLE
+    if (block := heap_for(slot, to_grow=False).take(size, stream)) is not None:
+        return block
+    try:
+        return heap_for(slot).allocate_on(stream, size, 0)
+    except OutOfMemoryError as error:
+        error.requested_bytes = size
+        raise
+
+
+def failure(error: Error) -> tuple[bool, bytes]:
+    """How a hook that cannot raise is told of one. See `serve_quietly` in routes.hpp."""
+    return isinstance(error, OutOfMemoryError), str(error).encode(errors="replace")
+
+
+class Installation(contextlib.AbstractContextManager[None]):
+    """What `install` gives. As a context manager, it undoes that call at the end of the block."""
+
+    def __init__(self, undo: Callable[[], None] | None) -> None:
+        self._undo = undo
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *_: object) -> None:
+        if self._undo:
+            self._undo()

@@ -1,0 +1,42 @@
+"""NumPy's arrays on memlease's host heap."""
+
+import sys
+from contextlib import AbstractContextManager
+
+from memlease import _core
+from memlease._agent import warn
+from memlease._errors import Error
+from memlease.hooks import serving
+
+__all__ = ["install", "uninstall"]
+
+_installed = False
+
+
+def install() -> AbstractContextManager[None]:
+    """From now on, or for a `with` block, every thread's new arrays come from the "cpu" heap."""
+    undo = None if _installed else uninstall
+    _switch(True)
+    return serving.Installation(undo)
+
+
+def uninstall() -> None:
+    """New arrays come from NumPy's own allocator again. Older ones stay valid."""
+    if _installed:
+        _switch(False)
+
+
+def _switch(on: bool) -> None:
+    global _installed
+    core = sys.modules.get("numpy._core._multiarray_umath")
+    api = (core or sys.modules["numpy.core._multiarray_umath"])._ARRAY_API  # Before NumPy 2.
+    _core.hook_numpy(api, _serve if on else None)
+    _installed = on
+
+
+def _serve(slot: int, size: int, handle: int) -> object:
+    try:
+        return serving.serve(slot, size, handle)
+    except Error as error:
+        warn(f"NumPy gets no memory: {error}")  # Its MemoryError cannot carry the reason.
+        return serving.failure(error)

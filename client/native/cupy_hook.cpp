@@ -1,0 +1,63 @@
+// CuPy's two allocators. They are Python callables, so they have the GIL and can raise.
+#include "driver.hpp"
+#include "hooks.hpp"
+#include "routes.hpp"
+
+namespace memlease {
+namespace {
+
+// From memlease/cupy.py. They are never released, so that the hooks work during Python's exit.
+struct {
+  nb::handle serve, serve_graph, current_device, memory, pointer, pinned_pointer, zero;
+} cupy;
+
+// `how` is a stream, in either of the forms that a heap takes.
+template <class How>
+nb::object take(Slot slot, Size size, const How& how, std::uint64_t handle) {
+  PythonHeap* heap = slot < kSlots ? this_thread.to(slot) : nullptr;
+  if (heap && size && size < Size{1} << 63) {
+    nb::object block = checked(heap->take(heap->object, size, how));
+    if (!block.is_none()) return block;
+  }
+  return checked(serve_and_route(cupy.serve.ptr(), slot, size, handle));
+}
+
+nb::object take_on_gpu(nb::handle device, Size size) {
+  const Slot slot = kFirstGpu + nb::cast<int>(device);
+  const CurrentStream stream = stream_in_cupy(device);
+  const auto handle = reinterpret_cast<driver::StreamHandle>(stream.handle);
+  if (stream.handle != kLegacyHandle && driver::is_capturing(handle)) {
+    return call(cupy.serve_graph, nb::int_(slot), nb::int_(size), nb::int_(stream.handle));
+  }
+  return take(slot, size, stream, stream.handle);
+}
+
+nb::object allocate(nb::handle bytes) {
+  const auto size = nb::cast<Size>(bytes);
+  const nb::object device = call(cupy.current_device);
+  const nb::object block = size ? take_on_gpu(device, size) : nb::none();
+  const nb::int_ address(size ? address_of_block(block.ptr()) : 0);
+  return call(cupy.pointer, call(cupy.memory, address, bytes, block, device), cupy.zero);
+}
+
+nb::object allocate_pinned(Size size) {
+  return call(cupy.pinned_pointer, take(kPinned, size, kIdle, 0), cupy.zero);
+}
+
+void prepare(nb::object serve, nb::object serve_graph, nb::handle cuda) {
+  const auto keep = [](nb::object object) { return object.release(); };
+  cupy = {keep(std::move(serve)),           keep(std::move(serve_graph)),
+          keep(cuda.attr("get_device_id")), keep(cuda.attr("UnownedMemory")),
+          keep(cuda.attr("MemoryPointer")), keep(cuda.attr("PinnedMemoryPointer")),
+          keep(nb::int_(0))};
+}
+
+}  // namespace
+
+void bind_cupy_hook(nb::module_& module) {
+  module.def("prepare_cupy", prepare);
+  module.def("cupy_allocate", allocate);
+  module.def("cupy_allocate_pinned", allocate_pinned);
+}
+
+}  // namespace memlease

@@ -1,0 +1,64 @@
+// What this process has of each device, and the log that the profiler reads.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <mutex>
+#include <tuple>
+#include <vector>
+
+namespace memlease {
+
+using Address = std::uint64_t;
+using Size = std::uint64_t;
+
+// Guards every heap, every ledger and the log. With one lock, a fork has only one to take.
+inline std::mutex books_mutex;
+
+// A device as the native code knows it: a kind of host memory, or a GPU by its ordinal.
+using Slot = int;
+inline constexpr Slot kCpu = 0, kPinned = 1, kShared = 2, kFirstGpu = 3, kSlots = kFirstGpu + 64;
+
+struct Gauge {
+  std::int64_t current = 0, peak = 0, added = 0;  // The last is the sum of its rises.
+
+  void move(std::int64_t by) {
+    current += by;
+    if (by < 0) return;
+    added += by;
+    peak = std::max(peak, current);
+  }
+  std::tuple<std::int64_t, std::int64_t, std::int64_t> read() const {
+    return {current, peak, added};
+  }
+};
+
+struct Ledger {
+  Gauge live_bytes, backed_bytes;
+};
+
+inline Ledger ledgers[kSlots];
+
+struct Log {
+  enum Kind { Allocated, Reused, Freed, Backed, Unbacked };
+  struct Entry {
+    Kind kind;
+    Slot slot;
+    Address address;
+    Size requested, actual;
+    std::int64_t nanoseconds;
+    int scope;
+  };
+
+  void add(Kind kind, Slot slot, Address address, Size requested, Size actual) noexcept;
+
+  bool open = false;  // It changes under both the mutex and the GIL.
+  Size room = 0;  // In entries. Those beyond it are only counted.
+  Size dropped = 0;
+  std::vector<Entry> entries;
+  static inline thread_local int scope = 0;
+};
+
+inline Log allocation_log;
+
+}  // namespace memlease

@@ -1,0 +1,104 @@
+#include "routes.hpp"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+namespace memlease {
+namespace {
+
+template <class Work>
+void with_gil(Work work) {
+  const PyGILState_STATE state = trapping_exit(PyGILState_Ensure);
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  work();
+  PyErr_Restore(type, value, traceback);
+  PyGILState_Release(state);
+}
+
+PyObject* take_exception() {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  return value;
+}
+
+int raise_pending(void* pointer) {
+  auto* exception = static_cast<PyObject*>(pointer);
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception)), exception);
+  Py_DECREF(exception);
+  return -1;
+}
+
+// What is called here reports its own failures by value, so an exception is a signal handler's:
+// Ctrl-C, say. The call is made again, and Python gets the exception when it next runs.
+template <class Call>
+PyObject* despite_signals(Call call) {
+  if (PyObject* result = trapping_exit(call)) return result;
+  PyObject* exception = take_exception();
+  PyObject* result = trapping_exit(call);
+  if (!result) PyErr_Clear();
+  const bool main_thread = syscall(SYS_gettid) == getpid();
+  if (!main_thread || Py_AddPendingCall(raise_pending, exception) < 0) Py_DECREF(exception);
+  return result;
+}
+
+}  // namespace
+
+void reset_routes() {
+  const std::lock_guard lock(routes_mutex);
+  ++routes_version;
+}
+
+PyObject* serve_and_route(PyObject* serve, Slot slot, Size size, std::uint64_t stream) {
+  const unsigned version = routes_version;
+  PyObject* block =
+      trapping_exit([&] { return PyObject_CallFunction(serve, "iKK", slot, size, stream); });
+  if (!block || PyTuple_Check(block)) return block;
+
+  PyObject* owner = PyObject_GetAttrString(block, "_owner");
+  if (!owner) {
+    Py_DECREF(block);
+    return nullptr;
+  }
+  auto* heap = nb::inst_ptr<PythonHeap>(owner);
+  heap->object = owner;
+  if (std::exchange(heap->is_routed, true)) Py_DECREF(owner);
+  if (this_thread.version != version) this_thread = {this_thread.in_region, version};
+  this_thread.heaps[slot] = heap;
+  return block;
+}
+
+Served serve_quietly(PyObject* serve, Slot slot, Size size, std::uint64_t stream) {
+  Served served;
+  served.why = "Python is exiting, or was interrupted twice";
+  if (python_is_exiting()) return served;
+  with_gil([&] {
+    PyObject* answer = despite_signals([&] { return serve_and_route(serve, slot, size, stream); });
+    int out_of_memory;
+    const char* why;
+    if (answer && !PyTuple_Check(answer)) {
+      static_cast<Held&>(served) = unwrap_chunk(answer);
+    } else if (answer && PyArg_ParseTuple(answer, "py", &out_of_memory, &why)) {
+      served.out_of_memory = out_of_memory;
+      served.why = why;
+    }
+    Py_XDECREF(answer);
+  });
+  return served;
+}
+
+Size ask_quietly(PyObject* function, Slot slot) {
+  Size size = 0;
+  if (python_is_exiting()) return size;
+  with_gil([&] {
+    PyObject* answer = despite_signals([&] { return PyObject_CallFunction(function, "i", slot); });
+    if (answer && PyLong_Check(answer)) size = PyLong_AsUnsignedLongLongMask(answer);
+    Py_XDECREF(answer);
+  });
+  return size;
+}
+
+}  // namespace memlease

@@ -1,0 +1,96 @@
+"""`memlease run`. PyTorch under it is in test_torch_hook.py."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from harness import MiB
+from harness.daemon import MEMLEASE
+
+LEASE = """
+import json, os, memlease
+(lease,) = [each for each in memlease.stats()["leases"] if each["pid"] == os.getpid()]
+print(json.dumps([lease[key] for key in ("liveBytes", "tenant", "priority", "quotaBytes")]))
+"""
+OPTIONS = "--quota", "32MiB", "--tenant", "batch", "--priority", "-3"
+
+
+def run(box, *arguments, program):
+    result = box.cli("run", *arguments, "--", sys.executable, "-c", program)
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_a_program_and_its_child_allocate_from_the_daemon(box):
+    child = f"import numpy, cupy; a = cupy.empty(1000, 'u1'), numpy.empty(50, 'u1'){LEASE}"
+    program = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    assert run(box, *OPTIONS, program=program) == [[1000, "batch", -3, 32 * MiB]]
+
+
+@pytest.mark.parametrize("first", ["numpy", "memlease", "memlease.numpy"])
+def test_numpy_on_request_whichever_is_imported_first(box, first):
+    program = f"import {first}, numpy; a = numpy.empty({MiB}, 'u1'){LEASE}"
+    ((live, *_),) = run(box, "--numpy", *OPTIONS, program=program)
+    assert MiB <= live < MiB + 10_000  # NumPy keeps a few arrays of its own.
+
+
+def test_a_program_can_only_tighten_its_quota(box):
+    program = "".join(
+        f"import memlease\nwith memlease.connect(quota={size!r}): exec({LEASE!r})\n"
+        for size in ("1GiB", "1MiB")
+    )
+    assert [lease[3] for lease in run(box, *OPTIONS, program=program)] == [32 * MiB, MiB]
+
+
+def test_until_a_framework_is_imported_the_program_sees_no_change(box):
+    (box.folder / "sitecustomize.py").write_text("mine = True")
+    program = "import sitecustomize, sys; print(sitecustomize.mine, sys.argv[1:], sys.path)"
+    program += "; print('memlease' in sys.modules, sys.stdin.read()); sys.exit(42)"
+    command, env = [sys.executable, "-c", program, "--quota", "a b"], box.env(PYTHONPATH=box.folder)
+    plain, ours = (
+        subprocess.run([*prefix, *command], env=env, input=b"text", capture_output=True)
+        for prefix in ([], [*MEMLEASE, "run"])
+    )
+    assert (ours.returncode, ours.stdout, ours.stderr) == (42, plain.stdout, b"")
+    assert b"True ['--quota', 'a b']" in ours.stdout
+
+
+def test_signals_reach_the_program(box):
+    command = [*MEMLEASE, "run", "--", "sh", "-c", "grep SigIgn /proc/self/status; exec sleep 60"]
+    with subprocess.Popen(command, env=box.env(), stdout=subprocess.PIPE) as process:
+        ignored = int(process.stdout.readline().split()[1], 16)
+        process.terminate()
+    assert process.returncode == -signal.SIGTERM
+    assert not ignored >> signal.SIGPIPE - 1 & 1
+
+
+def test_a_python_that_has_no_memlease_says_so_and_runs(box):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", box.folder / "env"], check=True)
+    (box.folder / "numpy.py").write_text("print('imported')")
+    command = [*MEMLEASE, "run", "--numpy", box.folder / "env/bin/python", "-c", "import numpy"]
+    result = subprocess.run(
+        ["env", "-u", "PYTHONPATH", *command[:1], "-P", *command[1:]],
+        env=box.env(),
+        cwd=box.folder,
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stdout) == (0, "imported\n")
+    assert "has no memlease, so numpy keeps its own allocator" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--quota", "lots", "true"], 2, "'lots' is not a size"),
+        (["no-such-program"], 127, "cannot run 'no-such-program': No such file"),
+        ([os.devnull], 126, "Permission denied"),
+    ],
+)
+def test_mistakes(box, arguments, status, message):
+    result = box.cli("run", *arguments)
+    assert (result.returncode, message in result.stderr) == (status, True)
