@@ -36,7 +36,7 @@ def has_pattern(tensor, seed=0):
 
 
 def new_process(pool):
-    worker = Worker(pool.env)
+    worker = Worker(pool.env | {"HF_HUB_OFFLINE": "1"})
     worker(lambda: ml.torch.install())
     return worker
 
@@ -56,8 +56,8 @@ def hooked(box, pool, spare_processes):
     worker = spare_processes.pop() if spare_processes else new_process(pool)
 
     def connect(**options):
-        address = box.daemon.address
-        worker(lambda: ml.connect(address, transport=box.transport, **options) and None)
+        address, options["transport"] = box.daemon.address, box.transport
+        worker(lambda: ml.connect(address, **options) and None)
         return worker
 
     yield connect
@@ -257,7 +257,8 @@ def test_from_pretrained_with_a_device_map(box, roomy, hooked, need):
         config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=64)
         saved = transformers.GPT2Model(config)
         saved.save_pretrained(folder)
-        hold("model", transformers.GPT2Model.from_pretrained(folder, device_map="cuda:0"))
+        options = {"device_map": "cuda:0", "use_kernels": False}  # It would download those.
+        hold("model", transformers.GPT2Model.from_pretrained(folder, **options))
         weights = saved.state_dict()
         for key, value in held("model").state_dict().items():
             assert value.is_cuda and value.cpu().equal(weights[key])

@@ -26,7 +26,9 @@ def test_a_flag_beats_a_variable_which_beats_the_file(load, tmp_path):
     assert config.load(None, {}, named) == load(CLEAN)
 
 
-@pytest.mark.parametrize(("kind", "name"), [("cpu", "CPU"), ("gpu", "GPU"), ("pinned", "CPU_PINNED")])
+@pytest.mark.parametrize(
+    ("kind", "name"), [("cpu", "CPU"), ("gpu", "GPU"), ("pinned", "CPU_PINNED")]
+)
 @pytest.mark.parametrize("page", ["POOL_PAGE_SIZE", "MEM_POOL_PAGE_SIZE"])
 def test_mxnets_variables_lie_beneath_our_settings(load, kind, name, page):
     given = {page: "64", "MEM_POOL_TYPE": "Round", "MEM_LARGE_ALLOC_ROUND_SIZE": "1"}

@@ -37,7 +37,6 @@ _SETTERS = {
 _PRIVATE_NAMES = [
     "_C._cuda_customAllocator",
     "_C._cuda_changeCurrentAllocator",
-    *(f"_C._cuda_CUDAAllocator.{name}" for name in _SETTERS),
     *(f"_C.{name}" for name in torch_statistics.FOR_CUDA),
     "UntypedStorage._share_cuda_",
     "UntypedStorage._new_shared_cuda",
@@ -76,6 +75,8 @@ def install() -> None:
     )
     allocator = torch._C._cuda_customAllocator(ours["allocate"], ours["free"])
     for setter, function in _SETTERS.items():
+        if not hasattr(allocator, setter):
+            _unsupported(f"{type(allocator).__name__}.{setter}")
         getattr(allocator, setter)(ours[function])
     torch._C._cuda_changeCurrentAllocator(allocator)
     _installed = True
