@@ -14,7 +14,7 @@ _CAPACITY = 2 * GiB
 
 
 def run(quick: bool) -> Findings:
-    if not os.environ.get("BENCHMARK_STAND_IN") and (name := _real_gpu()):
+    if not os.environ.get("BENCHMARK_STAND_IN") and (name := real_gpu()):
         return Findings(_TITLE, _measure({}, quick), f"GPU and driver: {name}.")
     with rig.stand_in_gpu(2 * _CAPACITY) as env:
         figures = [dataclasses.replace(each, target=None) for each in _measure(env, quick=True)]
@@ -33,7 +33,7 @@ def _measure(env: dict[str, str], quick: bool) -> list[Figure]:
         return [*worker.warm(), *worker.growth(), *worker.get(), *worker.swap()]
 
 
-def _real_gpu() -> str | None:
+def real_gpu() -> str | None:
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, check=True).stdout
