@@ -8,13 +8,16 @@ PROTOS := $(wildcard proto/memlease/v1/*.proto)
 # The extra that suits this machine's driver, if it has one.
 CUDA_EXTRA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (1[23]).*/[cuda\1]/p')
 
-.PHONY: demo test test-torch-cuda soak sanitize lint proto check-proto bench gpu-check gpu-wheels clean
+.PHONY: demo test test-torch-cuda test-numpy soak sanitize lint proto check-proto bench gpu-check gpu-wheels clean
 
 demo: $(VENV)/.product
 	$(BIN)/memlease demo
 
 test: $(VENV)/.tests
 	$(BIN)/pytest $(ARGS)
+
+test-numpy: $(VENV)/.tests
+	$(BIN)/pytest -m numpy_suite $(ARGS)
 
 # PyTorch's CUDA build takes 6 GB, so it has an environment of its own.
 test-torch-cuda: $(TORCH_CUDA)/.tests

@@ -27,9 +27,13 @@ _EMPTY = {
 def run(quick: bool) -> Findings:
     pairs, rounds = (200, 1) if quick else (50_000, 15)
     real = not os.environ.get("BENCHMARK_STAND_IN") and gpu.real_gpu()
-    note = f"GPU and driver: {real}." if real else (
-        "CuPy and PyTorch ran over the stand-in driver. A warm allocation is work on the host, "
-        "but these are not figures from a GPU machine."
+    note = (
+        f"GPU and driver: {real}."
+        if real
+        else (
+            "CuPy and PyTorch ran over the stand-in driver. A warm allocation is work on the host, "
+            "but these are not figures from a GPU machine."
+        )
     )
     with contextlib.ExitStack() as stack:
         env = {} if real else stack.enter_context(rig.stand_in_gpu(2 * GiB))

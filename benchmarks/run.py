@@ -21,7 +21,7 @@ from rig import PAGE
 
 # Each is a module here, with a function `run(quick)` that gives `Findings`.
 BENCHMARKS = ["allocation", "fragmentation", "footprint", "cycle", "lookup", "swap", "model", "gpu"]
-BENCHMARKS += ["barriers", "cluster"]
+BENCHMARKS += ["frameworks", "barriers", "cluster"]
 _PACKAGES = re.compile(r"memlease|numpy|torch|transformers|safetensors|cupy.*|cuda.bindings")
 
 

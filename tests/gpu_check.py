@@ -118,7 +118,7 @@ class Check:
         return counts["passed"] + counts["failed"]
 
     def benchmark(self):
-        command = ["benchmarks/run.py", "gpu", "--json", WORK / "benchmarks.json"]
+        command = ["benchmarks/run.py", "gpu", "frameworks", "--json", WORK / "benchmarks.json"]
         command += ["--stand-in"] if self.options.stand_in else []
         status, output = self.python("benchmarks", *command)
         failed = status != 0

@@ -21,6 +21,7 @@ SHAPES = {
     "lookup": (4, 4),
     "swap": (7, 5),
     "gpu": (13, 0),
+    "frameworks": (6, 6),
 }
 
 

@@ -48,7 +48,9 @@ def test_links(page):
         assert target.exists(), path
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [title.lower().replace(" ", "-") for title in titles], anchor
+            assert anchor in [
+                re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in titles
+            ], anchor
 
 
 def test_the_readmes_grpcurl_command_shows_a_live_workers_bytes(box, need):
