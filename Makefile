@@ -8,7 +8,7 @@ PROTOS := $(wildcard proto/memlease/v1/*.proto)
 # The extra that suits this machine's driver, if it has one.
 CUDA_EXTRA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (1[23]).*/[cuda\1]/p')
 
-.PHONY: demo test test-torch-cuda test-numpy soak sanitize lint proto check-proto bench gpu-check gpu-wheels clean
+.PHONY: demo test test-torch-cuda test-numpy test-slow test-systemd fuzz sanitize lint proto check-proto bench soak gpu-check gpu-wheels clean
 
 demo: $(VENV)/.product
 	$(BIN)/memlease demo
@@ -23,8 +23,16 @@ test-numpy: $(VENV)/.tests
 test-torch-cuda: $(TORCH_CUDA)/.tests
 	$(TORCH_CUDA)/bin/pytest -m torch_cuda $(ARGS)
 
-soak: $(VENV)/.tests
+test-slow: $(VENV)/.tests
 	$(BIN)/pytest -m soak $(ARGS)
+
+# As root. It starts systemd in namespaces of its own.
+test-systemd: $(VENV)/.tests
+	$(BIN)/pytest -m systemd $(ARGS)
+
+fuzz: $(VENV)/.tests
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python tests/fuzz.py -max_total_time=120 -max_len=70000 $(ARGS)
 
 sanitize:
 	mkdir -p build
@@ -51,6 +59,9 @@ check-proto: build/protoc/.ready
 
 bench: $(VENV)/.tests
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+soak: $(VENV)/.tests
+	$(BIN)/python benchmarks/run.py soak $(ARGS)
 
 # For a machine with a GPU and no network: it uses the packages that $(PYTHON) has.
 gpu-check:

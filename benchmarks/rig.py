@@ -98,7 +98,7 @@ def forked(count: int, function: Callable[..., None], *given: object) -> Iterato
 class Daemon(NamedTuple):
     address: Path
     swap_dir: Path
-    pid: int
+    pid: int  # With `supervise`, the supervisor's.
 
 
 @contextlib.contextmanager
@@ -108,7 +108,8 @@ def daemon(env: Mapping[str, str] | None = None, **flags: object) -> Iterator[Da
         address, swap_dir = folder / "run", folder / "swap"
         flags = {"runtime_dir": address, "swap_dir": swap_dir, "gpu_capacity": 0, **flags}
         command = [sys.executable, "-m", "memlease_server", "serve"]
-        command += [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
+        for key, value in flags.items():
+            command.append(f"--{key.replace('_', '-')}" + f"={value}" * (value is not True))
         with server(command, address / "local.sock", env) as process:
             yield Daemon(address, swap_dir, process.pid)
 

@@ -21,7 +21,8 @@ from rig import PAGE
 
 # Each is a module here, with a function `run(quick)` that gives `Findings`.
 BENCHMARKS = ["allocation", "fragmentation", "footprint", "cycle", "lookup", "swap", "model", "gpu"]
-BENCHMARKS += ["frameworks", "barriers", "cluster"]
+BENCHMARKS += ["frameworks", "barriers", "cluster", "restart", "scale"]
+_ON_REQUEST = ["soak"]
 _PACKAGES = re.compile(r"memlease|numpy|torch|transformers|safetensors|cupy.*|cuda.bindings")
 
 
@@ -51,16 +52,17 @@ def main() -> int:
 
 
 def _parse_options() -> argparse.Namespace:
+    known = BENCHMARKS + _ON_REQUEST
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(known)}")
     parser.add_argument("--quick", action="store_true", help="small sizes, and no downloads")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures there too")
     parser.add_argument(
         "--stand-in", action="store_true", help="run `gpu` over the stand-in, even beside a GPU"
     )
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in BENCHMARKS]:
-        parser.error(f"no benchmark is called {unknown[0]!r}: choose from {', '.join(BENCHMARKS)}")
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"no benchmark is called {unknown[0]!r}: choose from {', '.join(known)}")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"there is no directory {str(options.json.parent)!r}")
     return options

@@ -20,6 +20,9 @@ SHAPES = {
     "cycle": (12, 4),
     "lookup": (4, 4),
     "swap": (7, 5),
+    "restart": (3, 3),
+    "scale": (4, 4),
+    "soak": (5, 5),
     "gpu": (13, 0),
     "frameworks": (6, 6),
 }
@@ -78,6 +81,12 @@ def test_a_heap_reserves_little_more_than_is_live(quick, device):
     assert 1 <= ratios[f"{device}: distilgpt2_generate_kv_cpu"] <= 1.10
     assert 1 <= ratios[f"{device}: gpt2mini_train_varlen_cpu"] <= 1.10
     assert ratios[f"{device}: geometric mean"] <= 1.05
+
+
+@pytest.mark.parametrize("name", ["restart", "soak"])
+def test_kills_leave_no_error_no_wrong_byte_and_exact_books(quick, name):
+    counts = [each for each in figures(quick, name) if each["target"] == ["at most", 0]]
+    assert [each["value"] for each in counts] == [0, 0], counts
 
 
 def test_a_broken_benchmark_is_an_error(tmp_path):

@@ -18,6 +18,7 @@ STATES = {
     buffer_pb2.BUFFER_STATE_RESIDENT: "resident",
     buffer_pb2.BUFFER_STATE_PINNED_HOST: "pinned_host",
     buffer_pb2.BUFFER_STATE_DISK: "disk",
+    buffer_pb2.BUFFER_STATE_LOST: "lost",
 }
 
 
@@ -117,7 +118,7 @@ class Buffer:
             return
         session = self._connection.current_session()
         try:
-            if self._private_until == (session, session.forks) and session.usable:
+            if self._private_until == (session, session.forks) and session.line.has_daemon():
                 discard = functools.partial(pb.DeleteBufferRequest, only_unpublished=True)
                 self._call("DeleteBuffer", discard)
         except NotFoundError:
@@ -169,8 +170,8 @@ def open_view(
         session.release_soon(response.view.hold_id)
 
 
-def list_all(call: Callable[[str, Any], Any]) -> Iterator[buffer_pb2.Buffer]:
-    request = pb.ListBuffersRequest()
+def list_all(call: Callable[[str, Any], Any], lost: bool = False) -> Iterator[buffer_pb2.Buffer]:
+    request = pb.ListBuffersRequest(lost=lost)
     while True:
         page = call("ListBuffers", request)
         yield from page.buffers

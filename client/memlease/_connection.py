@@ -9,7 +9,13 @@ from pathlib import Path
 from memlease import _cuda, _runtime
 from memlease._cuda import Gpu
 from memlease._devices import HOST, ByName, Kind, placement
-from memlease._errors import DaemonUnavailableError, InvalidArgumentError, NotFoundError, quote
+from memlease._errors import (
+    DaemonSilentError,
+    DaemonUnavailableError,
+    InvalidArgumentError,
+    NotFoundError,
+    quote,
+)
 from memlease._session import Session
 from memlease._units import MAX_SIZE, parse_size
 from memlease._users import own_label_or_tenant
@@ -25,7 +31,7 @@ _STARTUP_SECONDS = 120.0  # A new daemon makes a CUDA context on every GPU.
 
 
 class Connection:
-    """A lease is one process's and one daemon's. After a fork or a restart this opens another."""
+    """A lease is one process's. After a fork, or if it is lost, this opens another."""
 
     def __init__(
         self,
@@ -57,7 +63,12 @@ class Connection:
 
     def session(self) -> Session:
         old = self._session
-        if old.usable:
+        try:
+            old.line.wait()
+        except DaemonUnavailableError:
+            if old.usable:
+                raise
+        else:
             return old
         if self.closed:
             raise InvalidArgumentError("this client is closed: make a new one")
@@ -113,23 +124,39 @@ class Connection:
         self._finalizer.atexit = False
 
     def _open(self) -> Session:
-        directory, local = self._reach()
-        link: Link = local
+        directory = self._given or _runtime.find_daemon() or _runtime.user_runtime_dir()
+        may_start = not self._given and directory != _runtime.SYSTEM_RUNTIME_DIR
+        dialler = _Dialler(directory, self._transport, may_start)
+        self._hello.pid = os.getpid()
+        dialler.revive()
+        deadline = time.monotonic() + _runtime.patience()
+        while True:
+            try:
+                return Session(directory, dialler, self._hello)
+            except DaemonUnavailableError as error:  # It may be starting, or restarting.
+                if isinstance(error, DaemonSilentError) or time.monotonic() >= deadline:
+                    raise
+            time.sleep(0.01)
+            dialler.revive()
+
+
+class _Dialler:
+    def __init__(self, directory: Path, transport: str, may_start: bool) -> None:
+        self._directory, self._transport, self._may_start = directory, transport, may_start
+
+    def dial(self) -> tuple[Link, LocalLink]:
+        local = LocalLink(self._directory)
+        local.reach(0)
         if self._transport == "grpc" and claim_grpc():
             from memlease.transport.grpc_link import GrpcLink
 
-            link = GrpcLink(directory, local)
-        self._hello.pid = os.getpid()
-        return Session(directory, link, self._hello)
+            return GrpcLink(self._directory, local), local
+        return local, local
 
-    def _reach(self) -> tuple[Path, LocalLink]:
-        directory = self._given or _runtime.find_daemon() or _runtime.user_runtime_dir()
-        link = LocalLink(directory)
-        if self._given:
-            link.reach(link.patience)
-        else:
-            _reach_or_start(directory, link)
-        return directory, link
+    def revive(self) -> None:
+        if self._may_start:
+            with contextlib.closing(LocalLink(self._directory)) as link:
+                _reach_or_start(self._directory, link)
 
 
 def _reach_or_start(directory: Path, link: LocalLink) -> None:

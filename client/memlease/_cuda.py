@@ -196,6 +196,9 @@ class Gpu:
         os.set_inheritable(fd, False)
         return fd
 
+    def import_fd(self, fd: int) -> int:
+        return int(self._run("cuMemImportFromShareableHandle", fd, _fd_handle()))
+
     def reserve(self, size: int) -> int:
         return int(self._run("cuMemAddressReserve", size, self.granule, 0, 0))
 
@@ -234,7 +237,7 @@ class Gpu:
         return access
 
     def map_fd(self, address: int, size: int, fd: int, *, writable: bool) -> None:
-        handle = int(self._run("cuMemImportFromShareableHandle", fd, _fd_handle()))
+        handle = self.import_fd(fd)
         try:
             self.map(address, size, handle, writable=writable)
         finally:

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 
@@ -55,6 +55,10 @@ class DaemonUnavailableError(Error):
     """The daemon did not answer in time, or the lease has ended."""
 
     _reason, _status = "DAEMON_UNAVAILABLE", "UNAVAILABLE"
+
+
+class DaemonSilentError(DaemonUnavailableError):
+    """It is there and does not answer, so there is no restart to wait for."""
 
 
 class DataLossError(Error):
@@ -141,6 +145,18 @@ def quote(text: object) -> str:
     """Shows a user's value in a message: escaped, and cut short if it is long."""
     shown = repr(text)
     return shown if len(shown) <= 300 else shown[:300] + "..."
+
+
+def nearest(word: str, right: Iterable[str]) -> str:
+    import difflib
+
+    return difflib.get_close_matches(word, right, n=1, cutoff=0)[0]
+
+
+def one_of(text: str, words: Sequence[str]) -> str:
+    if (word := text.lower()) not in words:
+        raise ValueError(f"choose one of {', '.join(words)}. Did you mean {nearest(word, words)}?")
+    return word
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from memlease._errors import InvalidArgumentError
+from memlease._errors import InvalidArgumentError, one_of
 from memlease._units import parse_size, read_variable, round_up
 
 
@@ -71,10 +71,7 @@ def _whole_number(text: str) -> int:
 
 
 def _strategy(text: str) -> Strategy:
-    names = [strategy.value for strategy in Strategy]
-    if text.lower() not in names:
-        raise ValueError(f"choose one of {', '.join(names)}")
-    return Strategy(text.lower())
+    return Strategy(one_of(text, [strategy.value for strategy in Strategy]))
 
 
 PARSERS: dict[str, Callable[[str], Any]] = {

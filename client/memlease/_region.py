@@ -203,7 +203,7 @@ class Region:
         """Holds it for one call of an adopted model. With nothing to do, this takes no lock."""
         thread = threading.get_ident()
         self._calls[thread] = self._calls.get(thread, 0) + 1
-        if self._sleep or ((self._parked or self._changing) and self._session.usable):
+        if self._sleep or ((self._parked or self._changing) and self._session.line.has_daemon()):
             try:
                 self._apply(lambda: None if self._users else self._wake_to_stay(0))
             except BaseException:
@@ -239,7 +239,7 @@ class Region:
         self._unmark()
 
     def _take_turn(self, seconds: float | None) -> None:
-        if not self._session.usable and not self._sleep:  # With no daemon, nobody can take it.
+        if not (self._sleep or self._session.line.has_daemon()):  # Then nobody can take it.
             self._unmark()
             return
         size = self._sleep.size if self._sleep else self._heap.backed_bytes
@@ -254,7 +254,7 @@ class Region:
             raise
 
     def _park(self) -> None:
-        if self._sleep or not self._session.usable:
+        if self._sleep or not self._session.line.has_daemon():
             self._unmark()
             return
         self._session.release(self._heap.trim())

@@ -105,9 +105,11 @@ def start_private_daemon(directory: Path) -> "subprocess.Popen[bytes]":
     directory.mkdir(0o700, parents=True, exist_ok=True)
     require_own_directory(directory)
     idle = [] if "MEMLEASE_IDLE_EXIT" in os.environ else ["--idle-exit", str(PRIVATE_IDLE_SECONDS)]
+    # If this process is a service, the daemon must not speak to systemd in its name.
+    env = {key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"}
     with open(directory / "log", "ab") as log:
         command = ["serve", "--runtime-dir", str(directory), *idle]
-        return start_server("memlease_server", command, stdout=log, stderr=log)
+        return start_server("memlease_server", command, stdout=log, stderr=log, env=env)
 
 
 def start_server(module: str, arguments: list[str], **streams: Any) -> "subprocess.Popen[bytes]":

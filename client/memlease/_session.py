@@ -1,37 +1,30 @@
 """One lease: its calls, what it keeps, and answering the daemon when that asks for memory."""
 
-import contextlib
-import functools
-import itertools
 import os
-import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import Message
-
 from memlease import _pages
 from memlease._agent import Agent, Later
-from memlease._errors import DaemonUnavailableError, Error
+from memlease._ledger import COUNTER_PAGE
+from memlease._line import Dialler, Line
 from memlease._registry import Registry
 from memlease._shield import Interruption
-from memlease._wire import COUNTER_PAGE_BYTES, close_all
-from memlease.transport import Link
+from memlease._wire import COUNTER_PAGE_BYTES, out_of_descriptors
+from memlease.transport import Stream
 from memlease.v1.lease_pb2 import Hello, Reclaim, ReleasedHold
-from memlease.v1.memory_pb2 import CloseLeaseRequest, OpenLeaseRequest, ReleaseRequest
+from memlease.v1.memory_pb2 import OpenLeaseRequest
 
 _MAX_KEPT = 4096  # Idle mappings and views. Linux allows a process 65,530 mappings by default.
 _MAX_UNWANTED = 4096
-_BATCH = 1000  # Holds in one message, which then fits one packet.
 
 sessions: "Registry[Session]" = Registry()
 
 
 class Session:
-    def __init__(self, address: Path, link: Link, hello: Hello) -> None:
+    def __init__(self, address: Path, dialler: Dialler, hello: Hello) -> None:
         self.address = address
-        self.usable = True  # False once it is closed, the daemon has gone, or in a forked child.
         self.inherited = False
         self.forks = 0
         self.successors: list[Session] = []
@@ -41,67 +34,36 @@ class Session:
         self.kept: dict[int, object] = {}  # By hold, until the daemon asks or there are too many.
         self.on_ask: dict[int, Callable[[], object]] = {}  # By hold.
 
-        self._link = link
         self._closed = False
         self._unwanted: dict[int, None] = {}
-        self._request_ids = itertools.count(1)
-        self._stream = link.open_stream()
-        fds: list[int] = []
+        self.line = line = Line(dialler, hello)
+        self.call, self.obtain = line.call, line.obtain
         try:
-            self._stream.send(OpenLeaseRequest(hello=hello), wait=True)
-            welcome = self._stream.receive(fds, patient=False).welcome
-            self._counters = _pages.map_shared(fds[0], COUNTER_PAGE_BYTES, writable=True)
+            self._counters = _map_counters(line)
         except BaseException:
-            self._stream.close()
-            link.close()
+            line.hang_up()
             raise
-        finally:
-            close_all(fds)
-        self._token = welcome.lease_token
-        self.devices = {device.id: device for device in welcome.devices}
+        self.devices = {device.id: device for device in line.welcome.devices}
         self.agent = Agent()
-        threading.Thread(target=self._listen, name="memlease-listener", daemon=True).start()
+        line.listen(self.agent, self._answer)
         sessions[id(self)] = self
+
+    @property
+    def usable(self) -> bool:
+        return self.line.usable
 
     def counter(self, device_id: str) -> int:
         """The address where the daemon reads this device's live bytes."""
         return self._counters + 8 * list(self.devices).index(device_id)
 
-    # Calls
-
-    def call(self, method: str, request: Message) -> Any:
-        return self._link.call(method, request, [], self._token)
-
-    def obtain(self, method: str, request: Message, accept: Callable[[Any, list[int]], Any]) -> Any:
-        """A call that grants something. If it or `accept` is cut short, the grant is undone."""
-        request_id = next(self._request_ids)
-        fds: list[int] = []
-        try:
-            return accept(self._link.call(method, request, fds, self._token, request_id), fds)
-        except BaseException:
-            # A hold that has its object by now will be released with that.
-            owned = [key for key in list(self.agent.watches) if isinstance(key, int)][-_BATCH:]
-            undo = ReleaseRequest(abandoned_request_id=request_id, spared_hold_ids=owned)
-            self._post(OpenLeaseRequest(release=undo))
-            raise
-        finally:
-            close_all(fds)
-
     def release(self, holds: list[ReleasedHold]) -> None:
         """Returns once they are off the books."""
         with Interruption():  # One that never fires: this memory is unmapped already.
-            for release in _batches(holds):
-                self.call("Release", release)
+            self.line.release(holds)
 
     def release_soon(self, hold_id: int, direct: bool = False) -> None:
         """Never blocks."""
-        request = OpenLeaseRequest()
-        request.release.holds.add(id=hold_id, direct=direct)
-        self._post(request)
-
-    def _post(self, request: OpenLeaseRequest) -> None:
-        if not self.inherited and not self._stream.send(request, wait=False):
-            self.agent.submit(lambda: self._stream.send(request, wait=True))
+        self.line.release_soon([ReleasedHold(id=hold_id, direct=direct)])
 
     # Holds
 
@@ -137,25 +99,16 @@ class Session:
                 wanted -= max(before - heap.backed_bytes, 0)
         return holds
 
-    def _listen(self) -> None:
-        try:
-            while True:
-                reclaim = self._stream.receive([], patient=True).reclaim
-                self.agent.submit(functools.partial(self._answer, reclaim))
-        except Error:
-            self.usable = False
-
-    def _answer(self, reclaim: Reclaim) -> None:
+    def _answer(self, reclaim: Reclaim, stream: Stream) -> None:
         try:
             self._let_go(reclaim.hold_ids)
             self.agent.catch_up()
             for device_id, wanted in reclaim.heap_bytes.items():
-                for release in _batches(self.trim(device_id, wanted)):
-                    self._stream.send(OpenLeaseRequest(release=release), wait=True)
+                self.line.release_soon(self.trim(device_id, wanted))
         finally:
             # As a job, so that it follows those that letting go has just submitted.
             answer = OpenLeaseRequest(answered_reclaim_id=reclaim.id)
-            self.agent.submit(lambda: self._stream.send(answer, wait=True))
+            self.agent.submit(lambda: stream.send(answer, wait=True))
 
     def _let_go(self, hold_ids: Iterable[int]) -> None:
         for hold_id in hold_ids:
@@ -171,14 +124,11 @@ class Session:
         if self._closed or self.inherited:
             return
         self._closed = True
-        was_usable, self.usable = self.usable, False
+        self.line.usable = False
         self.kept.clear()
         try:
-            holds = self.trim(None)
-            if was_usable:
-                with contextlib.suppress(DaemonUnavailableError):
-                    self.release(holds)
-                    self.call("CloseLease", CloseLeaseRequest())
+            self.release(self.trim(None))
+            self.line.close()
         finally:
             for heap in list(self.heaps.values()):
                 heap.retire()
@@ -200,16 +150,19 @@ class Session:
 
     def _hang_up(self) -> None:
         self.agent.catch_up()
-        if self.agent.watches:
+        if self.agent.watches or not self.line.hang_up():
             raise Later
-        self._stream.close()
-        self._link.close()
         _pages.unmap(self._counters, COUNTER_PAGE_BYTES)
         self.agent.stop()
 
 
-def _batches(holds: list[ReleasedHold]) -> list[ReleaseRequest]:
-    return [ReleaseRequest(holds=holds[i : i + _BATCH]) for i in range(0, len(holds), _BATCH)]
+def _map_counters(line: Line) -> int:
+    if (fd := line.ledger.descriptor(COUNTER_PAGE)) is None:
+        raise out_of_descriptors()
+    try:
+        return _pages.map_shared(fd, COUNTER_PAGE_BYTES, writable=True)
+    finally:
+        os.close(fd)
 
 
 def _count_fork() -> None:
@@ -219,7 +172,8 @@ def _count_fork() -> None:
 
 def _disinherit() -> None:
     for session in sessions.alive():
-        session.usable, session.inherited = False, True
+        session.inherited = True
+        session.line.end()
         session.successors = []
         session.kept.clear()  # Or the child would pin memory that it has no use for.
 

@@ -18,6 +18,7 @@ from memlease.v1 import barrier_pb2, memory_pb2, stats_pb2
 LOCAL_SOCKET = "local.sock"
 GRPC_SOCKET = "grpc.sock"
 
+REVISION = 1  # Of the API.
 MAX_MESSAGE = 8 << 20
 MAX_DATA = 2 << 20  # In one read or write.
 MAX_DESCRIPTORS = 64  # In one response.
@@ -31,6 +32,7 @@ _MAX_PACKET = 64 << 10
 _MAX_SOCKET_PATH = 107
 
 FETCH_DESCRIPTORS = "FetchDescriptors"
+RETURN_DESCRIPTORS = "ReturnDescriptors"
 ISSUE_TOKEN = "IssueToken"
 AUTHORIZATION_KEY = "authorization"
 LEASE_KEY = "memlease-lease"
@@ -66,6 +68,15 @@ METHODS = {
     for module in (memory_pb2, barrier_pb2, stats_pb2)
     for method in _methods(module.DESCRIPTOR)
 }
+
+
+def has_receipt(method: str, request: Any) -> bool:
+    """Whether the daemon remembers its answer, so that the call can be repeated after a restart."""
+    if method == "CreateBuffer":
+        return bool(request.publish)
+    if method == "GetBuffer":
+        return bool(request.keep)
+    return method in ("PublishBuffer", "DeleteBuffer", "LendBlock", "MarkRegion")
 
 
 def check_name(name: str, what: str = "buffer's name", least: int = 1) -> str:

@@ -1,6 +1,5 @@
 """The daemon's settings. A flag beats a MEMLEASE_* variable, which beats the TOML file."""
 
-import difflib
 import os
 import re
 import tomllib
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from memlease._errors import InvalidArgumentError, NotFoundError, quote
+from memlease._errors import InvalidArgumentError, NotFoundError, nearest, one_of, quote
 from memlease._policy import PARSERS as _POLICY_KEYS
 from memlease._policy import Policy, policy_for
 from memlease._runtime import user_runtime_dir
@@ -31,13 +30,25 @@ class Settings:
     pinned_capacity: int | None = None
     swap_dir: Path | None = None
     swap_capacity: int | None = None
+    state_dir: Path | None = None
+    supervise: bool = False
     listen: str | None = None
+    metrics: str | None = None
+    log_format: str = "text"
     group: int | None = None  # With one, the daemon is shared.
     admin_group: int | None = None
     idle_exit: float | None = None
     cache_seconds: float = 30.0
     tenants: Sequence[Rule] = ()
     policies: Mapping[str, Policy] = field(default_factory=lambda: dict.fromkeys(_KINDS, Policy()))
+
+    @property
+    def swap_path(self) -> Path:
+        return (self.swap_dir or Path(f"/var/tmp/memlease-{os.geteuid()}")).absolute()
+
+    @property
+    def state_path(self) -> Path:
+        return (self.state_dir or self.swap_path).absolute()
 
 
 def _path(text: str) -> Path:
@@ -68,6 +79,11 @@ def _host_and_port(text: str) -> str:
     return f"{match[1] or '127.0.0.1'}:{match[2]}"
 
 
+def _yes_or_no(text: str) -> bool:
+    yes, no = ["true", "yes", "on", "1"], ["false", "no", "off", "0"]
+    return one_of(text, yes + no) in yes
+
+
 PARSERS: dict[str, Callable[[str], Any]] = {
     "runtime_dir": _path,
     "cpu_capacity": parse_size,
@@ -75,7 +91,11 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "pinned_capacity": parse_size,
     "swap_dir": _path,
     "swap_capacity": parse_size,
+    "state_dir": _path,
+    "supervise": _yes_or_no,
     "listen": _host_and_port,
+    "metrics": _host_and_port,
+    "log_format": lambda text: one_of(text, ["text", "json"]),
     "group": gid_of,
     "admin_group": gid_of,
     "idle_exit": _seconds,
@@ -130,10 +150,16 @@ def _read(file: Path) -> Iterator[tuple[str, Any]]:
             'A setting looks like: cpu_capacity = "8GiB"'
         ) from None
 
-    def place(written: str) -> str:
-        stands = re.compile(rf"""\s*\[*(\s*\w+\.)?\s*["']?{re.escape(written)}["']?\s*[]=.]""")
-        line = next((number for number, each in enumerate(lines, 1) if stands.match(each)), 1)
-        return f"{title}, line {line}: {quote(written)}"
+    def place(*keys: str) -> str:
+        """TOML's parser keeps no lines, so this looks for each key after the one before."""
+        line = 0
+        for key in keys:
+            stands = re.compile(rf"""(^|[\s\[{{.,])["']?{re.escape(key)}["']?\s*[]=.]""")
+            found = (
+                n for n in range(line, len(lines)) if stands.search(lines[n].partition("#")[0])
+            )
+            line = next(found, line)
+        return f"{title}, line {line + 1}: {quote(keys[-1])}"
 
     seen = set()
     for written, value in table.items():
@@ -144,18 +170,26 @@ def _read(file: Path) -> Iterator[tuple[str, Any]]:
         if key == "tenants" and isinstance(value, dict):
             yield key, [rule for label in value for rule in _rules(label, value[label], place)]
         elif key not in PARSERS:
-            (nearest,) = difflib.get_close_matches(key, PARSERS, n=1, cutoff=0)
+            closest = nearest(key, PARSERS)
             is_table = isinstance(value, dict) or key == "tenants"
-            hint = "the only tables are [tenants.NAME]" if is_table else f"did you mean {nearest}?"
+            hint = "the only tables are [tenants.NAME]" if is_table else f"did you mean {closest}?"
             raise InvalidArgumentError(f"{where} is not a setting: {hint}")
-        elif isinstance(value, bool) or not isinstance(value, str | int | float):
+        elif not isinstance(value, str | int | float) or (
+            isinstance(value, bool) and key != "supervise"
+        ):
             raise InvalidArgumentError(f"{where} takes one string or number")
         else:
             yield key, _parse(key, str(value), where)
 
 
-def _rules(label: str, table: Any, place: Callable[[str], str]) -> list[Rule]:
-    try:
-        return list(read_rules(label, table))
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{place(label)} has a mistake: {error}") from None
+def _rules(label: str, table: Any, place: Callable[..., str]) -> Iterator[Rule]:
+    for keys, part in (
+        [([key], {key: value}) for key, value in table.items()]
+        if isinstance(table, dict)
+        else [([], table)]
+    ):
+        try:
+            yield from read_rules(label, part)
+        except InvalidArgumentError as error:
+            where = place("tenants", label, *keys)
+            raise InvalidArgumentError(f"{where} has a mistake: {error}") from None

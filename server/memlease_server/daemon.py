@@ -2,23 +2,23 @@
 
 import asyncio
 import contextlib
-import fcntl
 import logging
 import os
-import secrets
+import signal
+import time
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from memlease import _network, _wire
-from memlease._errors import AlreadyExistsError, Error, explained, quote
-from memlease._group import folder
-from memlease._runtime import WHOLE_FILE_LOCK, require_own_directory
+from memlease._errors import Error, quote
 from memlease._units import format_size
+from memlease_server import machine, runtime_dir
 from memlease_server.api.access import Access
 from memlease_server.api.barrier import BarrierHandlers
 from memlease_server.api.grpc_door import BARRIER, MEMORY, STATS, GrpcDoor
 from memlease_server.api.grpc_leases import GrpcLeases
+from memlease_server.api.lease_stream import Streams
 from memlease_server.api.local import LocalDoor
 from memlease_server.api.memory import MemoryHandlers
 from memlease_server.api.quotas import QuotaHandlers
@@ -28,46 +28,135 @@ from memlease_server.api.stats import StatsHandlers
 from memlease_server.api.tickets import Tickets
 from memlease_server.backends.cuda import CudaBackend
 from memlease_server.config import Settings
+from memlease_server.core import recovery
 from memlease_server.core.model import Node, Pool
 from memlease_server.engine import Engine
-from memlease_server.machine import find_pools, raise_descriptor_limit
-from memlease_server.tenants import matches, parse_tenant
+from memlease_server.restart import catalogue
+from memlease_server.restart.absentees import Absentees
+from memlease_server.restart.keeper import RESTART_STATUS, Keeper
+from memlease_server.restart.scribe import Scribe
 
 log = logging.getLogger("memlease")
 
+_SAVE_SECONDS = 50  # For moving swapped buffers to disk at a stop.
 
-async def serve(settings: Settings, stop: asyncio.Event) -> None:
-    """Serves until `stop` is set."""
+
+async def serve(settings: Settings, reread: Callable[[], Settings]) -> int:
+    """Serves until a signal says otherwise, and gives the process's status."""
+    loop, keeper = asyncio.get_running_loop(), Keeper()
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2:
+        loop.add_signal_handler(number, signals.put_nowait, number)
     directory = settings.runtime_dir.absolute()
-    local_path = _wire.socket_path(directory)
-    grpc_path = _wire.socket_path(directory, _wire.GRPC_SOCKET)
-    async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(_locked(directory, settings.group))
-        engine = Engine()
-        stack.callback(engine.close)
-        engine.backends = find_pools(settings)
+    _wire.socket_path(directory)
 
-        # The reserve is for connections, tickets, swap files and the driver.
-        descriptors = raise_descriptor_limit()
-        reserve = max(descriptors // 8, min(descriptors // 2, 256))
-        node = Node(
+    with runtime_dir.locked(directory, settings.group, keeper) as lock:
+        daemon = _Daemon(settings, directory, keeper, lock)
+        async with contextlib.AsyncExitStack() as doors:
+            restarting = False
+            try:
+                await daemon.open(doors, lambda: signals.put_nowait(signal.SIGTERM))
+                while (received := await signals.get()) == signal.SIGHUP:
+                    daemon.reload(reread)
+                restarting = received == signal.SIGUSR2 and bool(keeper)
+                keeper.tell("STOPPING=1")
+                if not restarting:
+                    await daemon.save_swapped()
+            finally:
+                # Before the doors close, or the leases would end with their streams.
+                daemon.engine.close()
+                daemon.scribe.close(sync=not restarting)
+    log.info("stopped")
+    return RESTART_STATUS if restarting else 0
+
+
+class _Daemon:
+    def __init__(self, settings: Settings, directory: Path, keeper: Keeper, lock: int) -> None:
+        self.settings, self.directory, self.keeper = settings, directory, keeper
+        descriptors = machine.raise_descriptor_limit()
+        # For connections, tickets, swap files and the driver.
+        self.reserve = max(descriptors // 8, min(descriptors // 2, 256))
+
+        swap_dir = machine.make_swap_dir(settings)
+        stored = catalogue.Catalogue(catalogue.path_in(settings.state_path, directory))
+        self.engine = engine = Engine(keeper)
+        engine.backends = machine.find_pools(settings, swap_dir, stored.name)
+        self.node = node = Node(
             engine.scheduler,
             list(engine.backends),
-            descriptor_limit=descriptors - reserve,
+            descriptor_limit=descriptors - self.reserve,
             cache_seconds=settings.cache_seconds,
             shared=settings.group is not None,
-            first_id=secrets.randbits(48),  # An id from before a restart must not find anything.
+            first_id=time.time_ns() // 1000,  # So that no id of an earlier daemon comes again.
         )
         access = Access(shared=node.shared, admin_group=settings.admin_group)
-        service, tickets = Service(engine, access), Tickets(reserve // 4)
-        barriers = BarrierHandlers(service, directory)
-        stats = StatsHandlers(node, lambda: service.requests, barriers.stats)
-        service.add(MemoryHandlers(node, access), RegionHandlers(node), QuotaHandlers(node, access))
-        service.add(barriers, stats)
-        _apply_tenants(settings, node, access)
+        self.scribe = Scribe(engine, node, stored, keeper, lock)
+        self.scribe.restore(access.key)
+        access.key = self.scribe.key
+        self.absentees = Absentees(engine, node, self.scribe)
 
+        self.service = service = Service(engine, access, node)
+        self.barriers = BarrierHandlers(service, directory)
+        self.quotas = QuotaHandlers(node, access)
+        self.stats = StatsHandlers(node, lambda: service.requests, self.barriers.stats)
+        self.stats.facts = lambda: {
+            "kept": bool(keeper),
+            "catalogue_error": self.scribe.error,
+            "swap_files": os.fsencode(swap_dir / f"{stored.name}-*.swap").decode(errors="replace"),
+        }
+        service.add(MemoryHandlers(node, access), RegionHandlers(node), self.quotas)
+        service.add(self.barriers, self.stats)
+        self.quotas.configure(settings.tenants, anew=False)
+
+    async def open(self, stack: contextlib.AsyncExitStack, stop: Callable[[], None]) -> None:
+        await self._open_doors(stack)
+        self.engine.spawn(self.absentees.wait())
+        chores = [
+            _sample(pool, backend, self.stats)
+            for pool, backend in self.engine.backends.items()
+            if isinstance(backend, CudaBackend)
+        ]
+        if self.settings.idle_exit is not None:
+            chores.append(self._stop_when_idle(self.settings.idle_exit, stop))
+        if self.keeper.watchdog_seconds:
+            chores.append(self._feed_watchdog())
+        for chore in chores:
+            stack.callback(asyncio.create_task(chore).cancel)
+        pools = ", ".join(f"{pool.name} {format_size(pool.capacity)}" for pool in self.node.pools)
+        log.info("serving at %s with %s", quote(str(self.directory)), pools)
+        self.keeper.tell(f"READY=1\nSTATUS=Serving {pools}")
+
+    def reload(self, reread: Callable[[], Settings]) -> None:
+        async def configure(settings: Settings) -> None:
+            self.quotas.configure(settings.tenants, anew=True)
+
+        self.keeper.tell(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            self.engine.spawn(configure(reread()))
+        except Error as error:
+            log.error("the quotas stay as they are: %s", error)
+        else:
+            self.engine.commit()
+            log.info("read the quotas again. Other settings need a restart")
+        self.keeper.tell("READY=1")
+
+    async def save_swapped(self) -> None:
+        try:
+            saving = self.engine.outcome(recovery.save_swapped(self.node))
+            await asyncio.wait_for(saving, _SAVE_SECONDS)
+        except TimeoutError:
+            log.warning("not all that is in pinned memory reached the disk in %d s", _SAVE_SECONDS)
+
+    async def _open_doors(self, stack: contextlib.AsyncExitStack) -> None:
+        settings, service = self.settings, self.service
+        streams, tickets = Streams(service, self.node, self.absentees), Tickets(self.reserve // 4)
+        if settings.metrics:
+            from memlease_server import metrics
+
+            port = metrics.serve(settings.metrics, self.engine, self.stats)
+            log.info("serving metrics on %s:%d", settings.metrics.rpartition(":")[0], port)
         if settings.listen:
-            tcp = GrpcDoor(service, [BARRIER, STATS], barriers)
+            tcp = GrpcDoor(service, [BARRIER, STATS], self.barriers)
             stack.push_async_callback(tcp.close)
             port = await tcp.start(settings.listen)
             log.info(
@@ -75,78 +164,34 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             )
             if warning := _network.exposure(settings.listen):
                 log.warning("%s", warning)
-        leases = GrpcLeases(service, node, tickets)
-        door = GrpcDoor(service, [MEMORY, BARRIER, STATS], barriers, leases)
+        path = _wire.socket_path(self.directory, _wire.GRPC_SOCKET)
+        door = GrpcDoor(
+            service, [MEMORY, BARRIER, STATS], self.barriers, GrpcLeases(streams, tickets)
+        )
         stack.push_async_callback(door.close)
-        await door.start("unix:" + urllib.parse.quote(os.fsencode(grpc_path)))
-        _open_to(grpc_path, settings.group)
+        await door.start("unix:" + urllib.parse.quote(os.fsencode(path)))
+        runtime_dir.open_to(path, settings.group)
         # Last, so that an answer here means that everything is up.
-        stack.callback(LocalDoor(service, node, tickets, local_path, reserve // 2).close)
-        _open_to(local_path, settings.group)
+        path = _wire.socket_path(self.directory)
+        stack.callback(LocalDoor(streams, tickets, path, self.reserve // 2).close)
+        runtime_dir.open_to(path, settings.group)
 
-        chores = [
-            _sample(pool, backend, stats)
-            for pool, backend in engine.backends.items()
-            if isinstance(backend, CudaBackend)
-        ]
-        if settings.idle_exit is not None:
-            chores.append(_stop_when_idle(node, barriers, service, settings.idle_exit, stop))
-        for chore in chores:
-            stack.callback(asyncio.create_task(chore).cancel)
+    async def _feed_watchdog(self) -> None:
+        while True:
+            self.keeper.tell("WATCHDOG=1")
+            await asyncio.sleep(self.keeper.watchdog_seconds / 3)
 
-        pools = ", ".join(f"{pool.name} {format_size(pool.capacity)}" for pool in node.pools)
-        log.info("serving at %s with %s", quote(str(directory)), pools)
-        await stop.wait()
-    log.info("stopped")
-
-
-def _apply_tenants(settings: Settings, node: Node, access: Access) -> None:
-    for rule in settings.tenants:
-        tenant = access.named(access.owner, parse_tenant(rule.tenant, shared=node.shared))
-        pools = [p for p in node.devices.values() if matches(rule.device, p.name, p.uuid)]
-        if not pools:
-            log.warning("tenant %s: this daemon has no device %s", rule.tenant, rule.device)
-        for pool in pools:
-            table = pool.quotas if rule.key == "quota" else pool.priorities
-            table[tenant] = rule.value
-
-
-def _open_to(socket_path: str, group: int | None) -> None:
-    if group is not None:
-        os.chown(socket_path, -1, group)
-    os.chmod(socket_path, 0o600 if group is None else 0o660)
-
-
-@contextlib.contextmanager
-def _locked(directory: Path, group: int | None) -> Iterator[None]:
-    """gRPC would silently take over a live daemon's socket, so nothing is bound without this."""
-    try:
-        directory.mkdir(0o700, parents=True, exist_ok=True)
-        require_own_directory(directory)
-        fd = os.open(directory / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    except OSError as error:
-        raise Error(
-            f"cannot use the runtime directory {quote(str(directory))}: {error.strerror}. "
-            "Choose another with --runtime-dir"
-        ) from None
-    try:
-        try:
-            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, WHOLE_FILE_LOCK)
-        except BlockingIOError:
-            raise AlreadyExistsError(
-                f"a daemon is running at {quote(str(directory))} already: "
-                "use it, end it with `memlease stop`, or choose another --runtime-dir"
-            ) from None
-        if group is not None:
-            with explained(
-                f"give the runtime directory to group {group}, which must be the user's"
-            ):
-                os.chown(directory, -1, group)
-                directory.chmod(0o750)  # Whoever could write here could pose as the daemon.
-            folder.open_to_all(directory)
-        yield
-    finally:
-        os.close(fd)
+    async def _stop_when_idle(self, seconds: float, stop: Callable[[], None]) -> None:
+        loop, node, service = asyncio.get_running_loop(), self.node, self.service
+        since, requests = loop.time(), service.requests
+        while True:
+            await asyncio.sleep(min(max(seconds / 10, 0.05), 1))
+            if node.leases or node.buffers or self.barriers.busy or service.requests != requests:
+                since, requests = loop.time(), service.requests
+            elif loop.time() - since >= seconds:
+                log.info("idle and empty for %g s", seconds)
+                stop()
+                return
 
 
 async def _sample(pool: Pool, backend: CudaBackend, stats: StatsHandlers) -> None:
@@ -157,18 +202,3 @@ async def _sample(pool: Pool, backend: CudaBackend, stats: StatsHandlers) -> Non
             free, total = await asyncio.to_thread(backend.gpu.memory)
             stats.unmanaged[pool] = max(total - free - max(before, pool.used + pool.cached), 0)
         await asyncio.sleep(1)
-
-
-async def _stop_when_idle(
-    node: Node, barriers: BarrierHandlers, service: Service, seconds: float, stop: asyncio.Event
-) -> None:
-    loop = asyncio.get_running_loop()
-    since, requests = loop.time(), service.requests
-    while True:
-        await asyncio.sleep(min(max(seconds / 10, 0.05), 1))
-        if node.leases or node.buffers or barriers.busy or service.requests != requests:
-            since, requests = loop.time(), service.requests
-        elif loop.time() - since >= seconds:
-            log.info("idle and empty for %g s", seconds)
-            stop.set()
-            return

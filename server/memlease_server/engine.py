@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import math
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from memlease._errors import DataLossError, Error
 from memlease_server.backends.base import copy
 from memlease_server.core.actions import (
     Clear,
@@ -19,17 +21,30 @@ from memlease_server.core.actions import (
     Tell,
     Write,
 )
-from memlease_server.core.model import Backing, Extent, Lease, Pool, Segment
+from memlease_server.core.model import MISSING, Backing, Extent, Lease, Pool, PoolKind, Segment
 from memlease_server.core.scheduler import Action, Done, Operation, Scheduler, Task
 
+if TYPE_CHECKING:
+    from memlease_server.restart.keeper import Keeper
+
 log = logging.getLogger("memlease")
+
+T = TypeVar("T")
 
 _THREADS = 4  # For each pool, and as many again for its copies.
 
 
+def keeper_name(segment_id: int) -> str:
+    return f"{segment_id:x}"
+
+
 class Engine:
-    def __init__(self) -> None:
+    def __init__(self, keeper: "Keeper | None" = None) -> None:
+        self.commit: Callable[[], None] = lambda: None  # Puts changes into the catalogue.
+        self.recovering = False
+        self._keeper = keeper
         self.scheduler = Scheduler(lambda error: log.error("cleaning up failed", exc_info=error))
+        self.scheduler.now = asyncio.get_running_loop().time()
         self.backends: dict[Pool, Any] = {}
         self.listeners: dict[Lease, Callable[[Tell], None]] = {}
         self._loop = asyncio.get_running_loop()
@@ -44,12 +59,49 @@ class Engine:
         self._run()
         return task
 
+    def spawn(self, operation: Operation[None]) -> None:
+        self.scheduler.spawn(operation)
+        self._run()
+
+    async def outcome(self, operation: Operation[T]) -> T:
+        """For a coroutine of asyncio's."""
+        future: asyncio.Future[T] = self._loop.create_future()
+
+        def done(result: T, error: Exception | None) -> None:
+            if not future.done():
+                future.set_exception(error) if error else future.set_result(result)
+
+        self.submit(operation, done)
+        return await future
+
+    async def until_recovered(self) -> None:
+        while self.recovering:
+            await self.scheduler.wait(self)
+
+    def finish_recovering(self) -> None:
+        self.recovering = False
+        self.scheduler.notify(self)
+
+    def keep(self, segment_id: int, pool: Pool, handle: Any) -> None:
+        """Gives the keeper a descriptor of the memory, if there is a keeper and such a thing."""
+        if not self._keeper or pool.kind is PoolKind.DISK:
+            return
+        try:
+            fd = self.backends[pool].export(handle, writable=True)
+        except Error as error:
+            log.warning("a segment will not outlast a restart: %s", error)
+            return
+        if isinstance(fd, int):
+            self._keeper.store(keeper_name(segment_id), fd)
+            os.close(fd)
+
     def cancel(self, task: Task) -> None:
         self.scheduler.cancel(task)
         self._run()
 
     def close(self) -> None:
-        self._running = True  # For good.
+        """From now on no operation takes a step, so nothing changes and nobody is answered."""
+        self._running = True
         if self._timer:
             self._timer.cancel()
         for threads in self._threads.values():
@@ -81,10 +133,14 @@ class Engine:
         self._run()
 
     def _perform(self, task: Task, action: Action[Any]) -> None:
+        self.commit()
         if isinstance(action, Tell):
             if listener := self.listeners.get(action.lease):
                 listener(action)
             self.scheduler.finish(task, None, None)
+            return
+        if any(segment.handle is MISSING for segment in _touched(action)):
+            self.scheduler.finish(task, None, None if isinstance(action, Destroy) else _lost())
             return
         pool, size, work = self._plan(action)
         if size <= self.backends[pool].quick_size:
@@ -121,12 +177,10 @@ class Engine:
             case Read(segment, offset, size):
                 read = backends[segment.pool].read
                 return segment.pool, size, lambda: read(segment.handle, offset, size)
-            case Create(pool, backing, sizes):
-                legacy = backing is Backing.LEGACY
-                return pool, sum(sizes), lambda: backends[pool].create_all(sizes, legacy=legacy)
+            case Create(pool, _, sizes):
+                return pool, sum(sizes), lambda: self._create(action)
             case Destroy(segment):
-                destroy = backends[segment.pool].destroy
-                return segment.pool, segment.size, lambda: destroy(segment.handle)
+                return segment.pool, segment.size, lambda: self._destroy(segment)
             case Clear(segment, start):
                 clear = backends[segment.pool].clear
                 return segment.pool, segment.size - start, lambda: clear(segment.handle, start)
@@ -135,6 +189,21 @@ class Engine:
             case Copy(source):
                 return _locate(source)[0], math.inf, lambda: self._copy(action)
         raise TypeError(f"{action} is not an action")
+
+    def _create(self, action: Create) -> list[Any]:
+        legacy = action.backing is Backing.LEGACY
+        handles: list[Any] = self.backends[action.pool].create_all(action.sizes, legacy=legacy)
+        for segment_id, handle in zip(action.ids, handles, strict=True):
+            self.keep(segment_id, action.pool, handle)
+        return handles
+
+    def _destroy(self, segment: Segment) -> None:
+        backend = self.backends[segment.pool]
+        if self._keeper and segment.pool.kind is not PoolKind.DISK:
+            self._keeper.remove(keeper_name(segment.id))
+            if segment.size > backend.quick_size:
+                self._keeper.catch_up()
+        backend.destroy(segment.handle)
 
     def _copy(self, action: Copy) -> None:
         def progress(size: int) -> None:
@@ -150,6 +219,21 @@ class Engine:
             return shared
         action.into.append(shared)
         return b""
+
+
+def _touched(action: Action[Any]) -> list[Segment]:
+    if isinstance(action, Copy):
+        ends = action.source, action.target
+        lists = [[end] if isinstance(end, Segment) else [e.segment for e in end] for end in ends]
+        return lists[0] + lists[1]
+    return [] if isinstance(action, Create) else [action.segment]  # type: ignore[attr-defined]
+
+
+def _lost() -> DataLossError:
+    return DataLossError(
+        "the daemon lost this memory when it restarted, and no process has handed it back. "
+        "Under systemd or --supervise, memory outlasts the daemon"
+    )
 
 
 def _locate(end: Segment | list[Extent]) -> tuple[Pool, Any]:

@@ -1,7 +1,6 @@
 """Finds what this machine has, and makes a pool and a back end of each part."""
 
 import logging
-import os
 import resource
 import shutil
 from pathlib import Path
@@ -28,8 +27,11 @@ log = logging.getLogger("memlease")
 _HEADROOM = 9 * (500 << 20)
 
 
-def find_pools(settings: Settings) -> dict[Pool, Backend[Any]]:
-    """The devices, then the tiers in the order in which they are tried."""
+def find_pools(settings: Settings, directory: Path, prefix: str) -> dict[Pool, Backend[Any]]:
+    """The devices, then the tiers in the order in which they are tried.
+
+    Swap files go into `directory`, and their names start with `prefix`.
+    """
     ram, policies = host_memory(), settings.policies
     capacity = _or_default(settings.cpu_capacity, ram // 2)
     if capacity > ram:
@@ -45,8 +47,7 @@ def find_pools(settings: Settings) -> dict[Pool, Backend[Any]]:
         pinned = Pool(PoolKind.PINNED, PoolKind.PINNED.value, capacity, PAGE, policies["pinned"])
         pools[pinned] = PinnedBackend(next(iter(gpus.values())).gpu)
 
-    directory = _swap_dir(settings)
-    files = DiskBackend(directory, settings.runtime_dir)
+    files = DiskBackend(directory, prefix)
     capacity = _or_default(settings.swap_capacity, shutil.disk_usage(directory).free // 2)
     uncached = Policy(Strategy.UNPOOLED)
     pools[Pool(PoolKind.DISK, PoolKind.DISK.value, capacity, PAGE, uncached)] = files
@@ -94,8 +95,8 @@ def _gpu_capacity(wanted: int | float | None, total: int) -> int:
     return int(total * wanted) if isinstance(wanted, float) else min(wanted, total)
 
 
-def _swap_dir(settings: Settings) -> Path:
-    directory = (settings.swap_dir or Path(f"/var/tmp/memlease-{os.geteuid()}")).absolute()
+def make_swap_dir(settings: Settings) -> Path:
+    directory = settings.swap_path
     try:
         directory.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:

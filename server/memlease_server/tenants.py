@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from memlease._devices import HOST, Kind, parse_device
-from memlease._errors import InvalidArgumentError, quote
+from memlease._errors import InvalidArgumentError, nearest, quote
 from memlease._units import MAX_SIZE, parse_size
 from memlease._users import own_label_or_tenant, tenant_of
 from memlease._wire import check_tenant
@@ -61,7 +61,9 @@ def read_rules(label: str, table: Any) -> Iterator[Rule]:
         raise InvalidArgumentError('a tenant is a table, such as { quota = { gpu0 = "8GiB" } }')
     for written, value in table.items():
         if (key := written.strip().lower()) not in parsers:
-            raise InvalidArgumentError(f"a tenant has a quota and a priority, not {quote(written)}")
+            raise InvalidArgumentError(
+                f"a tenant has a quota and a priority: did you mean {nearest(key, parsers)}?"
+            )
         given = value.items() if isinstance(value, dict) else [(_EVERY_DEVICE, value)]
         rules = [
             Rule(label, key, parse_devices(device), parsers[key](str(each)))

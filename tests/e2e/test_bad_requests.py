@@ -9,6 +9,7 @@ import socket
 
 import grpc
 import pytest
+from google.protobuf.descriptor import FieldDescriptor
 
 import memlease as ml
 from harness import MiB, wait_until
@@ -125,11 +126,13 @@ def test_random_bytes_in_every_call(box):
     chance = random.Random(0)
 
     class Noise:
+        publish = keep = False
+
         def SerializeToString(self):
             return chance.randbytes(chance.randrange(12))
 
     session = box.client()._connection.session()
-    for method in sorted(_wire.METHODS.keys() - {"OpenLease", "CloseLease", "Wait"}) * 50:
+    for method in sorted(_wire.METHODS.keys() - {"OpenLease", "CloseLease", "Wait", "Watch"}) * 50:
         try:
             session.call(method, Noise())
         except ml.Error as error:
@@ -199,3 +202,67 @@ async def test_a_ticket_works_once_and_ends_with_its_lease(box):
         for ticket in used, unused:
             with pytest.raises(ml.NotFoundError, match="ticket"):
                 box.daemon.link.fetch(ticket, [])
+
+
+def extreme(message, chance, known):
+    """Fills a message's fields with values from the edges, and with ids that exist."""
+    numbers = [0, 1, -1, 4096, MiB, 2**31 - 1, 2**62, 2**63 - 1, -(2**63), *known * 2]
+    choices = {
+        FieldDescriptor.CPPTYPE_BOOL: [False, True],
+        FieldDescriptor.CPPTYPE_DOUBLE: [0, 0.001, -1, math.nan],
+        FieldDescriptor.CPPTYPE_STRING: ["", "a", "b", "cpu0", "cpu0", "0/", "9" * 64, "\0\n{"],
+    }
+    for field in message.DESCRIPTOR.fields:
+        values = [b"", b"data"] if field.type == field.TYPE_BYTES else choices.get(field.cpp_type)
+        value, held = chance.choice(values or numbers), getattr(message, field.name)
+        with contextlib.suppress(ValueError):  # It does not fit the field.
+            if field.name in ("name", "device", "hold_id") or chance.random() < 0.4:
+                if field.message_type:
+                    extreme(held.add() if hasattr(held, "add") else held, chance, known)
+                elif hasattr(held, "append"):
+                    held.append(value)
+                else:
+                    setattr(message, field.name, value)
+    return message
+
+
+def test_extreme_requests_leave_books_that_the_next_daemon_can_read(box):
+    daemon, chance = box.serve(gpu_capacity=0, supervise=True), random.Random(0)
+    session, successes = box.client()._connection.session(), set()
+    methods = [m for m in _wire.METHODS.values() if m.service.endswith("MemoryService")]
+    for method in chance.choices([m for m in methods if "Lease" not in m.name], k=4000):
+        request = extreme(method.request(), chance, [*session.line.ledger._sizes][-4:])
+        try:
+            session.obtain(method.name, request, lambda *_: None)
+            successes.add(method.name)
+        except ml.Error as error:
+            assert type(error) is not ml.Error, (request, daemon.log)
+    assert successes >= {"Allocate", "CreateBuffer", "DeleteBuffer", "SetQuota", "LendBlock"}
+    used = box.used()
+    daemon.restart()
+    assert box.used() <= used and "damaged" not in daemon.log
+
+
+def test_one_tenants_flood_of_requests_does_not_starve_another(box):
+    def flood(address):
+        request = b"\0" + LocalRequest(method="GetStats").SerializeToString()
+        socks = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(20)]
+        for sock in socks:
+            sock.connect(_wire.socket_path(address))
+            sock.setblocking(False)
+        while True:
+            for sock in socks:
+                with contextlib.suppress(BlockingIOError):
+                    while True:
+                        sock.send(request)
+                with contextlib.suppress(BlockingIOError):
+                    while sock.recv(1 << 16):
+                        pass
+
+    daemon, client, flooder = box.serve(gpu_capacity=0), box.client(), box.bare_worker()
+    connections = daemon.descriptors()
+    flooder.start(flood, daemon.address)
+    wait_until(lambda: daemon.descriptors() >= connections + 20)
+    for number in range(20):
+        client.put(str(number), b"1")
+    assert not flooder.done

@@ -100,13 +100,15 @@ def test_no_ending_leaves_files_and_the_directory_serves_again(box, number):
     box.wait_for_used(0)
 
     assert daemon.stop(number) == (0 if number == signal.SIGTERM else -number)
-    if number == signal.SIGTERM:
-        assert os.listdir(daemon.address) == ["lock"]
-        assert not os.listdir(daemon.swap_dir)
     daemon.start()
+    with box.client() as client:
+        assert has_pattern(client.get("swapped"))
+        client.delete("swapped")
+    wait_until(lambda: not daemon.stats()["bufferCount"] and not daemon.used("cpu0"))
+    assert daemon.stop() == 0
+    assert os.listdir(daemon.address) == ["lock"]
     assert not os.listdir(daemon.swap_dir)
     assert set(os.listdir("/dev/shm")) <= shared_before
-    assert box.client().alloc(MiB, "cpu").size == MiB
 
 
 def test_sixteen_workers_go_on_while_some_are_killed_or_stopped(box):

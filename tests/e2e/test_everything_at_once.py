@@ -173,7 +173,7 @@ def test_random_histories(box, device):
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(lambda: Machine(box), settings=plan)
-    wait_until(lambda: not list(daemon.swap_dir.iterdir()))
+    wait_until(lambda: not daemon.swap_files())
     assert device == "cpu" or wait_until(lambda: box.gpus.used_bytes(0) <= before)
 
 

@@ -284,12 +284,12 @@ def test_a_sleep_that_finds_no_tier_changes_nothing(box, device):
 
 
 def test_a_damaged_copy_is_an_error_and_the_region_can_be_discarded(box):
-    client, folder = box.client(), box.daemon.swap_dir
-    wait_until(lambda: not os.listdir(folder))
+    client, files = box.client(), box.daemon.swap_files
+    wait_until(lambda: not files())
     with client.region("model", "cpu") as model:
         array = fill(client.empty(9 * MiB, "uint8", "cpu"))
     model.sleep()
-    os.truncate(*folder.iterdir(), 5 * MiB)
+    os.truncate(*files(), 5 * MiB)
     with pytest.raises(ml.DataLossError):
         model.wake()
     assert model.state == "asleep"
@@ -335,13 +335,14 @@ def test_a_process_makes_room_from_its_own_parked_region(box, device):
     assert box.worker()(run)
 
 
-def test_a_parked_region_can_be_used_after_the_daemon_has_died(box):
+def test_a_parked_region_can_be_used_after_the_daemon_has_died(box, monkeypatch):
+    monkeypatch.setenv("MEMLEASE_TIMEOUT", "0.5")
     daemon, client = box.serve(gpu_capacity=0), box.client()
     with client.region("model", "cpu") as model:
         array = fill(client.empty(MiB, "uint8", "cpu"))
     model.park()
     daemon.stop(signal.SIGKILL)
-    wait_until(lambda: not model._session.usable)
+    wait_until(lambda: not model._session.line.has_daemon())
     with model.awake():
         assert has_pattern(array)
 

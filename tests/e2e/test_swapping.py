@@ -190,9 +190,9 @@ def test_the_pinned_tier_reuses_its_segments_and_gives_them_back_when_idle(box):
 
 def test_swap_files_stay_out_of_the_page_cache(box, need):
     need("fincore")
-    wait_until(lambda: not os.listdir(box.daemon.swap_dir))
+    wait_until(lambda: not box.daemon.swap_files())
     box.client().put("x", pattern(SIZE)).swap_out()
-    command = ["fincore", "--bytes", "--noheadings", "--output=RES", *box.daemon.swap_dir.iterdir()]
+    command = ["fincore", "--bytes", "--noheadings", "--output=RES", *box.daemon.swap_files()]
     assert int(subprocess.check_output(command)) == 0
 
 
@@ -259,7 +259,7 @@ def test_a_disk_that_is_stuck_holds_up_nothing_else(box):
     worker, client = box.worker(), box.client()
     put(worker, "cpu")
     worker(swap_out)
-    (file,) = daemon.swap_dir.iterdir()
+    (file,) = daemon.swap_files()
     file.unlink()
     os.mkfifo(file)  # Opening it blocks until there is a writer.
     worker.start(ml.get, "x")
@@ -295,13 +295,13 @@ def flip(path, position):
     ids=["data", "version", "checksum", "cut", "emptied", "removed", "another's"],
 )
 def test_a_damaged_swap_file_is_an_error_and_never_wrong_bytes(box, damage):
-    client, folder = box.client(), box.daemon.swap_dir
-    wait_until(lambda: not os.listdir(folder))
+    client, files = box.client(), box.daemon.swap_files
+    wait_until(lambda: not files())
     client.put("x", pattern(SIZE)).swap_out()
-    (path,) = folder.iterdir()
+    (path,) = files()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     client.put("other", pattern(SIZE, seed=1)).swap_out()
-    damage(path, *(set(folder.iterdir()) - {path}))
+    damage(path, *(set(files()) - {path}))
 
     for _ in "once", "and again":
         with pytest.raises(ml.DataLossError):

@@ -111,7 +111,9 @@ def test_a_reader_changes_nothing(shared):
     def reopen_to_write():
         session, request = _default.default()._connection.session(), pb.OpenBufferRequest()
         request.id, request.need_descriptor = buffer_id, True
-        session.obtain("OpenBuffer", request, lambda _, f: open(f"/proc/self/fd/{f[0]}", "r+b"))
+        session.obtain(
+            "OpenBuffer", request, lambda _, f: os.open(f"/proc/self/fd/{f[0]}", os.O_RDWR)
+        )
 
     with pytest.raises(PermissionError):
         ben(reopen_to_write)

@@ -10,6 +10,7 @@ import psutil
 from harness import PATIENCE, wait_until
 from memlease import DaemonUnavailableError
 from memlease._client import _as_dict
+from memlease._runtime import is_locked
 from memlease.transport.local import LocalLink
 from memlease.v1.stats_pb2 import GetStatsRequest
 
@@ -27,16 +28,35 @@ class Daemon:
         flags = {"runtime_dir": folder / "run", "swap_dir": folder / "swap", **flags}
         self.address, self.swap_dir = flags["runtime_dir"], flags["swap_dir"]
         self._command = [*prefix, *MEMLEASE, "serve"]
-        self._command += [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
+        for key, value in flags.items():
+            self._command.append(f"--{key.replace('_', '-')}" + f"={value}" * (value is not True))
         self._env = env
         self.start()
 
-    def start(self):
+    def start(self, stored=None):
+        """`stored` are descriptors by name, which it is given as systemd would give them."""
+        command, fds = self._command, list((stored or {}).values())
+        if stored:
+            moves = " ".join(f"{to}<&{fd} {fd}<&-" for to, fd in enumerate(fds, 3))
+            names = f"LISTEN_PID=$$ LISTEN_FDS={len(fds)} LISTEN_FDNAMES={':'.join(stored)}"
+            command = ["bash", "-c", f'{names} exec "$@" {moves}', "-", *command]
         with self._log.open("ab") as log:
-            self.process = subprocess.Popen(self._command, env=self._env, stderr=log)
-        self.pid = self.process.pid
+            self.process = subprocess.Popen(command, env=self._env, stderr=log, pass_fds=fds)
         self.link = LocalLink(self.address, seconds=PATIENCE)
-        wait_until(self._serves)
+        self.pid = self.process.pid
+        if (pid := wait_until(self._serves)["daemonPid"]) and "--supervise" in self._command:
+            self.pid = pid
+
+    def restart(self, number=signal.SIGKILL):
+        """Under a supervisor, it waits for that to start the next."""
+        if self.pid == self.process.pid:
+            self.stop(number)
+            self.start()
+            return
+        os.kill(old := self.pid, number)
+        wait_until(lambda: not psutil.pid_exists(old))
+        self.link = LocalLink(self.address, seconds=PATIENCE)
+        self.pid = wait_until(self._serves)["daemonPid"]
 
     def _serves(self):
         assert self.process.poll() is None, self.log
@@ -67,6 +87,9 @@ class Daemon:
     def lease_of(self, pid):
         return next((lease for lease in self.stats()["leases"] if lease["pid"] == pid), None)
 
+    def swap_files(self):
+        return list(self.swap_dir.glob("*.swap"))
+
     def descriptors(self):
         return psutil.Process(self.pid).num_fds()
 
@@ -81,4 +104,7 @@ class Daemon:
         self.link.close()
         self.process.send_signal(number)
         self.process.send_signal(signal.SIGCONT)
-        return self.process.wait(PATIENCE)
+        status = self.process.wait(PATIENCE)
+        if self.pid != self.process.pid:  # The daemon follows its supervisor.
+            wait_until(lambda: not is_locked(self.address))
+        return status

@@ -1,12 +1,13 @@
 """The daemon's core with imaginary memory, where a test decides when and how each action ends."""
 
+import json
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from memlease._policy import Policy, Strategy
-from memlease_server.core import asks, audit, buffers, holds, leases
+from memlease_server.core import asks, audit, buffers, holds, leases, records, recovery
 from memlease_server.core.actions import Clear, Copy, Create, Destroy, Read, Tell, Write
-from memlease_server.core.model import Buffer, Caller, Node, Pool, PoolKind, Tenant
+from memlease_server.core.model import MISSING, Buffer, Caller, Node, Pool, PoolKind, Tenant
 from memlease_server.core.scheduler import Scheduler
 
 GRANULE = 4096
@@ -30,7 +31,7 @@ class Outcome:
 
 
 def released(hold, size_bytes=0, direct=False):
-    return SimpleNamespace(id=hold.id, size_bytes=size_bytes, direct=direct)
+    return SimpleNamespace(id=hold.id, size_bytes=size_bytes, kept_bytes=0, direct=direct)
 
 
 class Simulation:
@@ -42,10 +43,12 @@ class Simulation:
         self.pinned = Pool(PoolKind.PINNED, "pinned_host", tier * GRANULE, GRANULE, policy)
         self.disk = Pool(PoolKind.DISK, "disk", tier * GRANULE, GRANULE, Policy(Strategy.UNPOOLED))
         self.unheard_failures, self.memories, self.pending, self.copies = [], [], [], []
-        self.told = {}
+        self.told, self.catalogue = {}, {}
         self.scheduler = Scheduler(self.unheard_failures.append)
         pools = [self.host, self.gpu, self.pinned, self.disk]
-        self.node = Node(self.scheduler, pools, descriptor_limit=descriptors, cache_seconds=30)
+        self.node = Node(
+            self.scheduler, pools, descriptor_limit=descriptors, cache_seconds=30, first_id=1 << 20
+        )
 
     # Events
 
@@ -73,6 +76,29 @@ class Simulation:
                 self.pending.append((task, action))
         audit.validate(self.node)
         assert not self.unheard_failures
+        for thing in filter(None, self.node.changed):
+            self.catalogue[thing.id] = self.record(thing)
+        self.node.changed.clear()
+
+    def record(self, thing):
+        found = records.record(self.node, thing, lambda segment: "", 0)
+        return found and found._replace(fields=json.loads(json.dumps(found.fields)))
+
+    def successor(self, survives):
+        """The next daemon after a crash now. It has each segment that `survives` says it has."""
+        sizes = self.host.capacity // GRANULE, self.disk.capacity // GRANULE
+        world = Simulation(*sizes, self.host.policy, self.node.descriptor_limit)
+        world.scheduler.now = self.scheduler.now
+        restorer = recovery.Restorer(world.node, 0)
+        restorer.restore(list(filter(None, self.catalogue.values())))
+        for segment in restorer.descriptions:
+            if segment.handle is MISSING and survives(segment):
+                old = self.node.segments[segment.id].handle
+                assert not old.destroyed
+                segment.handle = Memory(old.data)
+                world.memories.append(segment.handle)
+        world.run()
+        return world
 
     def finish(self, index=0, error=None):
         task, action = self.pending.pop(index)
@@ -102,6 +128,8 @@ class Simulation:
             self.copies.append(action)
             return None
         memory = action.segment.handle
+        if memory is MISSING and isinstance(action, Destroy):
+            return None
         assert not memory.destroyed
         if isinstance(action, Destroy):
             memory.destroyed = True

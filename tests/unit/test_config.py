@@ -92,6 +92,8 @@ def test_a_gpus_capacity_is_a_size_or_a_fraction(load, text, capacity):
         ('listen = "everywhere"', "HOST:PORT"),
         ("cpu-capacity = 1", "set twice"),
         ('cpu_pool_strategy = "best"', "choose one of naive, round, unpooled"),
+        ('log_format = "jsno"', "line 4: 'log_format' .* Did you mean json"),
+        ("swap_capacity = true", "line 4: 'swap_capacity' takes one"),
         ("gpu_pool_page_size = 1000", "gpu_pool_page_size must be a power of two"),
     ],
 )
@@ -122,12 +124,12 @@ def test_tenants_rules_for_single_devices_come_last(load):
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        ("qouta = 1", "not 'qouta'"),
+        ("qouta = 1", "did you mean quota"),
         ('quota = "lots"', "not a size"),
         ("quota = { tpu0 = 1 }", "not a device name"),
         ("priority = 1.5", "not a priority"),
     ],
 )
 def test_a_mistake_in_a_tenant_is_named(load, line, complaint):
-    with pytest.raises(ValueError, match=f"line 4: 'team' has a mistake: .*{complaint}"):
-        load(f"{CLEAN}[tenants.team]\n{line}")
+    with pytest.raises(ValueError, match=f"line 7: '{line.split()[0]}' has a .*{complaint}"):
+        load(f"{CLEAN}[tenants.other]\nquota = 1\n[tenants.team]\n{line}")

@@ -10,7 +10,7 @@ from simulation import GRANULE, Simulation, released
 
 import memlease as ml
 from memlease._policy import Policy, Strategy
-from memlease_server.core import buffers, holds, leases, names, pressure, regions
+from memlease_server.core import buffers, holds, leases, names, pressure, records, recovery, regions
 from memlease_server.core.actions import Destroy
 from memlease_server.core.model import Backing, Buffer, Caller, Hold, HoldKind, Stage, Tenant
 from memlease_server.core.scheduler import Cancelled
@@ -249,6 +249,34 @@ class CoreMachine(RuleBasedStateMachine):
     def hang_up(self, which):
         self.world.scheduler.cancel(pick(self.calls, which).task)
         self.world.run()
+
+    @rule(luck=index)
+    def crash(self, luck):
+        """A daemon that started now would have the same books, and could empty them."""
+        for thing in records.everything(self.node):
+            being_made = isinstance(thing, Buffer) and thing not in self.contents and thing.name
+            if not being_made and getattr(thing, "kind", None) is not HoldKind.MAPPING:
+                assert self.world.catalogue[thing.id] == self.world.record(thing)
+        world = self.world.successor(lambda segment: (luck >> segment.id % 10) % 2 == 0)
+        node = world.node
+        assert node.published.keys() == self.node.published.keys()
+        for lease in self.node.leases.values():
+            assert node.leases[lease.id].holds.keys() == lease.holds.keys()
+            assert sorted(node.leases[lease.id].heap.values()) == sorted(lease.heap.values())
+            node.leases[lease.id].absent = False
+        recovery.write_off(node)
+        world.run()
+        for key, buffer in self.node.published.items():
+            if key not in node.lost and key in node.published and buffer in self.contents:
+                assert node.published[key].memory.handle.data == self.contents[buffer]
+        for lease in list(node.leases.values()):
+            leases.end(node, lease)
+        for buffer in list(node.published.values()):
+            names.delete(node, buffer)
+        world.drain()
+        world.drain(recovery.LOSS_SECONDS + 1)
+        assert not (node.buffers or node.segments or node.reserved or node.lost)
+        assert all(memory.destroyed for memory in world.memories)
 
     @invariant()
     def every_error_is_one_of_ours(self):

@@ -103,7 +103,7 @@ class Sleep:
             request.extents.extend(self._extents([hold for _, _, hold in self._segments]))
 
         def accept(response: pb.StoreRegionResponse, fds: list[int]) -> None:
-            if not fds:
+            if self._heap.gpu:
                 self._copy = Hold(self._session, response.hold_id)
                 return
             path = Path(os.fsdecode(response.swap_file_path))

@@ -10,7 +10,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from memlease import _wire
-from memlease._errors import Error
+from memlease._errors import DaemonUnavailableError, Error, NotFoundError
 from memlease.transport.local import LocalLink
 from memlease.transport.rpc import Channel
 from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
@@ -30,12 +30,16 @@ class GrpcLink:
         metadata = (_wire.LEASE_KEY, token), (_wire.REQUEST_KEY, str(request_id))
         try:
             response = self._channel.call(method, request, metadata=metadata)
+        except DaemonUnavailableError as error:
+            if "ping timeout" in str(error) or "keepalive" in str(error):
+                raise self._local.silent() from None
+            raise
         except ValueError as error:
             if isinstance(error, Error):
                 raise
             raise self._local.gone() from None  # Another thread closed the channel.
         if ticket := getattr(response, "descriptor_ticket", ""):
-            self._local.fetch(ticket, fds)
+            _fetch(self._local, ticket, fds)
         return response
 
     def open_stream(self) -> "_GrpcStream":
@@ -48,6 +52,13 @@ class GrpcLink:
 
     def _dial(self, silence: float | None) -> Channel:
         return Channel("unix:" + urllib.parse.quote(os.fsencode(self._path)), self._path, silence)
+
+
+def _fetch(local: LocalLink, ticket: str, fds: list[int]) -> None:
+    try:
+        local.fetch(ticket, fds)
+    except NotFoundError:  # The daemon that gave it out has been replaced.
+        raise local.gone() from None
 
 
 class _GrpcStream:
@@ -78,7 +89,7 @@ class _GrpcStream:
             raise self._local.gone()
         response = OpenLeaseResponse.FromString(body)
         if response.descriptor_ticket:
-            self._local.fetch(response.descriptor_ticket, fds)
+            _fetch(self._local, response.descriptor_ticket, fds)
         return response
 
     def close(self) -> None:

@@ -6,18 +6,25 @@ import math
 import os
 import socket
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import Message
 
 from memlease import _wire
-from memlease._errors import DaemonUnavailableError, PermissionDeniedError, from_wire, quote
+from memlease._errors import (
+    DaemonSilentError,
+    DaemonUnavailableError,
+    PermissionDeniedError,
+    from_wire,
+    quote,
+)
 from memlease._registry import Registry
 from memlease._runtime import patience
 from memlease._shield import this_thread
 from memlease.v1.local_pb2 import LocalRequest, LocalResponse
-from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
+from memlease.v1.memory_pb2 import ExportSegmentsRequest, OpenLeaseRequest, OpenLeaseResponse
 
 _MAX_IDLE = 4
 _DONT_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
@@ -70,6 +77,7 @@ class LocalLink:
         self._directory, self._tenant = directory, tenant
         self._path = _wire.socket_path(directory)
         self._idle: list[_Connection] = []
+        self._closed = False
 
     def reach(self, seconds: float) -> None:
         """Waits for a daemon to listen."""
@@ -98,6 +106,12 @@ class LocalLink:
     def fetch(self, ticket: str, fds: list[int]) -> None:
         self._exchange(LocalRequest(method=_wire.FETCH_DESCRIPTORS, body=ticket.encode()), fds)
 
+    def give_back(self, token: str, fds: dict[int, int]) -> None:
+        """Descriptors by hold, for a daemon that has restarted."""
+        body = ExportSegmentsRequest(hold_ids=fds).SerializeToString()
+        envelope = LocalRequest(method=_wire.RETURN_DESCRIPTORS, body=body, lease_token=token)
+        self._exchange(envelope, [], list(fds.values()))
+
     def issue_token(self) -> str:
         return self._exchange(LocalRequest(method=_wire.ISSUE_TOKEN), []).decode()
 
@@ -110,6 +124,7 @@ class LocalLink:
             return sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
 
     def close(self) -> None:
+        self._closed = True
         with contextlib.suppress(IndexError):
             while True:
                 self._idle.pop().sock.close()
@@ -120,13 +135,13 @@ class LocalLink:
             "valid. Start it again with `memlease serve`"
         )
 
-    def silent(self) -> DaemonUnavailableError:
-        return DaemonUnavailableError(
+    def silent(self) -> DaemonSilentError:
+        return DaemonSilentError(
             f"the daemon at {quote(str(self._directory))} has been silent for {self.patience:g} s: "
             "see whether it is stopped, or raise MEMLEASE_TIMEOUT"
         )
 
-    def _exchange(self, envelope: LocalRequest, fds: list[int]) -> bytes:
+    def _exchange(self, envelope: LocalRequest, fds: list[int], given: Sequence[int] = ()) -> bytes:
         message = envelope.SerializeToString()
         if len(message) > _wire.MAX_MESSAGE:
             raise _wire.too_large()
@@ -134,7 +149,7 @@ class LocalLink:
         try:
             try:
                 for packet in _wire.packets(message):
-                    connection.sock.send(packet, _WAIT)
+                    _wire.send_packet(connection.sock, packet, given, _WAIT)
             except TimeoutError:
                 raise self.silent() from None
             except OSError:
@@ -148,7 +163,7 @@ class LocalLink:
             connection.sock.close()  # That cancels the call.
             raise
         # After some errors the daemon hangs up.
-        if len(self._idle) < _MAX_IDLE and not response.HasField("error"):
+        if len(self._idle) < _MAX_IDLE and not (self._closed or response.HasField("error")):
             self._idle.append(connection)
         else:
             connection.sock.close()
@@ -203,10 +218,15 @@ class _LocalStream:
         return True
 
     def receive(self, fds: list[int], *, patient: bool) -> OpenLeaseResponse:
+        if patient:
+            self._stop_timing()
         response = self._connection.read(fds)
-        if not patient:
-            self._sock.settimeout(None)  # With a timeout, even a send that must not wait would.
+        self._stop_timing()
         return OpenLeaseResponse.FromString(_body(response))
+
+    def _stop_timing(self) -> None:
+        if self._sock.gettimeout() is not None:
+            self._sock.settimeout(None)  # With a timeout, even a send that must not wait would.
 
     def close(self) -> None:
         self._connection.hang_up()

@@ -12,6 +12,7 @@ class BufferState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     BUFFER_STATE_RESIDENT: _ClassVar[BufferState]
     BUFFER_STATE_PINNED_HOST: _ClassVar[BufferState]
     BUFFER_STATE_DISK: _ClassVar[BufferState]
+    BUFFER_STATE_LOST: _ClassVar[BufferState]
 
 class Ipc(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -22,6 +23,7 @@ BUFFER_STATE_UNSPECIFIED: BufferState
 BUFFER_STATE_RESIDENT: BufferState
 BUFFER_STATE_PINNED_HOST: BufferState
 BUFFER_STATE_DISK: BufferState
+BUFFER_STATE_LOST: BufferState
 IPC_UNSPECIFIED: Ipc
 IPC_FD: Ipc
 IPC_LEGACY: Ipc

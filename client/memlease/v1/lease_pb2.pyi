@@ -6,26 +6,54 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Hello(_message.Message):
-    __slots__ = ("tenant", "priority", "quota_bytes", "pid")
+    __slots__ = ("tenant", "priority", "quota_bytes", "pid", "key", "resume", "least_revision")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    LEAST_REVISION_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     priority: int
     quota_bytes: int
     pid: int
-    def __init__(self, tenant: _Optional[str] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pid: _Optional[int] = ...) -> None: ...
+    key: bytes
+    resume: bool
+    least_revision: int
+    def __init__(self, tenant: _Optional[str] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pid: _Optional[int] = ..., key: _Optional[bytes] = ..., resume: bool = ..., least_revision: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("lease_id", "lease_token", "devices")
+    __slots__ = ("lease_id", "lease_token", "devices", "revision")
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     LEASE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     lease_id: int
     lease_token: str
     devices: _containers.RepeatedCompositeFieldContainer[Device]
-    def __init__(self, lease_id: _Optional[int] = ..., lease_token: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ...) -> None: ...
+    revision: int
+    def __init__(self, lease_id: _Optional[int] = ..., lease_token: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., revision: _Optional[int] = ...) -> None: ...
+
+class Statement(_message.Message):
+    __slots__ = ("holds", "last")
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    holds: _containers.RepeatedCompositeFieldContainer[StatedHold]
+    last: bool
+    def __init__(self, holds: _Optional[_Iterable[_Union[StatedHold, _Mapping]]] = ..., last: bool = ...) -> None: ...
+
+class StatedHold(_message.Message):
+    __slots__ = ("id", "request_id", "size_bytes", "descriptor_wanted")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_WANTED_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    request_id: int
+    size_bytes: int
+    descriptor_wanted: bool
+    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[int] = ..., size_bytes: _Optional[int] = ..., descriptor_wanted: bool = ...) -> None: ...
 
 class Device(_message.Message):
     __slots__ = ("id", "capacity_bytes", "granule_bytes")
@@ -55,14 +83,16 @@ class Reclaim(_message.Message):
     def __init__(self, id: _Optional[int] = ..., heap_bytes: _Optional[_Mapping[str, int]] = ..., hold_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReleasedHold(_message.Message):
-    __slots__ = ("id", "size_bytes", "direct")
+    __slots__ = ("id", "size_bytes", "kept_bytes", "direct")
     ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KEPT_BYTES_FIELD_NUMBER: _ClassVar[int]
     DIRECT_FIELD_NUMBER: _ClassVar[int]
     id: int
     size_bytes: int
+    kept_bytes: int
     direct: bool
-    def __init__(self, id: _Optional[int] = ..., size_bytes: _Optional[int] = ..., direct: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., size_bytes: _Optional[int] = ..., kept_bytes: _Optional[int] = ..., direct: bool = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("id", "size_bytes", "hold_id", "ipc_handle")

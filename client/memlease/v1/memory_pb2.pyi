@@ -9,24 +9,28 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class OpenLeaseRequest(_message.Message):
-    __slots__ = ("hello", "release", "answered_reclaim_id")
+    __slots__ = ("hello", "release", "answered_reclaim_id", "settled")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     ANSWERED_RECLAIM_ID_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_FIELD_NUMBER: _ClassVar[int]
     hello: _lease_pb2.Hello
     release: ReleaseRequest
     answered_reclaim_id: int
-    def __init__(self, hello: _Optional[_Union[_lease_pb2.Hello, _Mapping]] = ..., release: _Optional[_Union[ReleaseRequest, _Mapping]] = ..., answered_reclaim_id: _Optional[int] = ...) -> None: ...
+    settled: bool
+    def __init__(self, hello: _Optional[_Union[_lease_pb2.Hello, _Mapping]] = ..., release: _Optional[_Union[ReleaseRequest, _Mapping]] = ..., answered_reclaim_id: _Optional[int] = ..., settled: bool = ...) -> None: ...
 
 class OpenLeaseResponse(_message.Message):
-    __slots__ = ("welcome", "reclaim", "descriptor_ticket")
+    __slots__ = ("welcome", "reclaim", "statement", "descriptor_ticket")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     RECLAIM_FIELD_NUMBER: _ClassVar[int]
+    STATEMENT_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTOR_TICKET_FIELD_NUMBER: _ClassVar[int]
     welcome: _lease_pb2.Welcome
     reclaim: _lease_pb2.Reclaim
+    statement: _lease_pb2.Statement
     descriptor_ticket: str
-    def __init__(self, welcome: _Optional[_Union[_lease_pb2.Welcome, _Mapping]] = ..., reclaim: _Optional[_Union[_lease_pb2.Reclaim, _Mapping]] = ..., descriptor_ticket: _Optional[str] = ...) -> None: ...
+    def __init__(self, welcome: _Optional[_Union[_lease_pb2.Welcome, _Mapping]] = ..., reclaim: _Optional[_Union[_lease_pb2.Reclaim, _Mapping]] = ..., statement: _Optional[_Union[_lease_pb2.Statement, _Mapping]] = ..., descriptor_ticket: _Optional[str] = ...) -> None: ...
 
 class CloseLeaseRequest(_message.Message):
     __slots__ = ()
@@ -67,14 +71,16 @@ class AllocateResponse(_message.Message):
     def __init__(self, segments: _Optional[_Iterable[_Union[_lease_pb2.Segment, _Mapping]]] = ..., descriptor_ticket: _Optional[str] = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
-    __slots__ = ("holds", "abandoned_request_id", "spared_hold_ids")
+    __slots__ = ("holds", "abandoned_request_id", "spared_hold_ids", "if_held")
     HOLDS_FIELD_NUMBER: _ClassVar[int]
     ABANDONED_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SPARED_HOLD_IDS_FIELD_NUMBER: _ClassVar[int]
+    IF_HELD_FIELD_NUMBER: _ClassVar[int]
     holds: _containers.RepeatedCompositeFieldContainer[_lease_pb2.ReleasedHold]
     abandoned_request_id: int
     spared_hold_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, holds: _Optional[_Iterable[_Union[_lease_pb2.ReleasedHold, _Mapping]]] = ..., abandoned_request_id: _Optional[int] = ..., spared_hold_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    if_held: bool
+    def __init__(self, holds: _Optional[_Iterable[_Union[_lease_pb2.ReleasedHold, _Mapping]]] = ..., abandoned_request_id: _Optional[int] = ..., spared_hold_ids: _Optional[_Iterable[int]] = ..., if_held: bool = ...) -> None: ...
 
 class ReleaseResponse(_message.Message):
     __slots__ = ()
@@ -221,12 +227,14 @@ class ShareBufferResponse(_message.Message):
     def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ...) -> None: ...
 
 class ListBuffersRequest(_message.Message):
-    __slots__ = ("page_size", "page_token")
+    __slots__ = ("page_size", "page_token", "lost")
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
     page_size: int
     page_token: str
-    def __init__(self, page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+    lost: bool
+    def __init__(self, page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., lost: bool = ...) -> None: ...
 
 class ListBuffersResponse(_message.Message):
     __slots__ = ("buffers", "next_page_token")

@@ -17,6 +17,11 @@ class MemoryServiceStub(object):
     memlease-request-id  a positive number, unique in the lease, by which Release can undo
     a call whose answer never arrived
 
+    A call that a restart cuts short may or may not have taken effect. Repeat these with the same
+    request id, and they take effect once: PublishBuffer, DeleteBuffer, LendBlock, MarkRegion,
+    CreateBuffer with `publish`, and GetBuffer with `keep`. Undo any other with Release, and make it
+    anew.
+
     A caller with no lease, such as grpcurl, can create, write, publish, read, list, swap, export
     and delete persistent buffers.
 
@@ -154,6 +159,11 @@ class MemoryServiceServicer(object):
     memlease-tenant      for a caller with no lease, the tenant, as in Hello
     memlease-request-id  a positive number, unique in the lease, by which Release can undo
     a call whose answer never arrived
+
+    A call that a restart cuts short may or may not have taken effect. Repeat these with the same
+    request id, and they take effect once: PublishBuffer, DeleteBuffer, LendBlock, MarkRegion,
+    CreateBuffer with `publish`, and GetBuffer with `keep`. Undo any other with Release, and make it
+    anew.
 
     A caller with no lease, such as grpcurl, can create, write, publish, read, list, swap, export
     and delete persistent buffers.
@@ -455,6 +465,11 @@ class MemoryService(object):
     memlease-tenant      for a caller with no lease, the tenant, as in Hello
     memlease-request-id  a positive number, unique in the lease, by which Release can undo
     a call whose answer never arrived
+
+    A call that a restart cuts short may or may not have taken effect. Repeat these with the same
+    request id, and they take effect once: PublishBuffer, DeleteBuffer, LendBlock, MarkRegion,
+    CreateBuffer with `publish`, and GetBuffer with `keep`. Undo any other with Release, and make it
+    anew.
 
     A caller with no lease, such as grpcurl, can create, write, publish, read, list, swap, export
     and delete persistent buffers.

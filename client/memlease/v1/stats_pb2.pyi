@@ -79,7 +79,7 @@ class GetStatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("daemon_pid", "leases", "devices", "tiers", "buffer_count", "request_count", "tenants", "shared", "groups")
+    __slots__ = ("daemon_pid", "leases", "devices", "tiers", "buffer_count", "request_count", "tenants", "shared", "version", "lost_buffer_count", "event_totals", "descriptors_left", "kept", "catalogue_error", "swap_files", "uptime_seconds", "groups")
     DAEMON_PID_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +88,14 @@ class GetStatsResponse(_message.Message):
     REQUEST_COUNT_FIELD_NUMBER: _ClassVar[int]
     TENANTS_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    LOST_BUFFER_COUNT_FIELD_NUMBER: _ClassVar[int]
+    EVENT_TOTALS_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTORS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    CATALOGUE_ERROR_FIELD_NUMBER: _ClassVar[int]
+    SWAP_FILES_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     daemon_pid: int
     leases: _containers.RepeatedCompositeFieldContainer[LeaseStats]
@@ -97,11 +105,19 @@ class GetStatsResponse(_message.Message):
     request_count: int
     tenants: _containers.RepeatedCompositeFieldContainer[TenantStats]
     shared: bool
+    version: str
+    lost_buffer_count: int
+    event_totals: _containers.RepeatedCompositeFieldContainer[EventTotal]
+    descriptors_left: int
+    kept: bool
+    catalogue_error: str
+    swap_files: str
+    uptime_seconds: float
     groups: _containers.RepeatedCompositeFieldContainer[_group_pb2.GroupStats]
-    def __init__(self, daemon_pid: _Optional[int] = ..., leases: _Optional[_Iterable[_Union[LeaseStats, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., buffer_count: _Optional[int] = ..., request_count: _Optional[int] = ..., tenants: _Optional[_Iterable[_Union[TenantStats, _Mapping]]] = ..., shared: bool = ..., groups: _Optional[_Iterable[_Union[_group_pb2.GroupStats, _Mapping]]] = ...) -> None: ...
+    def __init__(self, daemon_pid: _Optional[int] = ..., leases: _Optional[_Iterable[_Union[LeaseStats, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., buffer_count: _Optional[int] = ..., request_count: _Optional[int] = ..., tenants: _Optional[_Iterable[_Union[TenantStats, _Mapping]]] = ..., shared: bool = ..., version: _Optional[str] = ..., lost_buffer_count: _Optional[int] = ..., event_totals: _Optional[_Iterable[_Union[EventTotal, _Mapping]]] = ..., descriptors_left: _Optional[int] = ..., kept: bool = ..., catalogue_error: _Optional[str] = ..., swap_files: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., groups: _Optional[_Iterable[_Union[_group_pb2.GroupStats, _Mapping]]] = ...) -> None: ...
 
 class LeaseStats(_message.Message):
-    __slots__ = ("id", "pid", "tenant", "reserved_bytes", "live_bytes", "priority", "quota_bytes", "pinned_host_bytes", "disk_bytes", "uid")
+    __slots__ = ("id", "pid", "tenant", "reserved_bytes", "live_bytes", "priority", "quota_bytes", "pinned_host_bytes", "disk_bytes", "uid", "absent", "uses")
     ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +128,8 @@ class LeaseStats(_message.Message):
     PINNED_HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_FIELD_NUMBER: _ClassVar[int]
+    USES_FIELD_NUMBER: _ClassVar[int]
     id: int
     pid: int
     tenant: str
@@ -122,7 +140,33 @@ class LeaseStats(_message.Message):
     pinned_host_bytes: int
     disk_bytes: int
     uid: int
-    def __init__(self, id: _Optional[int] = ..., pid: _Optional[int] = ..., tenant: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., live_bytes: _Optional[int] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pinned_host_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., uid: _Optional[int] = ...) -> None: ...
+    absent: bool
+    uses: _containers.RepeatedCompositeFieldContainer[LeaseUse]
+    def __init__(self, id: _Optional[int] = ..., pid: _Optional[int] = ..., tenant: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., live_bytes: _Optional[int] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pinned_host_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., uid: _Optional[int] = ..., absent: bool = ..., uses: _Optional[_Iterable[_Union[LeaseUse, _Mapping]]] = ...) -> None: ...
+
+class LeaseUse(_message.Message):
+    __slots__ = ("device", "reserved_bytes")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    reserved_bytes: int
+    def __init__(self, device: _Optional[str] = ..., reserved_bytes: _Optional[int] = ...) -> None: ...
+
+class EventTotal(_message.Message):
+    __slots__ = ("kind", "device", "detail", "count", "size_bytes", "duration_seconds")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DURATION_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    kind: EventKind
+    device: str
+    detail: str
+    count: int
+    size_bytes: int
+    duration_seconds: float
+    def __init__(self, kind: _Optional[_Union[EventKind, str]] = ..., device: _Optional[str] = ..., detail: _Optional[str] = ..., count: _Optional[int] = ..., size_bytes: _Optional[int] = ..., duration_seconds: _Optional[float] = ...) -> None: ...
 
 class TenantStats(_message.Message):
     __slots__ = ("tenant", "device", "used_bytes", "quota_bytes", "priority", "uid")

@@ -10,15 +10,14 @@ from google.protobuf.message import Message
 
 from memlease._errors import DaemonUnavailableError, Error
 from memlease._wire import close_all
-from memlease_server.api.lease_stream import LeaseStream
-from memlease_server.api.service import Service
+from memlease_server.api.lease_stream import LeaseStream, Streams
 from memlease_server.api.tickets import Tickets
-from memlease_server.core.model import Node, Peer
+from memlease_server.core.model import Peer
 
 
 class GrpcLeases:
-    def __init__(self, service: Service, node: Node, tickets: Tickets) -> None:
-        self._service, self._node, self._tickets = service, node, tickets
+    def __init__(self, shared: Streams, tickets: Tickets) -> None:
+        self._shared, self._tickets = shared, tickets
         self._streams: dict[str, LeaseStream] = {}
 
     def close(self) -> None:
@@ -53,7 +52,7 @@ class GrpcLeases:
             self._tickets.void_all(stream)
             outbox.put_nowait(None)
 
-        stream = LeaseStream(self._service, self._node, peer, send, ended)
+        stream = LeaseStream(self._shared, peer, send, ended)
         self._streams[stream.token] = stream
         reader = asyncio.create_task(_feed(requests, stream))
         try:

@@ -1,37 +1,54 @@
 """One lease's stream, through either door. The lease ends with the stream or with the process."""
 
 import asyncio
+import contextlib
 import logging
 import mmap
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from memlease._errors import Error, InvalidArgumentError, explained
-from memlease._wire import COUNTER_PAGE_BYTES
+from memlease._errors import Error, InvalidArgumentError, NotFoundError, explained
+from memlease._wire import COUNTER_PAGE_BYTES, REVISION
 from memlease.v1.lease_pb2 import Hello
 from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
 from memlease_server.api.service import Reply, Service, as_error
-from memlease_server.backends.host import create_memfd
+from memlease_server.backends.host import check_memfd, create_memfd
 from memlease_server.core import asks, holds, leases
 from memlease_server.core.actions import Tell
-from memlease_server.core.model import Lease, Node, Peer
+from memlease_server.core.model import MISSING, Backing, Lease, Node, Peer
 from memlease_server.core.scheduler import Operation
+from memlease_server.restart.absentees import Absentees, birth_of
 
 log = logging.getLogger("memlease")
+
+_STATED = 1000  # Holds in one message.
+
+
+class Streams:
+    """What all streams share."""
+
+    def __init__(self, service: Service, node: Node, absentees: Absentees) -> None:
+        self.service, self.node, self.absentees = service, node, absentees
+
+    def take_back(self, token: str, hold_ids: Sequence[int], fds: Sequence[int]) -> None:
+        """Of a resumed lease. The descriptors stay the caller's to close."""
+        lease = self.service.lease(token)
+        for hold_id, fd in zip(hold_ids, fds, strict=False):
+            if hold_id:
+                self.absentees.take_back(lease, hold_id, fd)
+            elif lease.absent:
+                with contextlib.suppress(Error, OSError):
+                    _read_counters(lease, check_memfd(fd, COUNTER_PAGE_BYTES))
 
 
 class LeaseStream:
     def __init__(
-        self,
-        service: Service,
-        node: Node,
-        peer: Peer,
-        send: Reply,
-        on_end: Callable[["LeaseStream"], None],
+        self, streams: Streams, peer: Peer, send: Reply, on_end: Callable[["LeaseStream"], None]
     ) -> None:
         self.token = secrets.token_urlsafe(12)
-        self._service, self._engine, self._node = service, service.engine, node
+        self._service, self._engine = streams.service, streams.service.engine
+        self._node, self._absentees = streams.node, streams.absentees
         self._peer, self._send, self._on_end = peer, send, on_end
         self._lease: Lease | None = None
         self._greeted = self._ended = False
@@ -45,8 +62,7 @@ class LeaseStream:
     def identify(self, pid: int, pidfd: int | None) -> None:
         """Says which process this is, as the kernel tells it. It takes `pidfd` over."""
         self._pid, self._pidfd = pid, pidfd
-        if self._lease:
-            self._lease.pid = pid
+        self._record_process()
         if pidfd is not None:
             # A forked child can keep a dead parent's socket open.
             asyncio.get_running_loop().add_reader(pidfd, self.end)
@@ -64,6 +80,12 @@ class LeaseStream:
             os.close(self._pidfd)
         self._submit(self._end())
         self._on_end(self)
+
+    def _record_process(self) -> None:
+        if self._lease and self._pid is not None:
+            self._lease.pid, self._lease.birth = self._pid, birth_of(self._pid)
+            self._node.touch(self._lease)
+            self._engine.commit()
 
     def _submit(self, operation: Operation[None]) -> None:
         def done(_: None, error: Exception | None) -> None:
@@ -83,50 +105,97 @@ class LeaseStream:
         kind, lease = request.WhichOneof("message"), self._lease
         if kind == "hello" and not self._greeted:
             self._greeted = True
-            await self._open(request.hello)
+            await self._greet(request.hello)
         elif kind == "release" and lease:
             release = request.release
-            holds.release(self._node, lease, [e for e in release.holds if e.id in lease.holds])
+            holds.release(self._node, lease, release.holds, if_held=True)
             leases.abandon(
                 self._node, lease, release.abandoned_request_id, {*release.spared_hold_ids}
             )
         elif kind == "answered_reclaim_id" and lease:
             asks.answer(self._node, lease, request.answered_reclaim_id)
+        elif kind == "settled" and lease:
+            self._absentees.settle(lease)
         else:
             raise InvalidArgumentError("send one Hello, wait for the Welcome, and then the rest")
+
+    async def _greet(self, hello: Hello) -> None:
+        if hello.least_revision > REVISION:
+            raise InvalidArgumentError(
+                f"this client needs revision {hello.least_revision} of the API, and the daemon has "
+                f"{REVISION}: upgrade the daemon, which its workers outlive"
+            )
+        if hello.key and not 16 <= len(hello.key) <= 64:
+            raise InvalidArgumentError("a lease's key is 16 to 64 bytes")
+        earlier = self._absentees.find(hello.key, self._peer)
+        if hello.resume and not self._ended:
+            if not earlier:
+                raise NotFoundError("the daemon has no such lease to resume: open a new one")
+            self._resume(earlier)
+            return
+        if earlier:  # Its client never saw the Welcome.
+            self._absentees.end(earlier)
+        await self._engine.until_recovered()
+        await self._open(hello)
 
     async def _open(self, hello: Hello) -> None:
         tenant = self._service.access.tenant(self._peer, hello.tenant)
         quota = hello.quota_bytes if hello.HasField("quota_bytes") else None
         pid = hello.pid if self._pid is None else self._pid
         lease = await leases.open_lease(self._node, tenant, pid, hello.priority, quota, self._peer)
-        self._lease = self._service.leases[self.token] = lease
-        self._engine.listeners[lease] = self._tell
+        lease.key = hello.key
+        self._attach(lease)
         if self._ended:
             await self._end()
             return
-
         page = create_memfd(COUNTER_PAGE_BYTES, "memlease-counters")
         try:
-            with explained("map a counter page"):
-                counters = mmap.mmap(page.fd, page.size, prot=mmap.PROT_READ)
+            _read_counters(lease, page.fd)
         except BaseException:
             os.close(page.fd)
             raise
-        lease.counters = memoryview(counters).cast("q")
+        self._welcome(lease, [page.fd])
+
+    def _resume(self, lease: Lease) -> None:
+        lease.peer = self._peer
+        if (pidfd := self._absentees.claim(lease)) is not None:
+            os.close(pidfd) if self.identified else self.identify(lease.pid, pidfd)
+        self._attach(lease)
+        self._welcome(lease, [])
+        # What is on its way to a borrower is no longer the lender's to release.
+        stated = [hold for hold in lease.holds.values() if not hold.in_transit]
+        for start in range(0, len(stated) or 1, _STATED):
+            response = OpenLeaseResponse()
+            response.statement.last = start + _STATED >= len(stated)
+            for hold in stated[start : start + _STATED]:
+                line = response.statement.holds.add(id=hold.id, request_id=hold.request_id)
+                if segment := hold.segment:
+                    line.size_bytes = segment.size if segment.backing is Backing.BUDGET else 0
+                    line.descriptor_wanted = segment.handle is MISSING
+            self._send(response, [])
+        asks.ask_again(self._node, lease)
+
+    def _attach(self, lease: Lease) -> None:
+        self._lease = self._service.leases[self.token] = lease
+        self._engine.listeners[lease] = self._tell
+        self._record_process()
+
+    def _welcome(self, lease: Lease, descriptors: list[int]) -> None:
         response = OpenLeaseResponse()
-        response.welcome.lease_id, response.welcome.lease_token = lease.id, self.token
+        welcome = response.welcome
+        welcome.lease_id, welcome.lease_token, welcome.revision = lease.id, self.token, REVISION
         for pool in self._node.devices.values():
-            response.welcome.devices.add(
+            welcome.devices.add(
                 id=pool.id, capacity_bytes=pool.capacity, granule_bytes=pool.granule
             )
-        self._send(response, [page.fd])
+        self._engine.commit()
+        self._send(response, descriptors)
 
     async def _end(self) -> None:
         if lease := self._lease:
             del self._service.leases[self.token], self._engine.listeners[lease]
             self._lease, lease.counters = None, ()
-            leases.end(self._node, lease)
+            self._absentees.end(lease)
 
     def _tell(self, tell: Tell) -> None:
         response = OpenLeaseResponse()
@@ -134,3 +203,9 @@ class LeaseStream:
         response.reclaim.heap_bytes.update({p.id: size for p, size in tell.heap_bytes.items()})
         response.reclaim.hold_ids.extend(tell.hold_ids)
         self._send(response, [])
+
+
+def _read_counters(lease: Lease, fd: int) -> None:
+    with explained("map a counter page"):
+        page = mmap.mmap(fd, COUNTER_PAGE_BYTES, prot=mmap.PROT_READ)
+    lease.counters = memoryview(page).cast("q")

@@ -11,10 +11,10 @@ from google.protobuf.message import DecodeError, Message
 from memlease import _wire
 from memlease._errors import Error, InvalidArgumentError, OutOfMemoryError
 from memlease.v1.local_pb2 import LocalRequest, LocalResponse
-from memlease_server.api.lease_stream import LeaseStream
-from memlease_server.api.service import Service, as_error
+from memlease.v1.memory_pb2 import ExportSegmentsRequest
+from memlease_server.api.lease_stream import LeaseStream, Streams
+from memlease_server.api.service import as_error
 from memlease_server.api.tickets import Tickets
-from memlease_server.core.model import Node
 from memlease_server.core.scheduler import Task
 from memlease_server.core.segments import tally
 
@@ -26,10 +26,11 @@ _SO_PEERPIDFD = 77
 
 class LocalDoor:
     def __init__(
-        self, service: Service, node: Node, tickets: Tickets, path: str, spare_connections: int
+        self, streams: Streams, tickets: Tickets, path: str, spare_connections: int
     ) -> None:
         """It takes `spare_connections` beyond the two that each lease is allowed for."""
-        self.service, self.node, self.tickets = service, node, tickets
+        self.streams, self.tickets = streams, tickets
+        self.service, self.node = streams.service, streams.node
         self.connections: set[_Connection] = set()
         self.counts: Counter[int] = Counter()  # Of connections, by party.
         self.waiting: set[_Connection] = set()
@@ -91,7 +92,7 @@ class _Connection:
     def __init__(self, door: LocalDoor, sock: socket.socket) -> None:
         sock.setblocking(False)
         self._door, self._sock = door, sock
-        self._receiver = _wire.Receiver(sock, descriptors=False)
+        self._receiver = _wire.Receiver(sock, descriptors=bool(door.streams.absentees))
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
         self._stalled = self._closed = self._in_call = False
         self._task: Task | None = None
@@ -132,29 +133,30 @@ class _Connection:
     def _read(self) -> None:
         # A stream is drained, so that a release is seen before a call that was made after it.
         for _ in range(_BURST if self._stream else 1):
+            fds: list[int] = []
             try:
-                message = self._receiver.receive([])
+                message = self._receiver.receive(fds)
                 if message is not None:
-                    self._handle(LocalRequest.FromString(message))
+                    self._handle(LocalRequest.FromString(message), fds)
             except BlockingIOError:
                 return
             except OSError:
                 self.close()
             except (Error, DecodeError) as error:
                 self.fail(as_error(error))
+            finally:
+                _wire.close_all(fds)
             if self._closed or self._stalled:
                 return
 
-    def _handle(self, request: LocalRequest) -> None:
+    def _handle(self, request: LocalRequest, fds: list[int]) -> None:
         door, method = self._door, request.method
         if self._in_call:
             raise InvalidArgumentError("a connection carries one call at a time: open another")
         if self._stream:
             self._stream.receive(request.body)
         elif method == "OpenLease":
-            self._stream = LeaseStream(
-                door.service, door.node, self._peer, self._send, lambda _: self.close()
-            )
+            self._stream = LeaseStream(door.streams, self._peer, self._send, lambda _: self.close())
             self._stream.identify(self._pid, self._pidfd())
             self._stream.receive(request.body)
         elif method == _wire.FETCH_DESCRIPTORS:
@@ -162,6 +164,10 @@ class _Connection:
             if not stream.identified:
                 stream.identify(self._pid, self._pidfd())
             self._queue(LocalResponse(body=b"").SerializeToString(), descriptors)
+        elif method == _wire.RETURN_DESCRIPTORS:
+            hold_ids = ExportSegmentsRequest.FromString(request.body).hold_ids
+            door.streams.take_back(request.lease_token, hold_ids, fds)
+            self._queue(LocalResponse(body=b"").SerializeToString(), [])
         elif method == _wire.ISSUE_TOKEN:
             token = door.service.access.issue_token(self._peer)
             self._queue(LocalResponse(body=token.encode()).SerializeToString(), [])

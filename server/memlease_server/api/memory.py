@@ -45,7 +45,7 @@ class MemoryHandlers:
         self._node, self._access = node, access
 
     async def CloseLease(self, caller: Caller, _: pb.CloseLeaseRequest) -> pb.CloseLeaseResponse:
-        leases.close(self._node, caller.require_lease())
+        leases.close(self._node, caller.lease or caller.require_lease())
         return pb.CloseLeaseResponse()
 
     async def Allocate(self, caller: Caller, request: pb.AllocateRequest) -> pb.AllocateResponse:
@@ -69,8 +69,8 @@ class MemoryHandlers:
 
     async def Release(self, caller: Caller, request: pb.ReleaseRequest) -> pb.ReleaseResponse:
         lease = caller.lease or caller.require_lease()  # A closed lease may still release.
-        direct = [holds.find(lease, each.id) for each in request.holds if each.direct]
-        holds.release(self._node, lease, request.holds)
+        direct = [lease.holds[e.id] for e in request.holds if e.direct and e.id in lease.holds]
+        holds.release(self._node, lease, request.holds, request.if_held)
         leases.abandon(self._node, lease, request.abandoned_request_id, {*request.spared_hold_ids})
         await segments.until_gone(self._node, [h.target for h in direct if h.kind is HoldKind.HEAP])
         return pb.ReleaseResponse()
@@ -154,7 +154,8 @@ class MemoryHandlers:
         if request.page_size < 0:
             raise InvalidArgumentError(f"a page size is 0 to {_MAX_PAGE}")
         count = min(request.page_size or _MAX_PAGE, _MAX_PAGE)
-        page = names.page(self._node, caller, request.page_token, count + 1)
+        named = self._node.lost if request.lost else self._node.published
+        page = names.page(named, caller, request.page_token, count + 1)
         response = pb.ListBuffersResponse()
         for buffer in page[:count]:
             self._describe(buffer, response.buffers.add())
@@ -165,6 +166,10 @@ class MemoryHandlers:
     async def DeleteBuffer(
         self, caller: Caller, request: pb.DeleteBufferRequest
     ) -> pb.DeleteBufferResponse:
+        if not request.id and (
+            lost := names.forget_loss(self._node, (caller.tenant, request.name))
+        ):
+            return pb.DeleteBufferResponse(id=lost.was)
         buffer = self._find(caller, request)
         if buffer.state is Stage.DRAFT or not request.only_unpublished:
             names.delete(self._node, buffer)
@@ -263,6 +268,8 @@ class MemoryHandlers:
             if buffer.resident
             else _TIER_STATES[buffer.memory.pool.kind]
         )
+        if buffer.state is Stage.LOST:
+            into.id, into.state = buffer.was, buffer_pb2.BUFFER_STATE_LOST
         into.published = buffer.state is Stage.PUBLISHED
         into.persistent = buffer.persistent
         into.ipc = buffer_pb2.IPC_LEGACY if buffer.backing is Backing.LEGACY else buffer_pb2.IPC_FD

@@ -1,11 +1,17 @@
 """MemoryService's quotas and priorities."""
 
+import logging
+from collections.abc import Sequence
+
 from memlease._errors import InvalidArgumentError
 from memlease._units import parse_size
 from memlease.v1.memory_pb2 import SetQuotaRequest, SetQuotaResponse
 from memlease_server.api.access import Access, require_admin
-from memlease_server.core import pressure
-from memlease_server.core.model import Caller, Node
+from memlease_server.core import pressure, quotas
+from memlease_server.core.model import Caller, Node, Rules
+from memlease_server.tenants import Rule, matches, parse_tenant
+
+log = logging.getLogger("memlease")
 
 _MAX_TENANTS = 65_536  # With a quota or a priority on one device.
 
@@ -13,6 +19,17 @@ _MAX_TENANTS = 65_536  # With a quota or a priority on one device.
 class QuotaHandlers:
     def __init__(self, node: Node, access: Access) -> None:
         self._node, self._access = node, access
+
+    def configure(self, written: Sequence[Rule], *, anew: bool) -> None:
+        node, access = self._node, self._access
+        rules: Rules = {}
+        for rule in written:
+            tenant = access.named(access.owner, parse_tenant(rule.tenant, shared=node.shared))
+            pools = [p for p in node.devices.values() if matches(rule.device, p.name, p.uuid)]
+            if not pools:
+                log.warning("tenant %s: this daemon has no device %s", rule.tenant, rule.device)
+            rules |= {(rule.key, pool.id, tenant): rule.value for pool in pools}
+        quotas.configure(node, rules, anew=anew)
 
     async def SetQuota(self, caller: Caller, request: SetQuotaRequest) -> SetQuotaResponse:
         require_admin(caller.peer, "change a quota")
@@ -26,6 +43,7 @@ class QuotaHandlers:
             pool.priorities[tenant] = request.priority
         elif request.HasField("priority"):
             pool.priorities.pop(tenant, None)
+        self._node.touch(None)
         if quota is not None or request.unlimited:
             await pressure.set_quota(self._node, pool, tenant, quota)
         return SetQuotaResponse(used_bytes=pool.by_tenant[tenant])

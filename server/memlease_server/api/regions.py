@@ -6,7 +6,7 @@ from memlease._errors import InvalidArgumentError
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.region_pb2 import REGION_USE_IN_TURN, REGION_USE_PARKED
 from memlease_server.core import regions
-from memlease_server.core.model import Caller, Node
+from memlease_server.core.model import Caller, Node, PoolKind
 
 
 class RegionHandlers:
@@ -33,7 +33,7 @@ class RegionHandlers:
     ) -> pb.StoreRegionResponse:
         pool = self._node.device(request.device)
         hold = await regions.store(self._node, caller, pool, request.size_bytes, request.extents)
-        path = os.fsencode(hold.target.segment.handle) if caller.descriptors else b""
+        path = os.fsencode(hold.target.segment.handle) if pool.kind is PoolKind.HOST else b""
         return pb.StoreRegionResponse(hold_id=hold.id, swap_file_path=path)
 
     async def LoadRegion(

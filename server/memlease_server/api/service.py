@@ -7,9 +7,10 @@ from typing import Any
 from google.protobuf.message import DecodeError, Message
 
 from memlease._errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
-from memlease._wire import METHODS, close_all
+from memlease._wire import METHODS, close_all, has_receipt
 from memlease_server.api.access import Access
-from memlease_server.core.model import NOBODY, Caller, Lease, Peer, Tenant
+from memlease_server.core import leases
+from memlease_server.core.model import NOBODY, Caller, Lease, Node, Peer, Tenant
 from memlease_server.core.scheduler import Cancelled, Task
 from memlease_server.engine import Engine
 
@@ -22,7 +23,10 @@ Reply = Callable[[Message | Error, list[int]], None]
 class Service:
     open_to_all = ("memlease.v1.StatsService",)
 
-    def __init__(self, engine: Engine, access: Access | None = None) -> None:
+    def __init__(
+        self, engine: Engine, access: Access | None = None, node: Node | None = None
+    ) -> None:
+        self.node = node
         self.engine, self.access = engine, access or Access()
         self.leases: dict[str, Lease] = {}  # By token.
         self.requests = 0
@@ -53,16 +57,22 @@ class Service:
                     f"this daemon has no call {quote(method)}: is it older than its client?"
                 )
             self.requests += 1
+            if self.engine.recovering:
+                await self.engine.until_recovered()
             if token:
-                lease = self._lease(token)
+                lease = self.lease(token)
                 caller = Caller(lease.tenant, lease, request_id, descriptors, lease.peer)
             elif peer is NOBODY and METHODS[method].service in self.open_to_all:
                 caller = Caller(Tenant(peer.uid))
             else:
                 caller = Caller(self.access.tenant(peer, label), None, 0, descriptors, peer)
-            return await self._handlers[method](caller, METHODS[method].request.FromString(body))
+            request = METHODS[method].request.FromString(body)
+            if caller.lease and request_id and has_receipt(method, request):
+                return await self._once(method, caller, caller.lease, request)
+            return await self._handlers[method](caller, request)
 
         def done(response: Message, error: Exception | None) -> None:
+            self.engine.commit()
             if error is None:
                 reply(response, descriptors)
             else:
@@ -71,7 +81,17 @@ class Service:
 
         return self.engine.submit(operation(), done)
 
-    def _lease(self, token: str) -> Lease:
+    async def _once(self, method: str, caller: Caller, lease: Lease, request: Message) -> Any:
+        if lease.recovered:
+            for receipt in lease.receipts:
+                if receipt.request_id == caller.request_id:
+                    return METHODS[method].response.FromString(receipt.response)
+        response = await self._handlers[method](caller, request)
+        if self.node and lease.key and lease.id in self.node.leases:
+            leases.give_receipt(self.node, lease, caller.request_id, response.SerializeToString())
+        return response
+
+    def lease(self, token: str) -> Lease:
         if token not in self.leases:
             raise DaemonUnavailableError("this lease has ended, or the daemon has restarted")
         return self.leases[token]

@@ -1,11 +1,16 @@
 """StatsService."""
 
+import functools
 import os
+import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
+from memlease._units import MAX_SIZE
 from memlease.v1 import stats_pb2
 from memlease.v1.group_pb2 import GroupStats
 from memlease_server.core.model import Caller, Node, Pool
+from memlease_server.tenants import show_tenant
 
 
 class StatsHandlers:
@@ -19,18 +24,67 @@ class StatsHandlers:
         self._requests = requests
         self._groups = groups
         self._asked = 0
+        self._started = node.scheduler.now
+        self.facts: Callable[[], dict[str, Any]] = dict  # Fields that the books do not have.
         self.unmanaged: dict[Pool, int] = {}  # The daemon samples its GPUs into this.
 
-    async def GetStats(self, caller: Caller, _: object) -> stats_pb2.GetStatsResponse:
-        node = self._node
+    async def Watch(
+        self, caller: Caller, request: stats_pb2.WatchRequest
+    ) -> stats_pb2.WatchResponse:
+        events, after = self._node.events, request.after_sequence
         self._asked += 1
+        if not request.HasField("after_sequence"):
+            return stats_pb2.WatchResponse(last_sequence=events.last)
+        if not 0 <= after <= events.last:  # It counted an earlier daemon's.
+            after = 0
+        batch = await events.after(after)
+        response = stats_pb2.WatchResponse(
+            last_sequence=batch[-1].sequence, missed_count=batch[0].sequence - after - 1
+        )
+        epoch = time.time() - time.monotonic()
+        for event in batch:
+            may_know = caller.peer.admin or caller.peer.uid == event.tenant.uid
+            response.events.add(
+                sequence=event.sequence,
+                time_seconds=event.at + epoch,
+                kind=f"EVENT_KIND_{event.kind.name}",
+                tenant=show_tenant(str(event.tenant), event.tenant.uid, shared=self._node.shared),
+                pid=event.pid,
+                name=event.name if may_know else "",
+                device=event.device,
+                size_bytes=min(event.size, MAX_SIZE),
+                duration_seconds=event.seconds,
+                detail=event.detail,
+            )
+        return response
+
+    async def GetStats(self, caller: Caller, _: object) -> stats_pb2.GetStatsResponse:
+        self._asked += 1
+        return await self.books(caller)
+
+    async def books(self, caller: Caller) -> stats_pb2.GetStatsResponse:
+        node = self._node
         response = stats_pb2.GetStatsResponse(
             daemon_pid=os.getpid(),
             shared=node.shared,
             buffer_count=len(node.buffers),
             request_count=self._requests() - self._asked,
             groups=self._groups(caller),
+            version=_release(),
+            lost_buffer_count=len(node.lost),
+            descriptors_left=node.descriptor_limit - node.descriptors.total(),
+            uptime_seconds=node.scheduler.now - self._started,
+            **self.facts(),
         )
+        for (kind, device, detail), total in node.events.totals.items():
+            response.event_totals.add(
+                kind=f"EVENT_KIND_{kind.name}",
+                device=device,
+                detail=detail,
+                count=total.count,
+                size_bytes=min(total.size, MAX_SIZE),
+                duration_seconds=total.seconds,
+            )
         devices = node.devices.values()
         for lease in node.leases.values():
             if lease.open:
@@ -45,6 +99,12 @@ class StatsHandlers:
                     live_bytes=in_heaps + in_buffers,
                     priority=lease.priority,
                     quota_bytes=lease.quota,
+                    absent=lease.absent,
+                    uses=[
+                        stats_pb2.LeaseUse(device=pool.name, reserved_bytes=lease.charged[pool])
+                        for pool in devices
+                        if lease.charged[pool]
+                    ],
                     **{f"{tier.name}_bytes": lease.charged[tier] for tier in node.tiers},
                 )
         for pool in devices:
@@ -68,6 +128,13 @@ class StatsHandlers:
         for pool in node.tiers:
             response.tiers.add(name=pool.name, **_usage(pool))
         return response
+
+
+@functools.cache
+def _release() -> str:
+    from importlib import metadata
+
+    return metadata.version("memlease")
 
 
 def _usage(pool: Pool) -> dict[str, int]:

@@ -29,6 +29,18 @@ class Backend(abc.ABC, Generic[H]):
     ) -> contextlib.AbstractContextManager[End]:
         """The first `size` bytes, which are whole pages."""
 
+    @abc.abstractmethod
+    def export(self, handle: H, *, writable: bool) -> int | bytes:
+        """A new descriptor, or a legacy IPC handle."""
+
+    @abc.abstractmethod
+    def describe(self, handle: H) -> str:
+        """What a later daemon is to know this memory by."""
+
+    @abc.abstractmethod
+    def adopt(self, description: str, size: int, fd: int | None) -> H:
+        """An earlier daemon's memory. It raises if `fd`, which stays the caller's, is not that."""
+
     def create_all(self, sizes: list[int], *, legacy: bool) -> list[H]:
         with contextlib.ExitStack() as undo:
             handles = []
@@ -44,10 +56,6 @@ class Backend(abc.ABC, Generic[H]):
 
 class DeviceBackend(Backend[H]):
     """Memory that workers map."""
-
-    @abc.abstractmethod
-    def export(self, handle: H, *, writable: bool) -> int | bytes:
-        """A new descriptor, or a legacy IPC handle."""
 
     @abc.abstractmethod
     def clear(self, handle: H, start: int) -> None: ...

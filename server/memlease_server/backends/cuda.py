@@ -1,11 +1,12 @@
 """GPU memory: VMM handles, and cuMemAlloc blocks for legacy IPC. It launches no kernels."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from memlease._cuda import Gpu
-from memlease._errors import OutOfMemoryError
+from memlease._errors import DataLossError, OutOfMemoryError, explained
 from memlease._pages import address_of
 from memlease._transfer import Runs
 from memlease._units import format_size
@@ -15,6 +16,7 @@ from memlease_server.backends.base import DeviceBackend
 class Vmm(NamedTuple):
     handle: int
     size: int
+    fd: int | None = None  # Of one that was adopted. The driver exports only what it made here.
 
 
 class Legacy(NamedTuple):
@@ -78,8 +80,23 @@ class CudaBackend(DeviceBackend[Vmm | Legacy]):
     def destroy(self, handle: Vmm | Legacy) -> None:
         if isinstance(handle, Legacy):
             self.gpu.free_legacy(handle.address)
-        else:
-            self.gpu.release(handle.handle)
+            return
+        self.gpu.release(handle.handle)
+        if handle.fd is not None:
+            os.close(handle.fd)
+
+    def describe(self, handle: Vmm | Legacy) -> str:
+        return "vmm" if isinstance(handle, Vmm) else "legacy"
+
+    def adopt(self, description: str, size: int, fd: int | None) -> Vmm:
+        if description != "vmm" or fd is None:
+            raise DataLossError("only a descriptor brings GPU memory back")
+        with contextlib.ExitStack() as undo:
+            handle = self.gpu.import_fd(fd)
+            undo.callback(self.gpu.release, handle)
+            adopted = Vmm(handle, size, os.dup(fd))
+            undo.pop_all()
+        return adopted
 
     @contextlib.contextmanager
     def open(self, handle: Vmm | Legacy | Parts, size: int, *, writable: bool) -> Iterator[_Mapped]:
@@ -105,7 +122,12 @@ class CudaBackend(DeviceBackend[Vmm | Legacy]):
 
     def export(self, handle: Vmm | Legacy, *, writable: bool) -> int | bytes:
         # The driver has no read-only export: the importer sets its own access.
-        return handle.ipc_handle if isinstance(handle, Legacy) else self.gpu.export(handle.handle)
+        if isinstance(handle, Legacy):
+            return handle.ipc_handle
+        if handle.fd is None:
+            return self.gpu.export(handle.handle)
+        with explained("share a segment"):
+            return os.dup(handle.fd)
 
     def clear(self, handle: Vmm | Legacy, start: int) -> None:
         with self._mapped(handle, writable=True) as address, self.gpu.own_stream() as stream:

@@ -1,10 +1,9 @@
 """The disk tier: one private swap file for each segment."""
 
 import contextlib
-import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from memlease import _swapfile
@@ -14,11 +13,9 @@ from memlease_server.backends.base import Backend
 
 
 class DiskBackend(Backend[Path]):
-    def __init__(self, directory: Path, runtime_dir: Path) -> None:
-        self._directory = directory
-        # Daemons may share the directory. The runtime directory's lock covers this prefix.
-        self._prefix = hashlib.sha256(os.fsencode(runtime_dir.resolve())).hexdigest()[:12]
-        self.close()  # What a killed daemon left.
+    def __init__(self, directory: Path, prefix: str) -> None:
+        """Daemons may share the directory. This one's files start with the prefix."""
+        self._directory, self._prefix = directory, prefix
 
     def create(self, size: int, *, legacy: bool) -> Path:
         path = self._directory / f"{self._prefix}-{secrets.token_hex(8)}.swap"
@@ -53,9 +50,26 @@ class DiskBackend(Backend[Path]):
             except FileNotFoundError:
                 raise _swapfile.lost(handle, "has been removed") from None
 
-    def close(self) -> None:
-        for path in self._directory.glob(f"{self._prefix}-*.swap"):
-            self.destroy(path)
+    def describe(self, handle: Path) -> str:
+        return handle.name
+
+    def adopt(self, description: str, size: int, fd: int | None) -> Path:
+        return self._directory / description
+
+    def sweep(self, spared: Container[str]) -> None:
+        """Removes the files that no record names, such as those that were half written."""
+        for path in self._files():
+            if path.name not in spared:
+                with contextlib.suppress(OSError):
+                    self.destroy(path)
+
+    def sync(self) -> None:
+        for path in self._files():
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                os.fsync(file.fileno())
+
+    def _files(self) -> list[Path]:
+        return list(self._directory.glob(f"{self._prefix}-*.swap"))
 
 
 def is_in_memory(directory: Path, mounts: Path = Path("/proc/self/mountinfo")) -> bool:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from memlease import _pages
 from memlease._cuda import Gpu
-from memlease._errors import Error, explained
+from memlease._errors import DataLossError, Error, explained
 from memlease_server.backends.base import Backend, DeviceBackend
 
 # Only the size is sealed: a seal on writing is for ever, and would forbid reuse.
@@ -27,6 +27,30 @@ _LARGE = 16 * _pages.HUGE_PAGE
 class Memfd(NamedTuple):
     fd: int
     size: int
+    inode: int
+
+    def export(self, *, writable: bool) -> int:
+        with explained("share a segment"):
+            return os.dup(self.fd) if writable else _reopen(self.fd, os.O_RDONLY)
+
+
+def _reopen(fd: int, mode: int) -> int:
+    return os.open(f"/proc/self/fd/{fd}", mode)
+
+
+def check_memfd(fd: int | None, size: int, inode: str | None = None) -> int:
+    """That it is one of this user's making, which cannot shrink under a mapping."""
+    # Seals first: on a file that is not memory, even fstat could block.
+    if fd is not None and fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS == _SEALS:
+        found = os.fstat(fd)
+        right = (found.st_uid, found.st_size) == (os.geteuid(), size)
+        if right and inode in (None, str(found.st_ino)):
+            return fd
+    raise DataLossError("this descriptor is not of the memory that was granted")
+
+
+def _adopt(inode: str, size: int, fd: int | None) -> Memfd:
+    return Memfd(_reopen(check_memfd(fd, size, inode), os.O_RDWR), size, int(inode))
 
 
 def create_memfd(size: int, name: str = "memlease") -> Memfd:
@@ -43,7 +67,7 @@ def create_memfd(size: int, name: str = "memlease") -> Memfd:
         except BaseException:
             os.close(fd)
             raise
-    return Memfd(fd, size)
+    return Memfd(fd, size, os.fstat(fd).st_ino)
 
 
 class HostBackend(DeviceBackend[Memfd]):
@@ -64,10 +88,13 @@ class HostBackend(DeviceBackend[Memfd]):
             _pages.unmap(address, size)
 
     def export(self, handle: Memfd, *, writable: bool) -> int:
-        with explained("share a segment"):
-            if writable:
-                return os.dup(handle.fd)
-            return os.open(f"/proc/self/fd/{handle.fd}", os.O_RDONLY)
+        return handle.export(writable=writable)
+
+    def describe(self, handle: Memfd) -> str:
+        return str(handle.inode)
+
+    def adopt(self, description: str, size: int, fd: int | None) -> Memfd:
+        return _adopt(description, size, fd)
 
     def clear(self, handle: Memfd, start: int) -> None:
         address = _pages.map_shared(handle.fd, handle.size, writable=True, populate=not start)
@@ -101,9 +128,21 @@ class PinnedBackend(Backend[Pinned]):
         self._pinner = ThreadPoolExecutor(1, "pin")
 
     def create(self, size: int, *, legacy: bool) -> Pinned:
-        memfd = create_memfd(size, "memlease-pinned")
+        return self._map(create_memfd(size, "memlease-pinned"), populate=True)
+
+    def export(self, handle: Pinned, *, writable: bool) -> int:
+        return handle.memfd.export(writable=writable)
+
+    def describe(self, handle: Pinned) -> str:
+        return str(handle.memfd.inode)
+
+    def adopt(self, description: str, size: int, fd: int | None) -> Pinned:
+        return self._map(_adopt(description, size, fd), populate=False)
+
+    def _map(self, memfd: Memfd, *, populate: bool) -> Pinned:
         try:
-            return Pinned(memfd, _pages.map_shared(memfd.fd, size, writable=True, populate=True))
+            address = _pages.map_shared(memfd.fd, memfd.size, writable=True, populate=populate)
+            return Pinned(memfd, address)
         except BaseException:
             os.close(memfd.fd)
             raise

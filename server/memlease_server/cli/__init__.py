@@ -5,7 +5,19 @@ import sys
 import typer
 
 from memlease._errors import Error, InvalidArgumentError
-from memlease_server.cli import buffers, demo, groups, inspect, lifecycle, quota, run, swap
+from memlease_server.cli import (
+    buffers,
+    demo,
+    doctor,
+    groups,
+    inspect,
+    lifecycle,
+    quota,
+    run,
+    swap,
+    top,
+    trace,
+)
 from memlease_server.cli.output import plain
 
 app = typer.Typer(
@@ -19,6 +31,9 @@ for command in (
     demo.demo,
     inspect.stats,
     inspect.ps,
+    top.top,
+    trace.trace,
+    doctor.doctor,
     groups.groups,
     buffers.ls,
     buffers.put,

@@ -18,9 +18,14 @@ from memlease_server.cli.output import plain, print_json, print_table, progress_
 _File = Annotated[Path, typer.Argument(help="A .safetensors or .npy file.")]
 
 
-def ls(runtime_dir: Directory = None, tenant: Tenant = "", json: Json = False) -> None:
+def ls(
+    runtime_dir: Directory = None,
+    tenant: Tenant = "",
+    json: Json = False,
+    lost: Annotated[bool, typer.Option("--lost", help="List what a restart has lost.")] = False,
+) -> None:
     """List the published buffers."""
-    found = list(list_all(Daemon(runtime_dir, tenant).call))
+    found = list(list_all(Daemon(runtime_dir, tenant).call, lost))
     if json:
         print_json(pb.ListBuffersResponse(buffers=found))
         return

@@ -1,6 +1,7 @@
 """Starting the daemon, checking it, and stopping it."""
 
 import contextlib
+import logging
 import os
 import signal
 import sys
@@ -11,13 +12,19 @@ from typing import Annotated, Any
 import typer
 
 from memlease import _runtime
-from memlease._errors import DaemonUnavailableError, Error, PermissionDeniedError
+from memlease._errors import (
+    DaemonUnavailableError,
+    Error,
+    InvalidArgumentError,
+    PermissionDeniedError,
+)
 from memlease._units import parse_seconds
 from memlease.transport.local import LocalLink
 from memlease.v1.stats_pb2 import GetStatsRequest
-from memlease_server import config
+from memlease_server import config, logs
 from memlease_server.cli.daemons import Daemon, Directory
 from memlease_server.cli.output import plain
+from memlease_server.restart.keeper import SUPERVISOR_FD
 
 _STOP_SECONDS = 60.0
 
@@ -40,29 +47,45 @@ def serve(
     ] = None,
     swap_dir: Annotated[str | None, _flag("DIR", "By default under /var/tmp.")] = None,
     swap_capacity: Annotated[str | None, _flag("SIZE", "By default half of the free disk.")] = None,
+    state_dir: Annotated[
+        str | None, _flag("DIR", "For the catalogue. By default the swap's.")
+    ] = None,
+    supervise: Annotated[
+        bool, typer.Option("--supervise", help="Restart it if it dies, and keep its buffers.")
+    ] = False,
+    metrics: Annotated[str | None, _flag("HOST:PORT", "Serve Prometheus metrics.")] = None,
+    log_format: Annotated[str | None, _flag("text|json", "By default text.")] = None,
     listen: Annotated[str | None, _flag("HOST:PORT", "Serve barriers and stats on TCP.")] = None,
     group: Annotated[str | None, _flag("GROUP", "Serve its members, each as its own uid.")] = None,
     admin_group: Annotated[str | None, _flag("GROUP", "Its members may change quotas.")] = None,
     idle_exit: Annotated[str | None, _flag("SECONDS", "Stop when idle and empty so long.")] = None,
 ) -> None:
     """Run the daemon. Each flag is also a TOML key and a MEMLEASE_* variable."""
-    settings = config.load(config_file, locals(), os.environ)
+    flags = locals() | {"supervise": "true" if supervise else None}
+    settings = config.load(config_file, flags, os.environ)
+    if settings.supervise and SUPERVISOR_FD not in os.environ:
+        python = [sys.executable, "-P", "-m"]
+        command = [*python, "memlease_server", *sys.argv[1:]]
+        supervisor = [*python, "memlease_server.restart.supervisor", settings.log_format]
+        os.execv(sys.executable, supervisor + command)
 
     import asyncio
-    import logging
 
     from memlease_server import daemon
 
     async def run() -> None:
-        stop = asyncio.Event()
-        for number in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        await daemon.serve(settings, stop)
+        try:
+            status = await daemon.serve(
+                settings, lambda: config.load(config_file, flags, os.environ)
+            )
+        except Error as error:
+            logging.getLogger("memlease").error("%s", plain(str(error)))
+            status = 2 if isinstance(error, InvalidArgumentError) else 1
         # Everything is put away. A thread that is stuck in the driver must not keep us.
         sys.stderr.flush()
-        os._exit(0)
+        os._exit(status)
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
+    logs.start(settings.log_format)
     os.umask(0o077)
     asyncio.run(run())
 

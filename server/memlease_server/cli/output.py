@@ -12,14 +12,14 @@ from rich.text import Text
 
 from memlease._units import format_size
 
-Cell = str | int  # An int is a size.
+Cell = str | Text | int  # An int is a size.
 
 
 def plain(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def print_table(titles: str, rows: Iterable[Iterable[Cell]]) -> None:
+def make_table(titles: str, rows: Iterable[Iterable[Cell]]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
     rows = [list(row) for row in rows]
     first = next(iter(rows), ())
@@ -27,9 +27,19 @@ def print_table(titles: str, rows: Iterable[Iterable[Cell]]) -> None:
     for index, title in enumerate(titles.split()):
         table.add_column(title, justify="right" if index in sizes else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(format_size(c) if isinstance(c, int) else plain(c)) for c in row))
+        table.add_row(*map(_text, row))
+    return table
+
+
+def _text(cell: Cell) -> Text:
+    if isinstance(cell, Text):
+        return cell
+    return Text(format_size(cell) if isinstance(cell, int) else plain(cell))
+
+
+def print_table(titles: str, rows: Iterable[Iterable[Cell]]) -> None:
     # A pipe has no width, and whoever reads it wants each row on one line.
-    Console(width=None if sys.stdout.isatty() else 4000).print(table)
+    Console(width=None if sys.stdout.isatty() else 4000).print(make_table(titles, rows))
 
 
 def print_json(message: Message) -> None:

@@ -4,6 +4,7 @@ Calls, the time and the outcomes of actions go in; actions come out. Each module
 above it:
 
     scheduler   runs operations, which are coroutines that await actions
+    events      what has happened, for those who watch
     model       the books, and the legal changes of state
     actions     what the core can have done
     asks        asking clients for memory
@@ -14,11 +15,14 @@ above it:
     requests    what stands between a request and its memory
     relief      taking memory from those who do not need it now
     pressure    making room, and waiting for it
+    quotas      what the config file says of tenants
     holds       what a lease has, and giving it back
     names       finding, publishing and deleting buffers
     buffers     creating, opening, reading and writing them
     regions     marks and copies of heaps that sleep
     leases      opening and ending, and heaps
+    records     the books as the catalogue keeps them
+    recovery    the books from those records, and what is lost
     audit       recomputes every total
 
 `barriers` and `meeting` stand apart, and need no more than the scheduler.

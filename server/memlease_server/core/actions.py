@@ -14,6 +14,7 @@ class Create(Action[list[Any]]):
     pool: Pool
     backing: Backing
     sizes: list[int]
+    ids: list[int]
 
 
 @dataclass

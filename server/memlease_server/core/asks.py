@@ -48,6 +48,14 @@ def excuse(node: Node, lease: Lease) -> None:
     node.scheduler.notify(_ANSWERS)
 
 
+def ask_again(node: Node, lease: Lease) -> None:
+    """It has a stream now, and heard nothing of what it was asked before."""
+    ask, wanted = lease.next_ask, [hold for hold in lease.holds.values() if hold.wanted]
+    excuse(node, lease)
+    lease.next_ask = Ask(ask.heap_bytes if ask else {}, dict.fromkeys(wanted))
+    _send(node, lease)
+
+
 def is_pending(lease: Lease) -> bool:
     return lease.answered < lease.asked
 

@@ -43,6 +43,8 @@ def validate(node: Node) -> None:
     for key, buffer in node.published.items():
         _expect(buffer.key == key and buffer.state is Stage.PUBLISHED, "a published name")
         _expect(key not in node.reserved, "a name taken twice")
+    for key, buffer in node.lost.items():
+        _expect(buffer.key == key and key not in node.published, "a lost name")
     for key, reservation in node.reserved.items():
         if isinstance(reservation, Buffer):
             _expect(reservation.key == key and reservation.state is Stage.DRAFT, "a reserved name")

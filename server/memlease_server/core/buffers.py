@@ -79,6 +79,7 @@ async def create(
             names.unlink(node, draft)
         raise
     finally:
+        node.touch(draft)
         moves.unlock(node, draft)
     return opened
 
@@ -99,10 +100,15 @@ async def open_named(
             moves.unlock(node, buffer)
         elif claim and key[0] == caller.tenant and key not in node.reserved:
             return holds.grant(node, caller, HoldKind.CLAIM, key)
-        elif not late:
+        elif not late and not _lost_under(node, caller, key):
             await node.scheduler.wait(key, deadline)
         else:
             raise names.missing(node, key)
+
+
+def _lost_under(node: Node, caller: Caller, key: Name) -> bool:
+    """A lease from after the loss may well be waiting for the name's next buffer."""
+    return key in node.lost and key not in node.reserved and caller.require_lease().recovered
 
 
 async def open_buffer(node: Node, caller: Caller, buffer: Buffer, **how: bool) -> View:
@@ -118,6 +124,7 @@ def keep(node: Node, caller: Caller, buffer: Buffer) -> Hold:
         holds.drop(node, sent, clean=True)
     elif buffer.awaited:
         buffer.awaited -= 1
+        node.touch(buffer)
     return hold
 
 
@@ -143,6 +150,7 @@ def _part_of(node: Node, segment: Segment, offset: int, size: int) -> Buffer:
     buffer.state, buffer.segment, buffer.offset = Stage.UNLINKED, segment, offset
     segment.users += 1
     node.buffers[buffer.id] = buffer
+    node.touch(buffer)
     return buffer
 
 

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from memlease._errors import InvalidArgumentError, NotFoundError
 from memlease_server.core import moves, segments
+from memlease_server.core.events import Kind
 from memlease_server.core.model import Backing, Caller, Hold, HoldKind, Lease, Node, Segment
 
 MAX_HOLDS = 1_000_000  # For one lease.
@@ -13,6 +14,7 @@ MAX_HOLDS = 1_000_000  # For one lease.
 class Released(Protocol):
     id: int
     size_bytes: int
+    kept_bytes: int
     direct: bool
 
 
@@ -27,6 +29,12 @@ def check_room(caller: Caller) -> Lease:
 def grant(node: Node, caller: Caller, kind: HoldKind, target: Any, writable: bool = False) -> Hold:
     lease = caller.require_lease()
     hold = Hold(next(node.ids), lease, kind, target, caller.request_id, writable)
+    node.touch(hold)
+    return enter(node, hold)
+
+
+def enter(node: Node, hold: Hold) -> Hold:
+    lease, kind, target = hold.lease, hold.kind, hold.target
     lease.holds[hold.id] = hold
     if kind is HoldKind.VIEW or kind is HoldKind.KEEP:
         target.holds[hold] = None
@@ -60,31 +68,38 @@ def heap_segment(lease: Lease, hold_id: int) -> Segment:
     return segment
 
 
-def release(node: Node, lease: Lease, released: Sequence[Released]) -> None:
+def release(node: Node, lease: Lease, released: Sequence[Released], if_held: bool = False) -> None:
     """Gives back all of the holds or, if one is wrong, none."""
     left: dict[Hold, int] = {}
+    direct = set()
     for each in released:
+        if if_held and (each.id not in lease.holds or left.get(lease.holds[each.id]) == 0):
+            continue
         hold = find(lease, each.id)
         divisible = hold.kind is HoldKind.HEAP and hold.target.backing is Backing.BUDGET
         have = left.get(hold, hold.target.size if divisible else 1)
         if not have:
             raise NotFoundError(f"hold {hold.id} is released twice")
-        if each.size_bytes and not (divisible and 0 < each.size_bytes <= have):
-            raise InvalidArgumentError(f"hold {hold.id} is no budget of {each.size_bytes} bytes")
-        left[hold] = have - (each.size_bytes or have)
-    for each in released:
-        hold = lease.holds[each.id]
-        if each.size_bytes and each.size_bytes < hold.target.size:
-            segments.tally(lease.heap, hold.target.pool, -each.size_bytes)
-            segments.shrink(node, hold.target, each.size_bytes)
+        part = each.size_bytes or each.kept_bytes
+        if part and not (divisible and part > 0 and each.size_bytes <= have):
+            raise InvalidArgumentError(f"hold {hold.id} is no budget of {part} bytes")
+        left[hold] = have - each.size_bytes if each.size_bytes else min(have, each.kept_bytes)
+        if each.direct:
+            direct.add(hold)
+    for hold, size in left.items():
+        if size:
+            segments.tally(lease.heap, hold.target.pool, size - hold.target.size)
+            segments.shrink(node, hold.target, hold.target.size - size)
+            node.touch(hold)
         else:
-            drop(node, hold, clean=not each.direct)
+            drop(node, hold, clean=hold not in direct)
 
 
 def drop(node: Node, hold: Hold, *, clean: bool) -> None:
     """Unless it was let go of cleanly, someone may still map the memory: it is never reused."""
     lease, kind, target = hold.lease, hold.kind, hold.target
     del lease.holds[hold.id]
+    node.touch(hold)
     if lease.next_ask:
         lease.next_ask.holds.pop(hold, None)
     if kind is HoldKind.VIEW or kind is HoldKind.KEEP:
@@ -109,7 +124,15 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
         node.scheduler.notify(target.pool)
     elif kind is HoldKind.COPY:
         target.device.swapped -= target.size
+        if lease.open and lease.id in node.leases:
+            note_copy(node, Kind.REGION_WOKE, hold)
         segments.charge_to(target.segment, None)
         segments.free(node, target.segment)  # Nobody but the daemon maps a tier's memory.
     else:
         target.loan = None
+
+
+def note_copy(node: Node, kind: Kind, hold: Hold, seconds: float = 0.0) -> None:
+    segment, device, size = hold.target
+    what = {"device": device.name, "size": size, "seconds": seconds, "detail": segment.pool.name}
+    node.events.note(kind, hold.lease.tenant, pid=hold.lease.pid, **what)

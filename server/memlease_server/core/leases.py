@@ -7,6 +7,7 @@ from memlease._units import round_up
 from memlease._wire import MAX_DESCRIPTORS
 from memlease_server.core import asks, holds, moves, names, pressure, segments
 from memlease_server.core.actions import Export
+from memlease_server.core.events import Kind
 from memlease_server.core.model import (
     NOBODY,
     Backing,
@@ -19,6 +20,7 @@ from memlease_server.core.model import (
     Peer,
     Pool,
     PoolKind,
+    Receipt,
     Stage,
     Tenant,
 )
@@ -29,6 +31,7 @@ _MAX_SEGMENTS = 65_536  # In one grant.
 # Its stream, a connection for calls, its pidfd and its counter page.
 DESCRIPTORS_PER_LEASE = 4
 _TRANSIT_SECONDS = 5.0
+_RECEIPTS = 256  # Only answers that were on their way when the daemon died are asked for again.
 _LARGEST_PIECE = 64 << 20
 
 
@@ -48,6 +51,8 @@ async def open_lease(
         )
     lease = Lease(next(node.lease_ids), tenant, pid, priority, quota, peer)
     enter(node, lease)
+    node.touch(lease)
+    node.events.note(Kind.LEASE_OPENED, tenant, pid=pid)
     return lease
 
 
@@ -66,6 +71,8 @@ def close(node: Node, lease: Lease) -> None:
     if not lease.open:
         return
     lease.open = False
+    node.touch(lease)
+    node.events.note(Kind.LEASE_ENDED, lease.tenant, pid=lease.pid)
     lease.strays = lease.heap.copy()
     for hold in list(lease.holds.values()):
         if hold.kind in (HoldKind.HEAP, HoldKind.MARK, HoldKind.COPY):
@@ -83,24 +90,36 @@ def end(node: Node, lease: Lease) -> None:
     if node.leases.pop(lease.id, None) is None:
         return
     _count(node, lease, -1)
+    node.touch(lease)
+    for receipt in lease.receipts:
+        node.touch(receipt)
     for hold in list(lease.holds.values()):
         if hold.in_transit:
-            _await_borrower(node, hold.target)
+            await_borrower(node, hold.target)
         holds.drop(node, hold, clean=False)
     close(node, lease)
     asks.excuse(node, lease)
 
 
-def _await_borrower(node: Node, buffer: Buffer) -> None:
+def await_borrower(node: Node, buffer: Buffer) -> None:
     """A pool's worker may exit as soon as it has sent its result, before that is received."""
 
     async def give_up() -> None:
         await node.scheduler.wait(None, node.scheduler.now + _TRANSIT_SECONDS)
         buffer.awaited = max(buffer.awaited - 1, 0)
+        node.touch(buffer)
         moves.collect(node, buffer)
 
     buffer.awaited += 1
+    node.touch(buffer)
     node.scheduler.spawn(give_up())
+
+
+def give_receipt(node: Node, lease: Lease, request_id: int, response: bytes) -> None:
+    lease.receipts.append(Receipt(next(node.ids), lease, request_id, response))
+    node.touch(lease.receipts[-1])
+    if len(lease.receipts) > _RECEIPTS:
+        node.touch(lease.receipts.popleft())
 
 
 def abandon(node: Node, lease: Lease, request_id: int, spared: Container[int] = ()) -> None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from memlease._errors import DaemonUnavailableError, InvalidArgumentError, NotFoundError, quote
 from memlease._policy import Policy
 from memlease._units import round_up
+from memlease_server.core.events import Events
 from memlease_server.core.scheduler import Cancelled, Scheduler
 
 
@@ -47,6 +48,7 @@ class Stage(enum.Enum):
     PUBLISHED = enum.auto()
     UNLINKED = enum.auto()  # Has no name, and lasts while something holds it.
     GONE = enum.auto()
+    LOST = enum.auto()  # Only a name, which says that its memory ended with an earlier daemon.
 
 
 class HoldKind(enum.Enum):
@@ -110,8 +112,10 @@ class Readers(NamedTuple):
 
 
 PRIVATE = Readers()
+MISSING = object()  # The handle of a segment that only an earlier daemon had.
 
 Name = tuple[Tenant, str]
+Rules = dict[tuple[str, str, Tenant], int]  # By "quota" or "priority", a device's id, and tenant.
 
 
 @dataclass(eq=False, repr=False)
@@ -224,6 +228,7 @@ class Buffer:
     move: Any = None  # The Copy that is under way.
     holds: dict[Hold, None] = field(default_factory=dict)
     loan: Hold | None = None
+    was: int = 0  # Of a lost name: the id of the buffer that had it.
     awaited: int = 0  # Borrowers who were sent it by a process that has ended since.
 
     @property
@@ -255,6 +260,23 @@ class Hold:
     in_transit: bool = False  # It keeps a lent block until the borrower arrives.
     wanted: bool = False  # The client has been asked for it, and will release it when it can.
 
+    @property
+    def segment(self) -> Segment | None:
+        """The memory that it stands for, if its client may have a descriptor of that."""
+        if self.kind in (HoldKind.HEAP, HoldKind.MAPPING, HoldKind.COPY):
+            return self.target.segment if self.kind is HoldKind.COPY else self.target  # type: ignore[no-any-return]
+        return None
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Receipt:
+    """The answer to a call, for a client that repeats it after a restart."""
+
+    id: int
+    lease: Lease
+    request_id: int
+    response: bytes
+
 
 @dataclass
 class Ask:
@@ -272,6 +294,12 @@ class Lease:
     peer: Peer = NOBODY
     counters: Sequence[int] = ()  # Live heap bytes by device, which the client keeps up to date.
 
+    key: bytes = b""  # By which its client takes it up after a restart.
+    birth: int = 0  # When its process started, which tells that from a later one with its pid.
+    recovered: bool = False  # An earlier daemon opened it.
+    absent: bool = False  # And its client has yet to settle with this one.
+    receipts: deque[Receipt] = field(default_factory=deque)
+
     open: bool = True
     holds: dict[int, Hold] = field(default_factory=dict)
     buffers: dict[Buffer, None] = field(default_factory=dict)  # Those that end with it.
@@ -284,6 +312,9 @@ class Lease:
     answered: int = 0
     asked_at: float = 0.0
     next_ask: Ask | None = None
+
+
+Thing = Lease | Buffer | Hold | Receipt  # What the catalogue has a record of.
 
 
 @dataclass(slots=True)
@@ -350,6 +381,10 @@ class Node:
         self.buffers: dict[int, Buffer] = {}
         self.published: dict[Name, Buffer] = {}
         self.reserved: dict[Name, Buffer | Hold] = {}
+        self.configured: Rules = {}
+        self.lost: dict[Name, Buffer] = {}
+        self.changed: dict[Thing | None, None] = {}  # Since the catalogue heard. None: the quotas.
+        self.events = Events(scheduler)
         self.ids: Iterator[int] = itertools.count(first_id)
         self.lease_ids: Iterator[int] = itertools.count(1)
 
@@ -359,6 +394,9 @@ class Node:
         raise NotFoundError(
             f"the daemon has no device {quote(device_id)}, only {', '.join(self.devices)}"
         )
+
+    def touch(self, thing: Thing | None) -> None:
+        self.changed[thing] = None
 
     def room(self, limit: int, taken: Counter[int], uid: int) -> int:
         """How many more a uid may take. Among several, none may have more than it leaves."""

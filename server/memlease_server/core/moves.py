@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from memlease._errors import InUseError
 from memlease_server.core import asks, segments, tiers
 from memlease_server.core.actions import Copy
+from memlease_server.core.events import Kind
 from memlease_server.core.model import (
     Backing,
     Buffer,
@@ -42,8 +43,9 @@ def collect(node: Node, buffer: Buffer) -> None:
         return
     advance(buffer, Stage.GONE)
     del node.buffers[buffer.id]
+    node.touch(buffer)
     node.layout_bytes -= len(buffer.layout)
-    if old := _place(buffer, None):
+    if old := place(buffer, None):
         segments.free(node, old)
     if buffer.loan:
         asks.want_holds(node, [buffer.loan])
@@ -87,7 +89,7 @@ async def swap_out(node: Node, buffer: Buffer) -> None:
 
 
 async def move(node: Node, buffer: Buffer, target: Segment) -> None:
-    source = buffer.memory
+    source, start = buffer.memory, node.scheduler.now
     buffer.move = Copy(source, target, buffer.size)
     try:
         await buffer.move
@@ -97,12 +99,22 @@ async def move(node: Node, buffer: Buffer, target: Segment) -> None:
     finally:
         buffer.move = None
     segments.charge_to(target, source.lease)  # That may have changed meanwhile.
-    _place(buffer, target)
+    place(buffer, target)
+    node.touch(buffer)
+    node.events.note(
+        Kind.SWAPPED_IN if buffer.resident else Kind.SWAPPED_OUT,
+        buffer.tenant,
+        name=buffer.name,
+        device=buffer.device.name,
+        size=buffer.size,
+        seconds=node.scheduler.now - start,
+        detail=(source if buffer.resident else target).pool.name,
+    )
     # The point of leaving a device is that its memory is really free.
     segments.free(node, source, direct=source.pool is buffer.device)
 
 
-def _place(buffer: Buffer, segment: Segment | None) -> Segment | None:
+def place(buffer: Buffer, segment: Segment | None) -> Segment | None:
     old = buffer.segment
     if old and not buffer.resident:
         buffer.device.swapped -= buffer.device.exact(buffer.size)

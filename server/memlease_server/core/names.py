@@ -4,6 +4,7 @@ import heapq
 
 from memlease._errors import (
     AlreadyExistsError,
+    DataLossError,
     InvalidArgumentError,
     NotFoundError,
     PermissionDeniedError,
@@ -11,6 +12,7 @@ from memlease._errors import (
 )
 from memlease._wire import check_name
 from memlease_server.core import asks, moves, segments
+from memlease_server.core.events import Kind
 from memlease_server.core.model import (
     Backing,
     Buffer,
@@ -40,7 +42,8 @@ def find(
     if buffer_id:
         buffer = node.buffers.get(buffer_id)
         if not (buffer and buffer.segment):
-            raise gone(name)
+            lost = node.lost.get((owner or caller.tenant, name))
+            raise missing(node, lost.key) if lost and lost.was == buffer_id else gone(name)
         check_access(caller, buffer, writable)
         return buffer
     key = owner or caller.tenant, check_name(name)
@@ -70,6 +73,7 @@ def share(node: Node, buffer: Buffer, readers: Readers) -> None:
     if buffer.backing is Backing.LEGACY or not buffer.name:
         raise InvalidArgumentError(f"{buffer} cannot be made read-only: put it with ipc='fd'")
     buffer.readers = readers
+    node.touch(buffer)
     node.scheduler.notify(buffer.key)
 
 
@@ -78,8 +82,13 @@ def gone(name: str) -> NotFoundError:
     return NotFoundError(f"{what} is gone: it was deleted or replaced, or ended with its creator")
 
 
-def missing(node: Node, key: Name) -> NotFoundError:
+def missing(node: Node, key: Name) -> NotFoundError | DataLossError:
     tenant, name = key
+    if key in node.lost:
+        return DataLossError(
+            f"buffer {quote(name)} was lost when the daemon stopped: put it again, or delete it. "
+            "Under systemd or --supervise, buffers outlast the daemon"
+        )
     hint = "it is not published yet" if key in node.reserved else "see `memlease ls`"
     return NotFoundError(
         f"tenant {tenant} has no buffer {quote(name)}: {hint}, or wait for it with timeout="
@@ -111,7 +120,10 @@ def publish(node: Node, buffer: Buffer) -> None:
     if key in node.published:
         unlink(node, node.published[key])
     node.reserved.pop(key, None)
+    forget_loss(node, key)
     node.published[key] = buffer
+    node.touch(buffer)
+    _note(node, Kind.BUFFER_PUBLISHED, buffer)
     advance(buffer, Stage.PUBLISHED)
     buffer.used_at = node.scheduler.now
     if buffer.persistent:
@@ -126,10 +138,19 @@ def delete(node: Node, buffer: Buffer) -> None:
     unlink(node, buffer)
 
 
-def unlink(node: Node, buffer: Buffer) -> None:
+def forget_loss(node: Node, key: Name) -> Buffer | None:
+    if lost := node.lost.pop(key, None):
+        node.touch(lost)
+        expire_after(node, lost, None)
+    return lost
+
+
+def unlink(node: Node, buffer: Buffer, why: Kind = Kind.BUFFER_DELETED) -> None:
     key = buffer.key
+    node.touch(buffer)
     if buffer.state is Stage.PUBLISHED:
         del node.published[key]
+        _note(node, why, buffer)
     elif node.reserved.get(key) is buffer:
         del node.reserved[key]
         node.scheduler.notify(key)
@@ -146,9 +167,9 @@ def want_views(node: Node, buffer: Buffer) -> None:
         asks.want_holds(node, [hold for hold in buffer.holds if hold.kind is HoldKind.VIEW])
 
 
-def page(node: Node, caller: Caller, after: str, count: int) -> list[Buffer]:
-    later = (key for key in node.published if key[0] == caller.tenant and key[1] > after)
-    return [node.published[key] for key in heapq.nsmallest(count, later)]
+def page(named: dict[Name, Buffer], caller: Caller, after: str, count: int) -> list[Buffer]:
+    later = (key for key in named if key[0] == caller.tenant and key[1] > after)
+    return [named[key] for key in heapq.nsmallest(count, later)]
 
 
 def expire_after(node: Node, buffer: Buffer, seconds: float | None) -> None:
@@ -162,10 +183,17 @@ def expire_after(node: Node, buffer: Buffer, seconds: float | None) -> None:
 
 async def _expire(node: Node, buffer: Buffer, deadline: float) -> None:
     while buffer.expires_at == deadline:
-        if node.scheduler.now >= deadline:
-            unlink(node, buffer)
-        else:
+        if node.scheduler.now < deadline:
             await node.scheduler.wait((buffer, "expiry"), deadline)
+        elif buffer.state is Stage.LOST:
+            forget_loss(node, buffer.key)
+        else:
+            unlink(node, buffer)
+
+
+def _note(node: Node, kind: Kind, buffer: Buffer) -> None:
+    what = {"name": buffer.name, "device": buffer.device.name, "size": buffer.size}
+    node.events.note(kind, buffer.tenant, pid=buffer.creator.pid if buffer.creator else 0, **what)
 
 
 def _hand_to_tenant(buffer: Buffer) -> None:

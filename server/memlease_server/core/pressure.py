@@ -10,6 +10,7 @@ import math
 from memlease._errors import OutOfMemoryError
 from memlease._units import format_size
 from memlease_server.core import asks, relief, requests, segments
+from memlease_server.core.events import Kind
 from memlease_server.core.explain import out_of_memory
 from memlease_server.core.model import Backing, Caller, Lease, Node, Pool, Segment, Tenant
 from memlease_server.core.requests import Request
@@ -41,6 +42,8 @@ async def set_quota(node: Node, pool: Pool, tenant: Tenant, quota: int | None) -
         pool.quotas.pop(tenant, None)
     else:
         pool.quotas[tenant] = quota
+    node.touch(None)
+    node.events.note(Kind.QUOTA_CHANGED, tenant, device=pool.name, size=quota or 0)
     node.scheduler.notify(pool)
     nothing = Request(Caller(tenant), pool, Backing.BUDGET, tenant, None, [], [], 0, 0.0)
     for _ in range(_MAX_ROUNDS):
@@ -135,5 +138,8 @@ def _explain(node: Node, request: Request, ring: list[Lease] | None = None) -> O
         text += f", and earlier requests wait for {format_size(ahead)}"
 
     silent = [lease.pid for lease in request.silent if asks.is_silent(node, lease)]
-    asker = request.caller.tenant
+    asker, lease = request.caller.tenant, request.caller.lease
+    if not request.only_if_free:
+        what = {"device": pool.name, "size": request.shown_size, "detail": cause}
+        node.events.note(Kind.OUT_OF_MEMORY, asker, pid=lease.pid if lease else 0, **what)
     return out_of_memory(node, pool, asker, cause, request.shown_size, free, text, silent)

@@ -8,6 +8,7 @@ from memlease._pages import PAGE
 from memlease._wire import MAX_EXTENTS
 from memlease_server.core import holds, requests, segments, tiers
 from memlease_server.core.actions import Copy, Export
+from memlease_server.core.events import Kind
 from memlease_server.core.model import (
     Caller,
     Extent,
@@ -52,7 +53,7 @@ async def store(node: Node, caller: Caller, pool: Pool, size: int, parts: Sequen
     lease = holds.check_room(caller)
     if not 0 < size <= lease.heap[pool] or size % PAGE:
         raise InvalidArgumentError(f"{size} bytes are not whole pages of this lease's heap")
-    on_gpu = pool.kind is PoolKind.GPU
+    on_gpu, start = pool.kind is PoolKind.GPU, node.scheduler.now
     extents = _resolve(lease, pool, size, parts) if on_gpu else []
     pool.leaving += 1
     try:
@@ -61,8 +62,8 @@ async def store(node: Node, caller: Caller, pool: Pool, size: int, parts: Sequen
             try:
                 if on_gpu:
                     await Copy(extents, target, size)
-                else:
-                    await Export(target, True, caller.descriptors)
+                if not on_gpu or target.pool.kind is PoolKind.PINNED:
+                    await Export(target, not on_gpu, caller.descriptors)
                 holds.check_room(caller)
             except BaseException:
                 segments.free(node, target)
@@ -70,7 +71,9 @@ async def store(node: Node, caller: Caller, pool: Pool, size: int, parts: Sequen
     finally:
         pool.leaving -= 1
         node.scheduler.notify(pool)
-    return holds.grant(node, caller, HoldKind.COPY, RegionCopy(target, pool, size))
+    hold = holds.grant(node, caller, HoldKind.COPY, RegionCopy(target, pool, size))
+    holds.note_copy(node, Kind.REGION_SLEPT, hold, node.scheduler.now - start)
+    return hold
 
 
 async def load(node: Node, caller: Caller, hold_id: int, parts: Sequence[Part]) -> None:

@@ -54,7 +54,7 @@ async def take(
         empty_cache(node, pool)
     if fresh and backing is not Backing.BUDGET:
         try:
-            handles = await Create(pool, backing, [segment.size for segment in fresh])
+            handles = await Create(pool, backing, [s.size for s in fresh], [s.id for s in fresh])
         except BaseException:
             for segment in taken:
                 free(node, segment)
@@ -178,12 +178,17 @@ def _book(
         advance(segment, Life.USED)
         pool.cached -= size
         segment.tenant, segment.lease, segment.users, segment.recycled = tenant, lease, 1, True
+        _charge(segment, size)
     else:
         segment = Segment(next(node.ids), pool, size, backing, tenant, lease)
-        node.segments[segment.id] = segment
-        tally(node.descriptors, tenant.uid, pool.descriptors_for(backing))
-    _charge(segment, size)
+        enter(node, segment)
     return segment
+
+
+def enter(node: Node, segment: Segment) -> None:
+    node.segments[segment.id] = segment
+    tally(node.descriptors, segment.tenant.uid, segment.pool.descriptors_for(segment.backing))
+    _charge(segment, segment.size)
 
 
 def _charge(segment: Segment, size: int) -> None:

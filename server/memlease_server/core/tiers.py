@@ -6,6 +6,7 @@ from memlease._errors import Error, OutOfMemoryError
 from memlease._units import format_size
 from memlease_server.core import segments
 from memlease_server.core.actions import Pin
+from memlease_server.core.events import Kind
 from memlease_server.core.explain import out_of_memory
 from memlease_server.core.model import Backing, Node, Pool, PoolKind, Segment, Tenant
 
@@ -29,11 +30,12 @@ async def obtain(node: Node, device: Pool, tenant: Tenant, size: int, what: str)
     tiers, reasons = below(node, device), []
     for tier in tiers:
         try:
-            return await _take(node, tier, tenant, size)
+            return await take(node, tier, tenant, size)
         except OutOfMemoryError as refusal:
             reasons.append(f"{tier.name}: {refusal}")
     free = max(tier.capacity - tier.used for tier in tiers)
     limit = f"no tier has room for {what} ({'; '.join(reasons)})"
+    node.events.note(Kind.OUT_OF_MEMORY, tenant, device=device.name, size=size, detail="tier")
     raise out_of_memory(node, tiers[-1], tenant, "tier", size, free, limit)
 
 
@@ -54,7 +56,7 @@ async def warm(node: Node, device: Pool, tenant: Tenant, size: int) -> None:
                 segments.free(node, segment)
 
 
-async def _take(node: Node, tier: Pool, tenant: Tenant, wanted: int) -> Segment:
+async def take(node: Node, tier: Pool, tenant: Tenant, wanted: int) -> Segment:
     room = tier.capacity - tier.used
     size = tier.rounded(wanted) if tier.rounded(wanted) <= room else tier.exact(wanted)
     if size <= room and segments.misses(tier, [size], Backing.SHARED, tenant.uid):

@@ -1,0 +1,55 @@
+"""What a request costs, and what the daemon weighs, with many leases and buffers."""
+
+import contextlib
+import os
+import resource
+from functools import partial
+
+import psutil
+
+import memlease as ml
+import rig
+from figures import Figure, Findings, KiB, ratio
+from memlease._wire import close_all
+from memlease.transport.local import LocalLink
+from memlease.v1.lease_pb2 import Hello
+from memlease.v1.memory_pb2 import OpenLeaseRequest
+
+_REQUESTS = {
+    "put and delete": "client.put('x', b'1'); client.delete('x')",
+    "get": "client.get('0')",
+    "grow a heap and give it back": "client.alloc(1 << 20, 'cpu').free(direct=True)",
+}
+
+
+def run(quick: bool) -> Findings:
+    leases, wanted, count, rounds = (20, 300, 10, 1) if quick else (1000, 100_000, 200, 9)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
+    with contextlib.ExitStack() as stack:
+        empty, full = (stack.enter_context(rig.daemon()) for _ in range(2))
+        clients = {each: stack.enter_context(ml.Client(each.address)) for each in (empty, full)}
+        link, process = LocalLink(full.address), psutil.Process(full.pid)
+        for _ in range(leases):
+            stream = stack.enter_context(contextlib.closing(link.open_stream()))
+            hello, fds = Hello(key=os.urandom(16)), []
+            stream.send(OpenLeaseRequest(hello=hello), wait=True)
+            stream.receive(fds, patient=True)
+            close_all(fds)
+
+        clients[empty].put("0", b"1")
+        buffers = min(wanted, clients[full].stats()["descriptorsLeft"] - 10)
+        before = process.memory_info().rss
+        for number in range(buffers):
+            clients[full].put(str(number), b"1")
+        each = (process.memory_info().rss - before) / buffers / KiB
+
+        figures = [Figure("the daemon's memory for each buffer", each, "KiB", ("under", 2))]
+        for what, statement in _REQUESTS.items():
+            timed = partial(rig.repeated, statement, count)
+            times = rig.interleave({d: timed(client=c) for d, c in clients.items()}, rounds)
+            figures.append(
+                ratio(f"{what}: full / empty", times[full], times[empty], ("at most", 2))
+            )
+    note = f"{leases:,} leases and {buffers:,} buffers, with a limit of {hard:,} descriptors."
+    return Findings("many leases and buffers", figures, note)

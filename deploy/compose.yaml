@@ -1,0 +1,42 @@
+# From the repository's root: docker compose -f deploy/compose.yaml up
+x-gpus: &gpus
+  devices:
+    - { driver: nvidia, count: all, capabilities: [gpu] }
+
+services:
+  memlease:
+    image: memlease:0.1.0
+    build: { context: .., dockerfile: deploy/Dockerfile }
+    command: [memlease, serve, --supervise, --cpu-capacity=8GiB, --pinned-capacity=6GiB]
+    user: "10001:10001"
+    restart: unless-stopped
+    stop_grace_period: 90s
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    ulimits: { nofile: 524288, memlock: -1 }
+    volumes: ["runtime:/run/memlease", "swap:/var/lib/memlease"]
+    healthcheck: { test: [CMD, memlease, health], interval: 10s, timeout: 15s, start_period: 180s }
+    deploy:
+      resources:
+        limits: { memory: 16g } # The two capacities, and 2 GiB for the daemon.
+        reservations: *gpus
+
+  # Put your own image here, with memlease installed in it.
+  worker:
+    image: memlease:0.1.0
+    command:
+      - python
+      - -c
+      - import memlease as ml; print(bytes(ml.get_or_create("hello", lambda:b"world")))
+    user: "10001:10001" # The daemon's, unless that runs with --group.
+    environment: { MEMLEASE_ADDRESS: /run/memlease }
+    volumes: ["runtime:/run/memlease"]
+    depends_on: { memlease: { condition: service_healthy } }
+    deploy:
+      resources:
+        reservations: *gpus
+
+volumes:
+  runtime:
+  swap:

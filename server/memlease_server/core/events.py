@@ -1,0 +1,74 @@
+"""What has happened lately, for those who watch, and the sums of all that has."""
+
+import enum
+import itertools
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from memlease_server.core.scheduler import Scheduler
+
+_KEPT = 10_000
+_BATCH = 1000
+
+
+class Kind(enum.Enum):
+    """Named as in stats.proto."""
+
+    LEASE_OPENED = enum.auto()
+    LEASE_ENDED = enum.auto()
+    BUFFER_PUBLISHED = enum.auto()
+    BUFFER_DELETED = enum.auto()
+    BUFFER_LOST = enum.auto()
+    SWAPPED_OUT = enum.auto()
+    SWAPPED_IN = enum.auto()
+    REGION_SLEPT = enum.auto()
+    REGION_WOKE = enum.auto()
+    OUT_OF_MEMORY = enum.auto()
+    QUOTA_CHANGED = enum.auto()
+
+
+class Event(NamedTuple):
+    sequence: int
+    at: float
+    kind: Kind
+    tenant: Any
+    pid: int = 0
+    name: str = ""
+    device: str = ""
+    size: int = 0
+    seconds: float = 0.0
+    detail: str = ""
+
+
+@dataclass(slots=True)
+class Total:
+    count: int = 0
+    size: int = 0
+    seconds: float = 0.0
+
+
+class Events:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.last = 0
+        self.totals: dict[tuple[Kind, str, str], Total] = {}  # By kind, device and detail.
+        self._scheduler = scheduler
+        self._recent: deque[Event] = deque(maxlen=_KEPT)
+
+    def note(self, kind: Kind, tenant: Any, **what: Any) -> None:
+        self.last += 1
+        event = Event(self.last, self._scheduler.now, kind, tenant, **what)
+        self._recent.append(event)
+        key = kind, event.device, event.detail
+        total = self.totals.get(key) or self.totals.setdefault(key, Total())
+        total.count += 1
+        total.size += event.size
+        total.seconds += event.seconds
+        self._scheduler.notify(self)
+
+    async def after(self, sequence: int) -> list[Event]:
+        """Waits for at least one."""
+        while self.last <= sequence:
+            await self._scheduler.wait(self)
+        newest_first = list(itertools.islice(reversed(self._recent), self.last - sequence))
+        return newest_first[::-1][:_BATCH]

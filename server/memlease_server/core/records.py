@@ -1,0 +1,114 @@
+"""The books as the catalogue keeps them. This is format 1: a field may be added, with a default.
+
+There is a record for each lease, buffer, hold and receipt. A segment is described inside whatever
+uses it, so one that is cached or half made has no record, and a new daemon lets it go.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from memlease_server.core.model import (
+    Buffer,
+    Hold,
+    HoldKind,
+    Lease,
+    Node,
+    Receipt,
+    Segment,
+    Stage,
+    Thing,
+)
+
+# Gives what its back end would know a segment by.
+Describe = Callable[[Segment], str]
+
+
+class Record(NamedTuple):
+    id: int
+    kind: str
+    fields: dict[str, Any]
+    data: bytes = b""
+
+
+def everything(node: Node) -> list[Thing]:
+    things: list[Thing] = [*node.buffers.values(), *node.lost.values()]
+    for lease in node.leases.values():
+        things += [lease, *lease.holds.values(), *lease.receipts]
+    return things
+
+
+def record(node: Node, thing: Thing, describe: Describe, epoch: float) -> Record | None:
+    """None if it is off the books. `epoch` turns the scheduler's time into seconds since 1970."""
+    if isinstance(thing, Hold):
+        return _hold(thing, describe) if thing.id in thing.lease.holds else None
+    if isinstance(thing, Buffer):
+        is_lost = thing.state is Stage.LOST and node.lost.get(thing.key) is thing
+        return _buffer(thing, describe, epoch) if thing.segment or is_lost else None
+    if isinstance(thing, Receipt):
+        lease = thing.lease
+        if lease.id in node.leases and thing.id >= lease.receipts[0].id:
+            fields = {"lease": lease.id, "request": thing.request_id}
+            return Record(thing.id, "receipt", fields, thing.response)
+        return None
+    return _lease(thing) if thing.id in node.leases else None
+
+
+def _lease(lease: Lease) -> Record:
+    fields = {
+        "tenant": lease.tenant,
+        "pid": lease.pid,
+        "birth": lease.birth,
+        "priority": lease.priority,
+        "quota": lease.quota,
+        "uid": lease.peer.uid,
+        "open": lease.open,
+    }
+    return Record(lease.id, "lease", fields, lease.key)
+
+
+def _buffer(buffer: Buffer, describe: Describe, epoch: float) -> Record:
+    fields = {
+        "tenant": buffer.tenant,
+        "name": buffer.name,
+        "size": buffer.size,
+        "device": buffer.device.id,
+        "state": buffer.state.name,
+        "persistent": buffer.persistent,
+        "replace": buffer.replace,
+        "ttl": buffer.ttl,
+        "expires": None if buffer.expires_at is None else buffer.expires_at + epoch,
+        "priority": buffer.priority,
+        "readers": buffer.readers,
+        "segment": buffer.segment and _segment(buffer.segment, describe),
+        "offset": buffer.offset,
+        "creator": buffer.creator and buffer.creator.id,
+        "request": buffer.request_id,
+        "awaited": buffer.awaited,
+        "was": buffer.was,
+    }
+    return Record(buffer.id, "buffer", fields, buffer.layout)
+
+
+def _hold(hold: Hold, describe: Describe) -> Record:
+    kind, target = hold.kind, hold.target
+    fields: dict[str, Any] = {"lease": hold.lease.id, "kind": kind.name, "request": hold.request_id}
+    if hold.writable:
+        fields["writable"] = True
+    if hold.in_transit:
+        fields["in_transit"] = True
+    if segment := hold.segment:
+        fields["segment"] = _segment(segment, describe)
+    if isinstance(target, Buffer):
+        fields["buffer"] = target.id
+    elif kind is HoldKind.CLAIM:
+        fields["name"] = target[1]
+    elif kind is HoldKind.MARK:
+        fields |= {"device": target.pool.id, "size": target.size, "parked": target.parked}
+    elif kind is HoldKind.COPY:
+        fields |= {"device": target.device.id, "size": target.size}
+    return Record(hold.id, "hold", fields)
+
+
+def _segment(segment: Segment, describe: Describe) -> list[Any]:
+    backing, pool = segment.backing.name, segment.pool.id
+    return [segment.id, pool, segment.size, backing, segment.tenant, describe(segment)]

@@ -1,0 +1,233 @@
+"""The books of an earlier daemon: entering them again, and writing off what has not survived.
+
+Only the catalogue says what a lease has. A client can give things up and hand descriptors back,
+and so it gains nothing by what it claims.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from memlease._errors import Error
+from memlease_server.core import asks, holds, leases, moves, names, segments, tiers
+from memlease_server.core.events import Kind
+from memlease_server.core.model import (
+    MISSING,
+    Backing,
+    Buffer,
+    Hold,
+    HoldKind,
+    Lease,
+    Mark,
+    Node,
+    Peer,
+    PoolKind,
+    Readers,
+    Receipt,
+    RegionCopy,
+    Segment,
+    Stage,
+    Tenant,
+)
+from memlease_server.core.records import Record
+
+LOSS_SECONDS = 7 * 24 * 3600.0  # For which a lost name is remembered.
+
+
+class Restorer:
+    """Makes every lease absent, and every segment's handle MISSING. `epoch` is as in `records`."""
+
+    def __init__(self, node: Node, epoch: float) -> None:
+        self.descriptions: dict[Segment, str] = {}
+        self.dormant: list[Record] = []  # Swapped buffers of a device that is not here today.
+        self._node, self._epoch = node, epoch
+        self._pools = {pool.id: pool for pool in node.pools}
+        self._awaited: list[Buffer] = []
+
+    def restore(self, records: Sequence[Record]) -> None:
+        node = self._node
+        # Each refers only to those before it. A mapping may know its segment's last tenant only.
+        order = {"lease": 0, "buffer": 1, "hold": 2, "receipt": 3}
+        for each in sorted(records, key=lambda r: (order[r.kind], _is_mapping(r), r.id)):
+            getattr(self, f"_{each.kind}")(each.id, each.fields, each.data)
+        node.ids = itertools.count(max([next(node.ids), *(each.id + 1 for each in records)]))
+        node.lease_ids = itertools.count(max(node.leases, default=0) + 1)
+        for buffer in self._awaited:
+            leases.await_borrower(node, buffer)
+        for buffer in list(node.buffers.values()):
+            if buffer.state is Stage.UNLINKED:
+                names.want_views(node, buffer)
+                moves.collect(node, buffer)
+        for segment in self.descriptions:
+            segments.free(node, segment)  # The user that stood for this.
+
+    def _lease(self, lease_id: int, fields: dict[str, Any], key: bytes) -> None:
+        lease = Lease(
+            lease_id,
+            Tenant(*fields["tenant"]),
+            fields["pid"],
+            fields["priority"],
+            fields["quota"],
+            Peer(fields["uid"]),
+            key=key,
+            birth=fields["birth"],
+            open=fields["open"],
+            recovered=True,
+            absent=True,
+        )
+        leases.enter(self._node, lease)
+
+    def _receipt(self, receipt_id: int, fields: dict[str, Any], response: bytes) -> None:
+        lease = self._node.leases[fields["lease"]]
+        lease.receipts.append(Receipt(receipt_id, lease, fields["request"], response))
+
+    def _buffer(self, buffer_id: int, fields: dict[str, Any], layout: bytes) -> None:
+        node, state = self._node, Stage[fields["state"]]
+        if fields["device"] not in node.devices:
+            if state is Stage.PUBLISHED and fields["persistent"] and fields["segment"][1] == "disk":
+                self.dormant.append(Record(buffer_id, "buffer", fields, layout))
+            return
+        buffer = Buffer(
+            buffer_id,
+            Tenant(*fields["tenant"]),
+            fields["name"],
+            fields["size"],
+            node.devices[fields["device"]],
+            layout,
+            persistent=fields["persistent"],
+            replace=fields["replace"],
+            ttl=fields["ttl"],
+            priority=fields["priority"],
+            readers=Readers(*fields["readers"]),
+            state=state,
+            offset=fields["offset"],
+            creator=node.leases[fields["creator"]] if fields["creator"] else None,
+            request_id=fields["request"],
+            was=fields["was"],
+        )
+        if state is not Stage.LOST:
+            self._give_memory(buffer, self._segment(fields["segment"]))
+        if state is Stage.LOST:
+            names.forget_loss(node, buffer.key)
+            node.lost[buffer.key] = buffer
+        elif state is Stage.PUBLISHED:
+            if older := node.published.get(buffer.key):  # It was dormant when this one came.
+                names.unlink(node, older)
+            node.published[buffer.key] = buffer
+        elif state is Stage.DRAFT and not buffer.replace:
+            node.reserved[buffer.key] = buffer
+        if fields["expires"] is not None:
+            names.expire_after(node, buffer, fields["expires"] - self._epoch - node.scheduler.now)
+        self._awaited += [buffer] * fields["awaited"]
+
+    def _give_memory(self, buffer: Buffer, segment: Segment) -> None:
+        self._node.buffers[buffer.id] = buffer
+        self._node.layout_bytes += len(buffer.layout)
+        moves.place(buffer, segment)
+        segment.users += 1
+        buffer.backing = segment.backing
+        if buffer.creator:
+            buffer.creator.buffers[buffer] = None
+            segments.charge_to(segment, buffer.creator)
+
+    def _hold(self, hold_id: int, fields: dict[str, Any], _: bytes) -> None:
+        node, kind = self._node, HoldKind[fields["kind"]]
+        lease = node.leases[fields["lease"]]
+        if (target := self._target(lease, kind, fields)) is None:
+            return
+        hold = Hold(hold_id, lease, kind, target, fields["request"], fields.get("writable", False))
+        hold.in_transit = fields.get("in_transit", False)
+        taken = kind is HoldKind.CLAIM and (
+            not lease.open or target in node.published or _is_draft(node.reserved.get(target))
+        )
+        if taken:  # It has been used, and reserves nothing any more.
+            lease.holds[hold.id] = hold
+        else:
+            holds.enter(node, hold)
+        if kind is HoldKind.MAPPING:
+            target.exposed |= lease.tenant.uid != target.tenant.uid
+        elif segment := hold.segment:
+            segment.users += 1
+            segments.charge_to(segment, lease)
+        elif kind is HoldKind.LOAN and target.state is Stage.GONE:
+            asks.want_holds(node, [hold])
+
+    def _target(self, lease: Lease, kind: HoldKind, fields: dict[str, Any]) -> Any:
+        """None if it lay on a device that is not here today."""
+        node = self._node
+        if kind is HoldKind.CLAIM:
+            return lease.tenant, fields["name"]
+        if kind is HoldKind.LOAN and fields["buffer"] not in node.buffers:
+            return Buffer(fields["buffer"], lease.tenant, "", 0, node.pools[0], state=Stage.GONE)
+        if "buffer" in fields:
+            return node.buffers.get(fields["buffer"])
+        device = self._pools.get(fields.get("device") or fields["segment"][1])
+        if device is None:
+            return None
+        if kind is HoldKind.MARK:
+            return Mark(device, fields["size"], fields["parked"], node.scheduler.now)
+        segment = self._segment(fields["segment"])
+        return RegionCopy(segment, device, fields["size"]) if kind is HoldKind.COPY else segment
+
+    def _segment(self, described: list[Any]) -> Segment:
+        segment_id, pool, size, backing, tenant, description = described
+        if segment_id not in self._node.segments:
+            segment = Segment(
+                segment_id, self._pools[pool], size, Backing[backing], Tenant(*tenant)
+            )
+            # Nobody knows any more who let go of it cleanly.
+            segment.reusable = False
+            segment.handle = None if segment.backing is Backing.BUDGET else MISSING
+            segments.enter(self._node, segment)
+            self.descriptions[segment] = description
+        return self._node.segments[segment_id]
+
+
+def write_off(node: Node) -> list[Buffer]:
+    """Ends the buffers whose memory nobody can still bring back, and gives those with a name."""
+    absent = [lease for lease in node.leases.values() if lease.absent]
+    may_return = {hold.segment for lease in absent for hold in lease.holds.values()}
+    named = []
+    for buffer in list(node.buffers.values()):
+        segment = buffer.segment
+        if not segment or segment.handle is not MISSING or segment in may_return:
+            continue
+        if buffer.state is Stage.PUBLISHED:
+            named.append(_leave_name(node, buffer))
+        if buffer.state is not Stage.UNLINKED:
+            names.unlink(node, buffer, Kind.BUFFER_LOST)
+    return named
+
+
+async def save_swapped(node: Node) -> None:
+    """Moves what is in pinned memory to disk, as far as there is room, before a stop."""
+    for buffer in list(node.published.values()):
+        if buffer.segment and buffer.segment.pool.kind is PoolKind.PINNED:
+            await moves.lock(node, buffer)
+            try:
+                if buffer.segment and buffer.segment.pool.kind is PoolKind.PINNED:
+                    with contextlib.suppress(Error):
+                        file = await tiers.take(node, node.tiers[-1], buffer.tenant, buffer.size)
+                        await moves.move(node, buffer, file)
+            finally:
+                moves.unlock(node, buffer)
+
+
+def _leave_name(node: Node, buffer: Buffer) -> Buffer:
+    lost = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, buffer.device)
+    lost.state, lost.was = Stage.LOST, buffer.id
+    node.lost[lost.key] = lost
+    node.touch(lost)
+    left = LOSS_SECONDS if buffer.expires_at is None else buffer.expires_at - node.scheduler.now
+    names.expire_after(node, lost, min(left, LOSS_SECONDS))
+    node.scheduler.notify(lost.key)
+    return lost
+
+
+def _is_mapping(record: Record) -> bool:
+    return record.fields.get("kind") == HoldKind.MAPPING.name
+
+
+def _is_draft(reservation: Buffer | Hold | None) -> bool:
+    return isinstance(reservation, Buffer)

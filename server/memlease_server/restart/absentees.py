@@ -1,0 +1,122 @@
+"""The leases of an earlier daemon, until their clients come back or their processes end."""
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+
+from memlease._errors import quote
+from memlease_server.core import leases, recovery
+from memlease_server.core.model import Lease, Life, Node, Peer
+from memlease_server.engine import Engine
+from memlease_server.restart.scribe import Scribe
+
+log = logging.getLogger("memlease")
+
+_WAIT_SECONDS = 2.0  # For which nothing is granted.
+_GRACE_SECONDS = 60.0  # For a lease whose process cannot be watched, or that has nothing.
+_NAMES_SHOWN = 1000
+
+
+def birth_of(pid: int) -> int:
+    """When a process started, in ticks since boot. Zero if this process cannot tell."""
+    try:
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+    except OSError:
+        return 0
+
+
+class Absentees:
+    def __init__(self, engine: Engine, node: Node, scribe: Scribe) -> None:
+        self._engine, self._node, self._scribe = engine, node, scribe
+        self._loop = asyncio.get_running_loop()
+        self._unclaimed = {lease.key: lease for lease in node.leases.values()}
+        self._awaited = {lease for lease in node.leases.values() if lease.holds or lease.buffers}
+        self._pidfds: dict[Lease, int] = {}
+        self._unsettled = len(node.leases)
+        engine.recovering = True
+
+    def __bool__(self) -> bool:
+        return self._unsettled > 0
+
+    async def wait(self) -> None:
+        """An operation, to start once the doors are open."""
+        node, scheduler = self._node, self._node.scheduler
+        for lease in list(self._unclaimed.values()):
+            self._watch(lease)
+        deadline = scheduler.now + _WAIT_SECONDS
+        while self._awaited and scheduler.now < deadline:
+            await scheduler.wait(self, deadline)
+        for lease in self._awaited:
+            log.warning("pid %d has not come back: what it has stays on the books", lease.pid)
+        self._write_off()
+        if node.leases or node.buffers:
+            log.info("recovered %d leases and %d buffers", len(node.leases), len(node.buffers))
+        self._engine.finish_recovering()
+        if self._unclaimed:
+            await scheduler.wait(None, scheduler.now + _GRACE_SECONDS)
+        for lease in list(self._unclaimed.values()):
+            if not (lease in self._pidfds and lease.open and (lease.holds or lease.buffers)):
+                self.end(lease)
+
+    def find(self, key: bytes, peer: Peer) -> Lease | None:
+        lease = self._unclaimed.get(key)
+        return lease if lease and lease.peer.uid == peer.uid else None
+
+    def claim(self, lease: Lease) -> int | None:
+        """A stream looks after it from now on. Gives the pidfd of its process, if there is one."""
+        self._unclaimed.pop(lease.key, None)
+        if (pidfd := self._pidfds.pop(lease, None)) is not None:
+            self._loop.remove_reader(pidfd)
+        return pidfd
+
+    def take_back(self, lease: Lease, hold_id: int, fd: int) -> None:
+        hold = lease.holds.get(hold_id)
+        segment = hold.segment if hold and lease.absent else None
+        if not segment or segment.state is not Life.USED:
+            return
+        # Nothing shows what a GPU's descriptor is of, so a reader could change another's buffer.
+        trusted = not segment.pool.uuid or segment.tenant.uid == lease.tenant.uid
+        if trusted and self._scribe.adopt(segment, fd):
+            self._engine.keep(segment.id, segment.pool, segment.handle)
+
+    def settle(self, lease: Lease) -> None:
+        if lease.absent:
+            lease.absent = False
+            self._unsettled -= 1
+            self._awaited.discard(lease)
+            self._node.scheduler.notify(self)
+            if not self._engine.recovering:
+                self._write_off()
+
+    def end(self, lease: Lease) -> None:
+        """Of any lease."""
+        if lease.absent and (pidfd := self.claim(lease)) is not None:
+            os.close(pidfd)
+        leases.end(self._node, lease)
+        self.settle(lease)
+        self._engine.commit()
+
+    def _watch(self, lease: Lease) -> None:
+        async def ended() -> None:
+            self.end(lease)
+
+        if not (self._scribe.same_pids and lease.birth):
+            return
+        try:
+            self._pidfds[lease] = pidfd = os.pidfd_open(lease.pid)
+        except ProcessLookupError:
+            self.end(lease)
+        except OSError:
+            pass  # Then it has its grace.
+        else:
+            self._loop.add_reader(pidfd, lambda: self._engine.spawn(ended()))
+            if birth_of(lease.pid) not in (0, lease.birth):
+                self.end(lease)
+
+    def _write_off(self) -> None:
+        lost = recovery.write_off(self._node)
+        for buffer in lost[:_NAMES_SHOWN]:
+            log.warning("lost buffer %s of tenant %s", quote(buffer.name), buffer.tenant)
+        if len(lost) > _NAMES_SHOWN:
+            log.warning("lost %d more: see `memlease ls --lost`", len(lost) - _NAMES_SHOWN)

@@ -1,0 +1,173 @@
+"""The catalogue: a SQLite file of records. `core.records` says what is in them.
+
+A commit reaches the kernel and is not synced. That outlasts the daemon's process, and all that a
+loss of power could spare is swap files, which are synced with this at a clean stop.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import secrets
+import sqlite3
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from xxhash import xxh32_intdigest
+
+from memlease._errors import Error, quote
+from memlease_server.core.records import Record
+
+log = logging.getLogger("memlease")
+
+FORMAT = 1
+_APPLICATION = int.from_bytes(b"MLSE")
+_SCHEMA = f"""
+    PRAGMA synchronous = OFF;
+    PRAGMA application_id = {_APPLICATION};
+    PRAGMA user_version = {FORMAT};
+    CREATE TABLE about (name TEXT NOT NULL);
+    CREATE TABLE records (
+        id INTEGER PRIMARY KEY,
+        kind TEXT NOT NULL,
+        fields TEXT NOT NULL,
+        data BLOB NOT NULL,
+        checksum INTEGER NOT NULL
+    );
+"""
+_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def path_in(directory: Path, runtime_dir: Path) -> Path:
+    """Daemons may share a directory. The runtime directory's lock covers this name."""
+    digest = hashlib.sha256(os.fsencode(runtime_dir.resolve())).hexdigest()[:12]
+    return directory / f"catalogue-{digest}.db"
+
+
+class _Damaged(Exception):
+    pass
+
+
+class Catalogue:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = ""  # Its swap files' names start with this, so no other's are ever removed.
+        self.records: list[Record] = []  # As it was found.
+        try:
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            try:
+                self._open()
+            except _Damaged as damage:
+                self.set_aside(str(damage))
+                self._open()
+        except (OSError, sqlite3.Error) as error:
+            raise self.unusable(error) from None
+
+    def write(self, records: Iterable[Record], gone: Iterable[int] | None) -> None:
+        """In one step. With `gone` None, these records are all that there is."""
+        rows = [
+            (each.id, each.kind, fields, each.data, _checksum(each.id, fields, each.data))
+            for each in records
+            for fields in [_encode(each.fields)]
+        ]
+        with self._db as db:
+            if gone is None:
+                db.execute("DELETE FROM records")
+            elif gone:
+                db.executemany("DELETE FROM records WHERE id = ?", zip(gone))
+            if rows:
+                db.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?)", rows)
+
+    def close(self, *, sync: bool) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            if sync:
+                self._db.execute("PRAGMA synchronous = FULL")
+            self._db.close()
+
+    def remove(self) -> None:
+        self.close(sync=False)
+        for file in self._files():
+            file.unlink()
+
+    def set_aside(self, why: str) -> None:
+        self.close(sync=False)
+        aside = self.path.with_suffix(f".damaged-{time.time_ns()}.db")
+        for file in self._files():
+            file.rename(f"{aside}{file.name.removeprefix(self.path.name)}")
+        log.error(
+            "the catalogue is damaged (%s), so earlier names and leases are forgotten. It is kept "
+            "as %s, and its swap files stay: see `memlease doctor`",
+            why,
+            quote(str(aside)),
+        )
+
+    def unusable(self, error: Exception) -> Error:
+        return Error(
+            f"cannot write the catalogue {quote(str(self.path))}: "
+            f"{getattr(error, 'strerror', None) or error}. Make room there, make it writable, "
+            "or move it and give --state-dir"
+        )
+
+    def _files(self) -> list[Path]:
+        return [file for file in (self.path, Path(f"{self.path}-wal")) if file.exists()]
+
+    def _open(self) -> None:
+        if not self.path.exists():
+            self._create()
+        self._db = db = sqlite3.connect(self.path, timeout=1)
+        try:
+            db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            self._check_format()
+            db.execute("PRAGMA synchronous = OFF")
+            self._read()
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA wal_autocheckpoint = 100")  # So that the log seldom needs more room.
+        except sqlite3.Error as error:
+            # An error with no name is Python's own, for text that is not UTF-8.
+            if getattr(error, "sqlite_errorname", _DAMAGE[0]).startswith(_DAMAGE):
+                raise _Damaged(error) from None
+            raise
+
+    def _create(self) -> None:
+        """Under another name, so that a file which is half made is never taken for damaged."""
+        draft = self.path.with_suffix(".new")
+        for file in draft, *self._files():
+            file.unlink(missing_ok=True)
+        try:
+            with contextlib.closing(sqlite3.connect(draft)) as db, db:
+                db.executescript(f"PRAGMA journal_mode = OFF; {_SCHEMA}")
+                db.execute("INSERT INTO about VALUES (?)", [secrets.token_hex(6)])
+            draft.rename(self.path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _check_format(self) -> None:
+        if self._db.execute("PRAGMA application_id").fetchone() != (_APPLICATION,):
+            raise _Damaged("it is not a catalogue")
+        (found,) = self._db.execute("PRAGMA user_version").fetchone()
+        if found > FORMAT:
+            self._db.close()
+            raise Error(
+                f"the catalogue {quote(str(self.path))} has format {found}, from a newer release, "
+                f"and this one knows format {FORMAT}: upgrade memlease, or choose another "
+                "--state-dir to start empty"
+            )
+
+    def _read(self) -> None:
+        verdict = self._db.execute("PRAGMA quick_check(1)").fetchone()[0]
+        names = self._db.execute("SELECT name FROM about").fetchall()
+        if verdict != "ok" or len(names) != 1 or not str(names[0][0]).isalnum():
+            raise _Damaged(" ".join(verdict.split()) if verdict != "ok" else "it has no name")
+        self.name, self.records = str(names[0][0]), []
+        for record_id, kind, fields, data, checksum in self._db.execute("SELECT * FROM records"):
+            typed = isinstance(fields, str) and isinstance(data, bytes)
+            if not typed or checksum != _checksum(record_id, fields, data):
+                raise _Damaged(f"record {record_id} has been altered")
+            self.records.append(Record(record_id, kind, json.loads(fields), data))
+
+
+def _checksum(record_id: int, fields: str, data: bytes) -> int:
+    return xxh32_intdigest(data, xxh32_intdigest(fields.encode(), record_id & 0xFFFFFFFF))

@@ -1,0 +1,91 @@
+"""Whoever keeps descriptors through a restart, and hears how the daemon is: see sd_notify(3)."""
+
+import array
+import logging
+import os
+import select
+import socket
+import struct
+import time
+from collections.abc import Sequence
+
+log = logging.getLogger("memlease")
+
+SUPERVISOR_FD = "MEMLEASE_SUPERVISOR_FD"
+RESTART_STATUS = os.EX_TEMPFAIL  # The daemon has stopped in order to be started again.
+_FIRST_FD = 3
+_PATIENCE = 2
+
+
+def send(sock: socket.socket, text: str, fds: Sequence[int] = (), *address: str) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+    sock.sendmsg([text.encode()], rights, socket.MSG_NOSIGNAL, *address)
+
+
+def receive(sock: socket.socket) -> tuple[dict[str, str], list[int]]:
+    """Nothing at the socket's end."""
+    text, ancillary, _, _ = sock.recvmsg(4096, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
+    fds = [fd for _, _, data in ancillary for fd in array.array("i", data)]
+    return dict(line.partition("=")[::2] for line in text.decode().splitlines()), fds
+
+
+class Keeper:
+    """With neither systemd nor a supervisor above this process, it does nothing."""
+
+    def __init__(self) -> None:
+        self.kept: dict[str, int] = {}  # What an earlier daemon stored, by name.
+        self._sock: socket.socket | None = None
+        self._address: list[str] = []
+        self._warned_at = -60.0
+        env, us = os.environ, str(os.getpid())
+        if SUPERVISOR_FD in env:
+            self._sock = socket.socket(fileno=int(env.pop(SUPERVISOR_FD)))
+            said, fds = receive(self._sock)
+            while "FDNAME" in said:
+                if fds:  # Unless this process has no room for it.
+                    self.kept[said["FDNAME"]] = fds[0]
+                said, fds = receive(self._sock)
+        elif address := env.get("NOTIFY_SOCKET"):
+            self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            self._address = ["\0" + address[1:] if address[0] == "@" else address]
+            if env.get("LISTEN_PID") == us and env.get("LISTEN_FDNAMES"):
+                names = env["LISTEN_FDNAMES"].split(":")
+                self.kept = {name: fd for fd, name in enumerate(names, _FIRST_FD)}
+        if self._sock:
+            patience = struct.pack("ll", _PATIENCE, 0)
+            self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, patience)
+        period = env.get("WATCHDOG_USEC", "")
+        watched = self._sock and period.isdigit() and env.get("WATCHDOG_PID", us) == us
+        self.watchdog_seconds = int(period) / 1e6 if watched else 0.0
+
+    def __bool__(self) -> bool:
+        return self._sock is not None
+
+    def tell(self, text: str, *fds: int) -> None:
+        if self._sock is None:
+            return
+        try:
+            send(self._sock, text, fds, *self._address)
+        except OSError as error:
+            if time.monotonic() > self._warned_at + 60:
+                self._warned_at = time.monotonic()
+                log.warning("buffers may not outlast a restart: the keeper is deaf (%s)", error)
+
+    def store(self, name: str, fd: int) -> None:
+        # Or systemd would drop a descriptor that polls as an error, as a device's may.
+        self.tell(f"FDSTORE=1\nFDPOLL=0\nFDNAME={name}", fd)
+
+    def remove(self, name: str) -> None:
+        self.tell(f"FDSTOREREMOVE=1\nFDNAME={name}")
+
+    def catch_up(self) -> None:
+        """Waits until it has done what it was told, so that removed memory is really free."""
+        if self._sock is None:
+            return
+        reader, writer = os.pipe()
+        self.tell("BARRIER=1", writer)
+        os.close(writer)
+        closed = select.poll()
+        closed.register(reader)
+        closed.poll(1000 * _PATIENCE)
+        os.close(reader)

@@ -1,0 +1,175 @@
+"""Keeps the catalogue in step with the books, and makes the books from it at the start.
+
+Changes are committed before any answer and any action. So a client never hears of something that a
+restart forgets, and no memory is destroyed or reused while the catalogue still gives it to another.
+"""
+
+import contextlib
+import logging
+import os
+import sqlite3
+import time
+from pathlib import Path
+from typing import Any
+
+from memlease._errors import Error
+from memlease._units import format_size
+from memlease_server.backends.disk import DiskBackend
+from memlease_server.core import leases, quotas, records
+from memlease_server.core.model import MISSING, Node, Segment
+from memlease_server.core.records import Record
+from memlease_server.core.recovery import Restorer
+from memlease_server.engine import Engine, keeper_name
+from memlease_server.restart.catalogue import Catalogue
+from memlease_server.restart.keeper import Keeper
+
+log = logging.getLogger("memlease")
+
+_NODE = 0  # The id of the record that describes the daemon itself.
+_RETRY_SECONDS = 5.0
+
+
+class Scribe:
+    def __init__(
+        self, engine: Engine, node: Node, catalogue: Catalogue, keeper: Keeper, lock: int
+    ) -> None:
+        """`lock` is the runtime directory's. While it has a size, the catalogue is behind."""
+        self._keeper = keeper
+        self.error = ""
+        self.key = b""  # That signs tokens.
+        self.same_pids = False  # Whether the pids in the catalogue mean what they did.
+        self._engine, self._node, self._catalogue, self._lock = engine, node, catalogue, lock
+        self._files = next(b for b in engine.backends.values() if isinstance(b, DiskBackend))
+        self._dormant: list[Record] = []
+        self._missing: dict[Segment, str] = {}  # What each was known by.
+        self._retry_at = 0.0
+        self._place = {
+            "boot": Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+            "devices": list(node.devices),
+            "pids": os.stat("/proc/self/ns/pid").st_ino,
+        }
+
+    def restore(self, new_key: bytes) -> None:
+        node, found = self._node, self._catalogue.records
+        self._catalogue.records, self.key = [], new_key
+        behind = bool(os.fstat(self._lock).st_size)
+        before: dict[str, Any] = {}
+        restorer = Restorer(node, _epoch())
+        try:
+            if found and found[0].id == _NODE:
+                _, _, before, self.key = found.pop(0)
+                quotas.restore(node, before["quotas"])
+            restorer.restore(found)
+        except (LookupError, TypeError, ValueError) as error:
+            self._catalogue.set_aside(f"its records do not agree: {error!r}")
+            raise Error("the catalogue was damaged and is set aside: start again") from None
+        self._dormant = restorer.dormant
+        if self._dormant:
+            log.warning("%d swapped buffers wait for a GPU that is not here", len(self._dormant))
+        if behind:
+            log.warning("the catalogue could not be written, so only swapped buffers are kept")
+        same = {key for key, value in self._place.items() if before.get(key) == value}
+        self.same_pids = "pids" in same
+        for lease in list(node.leases.values()):
+            if behind or not lease.key or not same >= {"boot", "devices"}:
+                leases.end(node, lease)
+        self._find_memory(restorer.descriptions, behind)
+        self._stretch_limits()
+        node.touch(None)
+        try:
+            self._write(everything=behind or "devices" not in same)
+        except sqlite3.Error as error:
+            raise self._catalogue.unusable(error) from None
+        self._engine.commit = self.commit
+
+    def adopt(self, segment: Segment, fd: int | None) -> bool:
+        """Gives a segment its memory again, if that is what `fd` is. It leaves `fd` open."""
+        if segment.handle is MISSING and segment in self._missing:
+            with contextlib.suppress(Error, OSError):
+                backend = self._engine.backends[segment.pool]
+                segment.handle = backend.adopt(self._missing[segment], segment.size, fd)
+                del self._missing[segment]
+                return True
+        return False
+
+    def commit(self) -> None:
+        if not self._node.changed and not self.error:
+            return
+        if time.monotonic() < self._retry_at:
+            self._node.changed.clear()
+            return
+        try:
+            self._write(everything=bool(self.error))
+        except sqlite3.Error as error:
+            if not self.error:
+                os.ftruncate(self._lock, 1)  # A hole needs no room.
+                log.error("%s. Until then a restart loses memory", self._catalogue.unusable(error))
+            self.error, self._retry_at = str(error), time.monotonic() + _RETRY_SECONDS
+
+    def close(self, *, sync: bool) -> None:
+        """The engine has stopped. If there is nothing to remember, nothing is left behind."""
+        self._retry_at = 0.0
+        self.commit()
+        node = self._node
+        if records.everything(node) or self._dormant or node.shared or quotas.are_changed(node):
+            if sync:
+                self._files.sync()
+            self._catalogue.close(sync=sync)
+        else:
+            self._files.sweep(spared=set())
+            self._catalogue.remove()
+
+    def _find_memory(self, descriptions: dict[Segment, str], behind: bool) -> None:
+        keeper = self._keeper
+        self._missing = {s: known for s, known in descriptions.items() if s.handle is MISSING}
+        for segment in list(self._missing):
+            if not behind and (fd := keeper.kept.get(name := keeper_name(segment.id))) is not None:
+                if self.adopt(segment, fd):
+                    os.close(keeper.kept.pop(name))
+            else:
+                self.adopt(segment, None)
+        while keeper.kept:
+            name, fd = keeper.kept.popitem()
+            keeper.remove(name)
+            os.close(fd)
+        if not behind:
+            known = {record.fields["segment"][-1] for record in self._dormant}
+            self._files.sweep(spared=known | set(descriptions.values()))
+
+    def _stretch_limits(self) -> None:
+        """A restart with smaller settings takes nothing away."""
+        node = self._node
+        node.descriptor_limit = max(node.descriptor_limit, node.descriptors.total())
+        for pool in node.pools:
+            if pool.free < 0:
+                pool.capacity = pool.used + pool.cached
+                size = format_size(pool.capacity)
+                log.warning("%s has %s in use, which is its capacity for this run", pool.name, size)
+
+    def _write(self, *, everything: bool) -> None:
+        node, epoch = self._node, _epoch()
+        things = [None, *records.everything(node)] if everything else node.changed
+        node.changed = {}
+        written, gone = self._dormant.copy() if everything else [], []
+        for thing in things:
+            if thing is None:
+                fields = self._place | {"quotas": quotas.record(node)}
+                written.append(Record(_NODE, "node", fields, self.key))
+            elif record := records.record(node, thing, self._describe, epoch):
+                written.append(record)
+            else:
+                gone.append(thing.id)
+        self._catalogue.write(written, None if everything else gone)
+        if everything:
+            os.ftruncate(self._lock, 0)
+            self.error = ""
+
+    def _describe(self, segment: Segment) -> str:
+        if segment.handle is MISSING or segment.handle is None:
+            return self._missing.get(segment, "")
+        description: str = self._engine.backends[segment.pool].describe(segment.handle)
+        return description
+
+
+def _epoch() -> float:
+    return time.time() - time.monotonic()

@@ -1,0 +1,66 @@
+"""The daemon's hold on its runtime directory."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from memlease._errors import AlreadyExistsError, Error, explained, quote
+from memlease._group import folder
+from memlease._runtime import WHOLE_FILE_LOCK, require_own_directory
+from memlease_server.restart.keeper import Keeper
+
+
+@contextlib.contextmanager
+def locked(directory: Path, group: int | None, keeper: Keeper) -> Iterator[int]:
+    """gRPC would silently take over a live daemon's socket, so nothing is bound without this.
+
+    The keeper holds the lock too, so that no other daemon gets in during a restart.
+    """
+    try:
+        directory.mkdir(0o700, parents=True, exist_ok=True)
+        require_own_directory(directory)
+        fd = os.open(directory / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    except OSError as error:
+        raise Error(
+            f"cannot use the runtime directory {quote(str(directory))}: {error.strerror}. "
+            "Choose another with --runtime-dir"
+        ) from None
+    kept = keeper.kept.get("lock")
+    try:
+        if kept is not None and os.path.sameopenfile(kept, fd):
+            os.dup2(kept, fd, inheritable=False)
+            os.close(keeper.kept.pop("lock"))
+        else:
+            _take(fd, directory)
+            if kept is not None:
+                keeper.remove("lock")
+                os.close(keeper.kept.pop("lock"))
+            keeper.store("lock", fd)
+        if group is not None:
+            with explained(
+                f"give the runtime directory to group {group}, which must be the user's"
+            ):
+                os.chown(directory, -1, group)
+                directory.chmod(0o750)  # Whoever could write here could pose as the daemon.
+            folder.open_to_all(directory)
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _take(fd: int, directory: Path) -> None:
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, WHOLE_FILE_LOCK)
+    except BlockingIOError:
+        raise AlreadyExistsError(
+            f"a daemon is running at {quote(str(directory))} already: "
+            "use it, end it with `memlease stop`, or choose another --runtime-dir"
+        ) from None
+
+
+def open_to(socket_path: str, group: int | None) -> None:
+    if group is not None:
+        os.chown(socket_path, -1, group)
+    os.chmod(socket_path, 0o600 if group is None else 0o660)

@@ -1,0 +1,449 @@
+"""The daemon dies or is replaced, and its workers carry on."""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import sqlite3
+import threading
+
+import psutil
+import pytest
+
+import memlease as ml
+from harness import MiB, wait_until
+from harness.daemon import cli
+from harness.inside import drop, fill, has_pattern, held, hold, pattern
+from memlease import _default, _wire
+from memlease.transport.local import LocalLink
+from memlease.v1.lease_pb2 import Hello
+from memlease.v1.local_pb2 import LocalRequest
+from memlease.v1.memory_pb2 import OpenLeaseRequest, SetQuotaRequest
+from memlease_server.restart.catalogue import path_in
+
+
+def serve(box, **flags):
+    return box.serve(**({} if box.device == "gpu0" else {"gpu_capacity": 0}), **flags)
+
+
+def books(daemon):
+    stats = daemon.stats()
+    pools = [(e["usedBytes"], e.get("swappedBytes")) for e in stats["devices"] + stats["tiers"]]
+    return pools, stats["leases"], stats["tenants"], stats["bufferCount"]
+
+
+def catalogue_of(daemon):
+    return path_in(daemon.swap_dir, daemon.address)
+
+
+def start_and_fail(daemon):
+    result = cli("serve", "--runtime-dir", daemon.address, "--swap-dir", daemon.swap_dir)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    return result.stderr
+
+
+def test_all_that_a_worker_holds_outlasts_two_daemons(box, device, transport):
+    daemon, worker = serve(box), box.worker(quota="100MiB", tenant="a")
+    daemon.call("SetQuota", SetQuotaRequest(tenant="a", device="cpu0", quota_bytes=90 * MiB))
+
+    def set_up():
+        hold("own", fill(ml.empty(4 * MiB, "uint8", device), seed=1))
+        ml.put("viewed", pattern(MiB, 2), device=device)
+        hold("view", ml.get("viewed"))
+        hold("draft", ml.create("draft", MiB, device))
+        hold("drafted", fill(held("draft").view(), seed=3))
+        for name in "asleep", "awake":
+            with ml.region(name, device):
+                hold(name, fill(ml.empty(4 * MiB, "uint8", device), seed=4))
+        ml.region("asleep").sleep()
+
+    def go_on():
+        held("draft").publish()
+        ml.region("awake").sleep()
+        for name in "asleep", "awake":
+            ml.region(name).wake()
+        seeds = {"own": 1, "view": 2, "asleep": 4, "awake": 4}
+        return all(has_pattern(held(name), seed) for name, seed in seeds.items())
+
+    worker(set_up)
+    before = books(daemon)
+    for number in signal.SIGKILL, signal.SIGTERM:
+        daemon.restart(number)
+        assert books(daemon) == before
+    assert worker(go_on)
+    other = box.worker(tenant="a")
+    assert other(lambda: has_pattern(ml.get("viewed"), 2) and has_pattern(ml.get("draft"), 3))
+    with pytest.raises(ml.OutOfMemoryError, match="quota"):
+        other(ml.alloc, 91 * MiB, "cpu")
+    worker(lambda: ml.delete("viewed") or ml.delete("draft"))
+
+
+def test_a_supervisor_keeps_what_nobody_holds(box, device):
+    daemon, worker = serve(box, supervise=True), box.worker()
+    supervisor = psutil.Process(daemon.process.pid)
+    idle = supervisor.num_fds()
+    worker(lambda: ml.put("resident", pattern(MiB, 1), device=device) and None)
+    worker(lambda: ml.put("swapped", pattern(MiB, 2), device=device).swap_out())
+    worker(lambda: _default.connected().close())
+    for number in signal.SIGKILL, signal.SIGUSR2:
+        daemon.restart(number)
+    assert daemon.stats()["kept"] and "lost" not in daemon.log
+
+    reader = box.worker()
+    assert reader(lambda: has_pattern(ml.get("resident"), 1) and has_pattern(ml.get("swapped"), 2))
+    reader(lambda: ml.open("resident").swap_out())
+    reader(lambda: ml.delete("resident") or ml.delete("swapped"))
+    box.wait_for_used(0)
+    daemon.restart()  # Which empties the cache.
+    wait_until(lambda: supervisor.num_fds() == idle)
+    assert box.cli("stop").returncode == 0
+    assert daemon.process.wait(30) == 0
+
+
+def test_a_clean_stop_keeps_what_is_swapped_and_names_what_is_lost(box, device):
+    daemon, worker = serve(box), box.worker()
+
+    def put(address):
+        with ml.Client(address) as client:
+            client.put("swapped", {"a": pattern(MiB)}, device=device).swap_out()
+            for name in "xyz":
+                client.put(name, pattern(9), device=device)
+
+    worker(put, daemon.address)
+    wait_until(lambda: len(daemon.stats()["leases"]) == 1)
+    worker(lambda: hold("handle", ml.open("x")))
+    daemon.restart(signal.SIGTERM)
+
+    assert "lost buffer 'x'" in daemon.log and daemon.stats()["lostBufferCount"] == 3
+    assert [row.split()[0] for row in box.cli("ls", "--lost").stdout.splitlines()[1:]] == [*"xyz"]
+    for ask in (
+        lambda: ml.get("x", timeout=1000),
+        lambda: ml.open("x"),
+        lambda: held("handle").view(),
+    ):
+        with pytest.raises(ml.DataLossError, match="'x' was lost"):
+            worker(ask)
+    daemon.restart()
+    assert worker(lambda: has_pattern(ml.get("swapped")["a"]))
+    assert worker(lambda: [each.name for each in ml.list_buffers()]) == ["swapped"]
+
+    newcomer = box.worker().start(lambda: bytes(ml.get("x", timeout=1000)))
+    worker(lambda: ml.put("x", b"new") and ml.delete("y"))
+    assert newcomer.result() == b"new"
+    assert worker(lambda: bytes(ml.get_or_create("z", lambda: b"again"))) == b"again"
+    assert daemon.stats()["lostBufferCount"] == 0
+
+
+def test_calls_that_wait_go_on_waiting(box, transport):
+    daemon, hog, reader, grower = serve(box), box.worker(), box.worker(), box.worker()
+    hog(lambda: hold("all", ml.alloc(120 * MiB, "cpu")))
+    before = daemon.stats()["requestCount"]
+    reader.start(lambda: bytes(ml.get("late", timeout=1000)))
+    grower.start(lambda: ml.alloc(100 * MiB, "cpu", timeout=1000).size)
+    wait_until(lambda: daemon.stats()["requestCount"] >= before + 3)
+    daemon.restart()
+    assert not reader.done and not grower.done
+    hog(lambda: ml.put("late", b"here") and drop())
+    assert (reader.result(), grower.result()) == (b"here", 100 * MiB)
+
+
+def test_what_is_freed_while_no_daemon_runs_leaves_the_books(box):
+    daemon, client, closing, dying = serve(box), box.client(), box.client(), box.worker(fresh=True)
+    first, second = client.alloc(8 * MiB, "cpu"), client.alloc(4 * MiB, "cpu_shared")
+    client.alloc(16 * MiB, "cpu").free()
+    block = closing.alloc(MiB, "cpu")
+    dying(lambda: hold("block", ml.alloc(MiB, "cpu")))
+    daemon.stop(signal.SIGKILL)
+    second.free(direct=True)
+    client._connection.current_session().release(client._connection.current_session().trim(None))
+    closing.close()
+    dying.kill()
+    daemon.start()
+    box.wait_for_used(first.size)
+    assert [each["liveBytes"] for each in daemon.stats()["leases"]] == [first.size]
+    assert block.size == MiB
+
+
+def test_a_stopped_worker_keeps_its_memory_and_brings_it_back_late(box):
+    daemon, worker = serve(box), box.worker()
+    worker(lambda: hold("view", ml.put("x", pattern(100 * MiB)).view()))
+    worker.pause()
+    daemon.restart()
+    assert daemon.lease_of(worker.pid)["absent"]
+    client = box.client()
+    with pytest.raises(ml.OutOfMemoryError):
+        client.alloc(100 * MiB, "cpu")
+    with pytest.raises(ml.DataLossError):
+        client.get("x")
+    worker.resume()
+    wait_until(lambda: not daemon.lease_of(worker.pid)["absent"])
+    assert has_pattern(client.get("x"))
+
+
+@contextlib.contextmanager
+def dying_before_it_is_heard(daemon, client, method):
+    """The daemon carries the call out, and is killed with its answer unread."""
+    link = client._connection.session().line._run.link
+    call, struck = link.call, []
+
+    def lose_the_answer(name, *arguments):
+        response = call(name, *arguments)
+        if name != method:
+            return response
+        struck.append(name)
+        daemon.restart()
+        raise link.gone()
+
+    link.call = lose_the_answer
+    yield
+    assert struck == [method]
+
+
+def test_a_call_whose_answer_is_lost_takes_effect_once(box):
+    daemon, client = serve(box, supervise=True), box.client()
+    with dying_before_it_is_heard(daemon, client, "CreateBuffer"):
+        client.put("small", b"1")
+    with dying_before_it_is_heard(daemon, client, "PublishBuffer"):
+        client.put("large", pattern(MiB))
+    with dying_before_it_is_heard(daemon, client, "DeleteBuffer"):
+        client.delete("small")
+    with dying_before_it_is_heard(daemon, client, "CreateBuffer"):
+        client.create("draft", MiB, "cpu").publish()
+    with dying_before_it_is_heard(daemon, client, "Allocate"):
+        block = client.alloc(100 * MiB, "cpu_shared")
+    box.wait_for_used(block.size + 2 * MiB)
+    assert has_pattern(client.get("large"))
+
+
+def test_nothing_is_gained_by_what_a_client_claims(box):
+    daemon, owner, cheat = serve(box), box.worker(), box.worker(tenant="cheat")
+    owner(lambda: hold("view", ml.put("secret", pattern(MiB)).view()))
+    secret = owner(lambda: [*_default.connected()._connection.session().line.ledger._sizes])
+
+    def prepare():
+        hold("view", ml.put("mine", pattern(MiB, 1)).view())
+        hold("block", ml.alloc(MiB, "cpu"))
+        ledger = _default.connected()._connection.session().line.ledger
+        forged = os.memfd_create("forged")
+        os.ftruncate(forged, MiB)
+        for hold_id in [*ledger._sizes, *secret]:
+            ledger.strike([hold_id])
+            ledger._sizes[hold_id] = 100 * MiB
+            ledger.keep(hold_id, forged)
+
+    cheat(prepare)
+    used = box.used()
+    daemon.restart()
+    assert box.used() == used
+    assert box.worker()(lambda: has_pattern(ml.get("secret")))
+    with pytest.raises(ml.DataLossError):
+        box.worker(tenant="cheat")(ml.get, "mine")
+
+    with contextlib.closing(LocalLink(daemon.address).open_stream()) as stream:
+        stream.send(OpenLeaseRequest(hello=Hello(key=bytes(16), resume=True)), wait=True)
+        with pytest.raises(ml.NotFoundError, match="no such lease"):
+            stream.receive([], patient=False)
+
+
+def test_a_client_keeps_descriptors_within_a_share_of_its_limit(box):
+    def hold_many():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        before = psutil.Process().num_fds()
+        hold("views", [ml.put(str(number), b"1").view() for number in range(200)])
+        return psutil.Process().num_fds() - before
+
+    assert box.worker(fresh=True)(hold_many) <= 25
+
+
+def test_smaller_settings_take_nothing_away(box):
+    daemon, client = serve(box), box.client()
+    block = client.alloc(100 * MiB, "cpu")
+    daemon._command.append("--cpu-capacity=10MiB")
+    daemon.restart()
+    assert daemon.books("cpu")["capacityBytes"] == box.used() == block.size
+
+
+def test_a_swapped_buffer_waits_for_a_gpu_that_is_away(box):
+    daemon, worker = box.serve(), box.worker()
+    worker(lambda: ml.put("x", pattern(MiB), device="gpu0").swap_out())
+    daemon._command.append("--gpu-capacity=0")
+    daemon.restart(signal.SIGTERM)
+    assert "wait for a GPU" in daemon.log and worker(ml.list_buffers) == []
+    daemon._command.pop()
+    daemon.restart(signal.SIGTERM)
+    assert worker(lambda: has_pattern(ml.get("x")))
+
+
+def overwrite(path, offset):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(b"\xa5" * 3000)
+
+
+def alter_a_record(path):
+    path.write_bytes(path.read_bytes().replace(b'"offset":0', b'"offset":8'))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: overwrite(path, 0),
+        lambda path: overwrite(path, 8192),
+        lambda path: os.truncate(path, 0),
+        alter_a_record,
+    ],
+    ids=["header", "page", "emptied", "record"],
+)
+def test_a_damaged_catalogue_is_set_aside_with_its_swap_files(box, damage):
+    daemon, client = serve(box), box.client()
+    client.put("x", pattern(MiB)).swap_out()
+    daemon.stop()
+    damage(catalogue_of(daemon))
+    damaged, (file,) = catalogue_of(daemon).read_bytes(), daemon.swap_files()
+    swapped = file.read_bytes()
+    daemon.start()
+    assert "the catalogue is damaged" in daemon.log
+    assert client.list_buffers() == []
+    client.close()
+    daemon.restart(signal.SIGTERM)
+    assert [each.read_bytes() for each in daemon.swap_dir.glob("*.damaged-*.db")] == [damaged]
+    assert file.read_bytes() == swapped
+
+
+def test_a_catalogue_of_a_newer_release_is_left_alone(box):
+    daemon = serve(box)
+    box.client().put("x", pattern(MiB)).swap_out()
+    daemon.stop()
+    with contextlib.closing(sqlite3.connect(catalogue_of(daemon))) as db:
+        db.execute("PRAGMA user_version = 2")
+    before = {path: path.read_bytes() for path in daemon.swap_dir.iterdir()}
+    assert "format 2, from a newer release" in start_and_fail(daemon)
+    assert {path: path.read_bytes() for path in daemon.swap_dir.iterdir()} == before
+
+
+@pytest.fixture
+def small_disk(box, need):
+    """A state directory on a file system of its own, and a way to run commands beside it."""
+    need("root", os.geteuid() == 0)
+    state = box.folder / "state"
+    state.mkdir()
+    mount = f'mount -t tmpfs -o size=1m none {state} && exec "$@"'
+    keeper = box.bare_worker(prefix=["unshare", "--mount", "sh", "-c", mount, "-"])
+    beside = ["nsenter", f"--mount=/proc/{keeper(os.getpid)}/ns/mnt"]
+    return state, keeper, serve(box, prefix=beside, state_dir=state)
+
+
+@pytest.mark.parametrize("trouble", ["mount -o remount,ro {0}", "! cat /dev/zero 2>&- >{0}/fill"])
+def test_a_state_directory_that_cannot_be_written_stops_the_start(box, small_disk, trouble):
+    state, shell, daemon = small_disk
+    box.client().put("x", pattern(MiB)).swap_out()
+    daemon.stop()
+    assert shell(os.system, trouble.format(state)) == 0
+    with pytest.raises(AssertionError, match=r"cannot write the catalogue .* --state-dir"):
+        daemon.start()
+    assert shell(os.system, f"mount -o remount,rw {state} && rm -f {state}/fill") == 0
+    daemon.start()
+    assert has_pattern(box.client().get("x"))
+
+
+def test_a_state_directory_that_fills_up_stops_nobody(box, small_disk):
+    (state, shell, daemon), client = small_disk, box.client()
+    client.put("before", pattern(MiB)).swap_out()
+    shell(os.system, f"cat /dev/zero 2>&- >{state}/fill")
+    views = [client.put(str(number), bytes([number])).view() for number in range(20)]
+    client.put("during", pattern(MiB, 1)).swap_out()
+    assert "full" in daemon.stats()["catalogueError"] and "Make room there" in daemon.log
+    shell(os.remove, state / "fill")
+    wait_until(lambda: not daemon.stats()["catalogueError"])
+    daemon.restart()
+    assert has_pattern(client.get("before")) and has_pattern(client.get("during"), 1)
+    assert bytes(box.client().get("19")) == bytes(views[19])
+
+
+def test_a_client_of_a_later_release_is_told_why_not(box):
+    with contextlib.closing(LocalLink(box.daemon.address).open_stream()) as stream:
+        stream.send(OpenLeaseRequest(hello=Hello(least_revision=_wire.REVISION + 1)), wait=True)
+        with pytest.raises(ValueError, match="upgrade the daemon"):
+            stream.receive([], patient=False)
+    with pytest.raises(ValueError, match="older than its client"):
+        box.daemon.link._exchange(LocalRequest(method="Teleport"), [])
+
+
+def test_a_private_daemon_is_started_again_by_the_next_call(box):
+    settings = {"ADDRESS": "", "RUNTIME_DIR": box.folder, "SWAP_DIR": box.folder, "GPU_CAPACITY": 0}
+    worker = box.bare_worker({f"MEMLEASE_{key}": str(value) for key, value in settings.items()})
+    worker(lambda: hold("view", ml.put("x", pattern(MiB)).view()))
+    try:
+        os.kill(first := worker(ml.stats)["daemonPid"], signal.SIGKILL)
+        assert worker(ml.stats)["daemonPid"] != first
+        assert worker(lambda: has_pattern(ml.Client().get("x")))
+    finally:
+        cli("stop", "--runtime-dir", box.folder)
+
+
+def test_the_supervisor_ends_a_daemon_that_hangs_and_gives_up_on_a_wrong_setting(box):
+    daemon, client = serve(box, supervise=True, env={"WATCHDOG_USEC": "3000000"}), box.client()
+    client.put("x", pattern(MiB))
+    daemon.restart(signal.SIGSTOP)
+    assert "has hung for 3 s" in daemon.log and has_pattern(client.get("x"))
+    second = cli("serve", "--supervise", "--runtime-dir", daemon.address)
+    assert second.returncode == 1 and "running at" in second.stderr
+
+
+class Systemd:
+    """Its side of a real notify socket."""
+
+    def __init__(self, path):
+        self.heard, self.stored = [], {}
+        self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._sock.bind(str(path))
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self):
+        while (message := socket.recv_fds(self._sock, 4096, 8))[0]:
+            said = dict(line.split("=", 1) for line in message[0].decode().splitlines())
+            if "FDSTORE" in said and said["FDPOLL"] == "0":
+                self.stored[said["FDNAME"]] = message[1].pop()
+            elif "FDSTOREREMOVE" in said:
+                os.close(self.stored.pop(said["FDNAME"]))
+            _wire.close_all(message[1])
+            self.heard += said
+
+    def close(self):
+        self._sock.shutdown(socket.SHUT_RDWR)
+        _wire.close_all(self.stored.values())
+
+
+def test_the_protocol_of_systemd(box):
+    config = box.folder / "memlease.toml"
+    config.write_text('[tenants.a]\nquota = "8MiB"\n[tenants.b]\nquota = "8MiB"\n')
+    with contextlib.closing(Systemd(box.folder / "notify")) as systemd:
+        env = {"NOTIFY_SOCKET": str(box.folder / "notify"), "WATCHDOG_USEC": "30000"}
+        daemon = serve(box, env=env, config=config)
+        wait_until(lambda: "READY" in systemd.heard and systemd.heard.count("WATCHDOG") > 2)
+        with box.client() as client:
+            client.put("x", pattern(MiB))
+
+        def quotas():
+            return {
+                t["tenant"]: t["quotaBytes"] for t in daemon.stats()["tenants"] if "quotaBytes" in t
+            }
+
+        daemon.call("SetQuota", SetQuotaRequest(tenant="c", device="cpu0", quota_bytes=MiB))
+        for text in '[tenants.a]\nquota = "4MiB"\n', "not TOML":
+            config.write_text(text)
+            ready = systemd.heard.count("READY")
+            os.kill(daemon.pid, signal.SIGHUP)
+            wait_until(lambda ready=ready: systemd.heard.count("READY") > ready)
+            assert quotas() == {"a": 4 * MiB, "c": MiB}
+        assert "RELOADING" in systemd.heard and "the quotas stay as they are" in daemon.log
+
+        config.write_text('[tenants.a]\nquota = "2MiB"\n')
+        assert daemon.stop(signal.SIGUSR2) == os.EX_TEMPFAIL
+        wait_until(lambda: "STOPPING" in systemd.heard)
+        daemon.start(stored=systemd.stored)
+        assert has_pattern(box.client().get("x")) and quotas() == {"a": 2 * MiB, "c": MiB}
+        box.client().delete("x")
+        wait_until(lambda: [*systemd.stored] == ["lock"])
+        daemon.stop()
