@@ -1,6 +1,7 @@
 """What the fuzzer feeds: run this under atheris with `make fuzz`. The unit tests feed it too."""
 
 import contextlib
+import inspect
 import socket
 import sys
 
@@ -46,8 +47,14 @@ def feed(data):
 if __name__ == "__main__":
     import atheris
 
-    with atheris.instrument_imports(include=["memlease"]):
-        feed(b"")
+    feed(b"")  # For its imports.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("memlease._"):
+            for thing in list(vars(module).values()):
+                for each in vars(thing).values() if isinstance(thing, type) else [thing]:
+                    function = getattr(each, "__wrapped__", each)
+                    if inspect.isfunction(function) and function.__module__ == name:
+                        atheris.instrument_func(function)
     atheris.enabled_hooks.add("RegEx")
     atheris.Setup(sys.argv, feed)
     atheris.Fuzz()
