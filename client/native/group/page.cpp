@@ -28,6 +28,9 @@ static_assert(Wide::is_always_lock_free && std::atomic<double>::is_always_lock_f
 
 constexpr double kLookEvery = 0.02;  // Seconds between a waiter's looks for the dead.
 constexpr int kSpins = 200;          // A few microseconds: about what sleeping would cost.
+constexpr int kYields = 8;
+constexpr double kSlowYield = 500e-6;
+constexpr double kYieldBackOff = 20;  // Times as long as the slow one took.
 
 // The state is the generation, this flag, and a count of arrivals or else the break's author.
 constexpr int kGenerationShift = 18;
@@ -228,7 +231,7 @@ Outcome Page::arrive(std::uint32_t call, double seconds) {
     return kReleased;
   }
   if (relayed_ && (state & kCountMask) + 1 >= header.expected) header.relay.ring();
-  for (int spin = 0; spin < spins_ && outcome() == kPending; ++spin) relax();
+  if (!relayed_) linger();
   return wait(seconds);
 }
 
@@ -240,6 +243,20 @@ Outcome Page::wait(double seconds) {
     if (outcome() != kPending) return outcome();
     if (anyone_died()) return kDeath;
     if (!undisturbed) return kPending;
+  }
+}
+
+// Sleeping and being woken costs several times as much as spinning or yielding. But a yield can
+// hand the core to a stranger for a whole time slice, so after one that did, there are none for a
+// while.
+void Page::linger() {
+  for (int spin = 0; spin < spins_ && outcome() == kPending; ++spin) relax();
+  double before = seat(index_).since.load(std::memory_order_relaxed);
+  for (int yield = 0; yield < kYields && before >= yield_from_ && outcome() == kPending; ++yield) {
+    sched_yield();
+    double after = now();
+    if (after - before > kSlowYield) yield_from_ = after + kYieldBackOff * (after - before);
+    before = after;
   }
 }
 

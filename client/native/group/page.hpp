@@ -81,6 +81,7 @@ class Page {
 
   Seat& seat(int index) const;
   Bell& bell() const;
+  void linger();
   bool anyone_died() const;
   Outcome outcome() const;
 
@@ -91,6 +92,7 @@ class Page {
   Header* const header_;
   int index_ = -1;
   std::uint64_t entered_ = 0;
+  double yield_from_ = 0;
   std::unique_ptr<Keeper> keeper_;
 };
 
