@@ -32,7 +32,7 @@ class Cost(NamedTuple):
 
 def run(quick: bool) -> Findings:
     os.environ["MEMLEASE_TIMEOUT"] = "120"  # All of the nodes start at once, on this one machine.
-    few, many, rounds = (1, 2, 20) if quick else (16, 128, 40)
+    few, many, rounds = (1, 2, 20) if quick else (16, 128, 20)
     shapes = [(few, 8), (many, 1), (many, 8)]
 
     address = f"{HOST}:{ml.create_mm_server(HOST, 0)}"

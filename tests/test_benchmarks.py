@@ -100,3 +100,12 @@ def test_an_unknown_name_gets_the_list_of_names():
     result = run("alloc")
     assert result.returncode == 2
     assert all(name in result.stderr for name in SHAPES)
+
+
+@pytest.mark.soak
+def test_the_benchmarks_of_groups_work(tmp_path, need):
+    need("etcd")
+    result = run("barriers", "cluster", "--json", tmp_path / "figures.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    found = None, json.loads((tmp_path / "figures.json").read_text())
+    assert (len(figures(found, "barriers")), len(figures(found, "cluster"))) == (6, 8)

@@ -20,7 +20,9 @@ from memlease.transport.rpc import TcpChannel
 from memlease.v1.group_pb2 import Arrival, Join, MeetRequest, Payloads
 from memlease.v1.stats_pb2 import GetStatsRequest
 
-either = pytest.mark.parametrize("kind", ["mm_server", "etcd"])
+either = pytest.mark.parametrize(
+    "kind", ["mm_server", pytest.param("etcd", marks=pytest.mark.soak)]
+)
 
 
 @pytest.fixture
@@ -123,6 +125,7 @@ def test_a_daemon_that_stops_just_after_a_release_leaves_nobody_waiting(box, num
     assert "Traceback" not in daemon.log and "anyone" not in daemon.log
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(("kind", "lost"), [("mm_server", 2), ("etcd", 2), ("etcd", 0)])
 def test_a_node_that_is_lost_whole_is_named(box, prepare, kind, lost):
     coordinator, start = prepare(kind)
@@ -184,6 +187,7 @@ def hosts(need, stack):
 
 
 @either
+@pytest.mark.soak
 def test_a_partition_fails_both_sides_and_they_meet_again_when_it_heals(
     box, hosts, prepare, monkeypatch, kind
 ):
@@ -295,6 +299,7 @@ def test_a_token_and_tls_keep_strangers_out(box, prepare, certificates, monkeypa
         assert job.run([0, 1], lambda rank: ml.group_barrier(HOST, port, 2, rank)) == [None, None]
 
 
+@pytest.mark.soak
 def test_etcd_over_tls_with_a_client_certificate(box, prepare, certificates, monkeypatch):
     certificate, key = certificates[0]
     coordinator, start = prepare("etcd", tls=(certificate, key))

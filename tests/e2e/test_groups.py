@@ -16,8 +16,10 @@ from harness import PATIENCE, scratch_directory, wait_until
 from harness.inside import held, hold, in_child, pattern
 from harness.meeting import HOST, EtcdCluster, Job, failure_of, is_gone
 
+ETCD = pytest.param("etcd", marks=pytest.mark.soak)
 
-@pytest.fixture(scope="module", params=["one node", "mm_server", "etcd"])
+
+@pytest.fixture(scope="module", params=["one node", "mm_server", ETCD])
 def coordinator(request, need):
     if request.param == "etcd":
         need("etcd")

@@ -113,11 +113,15 @@ def test_on_several_nodes_rank_0_starts_the_coordinator_even_if_it_is_last(box):
     assert [worker.result() for worker in workers] == [[b"0", b"1"]] * 2
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(300)
-def test_the_example_trains_under_torchrun(box):
+@pytest.mark.parametrize("coordinated", [False, True])
+def test_the_example_trains_under_torchrun(box, coordinated):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += [f"--master-addr={HOST}", f"--master-port={free_ports(1)[0]}"]
     env = box.env(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    if coordinated:  # Its DataLoaders then fork beside a relay.
+        env["MEMLEASE_COORDINATOR"] = f"{HOST}:{ml.create_mm_server(HOST, 0)}"
     result = subprocess.run([*torchrun, EXAMPLE], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("making the data set") == 1

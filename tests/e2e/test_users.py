@@ -1,5 +1,6 @@
 """A shared daemon, with real second and third uids."""
 
+import asyncio
 import json
 import os
 import re
@@ -265,3 +266,21 @@ def test_names_that_are_no_users_or_groups(box):
         with pytest.raises(error, match=complaint):
             attempt()
     assert bytes(box.client(tenant="other").get("x", owner=os.geteuid())) == b"1"
+
+
+def test_each_user_has_groups_of_its_own_and_only_it_sees_their_names(shared):
+    anna, ben, operator = map(shared.user, (ANNA, BEN, OPERATOR))
+    anna(lambda: hold("group", ml.Group("secret", 2, 0)))
+    assert ben(lambda: ml.Group("secret", 1, 0).all_gather(b"mine")) == [b"mine"]
+
+    def names():
+        return [(each["uid"], each["name"]) for each in ml.stats()["groups"]]
+
+    assert anna(names) == operator(names) == [(ANNA, "secret")]
+    assert ben(names) == [(ANNA, "")]
+
+
+def test_an_awaited_get_takes_an_owner(shared):
+    anna, ben = map(shared.user, (ANNA, BEN))
+    put_and_share(anna, "cpu", group=TEAM)
+    assert ben(lambda: has_pattern(asyncio.run(ml.aio.get("weights", owner=ANNA))))

@@ -1,8 +1,10 @@
 """One rank's seat on a page, and everything that can become of it while it waits."""
 
+import math
 import os
 import time
 from pathlib import Path
+from threading import current_thread, main_thread
 from typing import TYPE_CHECKING
 
 from memlease import _runtime
@@ -10,7 +12,7 @@ from memlease._errors import Error, explained
 from memlease._futex import BROKEN, DEATH, MISMATCH, PENDING, RELEASED
 from memlease._group import folder, protocol
 from memlease._group.page import Status
-from memlease._shield import check_interruption
+from memlease._shield import check_interruption, this_thread
 from memlease._wire import BARRIER_GRACE
 from memlease.v1.group_pb2 import Failure, GroupStats, Payloads
 
@@ -100,9 +102,12 @@ class Member:
             time.sleep(0.002)
 
     def _wait(self, deadline: float) -> int:
+        # Any other thread has nothing to come back for, and a thousand that do would fill a core.
+        interruptible = this_thread.interruption or current_thread() is main_thread()
+        longest = SLICE if interruptible else math.inf
         while True:
             left = deadline - time.monotonic()
-            if (outcome := self.words.wait(min(left, SLICE))) != PENDING or left <= 0:
+            if (outcome := self.words.wait(min(left, longest))) != PENDING or left <= 0:
                 return outcome
             check_interruption()
 

@@ -26,8 +26,9 @@ using Word = std::atomic<std::uint32_t>;
 using Wide = std::atomic<std::uint64_t>;
 static_assert(Wide::is_always_lock_free && std::atomic<double>::is_always_lock_free);
 
-constexpr double kLookEvery = 0.02;  // Seconds between a waiter's looks for the dead.
-constexpr int kSpins = 200;          // A few microseconds: about what sleeping would cost.
+constexpr double kLookEvery = 0.02;         // Seconds between a waiter's looks for the dead.
+constexpr double kLookAtRelayEvery = 0.07;  // A relay looks for its ranks, unless it dies too.
+constexpr int kSpins = 200;                 // A few microseconds: about what sleeping would cost.
 constexpr int kYields = 8;
 constexpr double kSlowYield = 500e-6;
 constexpr double kYieldBackOff = 20;  // Times as long as the slow one took.
@@ -83,9 +84,9 @@ struct Page::Bell {
     if (sleepers) syscall(SYS_futex, &rings, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
-  // False if a signal ended it.
+  // For less than a second. False if a signal ended it.
   bool sleep(std::uint32_t ticket, double seconds) {
-    timespec limit{0, static_cast<long>(std::clamp(seconds, 0.0, kLookEvery) * 1e9)};
+    timespec limit{0, static_cast<long>(std::max(seconds, 0.0) * 1e9)};
     ++sleepers;
     long result = syscall(SYS_futex, &rings, FUTEX_WAIT, ticket, &limit, nullptr, 0);
     --sleepers;
@@ -239,7 +240,7 @@ Outcome Page::wait(double seconds) {
   for (double deadline = now() + seconds;; seconds = deadline - now()) {
     std::uint32_t ticket = this->ticket();
     if (outcome() != kPending) return outcome();
-    bool undisturbed = seconds > 0 && bell().sleep(ticket, seconds);
+    bool undisturbed = seconds > 0 && sleep(ticket, seconds);
     if (outcome() != kPending) return outcome();
     if (anyone_died()) return kDeath;
     if (!undisturbed) return kPending;
@@ -284,7 +285,7 @@ std::uint32_t Page::ticket() const { return bell().rings; }
 
 void Page::pause(std::uint32_t ticket, double seconds) {
   for (double deadline = now() + seconds; seconds > 0; seconds = deadline - now()) {
-    if (!bell().sleep(ticket, seconds) || this->ticket() != ticket || anyone_died()) return;
+    if (!sleep(ticket, seconds) || this->ticket() != ticket || anyone_died()) return;
   }
 }
 
@@ -325,6 +326,11 @@ Page::Seat& Page::seat(int index) const {
 }
 
 Page::Bell& Page::bell() const { return index_ == size_ ? header_->relay : header_->ranks; }
+
+bool Page::sleep(std::uint32_t ticket, double seconds) const {
+  bool watched_over = relayed_ && index_ != size_;
+  return bell().sleep(ticket, std::min(seconds, watched_over ? kLookAtRelayEvery : kLookEvery));
+}
 
 bool Page::anyone_died() const {
   for (int index = 0; index <= size_; ++index) {

@@ -82,6 +82,7 @@ class Page {
   Seat& seat(int index) const;
   Bell& bell() const;
   void linger();
+  bool sleep(std::uint32_t ticket, double seconds) const;
   bool anyone_died() const;
   Outcome outcome() const;
 

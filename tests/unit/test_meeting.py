@@ -1,0 +1,78 @@
+"""A coordinator's books, under messages that are late or repeated."""
+
+import random
+
+import pytest
+
+from memlease._group.protocol import ALL_GATHER, ranges_text
+from memlease.v1.group_pb2 import Arrival, Join, MeetRequest, Overdue, Payloads
+from memlease_server.core.meeting import Meeting
+
+NODES = {"a": [0, 1], "b": [2, 3]}
+
+
+def join(label, ranks):
+    return MeetRequest(join=Join(name="g", size=4, node=label, ranks=ranks))
+
+
+def arrival(ranks, **fields):
+    return MeetRequest(arrival=Arrival(ranks=ranks, **fields))
+
+
+@pytest.fixture
+def told():
+    return []
+
+
+@pytest.fixture
+def meeting(told):
+    meeting = Meeting(join("a", [0]).join, lambda _, response: told.append(response))
+    for node, ranks in NODES.items():
+        meeting.hear(node, join(node, ranks), 0)
+    told.clear()
+    return meeting
+
+
+def test_no_repeated_request_lets_a_round_end_before_its_slowest_rank(meeting, told):
+    chance, sent = random.Random(0), [(node, join(node, NODES[node])) for node in NODES]
+    for generation in range(1000):
+        for rank in chance.sample(range(4), 4):
+            for node, repeat in chance.choices(sent[:2] + sent[-8:], k=3):
+                meeting.hear(node, repeat, 0)
+            assert meeting.generation == generation
+            payloads = Payloads(by_rank={rank: b"%d" % generation})
+            request = arrival([rank], generation=generation, call=ALL_GATHER, payloads=payloads)
+            sent.append(("ab"[rank // 2], request))
+            meeting.hear(*sent[-1], 0)
+        assert told[-1].release.generation == generation
+        assert told[-1].release.payloads.by_rank == dict.fromkeys(range(4), b"%d" % generation)
+    assert sum(each.HasField("release") for each in told) == 1000
+
+
+def test_a_node_that_ignores_the_roll_call_is_missing_whole(meeting, told):
+    meeting.hear("a", arrival([0, 1], waited_seconds=5), 10)
+    meeting.hear("a", MeetRequest(overdue=Overdue(rank=1)), 10)
+    meeting.tick(10.1)
+    assert told[-1].stall.roll_call and not meeting.broken
+    meeting.tick(10.5)
+    assert told[-1].failure.missing_ranks == [2, 3]
+    assert "waited 5.5 s" in told[-1].failure.message
+
+
+def test_a_round_may_still_end_during_the_roll_call(meeting, told):
+    meeting.hear("a", arrival([0, 1]), 0)
+    meeting.hear("a", MeetRequest(overdue=Overdue(rank=1)), 0)
+    meeting.hear("b", arrival([2, 3], answers=True), 0)
+    meeting.hear("a", MeetRequest(overdue=Overdue(rank=1)), 0)
+    meeting.tick(100)
+    assert (meeting.generation, meeting.broken) == (1, False)
+
+
+def test_a_node_that_comes_back_breaks_the_group_that_it_left(meeting, told):
+    meeting.hear("b again", join("b", [2]), 0)
+    assert [each.failure.missing_ranks for each in told] == [[2, 3]]
+
+
+def test_ranks_are_shown_as_runs():
+    assert ranges_text([9, 0, 1, 2, 4, 5]) == "0-2,4-5,9"
+    assert ranges_text(range(0, 100, 2), most=2) == "0,2,..."
