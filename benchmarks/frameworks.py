@@ -25,7 +25,7 @@ _EMPTY = {
 
 
 def run(quick: bool) -> Findings:
-    pairs, rounds = (200, 1) if quick else (50_000, 15)
+    pairs, rounds = (200, 1) if quick else (10_000, 15)
     real = not os.environ.get("BENCHMARK_STAND_IN") and gpu.real_gpu()
     note = (
         f"GPU and driver: {real}."

@@ -11,7 +11,7 @@ nanobind_add_module(_core NOMINSIZE LTO
   module.cpp block.cpp heap.cpp ledger.cpp streams.cpp
   routes.cpp cupy_hook.cpp numpy_hook.cpp torch_hook.cpp tensors.cpp driver.cpp)
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
-target_compile_options(_core PRIVATE -Wall -Wextra)
+target_compile_options(_core PRIVATE -Wall -Wextra -fno-plt)
 install(TARGETS _core LIBRARY DESTINATION memlease)
 
 add_subdirectory(group)

@@ -25,8 +25,6 @@ struct Heap::Chunk {
 
 namespace {
 
-using Lock = std::lock_guard<std::mutex>;
-
 // Units are powers of two.
 Size round_down(Size size, Size unit) { return size & ~(unit - 1); }
 Size round_up(Size size, Size unit) { return round_down(size + unit - 1, unit); }
@@ -75,10 +73,16 @@ Heap::~Heap() {
   while (last_) delete std::exchange(last_, last_->prev);
 }
 
+// Only holders of the GIL use a host heap. They share nothing with other threads but the log.
+std::unique_lock<std::mutex> Heap::guard() const {
+  if (slot_ && *slot_ < kFirstGpu && !allocation_log.open) return {};
+  return std::unique_lock(books_mutex);
+}
+
 // Blocks
 
 Heap::Chunk* Heap::allocate(Size size, Stream stream) {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   return allocate_locked(size, stream, Log::Reused);
 }
 
@@ -102,7 +106,7 @@ Heap::Chunk* Heap::allocate_locked(Size size, Stream stream, Log::Kind kind) {
 }
 
 void Heap::free(Chunk* chunk, Stream stream) noexcept {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   count_live(chunk, 0);
   chunk->stream = stream;
   chunk->freed_at = ++clock_;
@@ -110,7 +114,7 @@ void Heap::free(Chunk* chunk, Stream stream) noexcept {
 }
 
 bool Heap::resize(Chunk* chunk, Size size) {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   const Size aligned = footprint(size);
   const Chunk* next = chunk->next;
   const bool touches = next && next->address == chunk->end() && !next->starts_island;
@@ -131,8 +135,7 @@ bool Heap::resize(Chunk* chunk, Size size) {
 }
 
 void Heap::recount(Chunk* chunk, Size size) noexcept {
-  std::unique_lock lock(books_mutex, std::defer_lock);
-  if (allocation_log.open) lock.lock();  // GPU heaps write to it too.
+  const auto lock = guard();
   count_live(chunk, size);
 }
 
@@ -147,7 +150,7 @@ Size Heap::size_of(const Chunk* chunk) { return chunk->requested; }
 void Heap::set_owner(Chunk* chunk, void* owner) { chunk->owner = owner; }
 
 std::vector<void*> Heap::owners() const {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   std::vector<void*> found;
   for (const Chunk* chunk = last_; chunk; chunk = chunk->prev) {
     if (chunk->state == State::Live && chunk->owner) found.push_back(chunk->owner);
@@ -163,7 +166,7 @@ Heap::Chunk* Heap::best_fit(Size size, Stream stream) const {
 // Growing
 
 void Heap::add_range(Range range) {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   auto* chunk = new Chunk{range.address, range.size, State::Unbacked};
   chunk->prev = last_;
   if (last_) last_->next = chunk;
@@ -172,7 +175,7 @@ void Heap::add_range(Range range) {
 }
 
 std::optional<Heap::Claim> Heap::claim(Size size, Size preferred, Stream stream, bool extend) {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   size = footprint(size);
   extend = extend && backing_ != Backing::Islands;
 
@@ -203,7 +206,7 @@ Size Heap::usable_beside(const Chunk* neighbour, Stream stream) const {
 }
 
 Heap::Chunk* Heap::commit(const std::vector<Segment>& segments, Size size, Stream stream) {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   if (segments.empty()) throw std::invalid_argument("a commit needs a segment");
   Chunk* chunk = pop_busy(segments.front().address);
   const Size total = segments.back().address + segments.back().size - chunk->address;
@@ -220,14 +223,14 @@ Heap::Chunk* Heap::commit(const std::vector<Segment>& segments, Size size, Strea
 }
 
 void Heap::forget(Address address) {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   make_unbacked(pop_busy(address));
 }
 
 // Shrinking
 
 std::vector<Segment> Heap::take_idle(Size wanted, std::optional<Address> around, bool whole) {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   return suspended_ ? std::vector<Segment>() : take_idle_locked(wanted, around, whole);
 }
 
@@ -304,7 +307,7 @@ Heap::Chunk* Heap::carve(Chunk* chunk, Range range) {
 }
 
 std::optional<Segment> Heap::segment_at(Address address) const {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   const auto after = segments_.upper_bound(address);
   if (after == segments_.begin()) return std::nullopt;
   const Segment& segment = std::prev(after)->second;
@@ -315,7 +318,7 @@ std::optional<Segment> Heap::segment_at(Address address) const {
 // Sleeping
 
 Heap::Snapshot Heap::suspend(Size unit) {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   if (suspended_ || !is_power_of_two(unit)) throw std::invalid_argument("cannot suspend");
   Snapshot snapshot;
   for (const auto& entry : segments_) snapshot.segments.push_back(entry.second);
@@ -337,7 +340,7 @@ Heap::Snapshot Heap::suspend(Size unit) {
 }
 
 void Heap::resume(const std::vector<std::int64_t>& holds) {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   if (suspended_ && holds.empty() && live_ == 0) {
     for (const Segment& segment : take_idle_locked(backed_, std::nullopt, false)) {
       make_unbacked(pop_busy(segment.address));
@@ -353,12 +356,12 @@ void Heap::resume(const std::vector<std::int64_t>& holds) {
 // Streams
 
 std::uint64_t Heap::clock() const {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   return clock_;
 }
 
 void Heap::settle(std::optional<Stream> stream, std::uint64_t clock) {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   std::vector<Chunk*> done;
   auto key = free_.lower_bound({stream.value_or(kIdle + 1), 0, 0, nullptr});
   for (; key != free_.end() && key->stream == stream.value_or(key->stream); ++key) {
@@ -374,7 +377,7 @@ void Heap::settle(std::optional<Stream> stream, std::uint64_t clock) {
 }
 
 std::map<Stream, Size> Heap::streams() const {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   std::map<Stream, Size> free_bytes;
   for (const Chunk* chunk = last_; chunk; chunk = chunk->prev) {
     if (chunk->state == State::Free) free_bytes[chunk->stream] += chunk->size;
@@ -513,22 +516,22 @@ void Heap::count_presence(int sign) {
 }
 
 void Heap::leave_ledger() {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   if (slot_ && !suspended_) ledgers[*slot_].backed_bytes.move(-static_cast<std::int64_t>(backed_));
 }
 
 Size Heap::backed_bytes() const {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   return backed_;
 }
 
 Size Heap::live_bytes() const {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   return live_;
 }
 
 void Heap::validate() const {
-  Lock lock(books_mutex);
+  const auto lock = guard();
   std::map<State, std::size_t> count;
   Size backed = 0, live = 0, in_segments = 0;
   for (const Chunk* chunk = last_; chunk; chunk = chunk->prev) {

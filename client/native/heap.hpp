@@ -80,8 +80,7 @@ class Heap {
   void free(Chunk* chunk, Stream stream) noexcept;
   // Changes a block's size where it lies, if there is room. For memory that has no stream.
   bool resize(Chunk* chunk, Size size);
-  // Counts a block as `size` bytes of the same footprint, or with zero as freed, and leaves it in
-  // place. To spare the lock, it is only for host heaps, whose users all hold the GIL.
+  // Counts a block as `size` bytes of the same footprint, or with zero as freed, leaving it in place.
   void recount(Chunk* chunk, Size size) noexcept;
   // The bytes that a block of this size takes up.
   Size footprint(Size size) const;
@@ -154,6 +153,7 @@ class Heap {
   };
   using FreeIndex = std::set<FreeKey>;
 
+  std::unique_lock<std::mutex> guard() const;
   Chunk* allocate_locked(Size size, Stream stream, Log::Kind kind);
   std::vector<Segment> take_idle_locked(Size wanted, std::optional<Address> around, bool whole);
   Chunk* best_fit(Size size, Stream stream) const;

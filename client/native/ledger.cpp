@@ -4,7 +4,7 @@
 
 namespace memlease {
 
-void Log::add(Kind kind, Slot slot, Address address, Size requested, Size actual) noexcept {
+[[gnu::noinline]] void Log::add(Kind kind, Slot slot, Address address, Size requested, Size actual) noexcept {
   if (entries.size() >= room) {
     ++dropped;
     return;

@@ -12,7 +12,7 @@ namespace memlease {
 using Address = std::uint64_t;
 using Size = std::uint64_t;
 
-// Guards every heap, every ledger and the log. With one lock, a fork has only one to take.
+// Guards the GPUs' heaps and ledgers, and the log. With one lock, a fork has only one to take.
 inline std::mutex books_mutex;
 
 // A device as the native code knows it: a kind of host memory, or a GPU by its ordinal.

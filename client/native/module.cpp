@@ -63,7 +63,8 @@ PyObject* alloc(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* ke
       PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, 0), "device") == 0;
   if (!this_thread.in_region && (device_by_name || (!keywords && (count == 1 || count == 2)))) {
     PyObject* device = device_by_name || count == 2 ? args[1] : Py_None;
-    const nb::object heap = nb::borrow(PyDict_GetItem(default_heaps, device));
+    const nb::object heap = nb::borrow(PyDict_GetItemWithError(default_heaps, device));
+    if (!heap && PyErr_Occurred()) return nullptr;
     if (heap) {
       PyObject* block = take(heap.ptr(), args, 1);
       if (block != Py_None) return block;

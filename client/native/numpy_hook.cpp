@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 #include <cstring>
-#include <unordered_map>
 
+#include "address_map.hpp"
 #include "hooks.hpp"
 #include "routes.hpp"
 
@@ -34,7 +34,7 @@ constexpr Size kLazyZeros = 32 << 20;  // From here glibc, too, always takes fre
 
 const Handler* original = nullptr;
 PyObject* serve = nullptr;  // Null while the hook is off.
-auto& arrays = *new std::unordered_map<void*, Held>;
+auto& arrays = *new AddressMap<Held>;
 
 void* pointer_to(const Heap::Chunk* chunk) {
   return reinterpret_cast<void*>(Heap::address_of(chunk));
@@ -44,15 +44,15 @@ void* pointer_to(const Heap::Chunk* chunk) {
 // too, and best fit alone cannot match it. The books count them as free.
 class Spares {
  public:
-  Heap::Chunk* take(const Heap* from, Size size) {
-    if (from != heap_ || size > kLargest || !bin_of(size).count) return nullptr;
+  [[gnu::flatten]] Heap::Chunk* take(const Heap* from, Size size) {
+    if (!from || from != heap_ || size > kLargest || !bin_of(size).count) return nullptr;
     Bin& bin = bin_of(size);
     Heap::Chunk* chunk = bin.chunks[--bin.count];
     heap_->recount(chunk, size);
     return chunk;
   }
 
-  bool keep(const Held& held) {
+  [[gnu::flatten]] bool keep(const Held& held) {
     const Size size = Heap::size_of(held.chunk);
     if (held.heap != heap_ || size > kLargest || bin_of(size).count == kDepth) return false;
     if (!heap_->is_pooled) return false;
@@ -67,7 +67,7 @@ class Spares {
     for (Bin& bin : bins_) {
       while (bin.count) {
         Heap::Chunk* chunk = bin.chunks[--bin.count];
-        arrays.erase(pointer_to(chunk));
+        arrays.extract(Heap::address_of(chunk));
         if (!heap_->inherited()) heap_->free(chunk, kIdle);
       }
     }
@@ -93,14 +93,12 @@ class Spares {
 
 bool is_on() { return serve && !python_is_exiting(); }
 
-void* allocate(void*, std::size_t size) {
+// Kept out of line, so that the path to a spare block saves no registers.
+[[gnu::noinline]] void* allocate_anew(std::size_t size) {
   if (!is_on()) return original->malloc(original->context, size);
   if (size > kMaxSize) return nullptr;
   size = std::max<Size>(size, 1);
   Held held{this_thread.to(kCpu)};
-  if (held.heap) {
-    if (Heap::Chunk* chunk = spares.take(held.heap, size)) return pointer_to(chunk);
-  }
   try {
     if (held.heap) held.chunk = held.heap->allocate(size, kIdle);
     if (!held.chunk) {
@@ -111,7 +109,7 @@ void* allocate(void*, std::size_t size) {
     if (held.heap != spares.heap() && !this_thread.in_region) {
       spares.switch_to(static_cast<PythonHeap*>(held.heap));
     }
-    arrays.insert_or_assign(pointer_to(held.chunk), held);
+    arrays.insert(Heap::address_of(held.chunk), held);
     return pointer_to(held.chunk);
   } catch (const std::bad_alloc&) {
     if (held.chunk) held.heap->free(held.chunk, kIdle);
@@ -119,13 +117,18 @@ void* allocate(void*, std::size_t size) {
   }
 }
 
+void* allocate(void*, std::size_t size) {
+  Heap::Chunk* chunk = serve && size ? spares.take(this_thread.to(kCpu), size) : nullptr;
+  return chunk ? pointer_to(chunk) : allocate_anew(size);
+}
+
 void release(void*, void* pointer, std::size_t size) {
-  const auto found = arrays.find(pointer);
-  if (found == arrays.end()) return original->free(original->context, pointer, size);
-  const Held held = found->second;
+  const Held* found = arrays.find(reinterpret_cast<Address>(pointer));
+  if (!found) return original->free(original->context, pointer, size);
+  const Held held = *found;
   const bool ours = !held.heap->inherited();
   if (ours && spares.keep(held)) return;
-  arrays.erase(found);
+  arrays.extract(reinterpret_cast<Address>(pointer));
   if (ours) held.heap->free(held.chunk, kIdle);
 }
 
@@ -156,10 +159,10 @@ void* allocate_zeros(void*, std::size_t count, std::size_t item_size) {
 
 void* reallocate_with_gil(void* pointer, std::size_t size) {
   if (!pointer) return allocate(nullptr, size);
-  const auto found = arrays.find(pointer);
-  if (found == arrays.end()) return original->realloc(original->context, pointer, size);
+  const Held* found = arrays.find(reinterpret_cast<Address>(pointer));
+  if (!found) return original->realloc(original->context, pointer, size);
   if (size > kMaxSize) return nullptr;
-  const Held held = found->second;
+  const Held held = *found;
   if (!held.heap->inherited() && held.heap->resize(held.chunk, std::max<Size>(size, 1))) {
     return pointer;
   }

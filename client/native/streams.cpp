@@ -15,7 +15,7 @@ nb::object ask(int framework, nb::handle ordinal) {
   return call(nb::borrow(PyList_GET_ITEM(finders.ptr(), framework)), ordinal);
 }
 
-bool is_loaded(nb::handle name) { return PyDict_GetItem(modules.ptr(), name.ptr()); }
+bool is_loaded(nb::handle name) { return PyDict_Contains(modules.ptr(), name.ptr()) > 0; }
 
 CurrentStream stream_in_torch(nb::handle ordinal) {
   if (!is_loaded(torch_name)) return {};

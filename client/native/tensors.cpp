@@ -54,7 +54,7 @@ Address Tensors::adopt(Heap& heap, Heap::Chunk* chunk, const Request& request) {
 
 Address Tensors::note(Heap& heap, Heap::Chunk* chunk, const Request& request,
                       std::shared_ptr<Arena> arena) {
-  blocks_.emplace(Heap::address_of(chunk), Block{&heap, chunk, request, std::move(arena), {}});
+  blocks_.insert(Heap::address_of(chunk), Block{&heap, chunk, request, std::move(arena), {}});
   count(request, +1);
   return Heap::address_of(chunk);
 }
@@ -68,9 +68,8 @@ void Tensors::count(const Request& request, int sign) {
 }
 
 void Tensors::free(Address address) {
-  const auto node = blocks_.extract(address);
-  if (!node) return;
-  Block& block = node.mapped();
+  if (!blocks_.find(address)) return;
+  Block block = blocks_.extract(address);
   count(block.request, -1);
   Arena* arena = block.arena.get();
   if (arena && !arena->released && !block.users.empty()) {
@@ -85,9 +84,9 @@ void Tensors::free(Address address) {
 // Fences
 
 void Tensors::record_stream(Address address, driver::StreamHandle handle, Stream stream) {
-  const auto found = blocks_.find(address);
-  if (found == blocks_.end() || found->second.request.stream == stream) return;
-  auto& users = found->second.users;
+  Block* block = blocks_.find(address);
+  if (!block || block->request.stream == stream) return;
+  auto& users = block->users;
   if (std::find(users.begin(), users.end(), handle) == users.end()) users.push_back(handle);
 }
 

@@ -13,8 +13,8 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <unordered_map>
 
+#include "address_map.hpp"
 #include "driver.hpp"
 #include "heap.hpp"
 
@@ -98,7 +98,7 @@ class Tensors {
   Stream raise_fence(Block& block);
   bool try_to_lower(Fence& fence);
 
-  std::unordered_map<Address, Block> blocks_;
+  AddressMap<Block> blocks_;
   std::map<std::pair<int, PoolId>, Pool> pools_;
   std::vector<Capture> captures_;
   std::deque<Fence> fences_;

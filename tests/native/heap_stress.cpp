@@ -7,6 +7,7 @@
 #include <random>
 #include <thread>
 
+#include "address_map.hpp"
 #include "heap.hpp"
 
 using namespace memlease;
@@ -88,9 +89,27 @@ void work(Heap& heap, Backing backing, unsigned seed) {
   for (const Held& held : live) give_back(heap, held);
 }
 
+// Against a standard map. Few keys and many steps make long runs, which also wrap around.
+void check_address_map() {
+  std::mt19937 random(0);
+  AddressMap<std::vector<int>> table;
+  std::map<Address, int> model;
+  for (int step = 0; step < 10 * kSteps; ++step) {
+    const Address key = 64 * (1 + random() % (200 + step / 100));
+    const auto known = model.extract(key);
+    require(!known == !table.find(key), "the table has lost or made up a key");
+    if (known) {
+      require(table.extract(key) == std::vector{known.mapped()}, "the table has a wrong value");
+    } else {
+      table.insert(key, {model[key] = step});
+    }
+  }
+}
+
 }  // namespace
 
 int main() {
+  check_address_map();
   for (Backing backing : {Backing::Pages, Backing::Segments, Backing::Islands}) {
     void* memory = std::aligned_alloc(kGranule, kSpan);
     std::atomic<std::int64_t> live_bytes{0};
