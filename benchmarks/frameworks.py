@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -45,13 +46,18 @@ def run(quick: bool) -> Findings:
             figures += map(rivals.temporaries, sizes)
         with compare("cupy") as rivals:
             figures += [rivals.empty(size, pairs, 1) for size in (256, MiB)]
-        python = sys.executable if real else str(_TORCH_CUDA)
+        python = sys.executable if _has_cuda_torch() else str(_TORCH_CUDA)
         if quick or not Path(python).exists():
             note += " PyTorch is left out: it needs the full form, after `make test-torch-cuda`."
         else:
             with compare("torch", python=python) as rivals:
                 figures += [rivals.empty(size, pairs, 1) for size in (256, MiB)]
     return Findings("the frameworks' hooks, against their own allocators", figures, note)
+
+
+def _has_cuda_torch() -> bool:
+    found = importlib.util.find_spec("torch")
+    return bool(found) and Path(found.origin).with_name("lib").joinpath("libc10_cuda.so").exists()
 
 
 class _Rivals(contextlib.ExitStack):

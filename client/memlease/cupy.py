@@ -1,7 +1,7 @@
 """CuPy's device and pinned memory on memlease's heaps."""
 
 import functools
-import sys
+import weakref
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -53,12 +53,11 @@ def _serve_graph(slot: int, size: int, handle: int) -> Block:
     """A graph replays on its temporaries' addresses, and nothing says when it has gone. So as in
     CuPy's own pool they stay with their stream, until `release_all`.
     """
-    blocks = serving.heap_for(slot).graph_blocks.setdefault((handle, size), [])
-    for block in blocks:
-        if sys.getrefcount(block) == 3:  # The list, the loop and the argument: no array has it.
-            return block
-    blocks.append(block := _serve(slot, size, handle))
-    return block
+    idle = serving.heap_for(slot).graph_blocks.setdefault((handle, size), [])
+    block = idle.pop() if idle else _serve(slot, size, handle)
+    loan = Block._over(block._owner, block.ptr, size, False, False)
+    weakref.finalize(loan, idle.append, block).atexit = False
+    return loan
 
 
 @functools.cache

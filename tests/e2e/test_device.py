@@ -12,6 +12,7 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.box import CAPACITY
 from harness.inside import fill, has_pattern, held, hold, in_child
+from memlease import _core
 
 ROW_4 = 1024, 32 * MiB, 256 * MiB, 2  # Of the vectors in tests/unit/test_locators.py.
 
@@ -27,6 +28,11 @@ def forget_settings():
             del os.environ[name]
 
 
+def has_leftovers():
+    """An earlier test's blocks would be in its figures."""
+    return any(_core.read_ledger(slot, False)[1][0] for slot in range(_core.FIRST_GPU + 1))
+
+
 @pytest.fixture
 def worker(box):
     """Makes one whose heaps will see these variables. Afterwards it forgets all settings."""
@@ -34,6 +40,8 @@ def worker(box):
 
     def make(**env):
         made.append(box.worker())
+        if made[-1](has_leftovers):
+            made.append(box.worker(fresh=True))
         made[-1](lambda: os.environ.update(env))
         return made[-1]
 

@@ -3,9 +3,12 @@
 import contextlib
 import os
 import pickle
+import signal
 import threading
+from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
 import memlease as ml
@@ -218,6 +221,10 @@ def test_the_hook_follows_the_default_client(box, framework, hooked):
 @cupy_only
 @pytest.mark.standin
 def test_another_stream_gets_a_block_only_when_its_work_is_done(hooked):
+    def carelessly():
+        with mock.patch("memlease._cuda.Gpu.is_idle", return_value=True):
+            return check()[0]
+
     def check():
         import cupy
 
@@ -235,6 +242,7 @@ def test_another_stream_gets_a_block_only_when_its_work_is_done(hooked):
             return has_pattern(array), address(cupy.empty(2 * MiB, "u1")) == was
 
     assert hooked()(check) == (True, True)
+    assert not hooked()(carelessly)  # So a heap that got it wrong would be caught.
 
 
 @cupy_only
@@ -327,6 +335,25 @@ def test_exit_while_threads_allocate(framework, hooked, capfd):
     worker(lambda: hazards.until_exit(lambda size: empty(framework, size)))
     assert worker.exit() == 0
     assert capfd.readouterr().err == ""
+
+
+def test_ctrl_c_during_growth_is_not_mistaken_for_a_lack_of_memory(box, framework, hooked):
+    def grow():
+        empty(framework, 32 * MiB)
+        wait_until(lambda: False)
+
+    worker = hooked()
+    worker(lambda: empty(framework, 100).size)
+    process = psutil.Process(worker.pid)
+    before = {thread.id for thread in process.threads()}
+    box.daemon.pause()
+    worker.start(grow)
+    wait_until(lambda: {thread.id for thread in process.threads()} - before, "the slow path")
+    process.send_signal(signal.SIGINT)
+    box.daemon.resume()
+    with pytest.raises(KeyboardInterrupt):
+        worker.result()
+    assert worker(lambda: has_pattern(fill(empty(framework, 32 * MiB))))
 
 
 def test_a_warm_hook_outlives_the_daemon(box, framework, hooked):

@@ -38,7 +38,7 @@ class Heap(_core.Heap[Block]):
         self.plan = plans.get(backing.kind) or Plan()
         self._reservation = 0  # What the plan asked for when it was last followed.
         self._retired = False
-        # What CuPy has allocated for graphs, by stream and size. See memlease/cupy.py.
+        # The temporaries of CuPy's graphs, by stream and size. See memlease/cupy.py.
         self.graph_blocks: dict[tuple[int, int], list[Block]] = {}
         super().__init__(
             backing.shape,
