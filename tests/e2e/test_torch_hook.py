@@ -339,7 +339,7 @@ def test_a_forked_child_leaves_its_parents_tensors_and_lease_alone(box, hooked):
 
 
 def test_exit_with_live_tensors_and_a_handler_that_allocates(hooked):
-    """Threads are left out: PyTorch itself aborts if one is inside it at exit."""
+    """Threads are left out: with any allocator, PyTorch aborts if one is inside it at exit."""
     worker = hooked()
     worker(lambda: hazards.until_exit(empty, threads=False))
     assert worker.exit() == 0

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from memlease import _core
 from memlease._agent import Later
 from memlease._block import Block
-from memlease._errors import OutOfMemoryError
+from memlease._errors import DaemonUnavailableError, OutOfMemoryError
 from memlease._policy import Policy, Strategy, workers_policy
 from memlease._session import Session
 from memlease._shield import shielded
@@ -259,7 +259,8 @@ class _Drain:
         clock = heap.clock()
         if clock != self._clock and heap.session.usable and not heap.backing.is_capturing():
             self._clock = clock
-            heap.session.release(heap.trim())
+            with contextlib.suppress(DaemonUnavailableError):
+                heap.session.release(heap.trim())
         raise Later
 
 

@@ -4,16 +4,18 @@ Its pluggable allocator leaves much undone, and the rest takes private names. Ev
 up before anything is changed.
 """
 
+import contextlib
 import ctypes
 import functools
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
 from memlease import _core, _default, _streams
 from memlease._cuda import PER_THREAD_STREAM
-from memlease._errors import Error, InUseError
+from memlease._errors import DaemonUnavailableError, Error, InUseError
+from memlease._session import Session
 from memlease._shield import shielded
 from memlease.hooks import serving, torch_statistics
 
@@ -129,15 +131,14 @@ def _serve(slot: int, size: int, handle: int) -> object:
 
 
 def _empty_cache(_: int) -> None:
-    if client := _default.connected():
-        session = client._connection.current_session()
-        gpus = {heap.device_id for heap in list(session.heaps.values()) if heap.gpu}
-        for gpu in gpus if session.usable else ():
-            shielded(functools.partial(_give_back, session, gpu))
+    def give_back(session: Session) -> None:
+        for gpu in {heap.device_id for heap in list(session.heaps.values()) if heap.gpu}:
+            session.release(session.trim(gpu))
 
-
-def _give_back(session: Any, device_id: str) -> None:
-    session.release(session.trim(device_id))
+    # cuDNN calls this too, and a daemon that is away must not fail a convolution.
+    with contextlib.suppress(DaemonUnavailableError):
+        if (client := _default.connected()) and client._connection.current_session().usable:
+            shielded(functools.partial(give_back, client._connection.current_session()))
 
 
 def _room(slot: int) -> int:
