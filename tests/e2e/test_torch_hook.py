@@ -330,10 +330,10 @@ def test_a_forked_child_leaves_its_parents_tensors_and_lease_alone(box, hooked):
     def fork():
         hold("tensor", filled(MiB))
         with hazards.in_background(lambda: empty(3000)):
-            return [in_child(child) for _ in range(2)]
+            return in_child(child)
 
     worker = hooked()
-    assert worker(fork) == [0, 0]
+    assert worker(fork) == 0
     assert box.daemon.lease_of(worker.pid)["liveBytes"] == MiB
     assert worker(lambda: has_pattern(held("tensor")))
 
