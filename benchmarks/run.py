@@ -22,6 +22,7 @@ from rig import PAGE
 # Each is a module here, with a function `run(quick)` that gives `Findings`.
 BENCHMARKS = ["allocation", "fragmentation", "footprint", "cycle", "lookup", "swap", "model", "gpu"]
 BENCHMARKS += ["frameworks", "barriers", "cluster", "restart", "scale"]
+BENCHMARKS += ["replay", "budget", "batch", "operators"]
 _ON_REQUEST = ["soak"]
 _PACKAGES = re.compile(r"memlease|numpy|torch|transformers|safetensors|cupy.*|cuda.bindings")
 
@@ -38,6 +39,8 @@ def main() -> int:
     if options.quick:
         print("This is the quick form. It shows that the benchmarks work: do not quote it.\n")
     env = {"BENCHMARK_STAND_IN": "1"} if options.stand_in else {}
+    if options.dtr_logs:
+        env["BENCHMARK_DTR_LOGS"] = str(options.dtr_logs)
     results = {name: _run(name, options.quick, env) for name in options.names or BENCHMARKS}
 
     verdicts = [each["met"] for result in results.values() for each in result["figures"]]
@@ -60,6 +63,7 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--stand-in", action="store_true", help="run `gpu` over the stand-in, even beside a GPU"
     )
+    parser.add_argument("--dtr-logs", type=Path, metavar="DIR", help="the logs for `replay`")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in known]:
         parser.error(f"no benchmark is called {unknown[0]!r}: choose from {', '.join(known)}")

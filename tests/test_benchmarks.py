@@ -12,7 +12,7 @@ import pytest
 RUN = Path(__file__).parents[1] / "benchmarks" / "run.py"
 
 # Of each benchmark: how many figures it gives, and how many of them have a target.
-# `model` is left out, since importing transformers takes longer than all of these.
+# Those that use transformers are left out, since importing it takes longer than all of these.
 SHAPES = {
     "allocation": (11, 11),
     "fragmentation": (6, 6),
@@ -25,6 +25,7 @@ SHAPES = {
     "soak": (5, 5),
     "gpu": (13, 0),
     "frameworks": (6, 6),
+    "operators": (3, 2),
 }
 
 

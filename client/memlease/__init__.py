@@ -1,7 +1,7 @@
 """The client of memlease, a per-node daemon for GPU and host memory.
 
-Public are the names in `__all__`, and the modules `aio`, `cupy`, `device`, `numpy`, `torch` and
-`v1`.
+Public are the names in `__all__`, and the modules `aio`, `cupy`, `device`, `dtr`, `lms`,
+`numpy`, `torch` and `v1`.
 """
 
 # Our own modules load now, not on first use: a child forked while another thread is importing
@@ -83,7 +83,7 @@ __all__ = [
 for _public in map(globals().get, __all__):
     _public.__module__ = __name__  # As tracebacks and pickles should name them.
 
-_ON_DEMAND = ("aio", "cupy", "device", "numpy", "torch")
+_ON_DEMAND = ("aio", "cupy", "device", "dtr", "lms", "numpy", "torch")
 
 
 def __getattr__(name: str) -> _Any:

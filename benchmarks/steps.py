@@ -1,0 +1,39 @@
+"""One training step, timed, and with its memory taken from the kernel."""
+
+import contextlib
+import ctypes
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from xxhash import xxh3_64
+
+_PROCESS = Path("/proc/self")
+
+
+class Step(NamedTuple):
+    seconds: float
+    rise: int  # Of the peak resident size, over the resident size before.
+    digest: str  # Of the gradients.
+
+
+def measure(model: torch.nn.Module, loss: Callable[[], Any], context: Any = None) -> Step:
+    model.zero_grad()
+    torch.manual_seed(0)
+    ctypes.CDLL(None).malloc_trim(0)
+    (_PROCESS / "clear_refs").write_text("5")  # Forgets the peak so far.
+    before, start = _status("VmRSS"), time.perf_counter()
+    with context or contextlib.nullcontext():
+        loss().backward()
+    seconds, rise = time.perf_counter() - start, _status("VmHWM") - before
+    digest = xxh3_64()
+    for parameter in model.parameters():
+        digest.update(parameter.grad.contiguous().numpy())
+    return Step(seconds, rise, digest.hexdigest())
+
+
+def _status(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", (_PROCESS / "status").read_text())[1]) << 10

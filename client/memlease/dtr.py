@@ -1,0 +1,153 @@
+"""Dynamic tensor rematerialisation: saved tensors are dropped, and computed again when needed.
+
+`eviction_threshold`, `evictee_minimum_size` and `enable_sqrt_sampling` are settings of this module.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Self
+
+from memlease import _default, _runtime
+from memlease._client import Client
+from memlease._errors import Error, InvalidArgumentError, quote
+from memlease._units import parse_size
+from memlease.training import arrays
+from memlease.training.arrays import Recomputable
+from memlease.training.host import Footprint
+from memlease.training.ledger import Report
+from memlease.training.remat import Rematerialiser
+from memlease.training.scope import HOST, Scope, heap_of, this_thread
+from memlease.training.tier import tier_for
+
+__all__ = [
+    "Budget",
+    "Recomputable",
+    "array",
+    "budget",
+    "disable",
+    "enable",
+    "enable_sqrt_sampling",
+    "evictee_minimum_size",
+    "eviction_threshold",
+]
+
+eviction_threshold: int = 0
+evictee_minimum_size: int = 1 << 20
+enable_sqrt_sampling: bool = False
+
+_SMALLEST_SHARE = 1 << 18  # A budget may evict whatever is larger than this part of it.
+
+
+class Budget:
+    """A limit on the tensors that are made inside `with`, on each device. See `budget`."""
+
+    def __init__(self, size: int | str, *, swap: bool | None = None) -> None:
+        if swap not in (None, True, False):
+            raise InvalidArgumentError(f"swap is True, False or None, not {quote(swap)}")
+        self.size = limit = parse_size(size)
+        self._scope = Scope(lambda device: _budgeted(limit, swap, device))
+
+    def __enter__(self) -> Self:
+        self._scope.open()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._scope.close(completed=kind is None)
+
+    def report(self) -> Report:
+        """Of the step that is running, or else of the last."""
+        return dataclasses.replace(self._scope.report)
+
+
+def budget(size: int | str, *, swap: bool | None = None) -> Budget:
+    """Holds a step to `size`, or raises `OutOfMemoryError` with the floor. It can be reused.
+
+    If a daemon is running, a tensor is swapped where that is quicker than recomputing it.
+    `swap=False` forbids that, and `swap=True` starts a daemon if need be.
+    """
+    return Budget(size, swap=swap)
+
+
+def enable() -> None:
+    """Evicts on this thread from now on: above the threshold, and when memory runs out."""
+    if not _enabled.is_open:
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module("torch")  # It may be imported only later, and go unwatched.
+        _enabled.open()
+        _apply_settings()
+
+
+def disable() -> None:
+    """Stops evicting, and keeps the settings. What has been evicted still comes back."""
+    _enabled.close(completed=True)
+    _apply_settings()
+
+
+def array(function: Callable[..., Any], *inputs: Any) -> Recomputable:
+    """Calls `function(*inputs)` now, and again whenever its NumPy or CuPy result was evicted.
+
+    Inputs that are themselves `Recomputable` are passed as arrays. The others must not change.
+    """
+    scope: Any = this_thread.scopes[-1] if this_thread.scopes else None
+    if scope is None or not scope.recomputes:
+        raise InvalidArgumentError("call this inside `with memlease.dtr.budget(...)`, or enable()")
+    return arrays.recomputable(scope, function, inputs)
+
+
+def _budgeted(limit: int, swap: bool | None, device: int) -> Rematerialiser:
+    ledger = Rematerialiser(limit, min(evictee_minimum_size, limit // _SMALLEST_SHARE))
+    ledger.sqrt_sampling = enable_sqrt_sampling
+    heap = None
+    with contextlib.suppress(*[] if swap else [Error]):
+        if client := _default.default() if swap else _running():
+            heap = heap_of(client, device) if device == HOST or swap is not False else None
+            ledger.tier = tier_for(heap, limit) if heap and swap is not False else None
+    ledger.footprint = Footprint(heap) if device == HOST else None
+    return ledger
+
+
+def _running() -> Client | None:
+    """The default client, if it can be had without starting a daemon or waiting for one."""
+    if client := _default.connected():
+        return client
+    address = _runtime.given_address(None) or _runtime.find_daemon()
+    return _default.default() if address and _runtime.is_locked(address) else None
+
+
+def _thresholded(device: int) -> Rematerialiser:
+    ledger = Rematerialiser(None, 0, strict=False)
+    _configure(ledger)
+    if device == HOST:  # With no threshold, only the daemon can say that the host is full.
+        client = _running() if eviction_threshold else _default.default()
+        ledger.footprint = Footprint(heap_of(client, HOST) if client else None)
+    return ledger
+
+
+def _configure(ledger: Rematerialiser) -> None:
+    ledger.set_limit(eviction_threshold if eviction_threshold and _enabled.is_open else None)
+    ledger.minimum, ledger.sqrt_sampling = evictee_minimum_size, enable_sqrt_sampling
+
+
+def _apply_settings() -> None:
+    for ledger in list(_enabled.ledgers.values()):
+        _configure(ledger)
+
+
+class _Module(types.ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("eviction_threshold", "evictee_minimum_size"):
+            value = parse_size(value)
+        elif name == "enable_sqrt_sampling" and not isinstance(value, bool):
+            raise InvalidArgumentError(f"{name} is True or False, not {quote(value)}")
+        elif name not in vars(self) and not name.startswith("_"):
+            raise AttributeError(f"{quote(name)} is not one of the settings of {self.__name__}")
+        super().__setattr__(name, value)
+        _apply_settings()
+
+
+_enabled = Scope(_thresholded)
+sys.modules[__name__].__class__ = _Module

@@ -1,0 +1,133 @@
+"""The large-model scheduler: saved tensors wait in the daemon's tiers, and return by a plan."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self, TypeVar
+
+from memlease import _arrays, _default
+from memlease._errors import InvalidArgumentError, quote
+from memlease._units import parse_size
+from memlease.training import arrays
+from memlease.training.arrays import Swappable
+from memlease.training.host import Footprint
+from memlease.training.ledger import Ledger, Report
+from memlease.training.scope import HOST, Scope, heap_of
+from memlease.training.swapper import Schedule, Swapper
+from memlease.training.tier import Tier, tier_for
+
+__all__ = ["DummyScheduler", "Scheduler", "Swappable", "lms_scheduler", "schedule_scope"]
+
+_SMALLEST_SHARE = 1 << 12  # A tensor that is a smaller part of the budget is not worth a move.
+
+
+class DummyScheduler:
+    """Has a scheduler's methods and moves nothing, so that one loop serves with and without."""
+
+    def start_scheduling(self) -> None:
+        """Begins a step."""
+
+    def end_scheduling(self) -> None:
+        """Ends it, once every move has."""
+
+    def function_pre_hook(self, function: object = None) -> None:
+        """Marks a point in the step at which moves may start. PyTorch's operators are such."""
+
+    def function_post_hook(self, function: object = None) -> None:
+        """Does nothing: the next point follows soon enough."""
+
+    def update_pre_hook(self) -> None:
+        self.function_pre_hook()
+
+    def update_post_hook(self) -> None:
+        self.function_post_hook()
+
+    def put(self, array: Any) -> Swappable:
+        """Copies a NumPy or CuPy array, which from now on is reached through `get`."""
+        return arrays.swappable(Ledger(None, 0), None, array)
+
+    def report(self) -> Report:
+        """Of the step that is running, or else of the last."""
+        return Report()
+
+    def __enter__(self) -> Self:
+        self.start_scheduling()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end_scheduling()
+
+
+class Scheduler(DummyScheduler):
+    """Each `with` is one step. See `lms_scheduler`."""
+
+    def __init__(self, device: object, size: int, window: int) -> None:
+        gpu = _default.default()._connection.place(device)[1]
+        self._device = managed = gpu.ordinal if gpu else HOST
+        schedule = Schedule(window)
+
+        def new_ledger(device: int) -> Swapper | None:
+            if device != managed:
+                return None
+            heap = heap_of(_default.default(), device)
+            ledger = Swapper(size, max(size // _SMALLEST_SHARE, Tier.least - 1), schedule)
+            ledger.tier, ledger.footprint = tier_for(heap, size), None if gpu else Footprint(heap)
+            return ledger
+
+        self._scope = Scope(new_ledger, recomputes=False)
+
+    def start_scheduling(self) -> None:
+        self._scope.open()
+
+    def end_scheduling(self) -> None:
+        self._scope.close(completed=True)
+
+    def function_pre_hook(self, function: object = None) -> None:
+        if self._scope.watching and (ledger := self._scope.ledger(self._device)):
+            with ledger.lock:
+                ledger.boundary()
+
+    def put(self, array: Any) -> Swappable:
+        if self._device != HOST:
+            _arrays.import_cupy()
+        ledger = self._scope.ledger(self._device)
+        assert ledger
+        return arrays.swappable(ledger, self._device, array)
+
+    def report(self) -> Report:
+        return dataclasses.replace(self._scope.report)
+
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        self._scope.close(completed=kind is None)  # A step that was cut short is no plan.
+
+
+def lms_scheduler(
+    device: object = None,
+    use_lms: bool = True,
+    gpu_memory_size: int | str = "8GiB",
+    window_length: int | str | None = None,
+) -> DummyScheduler:
+    """Holds each step's tensors on `device`, which may be the host, to `gpu_memory_size` bytes.
+
+    At most `window_length` bytes are fetched ahead of their use: by default, 1.5 times the budget.
+    """
+    if not isinstance(use_lms, int):
+        raise InvalidArgumentError(f"use_lms is True or False, not {quote(use_lms)}")
+    size = parse_size(gpu_memory_size)
+    window = (0 if window_length is None else parse_size(window_length)) or size * 3 // 2
+    return Scheduler(device, size, window) if use_lms else DummyScheduler()
+
+
+S = TypeVar("S", bound=DummyScheduler)
+
+
+@contextlib.contextmanager
+def schedule_scope(scheduler: S) -> Iterator[S]:
+    """Marks a block, such as an optimizer's update. Outside a step, the block is a step itself."""
+    in_step = isinstance(scheduler, Scheduler) and scheduler._scope.is_open
+    with contextlib.nullcontext() if in_step else scheduler:
+        scheduler.update_pre_hook()
+        try:
+            yield scheduler
+        finally:
+            scheduler.update_post_hook()

@@ -1,0 +1,328 @@
+"""Counting one device's arrays, and holding them to a limit. Subclasses choose what leaves."""
+
+import collections
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from memlease._errors import Error, OutOfMemoryError
+from memlease._units import MAX_SIZE, format_size
+from memlease.training.host import Footprint
+from memlease.training.tier import Frame, Move, Tier
+
+T = TypeVar("T")
+
+_UNSEEN_SHARE = 16  # No more than this part of a limit is set aside for memory that is not ours.
+
+
+def nothing() -> Any:
+    """Stands in for a weak reference to something that has gone."""
+
+
+@dataclass
+class Report:
+    """What a step did. `peak_bytes` is that of the tracked arrays on the fullest device."""
+
+    peak_bytes: int = 0
+    evictions: int = 0
+    recomputations: int = 0
+    swap_outs: int = 0
+    swap_ins: int = 0
+    prefetches: int = 0
+    planned: bool = False
+
+
+class Kind(Frame, Protocol):
+    """What the cores need of a framework, on one device."""
+
+    def has_users(self, data: Any) -> bool:
+        """Whether anything refers to it that Python's reference count does not show."""
+
+    def is_exposed(self, data: Any) -> bool:
+        """Whether it has been lent to something that can write to it unseen."""
+
+    def size(self, data: Any) -> int: ...
+
+    def clone(self, data: Any) -> Any: ...
+
+
+class Cell(weakref.ref[Any]):
+    """An array's entry in the books, for as long as the array lives."""
+
+    __slots__ = ("idle", "keeper", "key", "size", "snapshot", "value", "writes")
+    key: int
+    size: int  # As counted, which is 0 for an array that was there before.
+    keeper: Callable[[], "Keep | None"]
+    snapshot: Callable[[], "Keep | None"]
+    value: Any  # How it was computed, if that is known.
+    writes: int  # How many writes to it have been seen.
+    idle: bool
+
+
+class Keep:
+    """The one strong reference to an array that will be needed again, shared by all who will."""
+
+    __slots__ = (
+        "__weakref__",
+        "aids",
+        "arrival",
+        "cell",
+        "copy",
+        "data",
+        "kind",
+        "listed",
+        "name",
+        "size",
+        "value",
+    )
+
+    def __init__(self, kind: Kind, data: Any, size: int) -> None:
+        self.kind, self.data, self.size = kind, data, size
+        self.cell: Cell | None = None
+        self.copy: Move | None = None  # The move that gives its copy in a tier.
+        self.arrival: Move | None = None
+        self.value: Any = None
+        self.name: int | None = None
+        self.listed = False
+        self.aids: list[Keep] = []  # What would make it cheaper to recompute.
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is here, and dropping it would free it."""
+        if self.data is None or sys.getrefcount(self.data) > 2:
+            return False
+        return not self.kind.has_users(self.data)
+
+
+class Ledger:
+    """Its methods need `lock`. An interruption may spoil the totals, which `begin` works out anew,
+    but never the data: an array is dropped only once it can be had again.
+    """
+
+    limit: int
+    _slack: int  # So many more bytes need no second look.
+
+    def __init__(self, limit: int | None, minimum: int, *, strict: bool = True) -> None:
+        self.set_limit(limit)
+        self.minimum = minimum  # An array must be larger than this to leave.
+        self.strict = strict
+        self.lock = threading.RLock()
+        self.report = Report()
+        self.tier: Tier | None = None
+        self.footprint: Footprint | None = None  # On the host.
+        self.used = 0
+        self.cells: dict[int, Cell] = {}
+        # Arrays die on any thread and at any time, and this append is native and atomic.
+        self._dead: collections.deque[Cell] = collections.deque()
+        self._bury = self._dead.append
+        self._ceiling = MAX_SIZE  # Where the device or the quota was found to run out.
+        self._unseen = 0
+        self._tier_failure = ""
+
+    def begin(self, report: Report) -> None:
+        """Starts a step. Of the earlier ones' arrays, only those that are kept go on counting."""
+        self._recount()
+        self.report = report
+        report.peak_bytes = max(report.peak_bytes, self.used)
+        if self.footprint:
+            self.footprint.restart()
+
+    def end(self, *, completed: bool) -> None:
+        self._recount()
+        if self.footprint:
+            self.footprint.shrink(self.used)
+
+    def find(self, data: Any) -> Cell | None:
+        cell = self.cells.get(id(data))
+        return cell if cell is not None and cell() is data else None
+
+    def track(self, data: Any, size: int) -> Cell:
+        if self._dead:
+            self._sweep()
+        cell = Cell(data, self._bury)
+        cell.key, cell.size, cell.keeper = id(data), size, nothing
+        cell.value, cell.snapshot, cell.writes, cell.idle = None, nothing, 0, False
+        self.cells[cell.key] = cell
+        self.used += size
+        if self.used > self.report.peak_bytes:
+            self.report.peak_bytes = self.used
+        return cell
+
+    def resize(self, cell: Cell, size: int) -> None:
+        self.used, cell.size = self.used + size - cell.size, size
+        self.report.peak_bytes = max(self.report.peak_bytes, self.used)
+        if keep := cell.keeper():
+            keep.size = size
+        self.recheck()
+
+    def keep(self, cell: Cell, kind: Kind) -> Keep:
+        keep = cell.keeper()
+        if keep is None:
+            keep = Keep(kind, cell(), cell.size)
+            cell.keeper, keep.cell = weakref.ref(keep), cell
+        return keep
+
+    def will_write(self, cell: Cell) -> None:
+        cell.writes += 1
+        if keep := cell.keeper():
+            keep.copy = None
+
+    def fetch(self, keep: Keep) -> Any:
+        """The array, which stays for as long as the caller refers to it."""
+        if keep.data is None:
+            arrival = keep.arrival or self._start_in(keep)
+            try:
+                data = arrival.result()
+            except Error:
+                keep.arrival = None  # So that it can be tried again.
+                raise
+            keep.data, keep.arrival = data, None
+        return keep.data
+
+    def fetch_all(self, keeps: list[Keep]) -> list[Any]:
+        _here = [keep.data for keep in keeps]  # Bringing one back must not evict another.
+        return [self.fetch(keep) for keep in keeps]
+
+    def make_room(self, size: int, spare: int = 0) -> None:
+        """For `size` more bytes and, as far as evictions allow, for a kernel's `spare` ones."""
+        self._slack -= size
+        if self._slack < spare:
+            self._relieve(size, spare)
+
+    def set_limit(self, limit: int | None) -> None:
+        self.limit, self._slack = MAX_SIZE if limit is None else limit, -1
+
+    def recheck(self) -> None:
+        """After more was allocated than room had been made for."""
+        self._relieve(0, 0)
+
+    def attempt(self, size: int, work: Callable[[], T]) -> T:
+        """Runs it again, after evictions, for as long as it runs out of memory."""
+        while True:
+            try:
+                return work()
+            except (MemoryError, RuntimeError) as error:
+                if not self.recover(error, size):
+                    raise
+
+    def recover(self, error: Exception, size: int) -> bool:
+        """Whether this was the device or the quota running out, and something has now left."""
+        words = "out of memory", "can't allocate memory"
+        if not isinstance(error, MemoryError) and not any(each in str(error) for each in words):
+            return False
+        self._sweep()
+        before = self.used
+        self._ceiling = min(self._ceiling, before + size - max(size // 2, before // 16, 1))
+        self._shed(self._ceiling - size)
+        self._slack = -1
+        return self.used < before
+
+    def _evict(self) -> bool:
+        """Takes a step towards freeing memory, or says that none is left to take."""
+        raise NotImplementedError
+
+    def _forget(self, cell: Cell) -> None:
+        self.used -= cell.size
+
+    def _recount(self) -> None:
+        self._sweep()
+        self.cells = {key: cell for key, cell in self.cells.items() if cell.keeper()}
+        self.used = sum(cell.size for cell in self.cells.values())
+        self._hope()
+
+    def _hope(self) -> None:
+        """The device or the tier that was full in the last step may not be now."""
+        self._ceiling, self._slack, self._tier_failure = MAX_SIZE, -1, ""
+
+    def _sweep(self) -> None:
+        while self._dead:
+            cell = self._dead.popleft()
+            if self.cells.get(cell.key) is cell:
+                del self.cells[cell.key]
+                self._forget(cell)
+
+    def _shed(self, target: int) -> None:
+        self._sweep()
+        while self.used > target and self._evict():
+            self._sweep()
+
+    def _room(self) -> int:
+        return min(self.limit - self._unseen, self._ceiling)
+
+    def _relieve(self, size: int, spare: int) -> None:
+        self._slack = -1
+        self._shed(self._room() - size - spare)
+        if self.strict and self.used + size > self.limit:
+            raise self._floor(self.used + size, "cannot be met")
+        slack = MAX_SIZE
+        if footprint := self.footprint:
+            if self.limit < MAX_SIZE:
+                slack = self._fit_resident(footprint, size + spare) + spare
+            charged = self.attempt(size, lambda: footprint.charge(self.used + size))
+            slack = min(slack, charged - self.used - size)
+        self._slack = min(slack, self._room() - self.used - size)
+
+    def _fit_resident(self, footprint: Footprint, size: int) -> int:
+        """The kernel also counts what `malloc` has kept, and what libraries have taken."""
+        if self.used + size < self.limit // 4:
+            return self.limit // 4 - self.used - size
+        while True:
+            before, free = self.used, self.limit - self.used - size
+            excess = footprint.excess(self.used, free)
+            if excess > free:
+                self._unseen = min(excess, self.limit // _UNSEEN_SHARE)
+                self._shed(self._room() - size)
+            if self.used == before:
+                return free - excess
+
+    def _floor(self, floor: int, verdict: str) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"a budget of {format_size(self.limit)} {verdict}: the floor is at least "
+            f"{format_size(floor)} ({floor} bytes), for what is in use at once or cannot leave"
+            f"{self._tier_failure}. Raise the budget, use a smaller batch, or drop references "
+            "to tensors that are no longer needed",
+            "quota",
+            floor,
+            max(self.limit - self.used, 0),
+        )
+
+    # Swapping
+
+    def _can_swap(self, keep: Keep) -> bool:
+        return self.tier is not None and not self._tier_failure and keep.size >= self.tier.least
+
+    def _start_out(self, keep: Keep) -> Move:
+        assert self.tier
+        if keep.copy is None:
+            keep.copy = self.tier.store(keep.kind, keep.data, keep.size)
+            self.report.swap_outs += 1
+        return keep.copy
+
+    def _finish_out(self, keep: Keep, move: Move) -> None:
+        """Drops the array once it has been copied, unless it has been wanted or changed since."""
+        try:
+            move.result()
+        except Error as error:
+            keep.copy, self._tier_failure = None, f" (swapping failed: {error})"
+        if keep.copy is move and keep.is_idle:
+            keep.data = None
+            self.report.evictions += 1
+
+    def _start_in(self, keep: Keep) -> Move:
+        assert keep.copy
+        copy = keep.copy.result()
+        Ledger.make_room(self, keep.size)  # Not a step of the program's own.
+        data = self.attempt(keep.size, lambda: copy.allocate(keep.kind))
+        self._adopt(keep, data)
+        arrival: Move = copy.load(keep.kind, data)
+        keep.arrival = arrival
+        self.report.swap_ins += 1
+        return arrival
+
+    def _adopt(self, keep: Keep, data: Any) -> Cell:
+        cell = self.track(data, keep.size)
+        cell.keeper, keep.cell = weakref.ref(keep), cell
+        return cell

@@ -1,0 +1,162 @@
+"""What PyTorch's operators write to, whether they can be run again, and what they will allocate."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memlease.training.scope import HOST
+
+_Tensor = torch.Tensor
+_MAX_ESTIMATES = 4096  # For one operator.
+
+# These update their running statistics, arguments 3 and 4, and their schemas do not say so.
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_STATEFUL = {"_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"}
+_RESIZES = {"resize_", "resize_as_", "set_", "_resize_output_"}
+_CONVOLUTIONS = {"convolution", "convolution_backward"}
+
+
+@dataclass
+class Estimate:
+    """Of calls whose arguments have the same shapes."""
+
+    device: int | None  # None if it is neither the host nor a GPU.
+    size: int  # Of the new storages, and what old ones grow by.
+    spare: int  # What its kernel takes besides, as far as that is known.
+    cost: float = math.inf
+    timings: int = 0
+
+
+class Operator:
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self.call = function._op  # Without a frame of Python's in between.
+        schema, tags = function._schema, function.tags
+        namespace, _, name = schema.name.partition("::")
+        self._written = [
+            (at, argument.name)
+            for at, argument in enumerate(schema.arguments)
+            if argument.alias_info and argument.alias_info.is_write
+        ]
+        self.is_batch_norm = name in _BATCH_NORMS
+        self.writes = bool(self._written)
+        self.only_reshapes = torch.Tag.inplace_view in tags and name not in _RESIZES
+        self._allocates = any(
+            not result.alias_info and "Tensor" in str(result.type) for result in schema.returns
+        )
+        self.is_harmless = not self.writes and not self._allocates  # A view, say.
+        self._allocates |= name in _RESIZES or any(each.is_out for each in schema.arguments)
+        self._is_native = namespace == "aten"
+        self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self.is_blank = name.startswith(("empty", "new_empty"))
+        self.is_repeatable = (
+            self._is_native
+            and name not in _STATEFUL | _RESIZES
+            and torch.Tag.nondeterministic_bitwise not in tags
+        )
+        self._is_convolution = name in _CONVOLUTIONS
+        self._floats_matter = self._allocates and torch.Tag.pointwise not in tags
+        self._estimates: dict[object, Estimate] = {}
+
+    def written(self, args: Any, kwargs: Any) -> list[Any]:
+        found = [args[at] if at < len(args) else kwargs.get(name) for at, name in self._written]
+        return list(tensors_in(found))
+
+    def estimate(self, args: Any, kwargs: Any) -> Estimate:
+        key = self._signature(args)
+        if kwargs:
+            key = (key, *kwargs, self._signature(kwargs.values()))
+        try:
+            return self._estimates[key]
+        except KeyError:
+            if len(self._estimates) >= _MAX_ESTIMATES:
+                self._estimates.clear()
+        estimate = self._work_out(args, kwargs)
+        place = kwargs.get("device")
+        if place is None or place.type != "cuda" or place.index is not None:
+            self._estimates[key] = estimate
+        return estimate
+
+    def _signature(self, values: Any) -> tuple[Any, ...]:
+        key: list[Any] = []
+        for value in values:
+            if isinstance(value, _Tensor):
+                key += (None if value.is_nested else value.shape, value.dtype, value.device)
+            elif type(value) is int or value is None:
+                key.append(value)
+            elif type(value) is float:
+                key.append(value if self._floats_matter else float)
+            elif isinstance(value, (list, tuple)):
+                key.append(self._signature(value))
+            elif isinstance(value, (torch.Generator, torch.ScriptObject, torch.UntypedStorage)):
+                key.append(None)
+            else:
+                key.append(value)
+        return tuple(key)
+
+    def _work_out(self, args: Any, kwargs: Any) -> Estimate:
+        inputs = list(tensors_in([args, list(kwargs.values())]))
+        places = [each.device for each in inputs if not each.is_cpu]
+        place = kwargs.get("device") or (places[0] if places else torch.device("cpu"))
+        device = {"cpu": HOST, "cuda": place.index}.get(place.type)
+        if place.type == "cuda" and device is None:
+            device = torch.cuda.current_device()
+        size = self._size_on_meta(args, kwargs) if self._allocates and device is not None else 0
+        spare = 0
+        if self._is_convolution and device == HOST:
+            # oneDNN copies what is not channels-last into its own layout, and the results back.
+            plain = [each for each in inputs if each.dim() > 2 and each.stride(1) != 1]
+            spare = max((each.nbytes for each in plain), default=0)
+            spare += size if spare else 0
+        return Estimate(device, size, spare)
+
+    def _size_on_meta(self, args: Any, kwargs: Any) -> int:
+        """0 if it depends on the data. The first call then corrects the estimate."""
+
+        def on_meta(tensor: Any) -> Any:
+            shape, strides = tensor.shape, tensor.stride()
+            return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
+
+        if not self._is_native:  # Nobody knows what else it would do.
+            return 0
+        try:
+            with torch._C._DisableTorchDispatch():
+                args, values = replace([args, list(kwargs.values())], _Tensor, on_meta)
+                kwargs = dict(zip(kwargs, values, strict=True))
+                if any(each.name == "device" for each in self.function._schema.arguments):
+                    kwargs["device"] = torch.device("meta")
+                for name in "pin_memory", "generator":
+                    if name in kwargs:
+                        kwargs[name] = None
+                old = _storage_sizes([args, values])
+                new = _storage_sizes([self.function(*args, **kwargs)])
+        except Exception:
+            return 0
+        return sum(size - old.get(key, 0) for key, size in new.items())
+
+
+def _storage_sizes(values: Any) -> dict[Any, int]:
+    return {(storage := each.untyped_storage()): storage.nbytes() for each in tensors_in(values)}
+
+
+def tensors_in(values: Any) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, _Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_in(value)
+
+
+def replace(values: Any, kind: type, change: Callable[[Any], Any]) -> list[Any]:
+    """The same arguments, with each one of this kind changed."""
+    return [
+        change(value)
+        if isinstance(value, kind)
+        else replace(value, kind, change)
+        if type(value) in (list, tuple)
+        else value
+        for value in values
+    ]

@@ -1,0 +1,192 @@
+"""Writing down a call of one of PyTorch's operators, and running it again to the same bits."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from memlease.training.ledger import Cell, Keep
+from memlease.training.recipes import Recipe, Value
+from memlease.training.remat import Rematerialiser
+from memlease.training.torch_operators import Operator, replace, tensors_in
+from memlease.training.torch_storages import Layout, Storages, storage_of, unwatched
+
+
+class _Input(NamedTuple):
+    at: int  # Among the recipe's.
+    layout: Layout
+
+
+class _Guard(NamedTuple):
+    """An input that is too large to copy, and whose version tells whether it has changed."""
+
+    at: int
+    tensor: Any
+    version: int
+    learned: bool
+
+
+class _Unrepeatable(Exception):
+    pass
+
+
+class Call:
+    def __init__(self, operator: Operator, storages: Storages) -> None:
+        self.operator, self._storages = operator, storages
+        self.args: list[Any] = []
+        self.kwargs: dict[str, Any] = {}
+        self.overwrites: list[int] = []
+        self.results: list[tuple[int, int]] = []  # Where each new storage is, and its size.
+        self.guards: list[_Guard] = []
+        self.random: Draw | None = None
+
+    def __call__(self, data: list[Any]) -> list[Any]:
+        for at, original, version, learned in self.guards:
+            if original.untyped_storage() is data[at] and (
+                original._version != version
+                or (not learned and self._storages.is_exposed(data[at]))
+            ):
+                raise RuntimeError(
+                    "an input that is needed to recompute a saved tensor has been modified by an "
+                    "inplace operation, or lent to NumPy: do that after the backward pass"
+                )
+
+        def tensor(each: _Input) -> Any:
+            return each.layout.over(data[each.at])
+
+        # As it was recorded: below autocast, and with gradients on, which some kernels look at.
+        with (
+            unwatched(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableAutocast(),
+            torch.enable_grad(),
+            self.random.again() if self.random else contextlib.nullcontext(),
+            torch.cuda.StreamContext(home) if (home := self._storages.home) else unwatched(),
+        ):
+            values = replace(self.kwargs.values(), _Input, tensor)
+            kwargs = dict(zip(self.kwargs, values, strict=True))
+            result = self.operator.function(*replace(self.args, _Input, tensor), **kwargs)
+        outputs = list(tensors_in([result]))
+        new = [outputs[at].untyped_storage() for at, _ in self.results]
+        if [each.nbytes() for each in new] != [size for _, size in self.results]:
+            raise RuntimeError(
+                f"{self.operator.function} gave other sizes when it was recomputed: change "
+                "PyTorch's settings, such as the default dtype, only between steps"
+            )
+        return [*(data[at] for at in self.overwrites), *new]
+
+
+class Draw:
+    """Where a random operator's generator stood before it."""
+
+    def __init__(self, storages: Storages, args: Any, kwargs: Any) -> None:
+        given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)]
+        if given:
+            self._generator = given[0]
+        elif storages.home:
+            self._generator = torch.cuda.default_generators[storages.place.index]
+        else:
+            self._generator = torch.default_generator
+        with unwatched():
+            self._state = self._generator.get_state()
+
+    def rewind(self) -> None:
+        with unwatched():
+            self._generator.set_state(self._state)
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        present = self._generator.get_state()
+        try:
+            self.rewind()
+            yield
+        finally:
+            self._generator.set_state(present)
+
+
+def catch_up(ledger: Rematerialiser, cell: Cell, tensor: Any, *, read: bool) -> None:
+    """Takes its recipe from a tensor that something unseen has written to, or probably has."""
+    recipe = cell.value and cell.value.recipe
+    filled_unseen = read and recipe and recipe.run.operator.is_blank
+    if tensor._version > cell.writes or filled_unseen:
+        ledger.retire(cell)
+        cell.writes = tensor._version
+
+
+class Scribe:
+    """Makes the recipe for a call that is about to run."""
+
+    def __init__(self, ledger: Rematerialiser, storages: Storages, size: int) -> None:
+        self._ledger, self._storages, self._size = ledger, storages, size
+        self._places: dict[int, int] = {}  # Of the inputs, by their storages' ids.
+        self._inputs: list[Value] = []
+        self._roots: list[Keep] = []
+
+    def write(
+        self, operator: Operator, args: Any, kwargs: Any, written: list[Any]
+    ) -> Recipe | None:
+        self._call = call = Call(operator, self._storages)
+        try:
+            for tensor in written:
+                at = self._describe(tensor, read=False).at
+                if at not in call.overwrites:
+                    call.overwrites.append(at)
+            if operator.is_batch_norm and args[5]:
+                # Recomputing updates these copies, and not the model's statistics.
+                with unwatched():
+                    statistics = replace(args[3:5], torch.Tensor, torch.clone)
+                call.args = [*self._describe_all(args[:3]), *statistics, *args[5:]]
+            else:
+                call.args = self._describe_all(args)
+            if kwargs:
+                call.kwargs = dict(zip(kwargs, self._describe_all(kwargs.values()), strict=True))
+        except _Unrepeatable:
+            return None
+        return Recipe(call, self._storages, self._inputs, self._roots, call.overwrites)
+
+    def _describe_all(self, values: Any) -> list[Any]:
+        return replace(values, torch.Tensor, self._describe)
+
+    def _describe(self, tensor: Any, *, read: bool = True) -> Any:
+        storage = storage_of(tensor)
+        if storage is None or tensor.is_inference():
+            raise _Unrepeatable
+        if self._storages.home and tensor.device != self._storages.place:
+            if not tensor.is_cpu or tensor.dim():
+                raise _Unrepeatable
+            with unwatched():
+                return tensor.detach().clone()
+        if not self._storages.home and not tensor.is_cpu:
+            raise _Unrepeatable
+        at = self._places.get(id(storage))
+        if at is None:
+            value = self._value_of(tensor, storage, read=read)
+            at = self._places[id(storage)] = len(self._inputs)
+            self._inputs.append(value)
+        return _Input(at, Layout.of(tensor))
+
+    def _value_of(self, tensor: Any, storage: Any, *, read: bool) -> Value:
+        ledger, storages = self._ledger, self._storages
+        cell = ledger.find(storage) or ledger.track(storage, 0)
+        catch_up(ledger, cell, tensor, read=read)
+        base = tensor if tensor._base is None else tensor._base
+        is_parameter = isinstance(base, torch.nn.Parameter)
+        exposed = not is_parameter and storages.is_exposed(storage)
+        if exposed:
+            ledger.retire(cell)
+        if cell.value and cell.value.recipe:
+            return cell.value  # type: ignore[no-any-return]
+        # It has no recipe, so it must be had again as it is now: itself, or a copy.
+        ours = cell.size > ledger.minimum
+        learned = is_parameter or (base.requires_grad and not cell.size)
+        if not read or (exposed and storage.nbytes() > self._size):
+            raise _Unrepeatable
+        if exposed or not (ours or learned or storage.nbytes() > self._size):
+            keep = ledger.snapshot(cell, storages)
+        else:
+            keep = ledger.keep(cell, storages)
+            if not cell.size:
+                self._call.guards.append(_Guard(len(self._inputs), base, base._version, learned))
+        self._roots.append(keep)
+        return keep.value  # type: ignore[no-any-return]

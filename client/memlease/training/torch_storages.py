@@ -1,0 +1,140 @@
+"""PyTorch's storages as the cores' arrays, and the tensors that autograd saves of them."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from memlease._cuda import LEGACY_STREAM
+from memlease.training.ledger import Keep, Ledger
+from memlease.training.scope import HOST
+
+unwatched = torch._C._DisableTorchDispatch
+use_count = torch._C._storage_Use_Count
+
+_NO_DATA = torch.empty(0, device="cpu")
+
+
+class Storages:
+    def __init__(self, device: int) -> None:
+        self.place = torch.device("cpu") if device == HOST else torch.device("cuda", device)
+        # Only this stream's tensors are managed, so that no other can be using what is dropped.
+        self.home = None if device == HOST else torch.cuda.current_stream(device)
+
+    @property
+    def is_at_home(self) -> bool:
+        if self.home is None:
+            return True
+        here = torch.cuda.current_stream(self.place) == self.home
+        return here and not torch.cuda.is_current_stream_capturing()
+
+    def has_users(self, data: Any) -> bool:
+        return bool(use_count(data._cdata) > 1)
+
+    def is_exposed(self, data: Any) -> bool:
+        """`numpy()` marks a storage as fixed in size, and what is made from NumPy begins so."""
+        return not data.resizable() and not hasattr(data, "_swapped_in")
+
+    def size(self, data: Any) -> int:
+        return int(data.nbytes())
+
+    def clone(self, data: Any) -> Any:
+        copy = self.empty(data.nbytes())
+        with unwatched():
+            return copy.copy_(data)
+
+    def address(self, data: Any) -> int:
+        return int(data.data_ptr())
+
+    def stream(self) -> int:
+        return (self.home and self.home.cuda_stream) or LEGACY_STREAM
+
+    def empty(self, size: int) -> Any:
+        with unwatched(), torch.cuda.StreamContext(self.home) if self.home else unwatched():
+            return torch.empty(size, dtype=torch.uint8, device=self.place).untyped_storage()
+
+    def over(self, memory: memoryview) -> Any:
+        storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+        storage._swapped_in = True
+        return storage
+
+
+@functools.cache
+def host_storages() -> Storages:
+    return Storages(HOST)
+
+
+class Layout(NamedTuple):
+    """All of a tensor but its storage."""
+
+    dtype: Any
+    offset: int
+    shape: Any
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Layout":
+        return cls(tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def over(self, storage: Any) -> Any:
+        """The caller must be `unwatched`."""
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage, self.offset, self.shape, self.strides)
+
+
+def storage_of(tensor: Any) -> Any:
+    """None unless the tensor is no more than a `Layout` of it."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+    if not plain or tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized:
+        return None
+    return tensor.untyped_storage()
+
+
+class Held:
+    """A tensor that autograd has saved, and that stays where it is.
+
+    Autograd does not check versions once hooks hold its tensors, so this does.
+    """
+
+    __slots__ = ("_alias", "_version")
+
+    def __init__(self, tensor: Any) -> None:
+        self._version = tensor._version
+        # Its node would otherwise refer to itself. An alias shares the version counter.
+        if tensor.grad_fn is None:
+            self._alias = tensor
+        elif type(tensor) is torch.Tensor:
+            with unwatched():
+                self._alias = tensor.detach()
+        else:
+            self._alias = tensor.detach()
+
+    def unpack(self) -> Any:
+        if self._alias._version != self._version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: it is at version {self._alias._version}; expected version "
+                f"{self._version} instead"
+            )
+        return self._alias
+
+
+class Evictable(Held):
+    __slots__ = ("_interest", "_keep", "_layout", "_ledger")
+
+    def __init__(self, tensor: Any, ledger: Ledger, keep: Keep, interest: object) -> None:
+        self._version, self._layout = tensor._version, Layout.of(tensor)
+        self._ledger, self._keep, self._interest = ledger, keep, interest
+        with unwatched():
+            self._alias = tensor.detach()
+            self._alias.data = _NO_DATA
+
+    def unpack(self) -> Any:
+        super().unpack()
+        with self._ledger.lock, unwatched():
+            # With the original's version counter, since a double backward pass saves it again.
+            tensor = self._alias.detach()
+            tensor.data = self._layout.over(self._ledger.fetch(self._keep))
+            if cell := self._keep.cell:
+                cell.writes = max(cell.writes, self._version)
+            return tensor

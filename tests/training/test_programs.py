@@ -1,0 +1,72 @@
+"""The examples, and the replay of operator logs."""
+
+import gzip
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(script, *arguments, env=None):
+    command = [sys.executable, ROOT / script, *map(str, arguments)]
+    return subprocess.run(command, env=env, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "printed", "limit"),
+    [("recompute_arrays", "64 MiB of states", 12), ("out_of_core", "1024, from 32 MiB", 8)],
+)
+def test_the_examples(box, name, printed, limit):
+    result = run(f"examples/{name}.py", env=box.env())
+    assert result.returncode == 0, result.stderr
+    assert int(re.search(rf"{printed} in (\d+) MiB", result.stdout)[1]) <= limit
+
+
+def call(name, arguments, time, size=100, alias=-1):
+    return [
+        {
+            "INSTRUCTION": "CALL",
+            "NAME": "f",
+            "ARGS": arguments,
+            "RESULT": [name],
+            "TIME": str(time),
+        },
+        {"INSTRUCTION": "MEMORY", "NAME": name, "MEMORY": str(size)},
+        {"INSTRUCTION": "ALIAS", "NAME": name, "ALIAS": str(alias)},
+    ]
+
+
+# Its peak is 400 bytes. In 300, `a` must leave for `c`, and then it and its view are made again.
+LOG = [
+    {"INSTRUCTION": "ANNOTATE", "ANNOTATION": "START"},
+    {"INSTRUCTION": "CONSTANT", "NAME": "w"},
+    {"INSTRUCTION": "MEMORY", "NAME": "w", "MEMORY": "100"},
+    *call("a", ["w"], 20),
+    *call("view", ["a"], 5, alias=0),
+    *call("b", ["w"], 25),
+    {"INSTRUCTION": "MUTATE", "NAME": "f_", "ARGS": ["b"], "MUTATE": [0], "TIME": "25"},
+    {"INSTRUCTION": "COPY", "DST": "c", "SRC": "b"},
+    {"INSTRUCTION": "RELEASE", "NAME": "b"},
+    {"INSTRUCTION": "RELEASE", "NAME": "c"},
+    *call("d", ["view"], 25),
+]
+TEXT = "\r\n".join(map(json.dumps, LOG)).encode("utf-8-sig")
+
+
+@pytest.mark.parametrize(("budget", "ratio"), [(1, 1), (0.75, 1.25), (0.5, None)])
+def test_a_log_is_replayed(tmp_path, budget, ratio):
+    (tmp_path / "log").write_bytes(gzip.compress(TEXT) if ratio else TEXT)
+    result = run("benchmarks/dtr_replay.py", tmp_path / "log", "--budget", budget, "--json")
+    assert json.loads(result.stdout) == {"compute_ratio": ratio}
+
+
+@pytest.mark.parametrize("damaged", [gzip.compress(TEXT)[:-9], TEXT[:100], b"[]"], ids=range(3))
+def test_a_damaged_log_is_refused(tmp_path, damaged):
+    (tmp_path / "log").write_bytes(damaged)
+    result = run("benchmarks/dtr_replay.py", tmp_path / "log", "--budget", 0.5)
+    assert result.returncode == 2 and "Traceback" not in result.stderr

@@ -1,0 +1,176 @@
+"""Training under a limit gives what plain training does, to the last bit."""
+
+import hypothesis
+import pytest
+import torch
+from hypothesis import strategies as st
+
+import memlease as ml
+from training.steps import LAYER, backward, batch, bits, check, convnet, mlp, outcome
+
+
+def images(number=0):
+    return torch.randn(8 - 2 * (number % 2), 3, 16, 16)
+
+
+def loss_of(model, number=0):
+    return model(images(number)).float().square().mean()
+
+
+def simply(model, _):
+    return backward(loss_of(model))
+
+
+def with_autocast(model, _):
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = loss_of(model)
+    return backward(loss)
+
+
+def accumulating(model, _):
+    return [backward(loss_of(model)) for _ in range(2)]
+
+
+def backward_twice(model, _):
+    loss = loss_of(model)
+    loss.backward(retain_graph=True)
+    return backward(loss)
+
+
+def with_a_gradient_penalty(model, _):
+    x = images().requires_grad_()
+    (gradient,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+    return backward(gradient.square().mean())
+
+
+def with_changing_shapes(model, number):
+    return backward(loss_of(model, number))
+
+
+def with_an_optimizer(model, _):
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    return [(simply(model, 0), optimizer.step(), optimizer.zero_grad()) for _ in range(2)]
+
+
+def with_checkpoints(model, _):
+    x = torch.utils.checkpoint.checkpoint(model[:2], images(), use_reentrant=False)
+    return backward(model[2:](x).mean())
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        *(simply, with_autocast, accumulating, backward_twice, with_a_gradient_penalty),
+        *(with_changing_shapes, with_an_optimizer, with_checkpoints),
+    ],
+)
+def test_dropout_batch_norm_and_writes_to_views(limit, step):
+    check(convnet(), step, limit, 0.6, steps=3 if step is with_changing_shapes else 2)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "resnet"])
+def test_hugging_face_models(limit, name):
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "vocab_size": 64}
+    sizes |= {"intermediate_size": 64, "bos_token_id": 0, "eos_token_id": 0}
+    torch.manual_seed(0)
+    if name == "resnet":
+        config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[32, 32], depths=[4, 3])
+        model = transformers.ResNetForImageClassification(config)
+        inputs = {"pixel_values": torch.randn(8, 3, 48, 48), "labels": torch.arange(8) % 2}
+    else:
+        kind = "AutoModelForMaskedLM" if name == "bert" else "AutoModelForCausalLM"
+        config = transformers.AutoConfig.for_model(name, **sizes)
+        model = getattr(transformers, kind).from_config(config)
+        inputs = dict.fromkeys(["input_ids", "labels"], torch.randint(64, (4, 64)))
+    check(model.train(), lambda model, _: backward(model(**inputs).loss), limit, steps=2)
+
+
+def test_a_recurrent_layer_and_a_generator_of_ones_own(limit):
+    def step(model, _):
+        generator, x = torch.Generator().manual_seed(5), batch().view(16, 32, 32)
+        for layer in model:
+            x = layer(x)[0] * torch.rand(x.shape, generator=generator)
+            x = x.sin().sin().sin().sin()
+        return backward(x.sum()), generator.get_state()
+
+    check(torch.nn.ModuleList(torch.nn.LSTM(32, 32) for _ in range(6)), step, limit)
+
+
+def test_tensors_that_are_more_than_a_storage(limit):
+    def step(model, _):
+        x = model[:24](batch())
+        x = torch.sparse.mm(torch.eye(512)[:256].to_sparse(), x)
+        z = torch.complex(x, x.cos())
+        x = (z.conj() * z.conj().imag).real + torch.empty(4, device="meta").numel()
+        return backward(model[24:](x[x[:, 0] > -9]).sum())
+
+    check(mlp(48), step, limit, 0.7)
+
+
+def unseen(tensor):
+    tensor.detach().numpy()[::2] += 1
+
+
+OPERATIONS = [
+    lambda a, b, w: a.sin(),
+    lambda a, b, w: (a * b).tanh(),
+    lambda a, b, w: a + b,
+    lambda a, b, w: (a @ w).sigmoid(),
+    lambda a, b, w: torch.nn.functional.dropout(a, 0.3),
+    lambda a, b, w: torch.nn.functional.layer_norm(a, [32], w[0]),
+    lambda a, b, w: torch.cat([a[:100], b[100:]]),
+    lambda a, b, w: a.sort(0)[0],
+    lambda a, b, w: a.detach(),
+    lambda a, b, w: a.t().contiguous().t(),
+    lambda a, b, w: a.add_(b),
+    lambda a, b, w: a.relu_(),
+    lambda a, b, w: (a[3:9].mul_(2), a)[1],
+    lambda a, b, w: (a[::2].copy_(b[1::2].cos()), a)[1],
+    lambda a, b, w: (a.data.mul_(0.5), a)[1],
+    lambda a, b, w: (w.data.mul_(0.9), a)[1],
+    lambda a, b, w: a * torch.empty_like(a).uniform_(),
+    lambda a, b, w: a * torch.no_grad()(torch.exp)(-b.abs()),
+    lambda a, b, w: a * torch.neg(b.detach(), out=torch.empty(0)),
+    lambda a, b, w: (c := a * 2, d := c + 1, unseen(c), c * d)[-1],
+]
+programs = st.lists(
+    st.tuples(st.sampled_from(range(len(OPERATIONS))), st.integers(0, 3), st.integers(0, 3)),
+    min_size=15,
+    max_size=40,
+)
+
+
+def run(model, program):
+    values = [model(batch()) for _ in range(4)]
+    try:
+        for operation, first, second in program:
+            values = [OPERATIONS[operation](values[first], values[second], model.weight), *values]
+            values = [values[0], values[1].cos(), *values[2:4]]
+        return backward(sum(values).sum())
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+        model.zero_grad()
+        return "modified"
+
+
+def test_random_programs(limit):
+    reports = []
+
+    @hypothesis.settings(max_examples=30, phases=[hypothesis.Phase.generate])
+    @hypothesis.given(programs, st.integers(14, 24))
+    def same(program, layers):
+        model, context = torch.nn.Linear(32, 32), limit(layers * LAYER)
+        expected = outcome(model, lambda model, _: run(model, program))
+        try:
+            found = outcome(model, lambda model, _: run(model, program), context)
+        except ml.OutOfMemoryError:
+            hypothesis.reject()
+        is_same = found == expected
+        assert is_same
+        assert context.report().peak_bytes <= layers * LAYER
+        reports.append((context.report().evictions, expected[0] != bits(["modified"])))
+
+    same()
+    assert sum(evictions > 0 and finished for evictions, finished in reports) >= 5
