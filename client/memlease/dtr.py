@@ -74,7 +74,7 @@ def budget(size: int | str, *, swap: bool | None = None) -> Budget:
 
 def enable() -> None:
     """Evicts on this thread from now on: above the threshold, and when memory runs out."""
-    if not _enabled.is_open:
+    if not any(scope is _enabled for scope in this_thread.scopes):
         with contextlib.suppress(ModuleNotFoundError):
             importlib.import_module("torch")  # It may be imported only later, and go unwatched.
         _enabled.open()

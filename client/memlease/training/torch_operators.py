@@ -71,11 +71,13 @@ class Operator:
             key = (key, *kwargs, self._signature(kwargs.values()))
         try:
             return self._estimates[key]
+        except TypeError:  # A custom operator's argument may have no hash.
+            return self._work_out(args, kwargs)
         except KeyError:
             if len(self._estimates) >= _MAX_ESTIMATES:
                 self._estimates.clear()
         estimate = self._work_out(args, kwargs)
-        place = kwargs.get("device")
+        place = _named_device(kwargs)
         if place is None or place.type != "cuda" or place.index is not None:
             self._estimates[key] = estimate
         return estimate
@@ -100,7 +102,7 @@ class Operator:
     def _work_out(self, args: Any, kwargs: Any) -> Estimate:
         inputs = list(tensors_in([args, list(kwargs.values())]))
         places = [each.device for each in inputs if not each.is_cpu]
-        place = kwargs.get("device") or (places[0] if places else torch.device("cpu"))
+        place = _named_device(kwargs) or (places[0] if places else torch.device("cpu"))
         device = {"cpu": HOST, "cuda": place.index}.get(place.type)
         if place.type == "cuda" and device is None:
             device = torch.cuda.current_device()
@@ -108,7 +110,8 @@ class Operator:
         spare = 0
         if self._is_convolution and device == HOST:
             # oneDNN copies what is not channels-last into its own layout, and the results back.
-            plain = [each for each in inputs if each.dim() > 2 and each.stride(1) != 1]
+            dense = [each for each in inputs if each.layout is torch.strided and each.dim() > 2]
+            plain = [each for each in dense if each.stride(1) != 1]
             spare = max((each.nbytes for each in plain), default=0)
             spare += size if spare else 0
         return Estimate(device, size, spare)
@@ -136,6 +139,10 @@ class Operator:
         except Exception:
             return 0
         return sum(size - old.get(key, 0) for key, size in new.items())
+
+
+def _named_device(kwargs: Any) -> Any:
+    return place if isinstance(place := kwargs.get("device"), torch.device) else None
 
 
 def _storage_sizes(values: Any) -> dict[Any, int]:
