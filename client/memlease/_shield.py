@@ -15,8 +15,9 @@ class Interruption:
 
     def __init__(self) -> None:
         self.fired = False
-        self._cancel: Callable[[], object] | None = None
-        self._lock = threading.Lock()
+        # A finaliser may make a call in the middle of another, even while this lock is held.
+        self._cancels: list[Callable[[], object]] = []
+        self._lock = threading.RLock()
 
     def __enter__(self) -> None:
         self._outer, this_thread.interruption = this_thread.interruption, self
@@ -27,20 +28,20 @@ class Interruption:
     def fire(self) -> None:
         with self._lock:
             self.fired = True
-            if self._cancel:
-                self._cancel()
+            for cancel in self._cancels:
+                cancel()
 
     @contextlib.contextmanager
     def by(self, cancel: Callable[[], object]) -> Iterator[None]:
         """`cancel` is never called after this block, and if it was called, the block raises."""
         with self._lock:
-            self._cancel = cancel
+            self._cancels.append(cancel)
         try:
             if not self.fired:
                 yield
         finally:
             with self._lock:
-                self._cancel = None
+                self._cancels.pop()
             if self.fired:
                 cancel()
                 raise InterruptedError("the call was cancelled")

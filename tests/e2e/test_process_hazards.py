@@ -15,6 +15,7 @@ import pytest
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import drop, fill, has_pattern, held, hold, in_child, pattern
+from memlease._shield import Interruption
 
 
 def test_threads_grow_trim_and_free_one_heap(box, device, transport):
@@ -72,6 +73,35 @@ def test_the_collector_may_free_and_allocate_in_the_middle_of_any_call(box, tran
     wait_until(lambda: worker(lambda: drop() or ml.release_all()) or box.used() == 0)
 
 
+def test_a_finaliser_may_call_at_every_step_of_a_call(box, transport):
+    """Also where a library holds a lock. Each knot leaves another for the next collection."""
+
+    class Knot:
+        def __init__(self, untied):
+            self.me, self.untied = self, untied
+
+        def __del__(self):
+            if gc.get_threshold()[0] == 1:
+                self.untied.append(ml.alloc(MiB, "cpu").free(direct=True))
+                Knot(self.untied)
+
+    def run():
+        untied = []
+        ml.stats()
+        gc.collect()
+        gc.freeze()  # So that every collection can be a whole one, and still quick.
+        gc.set_threshold(1, 0, 0)
+        Knot(untied)
+        ml.stats()  # On this thread.
+        ml.alloc(MiB, "cpu_shared").free(direct=True)  # On another.
+        gc.set_threshold(0)
+        return len(untied)
+
+    worker = box.worker(fresh=True)
+    assert worker(run) > 20
+    wait_until(lambda: worker(ml.release_all) or box.used() == 0)
+
+
 def test_a_signal_handler_may_call_in_the_middle_of_any_call(box, transport):
     def run():
         handled = []
@@ -90,6 +120,16 @@ def test_a_signal_handler_may_call_in_the_middle_of_any_call(box, transport):
 
     box.worker(fresh=True)(run)
     assert box.used() == 0
+
+
+def test_an_interruption_ends_a_wait_in_which_a_finaliser_has_made_a_call():
+    interruption, cancelled = Interruption(), []
+    with pytest.raises(InterruptedError), interruption.by(lambda: cancelled.append("outer")):
+        with interruption.by(lambda: cancelled.append("inner")):
+            pass
+        interruption.fire()
+        at_once = cancelled.copy()
+    assert at_once == ["outer"]
 
 
 def test_ctrl_c_interrupts_a_wait_and_leaks_nothing(box, transport):

@@ -1,9 +1,11 @@
 """A lease over gRPC. Importing this starts gRPC: see `claim_grpc`."""
 
+import contextlib
 import os
 import queue
 import threading
 import urllib.parse
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +17,30 @@ from memlease.transport.local import LocalLink
 from memlease.transport.rpc import Channel
 from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
 
+_MAX_IDLE = 4
+
 
 class GrpcLink:
-    """Every call goes over gRPC. Only descriptors are fetched from the local socket."""
+    """Every call goes over gRPC. Only descriptors are fetched from the local socket.
+
+    Each call has a channel to itself. A finaliser or a signal handler may call in the middle of
+    another call, while gRPC holds the locks of that one's channel.
+    """
 
     def __init__(self, directory: Path, local: LocalLink) -> None:
         self._local = local
         self._path = _wire.socket_path(directory, _wire.GRPC_SOCKET)
-        self._channel = self._dial(local.patience)
+        self._idle: list[Channel] = []
+        self._channels: set[Channel] = set()
+        self._closed = False
 
     def call(
         self, method: str, request: Message, fds: list[int], token: str = "", request_id: int = 0
     ) -> Any:
         metadata = (_wire.LEASE_KEY, token), (_wire.REQUEST_KEY, str(request_id))
         try:
-            response = self._channel.call(method, request, metadata=metadata)
+            with self._own_channel() as channel:
+                response = channel.call(method, request, alone=True, metadata=metadata)
         except DaemonUnavailableError as error:
             if "ping timeout" in str(error) or "keepalive" in str(error):
                 raise self._local.silent() from None
@@ -47,8 +58,31 @@ class GrpcLink:
         return _GrpcStream(self._dial(None), self._local)
 
     def close(self) -> None:
-        self._channel.raw.close()
+        self._closed = True
+        for channel in self._channels.copy():
+            channel.raw.close()
         self._local.close()
+
+    @contextlib.contextmanager
+    def _own_channel(self) -> Iterator[Channel]:
+        try:
+            channel = self._idle.pop()
+        except IndexError:
+            self._channels.add(channel := self._dial(self._local.patience))
+        is_sound = True
+        try:
+            if self._closed:
+                raise self._local.gone()
+            yield channel
+        except BaseException as error:
+            is_sound = isinstance(error, Error)  # An interruption has closed it.
+            raise
+        finally:
+            if is_sound and len(self._idle) < _MAX_IDLE and not self._closed:
+                self._idle.append(channel)
+            else:
+                self._channels.discard(channel)
+                channel.raw.close()
 
     def _dial(self, silence: float | None) -> Channel:
         return Channel("unix:" + urllib.parse.quote(os.fsencode(self._path)), self._path, silence)

@@ -74,7 +74,8 @@ class Channel:
         self._stubs: dict[str, Any] = {}
         _channels[id(self)] = self
 
-    def call(self, name: str, request: Message, **how: Any) -> Any:
+    def call(self, name: str, request: Message, *, alone: bool = False, **how: Any) -> Any:
+        """A call that is `alone` on its channel needs no thread of gRPC's to be cancelled."""
         method = _wire.METHODS[name]
         if name not in self._stubs:
             self._stubs[name] = self.raw.unary_unary(f"/{method.service}/{name}")
@@ -82,11 +83,14 @@ class Channel:
         if len(body) > _wire.MAX_MESSAGE:
             raise _wire.too_large()
         try:
-            if interruption := this_thread.interruption:
-                call = self._stubs[name].future(body, **how)
-                with interruption.by(call.cancel):
-                    return method.response.FromString(call.result())
-            return method.response.FromString(self._stubs[name](body, **how))
+            if not (interruption := this_thread.interruption):
+                return method.response.FromString(self._stubs[name](body, **how))
+            if alone:
+                with interruption.by(self.raw.close):
+                    return method.response.FromString(self._stubs[name](body, **how))
+            call = self._stubs[name].future(body, **how)
+            with interruption.by(call.cancel):
+                return method.response.FromString(call.result())
         except grpc.RpcError as failure:
             raise self.translate(failure) from None
 
