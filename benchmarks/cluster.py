@@ -5,8 +5,10 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,20 +80,44 @@ def _measure(
         forked(nodes, _node, folder, coordinator, nodes, ranks, rounds) as ends,
     ):
 
+        def reports() -> list[float]:
+            return [_report(index, node) for index, node in enumerate(ends)]
+
         def step() -> list[float]:
             for node in ends:
                 node.send(None)
-            return [node.recv() for node in ends]
+            return reports()
 
+        reports()  # Or the first nodes would spend a round's timeout on the start of the last.
         step()
         (cpu_before, before), took, (cpu_after, after) = sample(), max(step()), sample()
-        step()
+        for node in ends:
+            node.send(None)
     return Cost(took / rounds, (after - before) / rounds, (cpu_after - cpu_before) / rounds)
 
 
-def _node(
-    index: int, parent: Any, folder: Path, coordinator: str, nodes: int, ranks: int, rounds: int
-) -> None:
+def _report(index: int, node: Connection) -> float:
+    try:
+        report = node.recv()
+    except (EOFError, ConnectionError):
+        report = "It was killed, perhaps for want of memory."
+    if isinstance(report, str):
+        raise RuntimeError(f"node {index} failed:\n{report}")
+    return report
+
+
+def _node(index: int, parent: Connection, *job: Any) -> None:
+    try:
+        for took in _steps(index, *job):
+            parent.send(took)
+            parent.recv()
+    except Exception:
+        parent.send(traceback.format_exc())
+
+
+def _steps(
+    index: int, folder: Path, coordinator: str, nodes: int, ranks: int, rounds: int
+) -> Iterator[float]:
     os.environ["MEMLEASE_ADDRESS"] = str(folder / str(index))
     own = range(index * ranks, (index + 1) * ranks)
     groups = [ml.Group(folder.name, nodes * ranks, rank, coordinator=coordinator) for rank in own]
@@ -99,7 +125,9 @@ def _node(
     def meet(count: int) -> None:
         list(threads.map(lambda group: [group.barrier() for _ in range(count)], groups))
 
+    yield 0.0
     with ThreadPoolExecutor(ranks) as threads:
-        for step in (lambda: meet(2), lambda: meet(rounds), lambda: [g.close() for g in groups]):
-            parent.recv()
-            parent.send(seconds(step))
+        yield seconds(meet, 2)
+        yield seconds(meet, rounds)
+    for group in groups:
+        group.close()

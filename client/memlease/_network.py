@@ -28,7 +28,8 @@ def security() -> Security:
     token = os.environ.get(TOKEN, "").strip()
     if len(token) > _MAX_TOKEN or not (token.isascii() and token.isprintable()):
         raise InvalidArgumentError(f"{TOKEN} is up to {_MAX_TOKEN} printable ASCII characters")
-    found = Security(token, *(_pem(f"MEMLEASE_TLS_{each}") for each in ("CA", "CERT", "KEY")))
+    files = ("CA", "CERTIFICATE"), ("CERT", "CERTIFICATE"), ("KEY", "PRIVATE KEY")
+    found = Security(token, *(_pem(f"MEMLEASE_TLS_{name}", kind) for name, kind in files))
     if bool(found.certificate) != bool(found.key):
         raise InvalidArgumentError("MEMLEASE_TLS_CERT and MEMLEASE_TLS_KEY go together: set both")
     return found
@@ -99,15 +100,15 @@ def check_coordinator(coordinator: str) -> str:
     return ETCD + targets
 
 
-def _pem(variable: str) -> Path | None:
+def _pem(variable: str, kind: str) -> Path | None:
     if not (text := os.environ.get(variable, "").strip()):
         return None
     path = Path(text).expanduser().absolute()
     try:
         with path.open("rb") as file:
-            if b"-----BEGIN " in file.read(1 << 20):
+            if f"{kind}-----".encode() in file.read(1 << 20):
                 return path
-        problem = "it is not in PEM form"
+        problem = f"it has no {kind.lower()} in PEM form"
     except OSError as error:
         problem = error.strerror or "it cannot be read"
     raise InvalidArgumentError(f"{variable} cannot be {quote(text)}: {problem}")

@@ -1,11 +1,14 @@
 """Coordinators that are late, die, or are cut off, and what keeps strangers from them."""
 
 import contextlib
+import http.server
 import math
 import os
 import re
 import signal
 import subprocess
+import sys
+import threading
 import warnings
 
 import psutil
@@ -19,6 +22,7 @@ from harness.meeting import HOST, EtcdCluster, Job, failure_of, free_ports
 from memlease.transport.rpc import TcpChannel
 from memlease.v1.group_pb2 import Arrival, Join, MeetRequest, Payloads
 from memlease.v1.stats_pb2 import GetStatsRequest
+from memlease_server.relay.etcd import Etcd
 
 either = pytest.mark.parametrize(
     "kind", ["mm_server", pytest.param("etcd", marks=pytest.mark.soak)]
@@ -98,8 +102,10 @@ def test_a_coordinator_that_is_late_is_awaited_and_one_that_dies_fails_every_wai
     monkeypatch.setenv("MEMLEASE_TIMEOUT", "3")
     coordinator, start = prepare(kind)
     with Job(box, coordinator) as job:
+        early = job.rank(0, 3)
+        wait_until(early._member.page.trouble, "the relay to have tried")
         with pytest.raises(ml.BarrierError, match=r"does not answer \(no (memlease|etcd)"):
-            job.rank(0, 3).barrier(0)
+            early.barrier(0)
         groups = job.ranks(3)
         waiters = job.start(groups)
         server = start()
@@ -132,14 +138,16 @@ def test_a_node_that_is_lost_whole_is_named(box, prepare, kind, lost):
     start()
     with Job(box, coordinator) as job:
         members = {  # Over etcd the first node leads.
-            rank: job.worker(rank, 3, {"MEMLEASE_TIMEOUT": "3"})
+            rank: job.worker(rank, 4, {"MEMLEASE_TIMEOUT": "3"})
             if rank == lost
-            else job.rank(rank, 3)
+            else job.rank(rank, 4)
             for rank in (0, 2)
         }
+        # One more comes to the lost node, after the other has last heard of it.
+        assert job.rank(lost + 1, 4)._member.admitted
         waiters = job.start([members[2 - lost]])
         relay_of(members[lost]).kill()
-        assert failure_of(waiters).missing_ranks == [lost]
+        assert failure_of(waiters).missing_ranks == [lost, lost + 1]
         with pytest.raises(ml.BarrierError, match="relay has died"):
             members[lost](lambda: held("group").barrier())
 
@@ -162,6 +170,19 @@ def test_a_group_survives_the_loss_of_the_etcd_member_that_it_was_given(box, nee
         wait_until(lambda: not etcd.keys(), "etcd to be empty")
         with Job(box, "etcd://" + ",".join(etcd.addresses[index:] + etcd.addresses[:index])) as job:
             assert job.run(job.ranks(2)) == [None, None]
+
+
+def test_a_watch_may_be_the_last_answer_on_its_connection():
+    class Stopping(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"result":{"events":[{"kv":{"key":"aw==","mod_revision":2}}]}}')
+
+    with http.server.HTTPServer((HOST, 0), Stopping) as member:
+        threading.Thread(target=member.handle_request, daemon=True).start()
+        assert next(Etcd(f"etcd://{HOST}:{member.server_port}").watch("k", 1)) == ("k", b"")
 
 
 @pytest.fixture
@@ -225,6 +246,12 @@ def test_a_partition_fails_both_sides_and_they_meet_again_when_it_heals(
     assert everyone(PATIENCE, PATIENCE) == [None, None]
 
 
+def test_a_relay_starts_without_numpy():
+    modules = (f"memlease_server.relay.{each}" for each in ("__main__", "mm_uplink", "etcd_uplink"))
+    check = f"import sys, {', '.join(modules)}; print('numpy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
+
+
 def test_a_round_costs_the_coordinator_one_message_from_each_node(box, address):
     with Job(box, address) as job:
         groups = [job.rank(rank, 16, job.node(rank % 2 * 2)) for rank in range(16)]
@@ -280,6 +307,9 @@ def test_a_token_and_tls_keep_strangers_out(box, prepare, certificates, monkeypa
 
     with pytest.raises(ml.BarrierError, match="TLS"):
         ml.group_barrier(HOST, port, 2, 0, timeout=0)
+    monkeypatch.setenv("MEMLEASE_TLS_CA", str(key))
+    with pytest.raises(ValueError, match=r"MEMLEASE_TLS_CA cannot be .* no certificate"):
+        ml.group_barrier(HOST, port, 2, 0)
     monkeypatch.setenv("MEMLEASE_TLS_CA", str(other))
     with pytest.raises(ml.BarrierError, match="certificate verify failed"):
         ml.group_barrier(HOST, port, 2, 0)

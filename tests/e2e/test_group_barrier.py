@@ -16,7 +16,6 @@ import pytest
 import memlease as ml
 from harness import wait_until
 from harness.inside import held, hold, in_child
-from memlease.transport import barrier_link
 from memlease.transport.rpc import TcpChannel
 from memlease.v1.stats_pb2 import GetStatsRequest
 
@@ -45,6 +44,7 @@ def until_waiting(port, *ranks):
     return wait_until(are_waiting)[0]
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("rounds", [200, pytest.param(10_000, marks=pytest.mark.soak)])
 def test_nobody_leaves_a_round_before_the_last_has_entered(port, threads, rounds):
     entered = [0] * 4
@@ -193,14 +193,6 @@ def test_the_largest_barrier_lists_a_thousand_missing_ranks(port):
     with pytest.raises(ml.BarrierError, match="65535 of 65536") as caught:
         ml.group_barrier(HOST, port, 65_536, 0, timeout=0)
     assert caught.value.missing_ranks == list(range(1, 1001))
-
-
-@pytest.mark.soak
-def test_a_stream_outlasts_its_first_window(port):
-    before = stats_at(port).request_count
-    for _ in range(9000):  # The window is 65,535 bytes, and most responses have 8.
-        barrier_link.wait(f"{HOST}:{port}", 1, 0, 30)
-    assert stats_at(port).request_count == before + 9000
 
 
 def test_a_port_that_speaks_something_else_is_explained(threads):

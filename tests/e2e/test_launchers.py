@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from harness import wait_until
 from harness.daemon import cli
 from harness.inside import held, hold
 from harness.meeting import HOST, Job, failure_of, free_ports
+from memlease._group.protocol import BARRIER
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
 
@@ -113,6 +115,14 @@ def test_on_several_nodes_rank_0_starts_the_coordinator_even_if_it_is_last(box):
     assert [worker.result() for worker in workers] == [[b"0", b"1"]] * 2
 
 
+def test_rank_0_says_why_it_cannot_start_the_coordinator(from_env):
+    with socket.socket() as taken:
+        taken.bind((HOST, 0))
+        env = {"RANK": "0", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": HOST}
+        with pytest.raises(ml.Error, match="cannot listen"):
+            from_env(TORCHRUN | env | {"MASTER_PORT": str(taken.getsockname()[1] - 1)})
+
+
 @pytest.mark.soak
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("coordinated", [False, True])
@@ -171,6 +181,12 @@ def test_a_rank_outlives_the_thread_that_built_it(job):
     with ThreadPoolExecutor(1) as brief:
         groups = brief.submit(job.ranks, 2).result()
     assert job.run(groups) == [None, None]
+
+
+def test_a_rank_that_enters_a_round_again_counts_once(job):
+    group = job.rank(0, 2)
+    group._member.words.arrive(BARRIER, 0)  # As when a second Ctrl-C cuts the clean-up short.
+    assert failure_of(job.start([group], lambda group: group.barrier(0))).missing_ranks == [1]
 
 
 def test_a_bad_call_leaves_the_group_whole(job):

@@ -4,9 +4,19 @@ import random
 
 import pytest
 
-from memlease._group.protocol import ALL_GATHER, ranges_text
-from memlease.v1.group_pb2 import Arrival, Join, MeetRequest, Overdue, Payloads
+from memlease._group.protocol import ALL_GATHER, batches, ranges_text
+from memlease.v1.group_pb2 import (
+    Arrival,
+    Join,
+    Letter,
+    MeetRequest,
+    MeetResponse,
+    Overdue,
+    Payloads,
+    Release,
+)
 from memlease_server.core.meeting import Meeting
+from memlease_server.relay.etcd_uplink import notices
 
 NODES = {"a": [0, 1], "b": [2, 3]}
 
@@ -71,6 +81,18 @@ def test_a_round_may_still_end_during_the_roll_call(meeting, told):
 def test_a_node_that_comes_back_breaks_the_group_that_it_left(meeting, told):
     meeting.hear("b again", join("b", [2]), 0)
     assert [each.failure.missing_ranks for each in told] == [[2, 3]]
+
+
+def test_over_etcd_responses_share_a_notice_as_far_as_a_request_holds_them(meeting, told):
+    for _ in range(1000):
+        meeting.hear("a", join("a", [0]), 0)
+    assert len(list(notices([Letter(response=each) for each in told], [0]))) == 1
+
+    parts = batches(dict.fromkeys(range(40), bytes(64 << 10)))
+    told += [MeetResponse(release=Release(payloads=part)) for part in parts]
+    sent = list(notices([Letter(response=each) for each in told], [0]))
+    assert [letter.response for notice in sent for letter in notice.letters] == told
+    assert max(notice.ByteSize() for notice in sent) < 1.5 * 2**20
 
 
 def test_ranks_are_shown_as_runs():

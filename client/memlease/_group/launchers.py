@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import socket
 import time
 from typing import NamedTuple
 
 from memlease import _network
 from memlease._barrier import create_mm_server
-from memlease._errors import Error, InvalidArgumentError, quote
+from memlease._errors import InvalidArgumentError, quote
 
 _REBIND_SECONDS = 2.0
 _served: set[tuple[str, int]] = set()
@@ -30,9 +31,10 @@ class Job(NamedTuple):
                 "to HOST:PORT or etcd://HOST:PORT, or set MASTER_ADDR and MASTER_PORT"
             )
         host, port = _text("MASTER_ADDR"), _number("MASTER_PORT") + 1
+        target = _network.target(host, port)
         if self.rank == 0:
-            _serve(host, port)
-        return _network.target(host, port)
+            _serve(*_network.endpoints(target)[0])
+        return target
 
 
 def find_job() -> Job:
@@ -74,11 +76,21 @@ def _seems_spread() -> bool:
 
 def _serve(host: str, port: int) -> None:
     """If the port stays taken, the last attempt's server has waiters again, and will do."""
+    if (host, port) in _served:
+        return
     deadline = time.monotonic() + _REBIND_SECONDS
-    while (host, port) not in _served and time.monotonic() < deadline:
-        with contextlib.suppress(Error):
-            create_mm_server(host, port)
-            _served.add((host, port))
+    while _listens(host, port):
+        if time.monotonic() >= deadline:
+            return
+        time.sleep(0.05)
+    create_mm_server(host, port)
+    _served.add((host, port))
+
+
+def _listens(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection((host, port), _REBIND_SECONDS):
+        return True
+    return False
 
 
 def _title(launcher: str, marks: list[str]) -> str:

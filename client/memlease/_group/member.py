@@ -1,7 +1,6 @@
 """One rank's seat on a page, and everything that can become of it while it waits."""
 
 import math
-import os
 import time
 from pathlib import Path
 from threading import current_thread, main_thread
@@ -39,9 +38,8 @@ class Member:
         self.words.set_status(self.rank, Status.JOINING)
         if self._first:
             arguments, fds = [str(self._path), str(self.page.fd)], [self.page.fd]
-            env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # Or NumPy starts one for each core.
             with explained("start this node's relay"):
-                self._relay = _runtime.start_server(_RELAY, arguments, pass_fds=fds, env=env)
+                self._relay = _runtime.start_server(_RELAY, arguments, pass_fds=fds)
         deadline = time.monotonic() + _runtime.patience()
         while self.words.status(self.page.relay) != Status.UNHEARD and time.monotonic() < deadline:
             if self._look_for_admission(SLICE) != PENDING:
@@ -99,7 +97,7 @@ class Member:
         while self.relayed and not self.refusal and time.monotonic() < deadline:
             if not any(seat == self.page.relay and alive for seat, alive, *_ in self.words.seats()):
                 return
-            time.sleep(0.002)
+            time.sleep(0.01)
 
     def _wait(self, deadline: float) -> int:
         # Any other thread has nothing to come back for, and a thousand that do would fill a core.

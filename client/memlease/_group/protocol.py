@@ -9,7 +9,7 @@ from memlease.v1.group_pb2 import Failure, Payloads
 MAX_PAYLOAD = 64 << 10
 MAX_GATHERED = 256 << 20  # In one round.
 MAX_FAILURE = 2000  # Characters.
-_MAX_BATCH = 1 << 20  # etcd takes 1.5 MiB in a request.
+MAX_BATCH = 1 << 20  # etcd takes 1.5 MiB in a request.
 
 # The calls. A broadcast's is BROADCAST plus its root.
 BARRIER, ALL_GATHER, BROADCAST = range(3)
@@ -17,11 +17,11 @@ BARRIER, ALL_GATHER, BROADCAST = range(3)
 
 def batches(payloads: Mapping[int, bytes]) -> Iterator[Payloads]:
     """At least one, and each small enough for a message."""
-    batch, room = Payloads(), _MAX_BATCH
+    batch, room = Payloads(), MAX_BATCH
     for rank, data in payloads.items():
         if len(data) > room:
             yield batch
-            batch, room = Payloads(), _MAX_BATCH
+            batch, room = Payloads(), MAX_BATCH
         batch.by_rank[rank] = data
         room -= len(data) + 16
     yield batch

@@ -22,7 +22,7 @@ from memlease.transport.status import error_in
 from memlease.v1.barrier_pb2 import WaitAgainRequest
 
 _CONNECT_SECONDS = 5.0  # For one attempt.
-_REUSE_SECONDS = 5.0  # A server drops a stream that has left its pings unanswered for longer.
+_REUSE_SECONDS = 5.0
 
 _idle: defaultdict[str, list[tuple[Lockstep, float]]] = defaultdict(list)  # And since when.
 _open: Registry[Lockstep] = Registry()
@@ -47,11 +47,12 @@ def wait(target: str, size: int, rank: int, seconds: float) -> None:
 
 
 def _reuse(target: str) -> Lockstep | None:
-    idle = _idle[target]
+    # A server drops a stream that leaves its pings unanswered, and should not be about to.
+    idle, longest = _idle[target], min(_runtime.patience() / 2, _REUSE_SECONDS)
     try:
         while True:
             stream, since = idle.pop()
-            if time.monotonic() - since < _REUSE_SECONDS and stream.is_open():
+            if time.monotonic() - since < longest and stream.is_open():
                 return stream
             stream.close()
     except IndexError:

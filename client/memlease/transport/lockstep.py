@@ -5,6 +5,7 @@ no child of a process that has used it can use it again. This has no thread, and
 one small message in flight at most, the server's flow-control window never fills.
 """
 
+import contextlib
 import select
 import socket
 import struct
@@ -43,7 +44,7 @@ class Lockstep:
         self._poller.register(sock, select.POLLIN)
         self._decoder = hpack.Decoder(_MAX_HELD)
         self._unread = self._headers = self._response = b""
-        self._greeted = self._ending = False
+        self._greeted = self._ending = self._stopping = False
         self._consumed = 0
 
     def __del__(self) -> None:
@@ -70,7 +71,7 @@ class Lockstep:
             raise
         except OSError:
             return False
-        return True
+        return not self._stopping
 
     def ask(self, request: bytes, deadline: float) -> bytes:
         self._send(_DATA, 0, _CALL, _MESSAGE.pack(0, len(request)) + request)
@@ -100,9 +101,11 @@ class Lockstep:
             self._add_headers(body, flags)
         elif kind in (_SETTINGS, _PING) and not flags & _ACK:
             self._greeted = True
-            self._send(kind, _ACK, _CONNECTION, body if kind == _PING else b"")
+            self._reply(kind, _ACK, _CONNECTION, body if kind == _PING else b"")
         elif kind == _RESET or (kind == _GO_AWAY and int.from_bytes(body[:4]) < _CALL):
             raise Ended({})
+        elif kind == _GO_AWAY:
+            self._stopping = True  # It may still answer what it has been asked.
 
     def _add_headers(self, part: bytes, flags: int) -> None:
         self._headers += part
@@ -119,7 +122,7 @@ class Lockstep:
         self._consumed += length
         if self._consumed > _MAX_FRAME:
             for stream in _CONNECTION, _CALL:
-                self._send(_WINDOW, 0, stream, self._consumed.to_bytes(4))
+                self._reply(_WINDOW, 0, stream, self._consumed.to_bytes(4))
             self._consumed = 0
 
     def _fill(self, size: int, deadline: float) -> None:
@@ -132,6 +135,11 @@ class Lockstep:
                 check_interruption()
                 if error.errno or time.monotonic() >= deadline:  # With a number, the kernel's.
                     raise
+
+    def _reply(self, kind: int, flags: int, stream: int, body: bytes) -> None:
+        """A server may have answered and gone. Reading on tells which."""
+        with contextlib.suppress(OSError):
+            self._send(kind, flags, stream, body)
 
     def _send(self, kind: int, flags: int, stream: int, body: bytes) -> None:
         self._socket.sendall(_FRAME.pack(len(body) << 8 | kind, flags, stream) + body)

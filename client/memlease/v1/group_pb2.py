@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17memlease/v1/group.proto\x12\x0bmemlease.v1\"\xb3\x01\n\x0bMeetRequest\x12!\n\x04join\x18\x01 \x01(\x0b\x32\x11.memlease.v1.JoinH\x00\x12\'\n\x07\x61rrival\x18\x02 \x01(\x0b\x32\x14.memlease.v1.ArrivalH\x00\x12\'\n\x07overdue\x18\x03 \x01(\x0b\x32\x14.memlease.v1.OverdueH\x00\x12\'\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x14.memlease.v1.FailureH\x00\x42\x06\n\x04kind\"\xba\x01\n\x0cMeetResponse\x12+\n\tadmission\x18\x01 \x01(\x0b\x32\x16.memlease.v1.AdmissionH\x00\x12\'\n\x07release\x18\x02 \x01(\x0b\x32\x14.memlease.v1.ReleaseH\x00\x12#\n\x05stall\x18\x03 \x01(\x0b\x32\x12.memlease.v1.StallH\x00\x12\'\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x14.memlease.v1.FailureH\x00\x42\x06\n\x04kind\"[\n\x06Notice\x12+\n\x08response\x18\x01 \x01(\x0b\x32\x19.memlease.v1.MeetResponse\x12\r\n\x05lease\x18\x02 \x01(\x03\x12\x15\n\rleading_ranks\x18\x03 \x03(\x05\"?\n\x04Join\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\r\n\x05ranks\x18\x04 \x03(\x05\"A\n\tAdmission\x12\r\n\x05ranks\x18\x01 \x03(\x05\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.memlease.v1.Failure\"\x8c\x01\n\x07\x41rrival\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\x0c\n\x04\x63\x61ll\x18\x02 \x01(\x05\x12\r\n\x05ranks\x18\x03 \x03(\x05\x12\'\n\x08payloads\x18\x04 \x01(\x0b\x32\x15.memlease.v1.Payloads\x12\x0f\n\x07\x61nswers\x18\x05 \x01(\x08\x12\x16\n\x0ewaited_seconds\x18\x06 \x01(\x01\"m\n\x08Payloads\x12\x32\n\x07\x62y_rank\x18\x01 \x03(\x0b\x32!.memlease.v1.Payloads.ByRankEntry\x1a-\n\x0b\x42yRankEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"+\n\x07Overdue\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\x0c\n\x04rank\x18\x02 \x01(\x05\"T\n\x07Release\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\'\n\x08payloads\x18\x02 \x01(\x0b\x32\x15.memlease.v1.Payloads\x12\x0c\n\x04more\x18\x03 \x01(\x08\"E\n\x05Stall\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\x15\n\rmissing_ranks\x18\x02 \x03(\x05\x12\x11\n\troll_call\x18\x03 \x01(\x08\"A\n\x07\x46\x61ilure\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x15\n\rmissing_ranks\x18\x02 \x03(\x05\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\xe4\x01\n\nGroupStats\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x12\n\ngeneration\x18\x03 \x01(\x03\x12\x15\n\rwaiting_ranks\x18\x04 \x03(\x05\x12\x15\n\rmissing_ranks\x18\x05 \x03(\x05\x12\x16\n\x0ewaited_seconds\x18\x06 \x01(\x01\x12\x0f\n\x07\x66\x61ilure\x18\x07 \x01(\t\x12\x18\n\x10\x63oordinated_here\x18\x08 \x01(\x08\x12\x13\n\x0b\x63oordinator\x18\t \x01(\t\x12\x13\n\x0blocal_ranks\x18\n \x03(\x05\x12\x0b\n\x03uid\x18\x0b \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17memlease/v1/group.proto\x12\x0bmemlease.v1\"\xb3\x01\n\x0bMeetRequest\x12!\n\x04join\x18\x01 \x01(\x0b\x32\x11.memlease.v1.JoinH\x00\x12\'\n\x07\x61rrival\x18\x02 \x01(\x0b\x32\x14.memlease.v1.ArrivalH\x00\x12\'\n\x07overdue\x18\x03 \x01(\x0b\x32\x14.memlease.v1.OverdueH\x00\x12\'\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x14.memlease.v1.FailureH\x00\x42\x06\n\x04kind\"\xba\x01\n\x0cMeetResponse\x12+\n\tadmission\x18\x01 \x01(\x0b\x32\x16.memlease.v1.AdmissionH\x00\x12\'\n\x07release\x18\x02 \x01(\x0b\x32\x14.memlease.v1.ReleaseH\x00\x12#\n\x05stall\x18\x03 \x01(\x0b\x32\x12.memlease.v1.StallH\x00\x12\'\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x14.memlease.v1.FailureH\x00\x42\x06\n\x04kind\"E\n\x06Notice\x12$\n\x07letters\x18\x01 \x03(\x0b\x32\x13.memlease.v1.Letter\x12\x15\n\rleading_ranks\x18\x02 \x03(\x05\"D\n\x06Letter\x12+\n\x08response\x18\x01 \x01(\x0b\x32\x19.memlease.v1.MeetResponse\x12\r\n\x05lease\x18\x02 \x01(\x03\"?\n\x04Join\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\r\n\x05ranks\x18\x04 \x03(\x05\"A\n\tAdmission\x12\r\n\x05ranks\x18\x01 \x03(\x05\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.memlease.v1.Failure\"\x8c\x01\n\x07\x41rrival\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\x0c\n\x04\x63\x61ll\x18\x02 \x01(\x05\x12\r\n\x05ranks\x18\x03 \x03(\x05\x12\'\n\x08payloads\x18\x04 \x01(\x0b\x32\x15.memlease.v1.Payloads\x12\x0f\n\x07\x61nswers\x18\x05 \x01(\x08\x12\x16\n\x0ewaited_seconds\x18\x06 \x01(\x01\"m\n\x08Payloads\x12\x32\n\x07\x62y_rank\x18\x01 \x03(\x0b\x32!.memlease.v1.Payloads.ByRankEntry\x1a-\n\x0b\x42yRankEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"+\n\x07Overdue\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\x0c\n\x04rank\x18\x02 \x01(\x05\"T\n\x07Release\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\'\n\x08payloads\x18\x02 \x01(\x0b\x32\x15.memlease.v1.Payloads\x12\x0c\n\x04more\x18\x03 \x01(\x08\"E\n\x05Stall\x12\x12\n\ngeneration\x18\x01 \x01(\x03\x12\x15\n\rmissing_ranks\x18\x02 \x03(\x05\x12\x11\n\troll_call\x18\x03 \x01(\x08\"A\n\x07\x46\x61ilure\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x15\n\rmissing_ranks\x18\x02 \x03(\x05\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\xe4\x01\n\nGroupStats\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x12\n\ngeneration\x18\x03 \x01(\x03\x12\x15\n\rwaiting_ranks\x18\x04 \x03(\x05\x12\x15\n\rmissing_ranks\x18\x05 \x03(\x05\x12\x16\n\x0ewaited_seconds\x18\x06 \x01(\x01\x12\x0f\n\x07\x66\x61ilure\x18\x07 \x01(\t\x12\x18\n\x10\x63oordinated_here\x18\x08 \x01(\x08\x12\x13\n\x0b\x63oordinator\x18\t \x01(\t\x12\x13\n\x0blocal_ranks\x18\n \x03(\x05\x12\x0b\n\x03uid\x18\x0b \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,25 +28,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_MEETRESPONSE']._serialized_start=223
   _globals['_MEETRESPONSE']._serialized_end=409
   _globals['_NOTICE']._serialized_start=411
-  _globals['_NOTICE']._serialized_end=502
-  _globals['_JOIN']._serialized_start=504
-  _globals['_JOIN']._serialized_end=567
-  _globals['_ADMISSION']._serialized_start=569
-  _globals['_ADMISSION']._serialized_end=634
-  _globals['_ARRIVAL']._serialized_start=637
-  _globals['_ARRIVAL']._serialized_end=777
-  _globals['_PAYLOADS']._serialized_start=779
-  _globals['_PAYLOADS']._serialized_end=888
-  _globals['_PAYLOADS_BYRANKENTRY']._serialized_start=843
-  _globals['_PAYLOADS_BYRANKENTRY']._serialized_end=888
-  _globals['_OVERDUE']._serialized_start=890
-  _globals['_OVERDUE']._serialized_end=933
-  _globals['_RELEASE']._serialized_start=935
-  _globals['_RELEASE']._serialized_end=1019
-  _globals['_STALL']._serialized_start=1021
-  _globals['_STALL']._serialized_end=1090
-  _globals['_FAILURE']._serialized_start=1092
-  _globals['_FAILURE']._serialized_end=1157
-  _globals['_GROUPSTATS']._serialized_start=1160
-  _globals['_GROUPSTATS']._serialized_end=1388
+  _globals['_NOTICE']._serialized_end=480
+  _globals['_LETTER']._serialized_start=482
+  _globals['_LETTER']._serialized_end=550
+  _globals['_JOIN']._serialized_start=552
+  _globals['_JOIN']._serialized_end=615
+  _globals['_ADMISSION']._serialized_start=617
+  _globals['_ADMISSION']._serialized_end=682
+  _globals['_ARRIVAL']._serialized_start=685
+  _globals['_ARRIVAL']._serialized_end=825
+  _globals['_PAYLOADS']._serialized_start=827
+  _globals['_PAYLOADS']._serialized_end=936
+  _globals['_PAYLOADS_BYRANKENTRY']._serialized_start=891
+  _globals['_PAYLOADS_BYRANKENTRY']._serialized_end=936
+  _globals['_OVERDUE']._serialized_start=938
+  _globals['_OVERDUE']._serialized_end=981
+  _globals['_RELEASE']._serialized_start=983
+  _globals['_RELEASE']._serialized_end=1067
+  _globals['_STALL']._serialized_start=1069
+  _globals['_STALL']._serialized_end=1138
+  _globals['_FAILURE']._serialized_start=1140
+  _globals['_FAILURE']._serialized_end=1205
+  _globals['_GROUPSTATS']._serialized_start=1208
+  _globals['_GROUPSTATS']._serialized_end=1436
 # @@protoc_insertion_point(module_scope)

@@ -30,14 +30,20 @@ class MeetResponse(_message.Message):
     def __init__(self, admission: _Optional[_Union[Admission, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("response", "lease", "leading_ranks")
+    __slots__ = ("letters", "leading_ranks")
+    LETTERS_FIELD_NUMBER: _ClassVar[int]
+    LEADING_RANKS_FIELD_NUMBER: _ClassVar[int]
+    letters: _containers.RepeatedCompositeFieldContainer[Letter]
+    leading_ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, letters: _Optional[_Iterable[_Union[Letter, _Mapping]]] = ..., leading_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Letter(_message.Message):
+    __slots__ = ("response", "lease")
     RESPONSE_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
-    LEADING_RANKS_FIELD_NUMBER: _ClassVar[int]
     response: MeetResponse
     lease: int
-    leading_ranks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, response: _Optional[_Union[MeetResponse, _Mapping]] = ..., lease: _Optional[int] = ..., leading_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, response: _Optional[_Union[MeetResponse, _Mapping]] = ..., lease: _Optional[int] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("name", "size", "node", "ranks")

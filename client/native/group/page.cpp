@@ -26,9 +26,12 @@ using Word = std::atomic<std::uint32_t>;
 using Wide = std::atomic<std::uint64_t>;
 static_assert(Wide::is_always_lock_free && std::atomic<double>::is_always_lock_free);
 
-constexpr double kLookEvery = 0.02;         // Seconds between a waiter's looks for the dead.
-constexpr double kLookAtRelayEvery = 0.07;  // A relay looks for its ranks, unless it dies too.
-constexpr int kSpins = 200;                 // A few microseconds: about what sleeping would cost.
+// Seconds between looks for the dead. A relay looks for all of its ranks, and they only for it.
+constexpr double kLookEvery = 0.02;
+constexpr double kRelayLooksEvery = 0.04;
+constexpr double kLookAtRelayEvery = 0.9;
+
+constexpr int kSpins = 200;  // A few microseconds: about what sleeping would cost.
 constexpr int kYields = 8;
 constexpr double kSlowYield = 500e-6;
 constexpr double kYieldBackOff = 20;  // Times as long as the slow one took.
@@ -217,6 +220,8 @@ Outcome Page::arrive(std::uint32_t call, double seconds) {
   if (first != ours) return kMismatch;
 
   Seat& own = seat(index_);
+  // A second Ctrl-C can keep a rank from breaking the group. It must not then count as two.
+  if (own.entered == entered_) return wait(seconds);
   own.since.store(now(), std::memory_order_relaxed);
   own.entered.store(entered_, std::memory_order_release);
   bool last;
@@ -328,8 +333,8 @@ Page::Seat& Page::seat(int index) const {
 Page::Bell& Page::bell() const { return index_ == size_ ? header_->relay : header_->ranks; }
 
 bool Page::sleep(std::uint32_t ticket, double seconds) const {
-  bool watched_over = relayed_ && index_ != size_;
-  return bell().sleep(ticket, std::min(seconds, watched_over ? kLookAtRelayEvery : kLookEvery));
+  double most = !relayed_ ? kLookEvery : index_ == size_ ? kRelayLooksEvery : kLookAtRelayEvery;
+  return bell().sleep(ticket, std::min(seconds, most));
 }
 
 bool Page::anyone_died() const {

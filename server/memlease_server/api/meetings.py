@@ -5,7 +5,8 @@ import functools
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
-from memlease._errors import DaemonUnavailableError, InvalidArgumentError
+from memlease._errors import InvalidArgumentError
+from memlease._group import protocol
 from memlease.v1.group_pb2 import GroupStats, Join, MeetRequest, MeetResponse
 from memlease_server.core.meeting import Meeting
 
@@ -66,12 +67,11 @@ class Meetings:
     def _check_room(self, stream: _Stream, request: MeetRequest) -> None:
         if stream.outbox.qsize() > _MAX_UNSENT:
             raise InvalidArgumentError(f"this node has left {_MAX_UNSENT} responses unread")
-        if request.arrival.payloads.by_rank:
+        if stream.meeting and (given := request.arrival.payloads.by_rank):
             held = sum(meeting.payload_bytes for meeting, _ in self._groups.values())
-            if held > MAX_PAYLOAD_BYTES:
-                raise DaemonUnavailableError(
-                    f"its open rounds hold {MAX_PAYLOAD_BYTES} bytes, which is the limit"
-                )
+            if held + sum(map(len, given.values())) > MAX_PAYLOAD_BYTES:
+                why = f"the coordinator has reached its limit of {MAX_PAYLOAD_BYTES} payload bytes"
+                stream.meeting.fail(protocol.failure(stream.meeting.name, why, given))
 
     def _find(self, stream: _Stream, join: Join) -> Meeting[_Stream]:
         if join.name not in self._groups:

@@ -76,11 +76,16 @@ class Meeting(Generic[N]):
         elif kind == "failure":
             missing = {rank for rank in request.failure.missing_ranks if 0 <= rank < self.size}
             message = request.failure.message[: protocol.MAX_FAILURE] or "a node broke the group"
-            self._break(Failure(message=message, missing_ranks=sorted(missing)))
+            self.fail(Failure(message=message, missing_ranks=sorted(missing)))
+
+    def fail(self, failure: Failure) -> None:
+        if not self.broken:
+            self.broken, self._round = True, None
+            self._tell(None, MeetResponse(failure=failure))
 
     def lose(self, node: N) -> None:
         if ranks := self.nodes.get(node):
-            self._break(protocol.lost(self.name, ranks))
+            self.fail(protocol.lost(self.name, ranks))
 
     def tick(self, now: float) -> None:
         """To be called ten times a second."""
@@ -138,7 +143,7 @@ class Meeting(Generic[N]):
             return
         if ranks and arrival.call != current.call:
             calls = arrival.call, current.call
-            self._break(protocol.mismatch(self.name, self.generation, sorted(ranks), *calls))
+            self.fail(protocol.mismatch(self.name, self.generation, sorted(ranks), *calls))
             return
         for rank in set(payloads) - current.arrived:
             data = current.payloads[rank] = payloads[rank]
@@ -180,12 +185,7 @@ class Meeting(Generic[N]):
     def _pass_verdict(self, current: _Round, now: float) -> None:
         rank, waited = current.overdue_rank or 0, now - current.since
         missing = self._missing(current)
-        self._break(protocol.overdue(self.name, rank, self.generation, waited, missing))
+        self.fail(protocol.overdue(self.name, rank, self.generation, waited, missing))
 
     def _missing(self, current: _Round) -> list[int]:
         return [rank for rank in range(self.size) if rank not in current.arrived]
-
-    def _break(self, failure: Failure) -> None:
-        if not self.broken:
-            self.broken, self._round = True, None
-            self._tell(None, MeetResponse(failure=failure))

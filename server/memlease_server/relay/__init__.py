@@ -5,20 +5,10 @@ gRPC or a socket to carry across a fork, and so that it can report a rank that h
 the GIL. `node` watches the page. `mm_uplink` and `etcd_uplink` are its two ways to a coordinator.
 """
 
-from collections.abc import Iterator
-from typing import Protocol
+import importlib.util
+import sys
 
-from memlease.v1.group_pb2 import MeetRequest, MeetResponse
-
-
-class Uplink(Protocol):
-    """One attempt to take part, which begins with the Join that it is made with."""
-
-    def send(self, request: MeetRequest) -> None:
-        """Never blocks."""
-
-    def responses(self) -> Iterator[MeetResponse]:
-        """Raises `DaemonUnavailableError` when the coordinator is lost."""
-
-    def close(self) -> None:
-        """Waits a short while for what has been sent to arrive."""
+# Ranks wait for this process to start, and most of that time would go on the client's `__init__`,
+# which loads NumPy. The few modules that are needed here do without it.
+if "memlease" not in sys.modules and (_client := importlib.util.find_spec("memlease")):
+    sys.modules["memlease"] = importlib.util.module_from_spec(_client)

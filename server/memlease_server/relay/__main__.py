@@ -12,8 +12,7 @@ from memlease import _network
 from memlease._group import folder
 from memlease._group.page import Page
 from memlease.v1.group_pb2 import MeetRequest
-from memlease_server.relay import Uplink
-from memlease_server.relay.node import Relay
+from memlease_server.relay.node import Relay, Uplink
 
 
 def main(path: Path, fd: int) -> None:

@@ -120,7 +120,9 @@ class Etcd:
         url, body = member.get_url("/watch"), {"create_request": request}
         # The headers come at once. After them, the lease's renewals tell whether the member lives.
         with member.session.post(url, json=body, stream=True, timeout=member.timeout) as response:
-            response.raw.connection.sock.settimeout(None)  # type: ignore[union-attr]
+            # An answer that is its connection's last, as a stopping member's is, has no socket.
+            if sock := getattr(response.raw.connection, "sock", None):
+                sock.settimeout(None)
             with self._lock:
                 if member is not self._member or self._lost:
                     return

@@ -1,7 +1,7 @@
 """A group over etcd, which carries the messages that an mm_server's streams would.
 
-The node that creates the key /memlease/groups/NAME leads: it keeps the `Meeting`, and puts each
-response in that key. The others put their requests in NAME/LEADER/OWN, named after the leases.
+The node that creates the key /memlease/groups/NAME leads: it keeps the `Meeting`, and puts the
+responses in that key. The others put their requests in NAME/LEADER/OWN, named after the leases.
 Watches see every value, so a key serves as a queue. Each key hangs on its node's lease: a node that
 is lost shows as a deletion, and nothing is left behind. The leader is no weak point, since the loss
 of any node breaks the group, and a new group has a new leader.
@@ -12,14 +12,14 @@ import queue
 import threading
 import time
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from google.protobuf.message import DecodeError
 
 from memlease._errors import DaemonUnavailableError, InvalidArgumentError
 from memlease._group import protocol
 from memlease._wire import BARRIER_GRACE
-from memlease.v1.group_pb2 import MeetRequest, MeetResponse, Notice
+from memlease.v1.group_pb2 import Letter, MeetRequest, MeetResponse, Notice
 from memlease_server.core.meeting import Meeting
 from memlease_server.relay.etcd import Etcd
 
@@ -67,8 +67,10 @@ class EtcdUplink:
                 return
             with contextlib.suppress(DecodeError):
                 notice = Notice.FromString(value)
-                if notice.lease in (0, self._etcd.lease):
-                    yield notice.response
+                yield from self._own(notice)
+
+    def _own(self, notice: Notice) -> Iterator[MeetResponse]:
+        return (each.response for each in notice.letters if each.lease in (0, self._etcd.lease))
 
     def _post(self, key: str) -> None:
         with contextlib.suppress(DaemonUnavailableError):  # The watch raises it too.
@@ -77,28 +79,34 @@ class EtcdUplink:
         self._drained.set()
 
     def _lead(self, revision: int) -> Iterator[MeetResponse]:
-        own, told = self._etcd.lease, list[tuple[int | None, MeetResponse]]()
-        meeting = Meeting[int](self._join.join, lambda to, response: told.append((to, response)))
+        own, letters = self._etcd.lease, list[Letter]()
+
+        def tell(to: int | None, response: MeetResponse) -> None:
+            letters.append(Letter(response=response, lease=to))
+
+        meeting = Meeting[int](self._join.join, tell)
         threading.Thread(target=self._collect, args=[revision], daemon=True).start()
         try:
             while not meeting.broken:
-                with contextlib.suppress(queue.Empty):
-                    node, request = self._requests.get(timeout=_TICK)
+                for node, request in self._backlog():
                     _deliver(meeting, node or own, request)
                     if not node and request is None and not meeting.broken:
                         return
                 meeting.tick(time.monotonic())
-                for to, response in told:
-                    if to != own:  # First, so that no rank here is ahead of what etcd has.
-                        ranks = meeting.nodes.get(own)
-                        notice = Notice(response=response, lease=to, leading_ranks=ranks)
-                        self._etcd.put(self._key, notice.SerializeToString())
-                    if to in (None, own):
-                        yield response
-                told.clear()
+                for notice in notices(letters, meeting.nodes.get(own, ())):
+                    # First, so that no rank here is ahead of what etcd has.
+                    self._etcd.put(self._key, notice.SerializeToString())
+                    yield from self._own(notice)
+                letters.clear()
                 self._etcd.check()
         finally:
             self._drained.set()
+
+    def _backlog(self) -> Iterator[tuple[int, MeetRequest | None]]:
+        """All at once: every node reads every notice, so one for each join would be quadratic."""
+        with contextlib.suppress(queue.Empty):
+            for _ in range(max(self._requests.qsize(), 1)):
+                yield self._requests.get(timeout=_TICK)
 
     def _collect(self, revision: int) -> None:
         with contextlib.suppress(DaemonUnavailableError):  # The leader checks for it.
@@ -106,6 +114,19 @@ class EtcdUplink:
                 with contextlib.suppress(DecodeError, ValueError):
                     request = None if value is None else MeetRequest.FromString(value)
                     self._requests.put((int(key.rpartition("/")[2]), request))
+
+
+def notices(letters: list[Letter], leading_ranks: Collection[int]) -> Iterator[Notice]:
+    """As few as etcd will take."""
+    batch, room = list[Letter](), protocol.MAX_BATCH
+    for letter in letters:
+        if batch and letter.ByteSize() > room:
+            yield Notice(letters=batch, leading_ranks=leading_ranks)
+            batch, room = [], protocol.MAX_BATCH
+        batch.append(letter)
+        room -= letter.ByteSize()
+    if batch:
+        yield Notice(letters=batch, leading_ranks=leading_ranks)
 
 
 def _deliver(meeting: Meeting[int], node: int, request: MeetRequest | None) -> None:

@@ -4,8 +4,9 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 from memlease._errors import DaemonUnavailableError, Error
 from memlease._group import folder, protocol
@@ -21,12 +22,24 @@ from memlease.v1.group_pb2 import (
     Payloads,
     Release,
 )
-from memlease_server.relay import Uplink
 
-_LOOK_SECONDS = 0.1
+_LOOK_SECONDS = 0.25  # For what rings no bell: a straggler, or a time that has come.
 _STRAGGLER_SECONDS = 0.5  # After which the ranks that wait are reported without the others.
 _UNHEARD_SECONDS = 3.0  # After which the ranks' constructors stop waiting for an answer.
 _RETRY_SECONDS = 0.2
+
+
+class Uplink(Protocol):
+    """One attempt to take part, which begins with the Join that it is made with."""
+
+    def send(self, request: MeetRequest) -> None:
+        """Never blocks."""
+
+    def responses(self) -> Iterator[MeetResponse]:
+        """Raises `DaemonUnavailableError` when the coordinator is lost."""
+
+    def close(self) -> None:
+        """Waits a short while for what has been sent to arrive."""
 
 
 class Relay:
