@@ -40,7 +40,9 @@ def run(quick: bool) -> Findings:
         for name, (target, make) in ways.items():
             size, found, context = _largest(step, make, int((target or 3) * _PLAIN_BATCH), limit)
             if name == "LMS":  # That was the step that it records.
-                found = step(size, context)
+                while (found := step(size, context)).rise > limit and size > 1:
+                    size, context = size * 9 // 10, make()
+                    step(size, context)
             speed = plain.seconds / _PLAIN_BATCH / (found.seconds / size)
             detail = f"batch {size} in {size_text(found.rise)} of {size_text(limit)}"
             times = size / _PLAIN_BATCH if found.rise <= limit else 0

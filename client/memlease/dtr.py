@@ -148,6 +148,9 @@ class _Module(types.ModuleType):
         super().__setattr__(name, value)
         _apply_settings()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self.__name__,)  # For functions that cloudpickle sends.
+
 
 _enabled = Scope(_thresholded)
 sys.modules[__name__].__class__ = _Module

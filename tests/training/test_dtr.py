@@ -159,3 +159,29 @@ def test_mistakes_with_arrays():
             ml.dtr.array(np.ones, MiB)
     with ml.dtr.budget("1MiB"), pytest.raises(ValueError, match="another budget"):
         ml.dtr.array(np.sin, other)
+
+
+@pytest.mark.parametrize("way", ["dtr", "lms"])
+def test_the_resident_size_follows_the_limit(box, way):
+    def train():
+        import ctypes
+        import re
+        from pathlib import Path
+
+        from training.steps import batch, mlp
+
+        def status(field):
+            return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+        model, x = mlp(32), batch(1 << 15)  # 4 MiB for each layer.
+        context = ml.dtr.budget("64MiB", swap=False)
+        context = ml.lms.lms_scheduler("cpu", True, "64MiB") if way == "lms" else context
+        for _ in range(2):
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
+            before = status("VmRSS")
+            with context:
+                model(x).sum().backward()
+        return (status("VmHWM") - before) << 10
+
+    assert 48 * MiB < box.worker()(train) <= 64 * MiB

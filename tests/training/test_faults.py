@@ -231,7 +231,7 @@ def test_a_chain_of_100_000_operators_is_recomputed():
             x = x + 1
         loss = (x * weight).sum()
         del x
-        torch.empty(15 * 256)
+        torch.empty(14 * 256 + 128)  # It leaves no room for the end of the chain.
         loss.backward()
     assert weight.grad.tolist() == [100_000] * 256
     assert step.report().recomputations == 100_001

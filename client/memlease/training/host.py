@@ -21,6 +21,7 @@ class Footprint:
         self._heap = heap
         self._blocks: list[Block] = []
         self._charged = 0
+        self._at_start = _resident()
         self._stubborn = 0  # The excess that trimming has been found to leave.
         self._baseline: int | None = None
 
@@ -44,16 +45,16 @@ class Footprint:
             self._charged -= self._blocks.pop().size
 
     def restart(self) -> None:
-        self._baseline, self._stubborn = None, 0
+        self._at_start, self._baseline, self._stubborn = _resident(), None, 0
 
     def excess(self, tracked: int, tolerated: int) -> int:
-        """How much more than `tracked` the resident size has risen by, since the first call.
+        """How much more than `tracked` the resident size has risen by, in this step.
 
         Beyond what is `tolerated`, `malloc` is told to give back what it has kept.
         """
         if self._baseline is None:
             _malloc_trim(0)
-            self._baseline = _resident() - tracked
+            self._baseline = min(_resident() - tracked, self._at_start)
         excess = _resident() - self._baseline - tracked
         if excess > max(tolerated, self._stubborn + _STEP):
             _malloc_trim(0)

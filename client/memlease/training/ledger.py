@@ -16,6 +16,7 @@ from memlease.training.tier import Frame, Move, Tier
 T = TypeVar("T")
 
 _UNSEEN_SHARE = 16  # No more than this part of a limit is set aside for memory that is not ours.
+_LARGE_LIMIT = 32 << 20
 
 
 def nothing() -> Any:
@@ -269,11 +270,13 @@ class Ledger:
         """The kernel also counts what `malloc` has kept, and what libraries have taken."""
         if self.used + size < self.limit // 4:
             return self.limit // 4 - self.used - size
+        # A kernel's workspace comes and goes between two looks.
+        margin = self.limit // (2 * _UNSEEN_SHARE) if self.limit >= _LARGE_LIMIT else 0
         while True:
-            before, free = self.used, self.limit - self.used - size
+            before, free = self.used, self.limit - margin - self.used - size
             excess = footprint.excess(self.used, free)
-            if excess > free:
-                self._unseen = min(excess, self.limit // _UNSEEN_SHARE)
+            if excess > (free if self.report.evictions else free + margin):
+                self._unseen = min(excess + margin, self.limit // _UNSEEN_SHARE)
                 self._shed(self._room() - size)
             if self.used == before:
                 return free - excess
@@ -311,10 +314,10 @@ class Ledger:
             keep.data = None
             self.report.evictions += 1
 
-    def _start_in(self, keep: Keep) -> Move:
+    def _start_in(self, keep: Keep, spare: int = 0) -> Move:
         assert keep.copy
         copy = keep.copy.result()
-        Ledger.make_room(self, keep.size)  # Not a step of the program's own.
+        Ledger.make_room(self, keep.size, spare)  # Not a step of the program's own.
         data = self.attempt(keep.size, lambda: copy.allocate(keep.kind))
         self._adopt(keep, data)
         arrival: Move = copy.load(keep.kind, data)

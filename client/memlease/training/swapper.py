@@ -197,7 +197,8 @@ class Swapper(Ledger):
                 elif self.used + promised + keep.size > self._room():
                     return
                 else:
-                    self._moves.append((nothing, self._start_in(keep)))
+                    self._moves.append((nothing, self._start_in(keep, promised)))
+                    self._slack -= promised  # It was worked out anew, as if that were spare.
                     self._mark(keep, idle=True)
                     self.report.prefetches += 1
             self._due.popleft()

@@ -27,6 +27,7 @@ from memlease.heap.growth import Heap
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.region_pb2 import Extent
 
+_MADV_POPULATE_WRITE = 23  # From Linux 5.14.
 _MAX_STAGING = 64 << 20
 _STAGING_SHARE = 32
 _CALL_SECONDS = 0.001  # What a move costs whatever its size.
@@ -163,6 +164,8 @@ class _OnDisk:
             pages = mmap.mmap(-1, self._offset + self._size, mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
+            # The ledger counts it from now, so it would hide as much that `malloc` has kept.
+            pages.madvise(_MADV_POPULATE_WRITE)
         return frame.over(memoryview(pages)[self._offset :])
 
     def load(self, frame: Frame, data: Any) -> Move:

@@ -112,7 +112,7 @@ class Operator:
             # oneDNN copies what is not channels-last into its own layout, and the results back.
             dense = [each for each in inputs if each.layout is torch.strided and each.dim() > 2]
             plain = [each for each in dense if each.stride(1) != 1]
-            spare = max((each.nbytes for each in plain), default=0)
+            spare = sum(each.nbytes for each in plain)
             spare += size if spare else 0
         return Estimate(device, size, spare)
 
