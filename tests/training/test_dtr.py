@@ -176,12 +176,16 @@ def test_the_resident_size_follows_the_limit(box, way):
         model, x = mlp(32), batch(1 << 15)  # 4 MiB for each layer.
         context = ml.dtr.budget("64MiB", swap=False)
         context = ml.lms.lms_scheduler("cpu", True, "64MiB") if way == "lms" else context
+        model(x[:512]).sum().backward()  # So that the kernels' code is resident.
+        rises = []
         for _ in range(2):
             ctypes.CDLL(None).malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")
             before = status("VmRSS")
             with context:
                 model(x).sum().backward()
-        return (status("VmHWM") - before) << 10
+            rises.append((status("VmHWM") - before) << 10)
+        return rises
 
-    assert 48 * MiB < box.worker()(train) <= 64 * MiB
+    rises = box.worker()(train)
+    assert min(rises) > 48 * MiB and max(rises) <= 64 * MiB

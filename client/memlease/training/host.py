@@ -21,9 +21,8 @@ class Footprint:
         self._heap = heap
         self._blocks: list[Block] = []
         self._charged = 0
-        self._at_start = _resident()
         self._stubborn = 0  # The excess that trimming has been found to leave.
-        self._baseline: int | None = None
+        self._baseline = _resident()
 
     def charge(self, size: int) -> int:
         """Gives how much is charged now, which is at least `size`."""
@@ -45,21 +44,20 @@ class Footprint:
             self._charged -= self._blocks.pop().size
 
     def restart(self) -> None:
-        self._at_start, self._baseline, self._stubborn = _resident(), None, 0
+        self._baseline, self._stubborn = _resident(), 0
 
     def excess(self, tracked: int, tolerated: int) -> int:
         """How much more than `tracked` the resident size has risen by, in this step.
 
         Beyond what is `tolerated`, `malloc` is told to give back what it has kept.
         """
-        if self._baseline is None:
-            _malloc_trim(0)
-            self._baseline = min(_resident() - tracked, self._at_start)
         excess = _resident() - self._baseline - tracked
         if excess > max(tolerated, self._stubborn + _STEP):
             _malloc_trim(0)
-            excess = self._stubborn = _resident() - self._baseline - tracked
-        self._stubborn = min(self._stubborn, excess)
+            untracked = _resident() - tracked
+            self._baseline = min(self._baseline, untracked)
+            excess = self._stubborn = untracked - self._baseline
+        self._stubborn = min(self._stubborn, max(excess, 0))
         return max(excess, 0)
 
 

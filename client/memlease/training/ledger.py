@@ -268,8 +268,6 @@ class Ledger:
 
     def _fit_resident(self, footprint: Footprint, size: int) -> int:
         """The kernel also counts what `malloc` has kept, and what libraries have taken."""
-        if self.used + size < self.limit // 4:
-            return self.limit // 4 - self.used - size
         # A kernel's workspace comes and goes between two looks.
         margin = self.limit // (2 * _UNSEEN_SHARE) if self.limit >= _LARGE_LIMIT else 0
         while True:
