@@ -127,12 +127,14 @@ class Connection:
         directory = self._given or _runtime.find_daemon() or _runtime.user_runtime_dir()
         may_start = not self._given and directory != _runtime.SYSTEM_RUNTIME_DIR
         dialler = _Dialler(directory, self._transport, may_start)
-        self._hello.pid = os.getpid()
+        # One key for all attempts, so that each ends a lease whose Welcome the last one missed.
+        hello = Hello(pid=os.getpid(), key=os.urandom(16))
+        hello.MergeFrom(self._hello)
         dialler.revive()
         deadline = time.monotonic() + _runtime.patience()
         while True:
             try:
-                return Session(directory, dialler, self._hello)
+                return Session(directory, dialler, hello)
             except DaemonUnavailableError as error:  # It may be starting, or restarting.
                 if isinstance(error, DaemonSilentError) or time.monotonic() >= deadline:
                     raise

@@ -6,7 +6,6 @@ books with it. Calls wait for that, and are then made again so that they take ef
 
 import contextlib
 import itertools
-import os
 import threading
 import time
 from collections import deque
@@ -35,7 +34,6 @@ from memlease.v1.memory_pb2 import CloseLeaseRequest, OpenLeaseRequest, ReleaseR
 BATCH = 1000  # Holds in one message, which then fits one packet.
 _POLL = 0.005
 _SLOWEST_POLL = 0.25
-_LINGER = 60.0  # For which a closed lease waits to tell the next daemon so.
 _RESTART_SECONDS = 2.0  # For whoever runs the daemon to start it again, before a client does.
 
 
@@ -69,12 +67,12 @@ class Line:
         self.usable = True  # Not once it is closed or lost, nor in a forked child.
         self.ledger = Ledger()
         self._dialler = dialler
-        self._hello = Hello(key=os.urandom(16), least_revision=REVISION)
+        self._hello = Hello(least_revision=REVISION)
         self._hello.MergeFrom(hello)
         self._closed = self._ended = False
         self._request_ids = itertools.count(1)
         self._pending: set[int] = set()
-        self._abandoned_drafts: deque[ReleaseRequest] = deque(maxlen=64)
+        self._unstated: deque[ReleaseRequest] = deque(maxlen=64)
         self._lost_at = 0.0
         self._run, self.welcome = self._open()
         self._settled: _Run | None = self._run
@@ -189,8 +187,8 @@ class Line:
         owned = [key for key in list(watches) if isinstance(key, int)][-BATCH:]
         self.ledger.strike([hold_id for hold_id in granted if hold_id not in watches])
         undo = ReleaseRequest(abandoned_request_id=request_id, spared_hold_ids=owned)
-        if method == "CreateBuffer":  # A draft is no hold, so no statement would show it.
-            self._abandoned_drafts.append(undo)
+        if method in ("CreateBuffer", "LendBlock"):  # No statement shows a draft, or what is sent.
+            self._unstated.append(undo)
         self._post(undo)
         return undo
 
@@ -268,7 +266,7 @@ class Line:
                 run.local.give_back(run.token, fds)
             close_all(fds.values())
         if statement.last:
-            for undo in list(self._abandoned_drafts):
+            for undo in list(self._unstated):
                 run.stream.send(OpenLeaseRequest(release=undo), wait=True)
             run.stream.send(OpenLeaseRequest(settled=True), wait=True)
             self._settled = run
@@ -284,7 +282,7 @@ class Line:
 
     def hang_up(self) -> bool:
         """False while it waits for the next daemon, which would otherwise keep the lease."""
-        if not (self._settled or self._ended) and time.monotonic() < self._lost_at + _LINGER:
+        if not (self._settled or self._ended):
             return False
         self.end()
         self._run.close()

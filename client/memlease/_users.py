@@ -28,6 +28,8 @@ def own_label_or_tenant(text: str) -> str:
 
 
 def _number(given: int | str, what: str, look_up: Callable[[str], int]) -> int:
+    if isinstance(given, bool):
+        raise TypeError(f"a {what} is a name or number, not {given}")
     if isinstance(given, str):
         name = given.strip()
         try:

@@ -14,7 +14,7 @@ from memlease._policy import Policy, policy_for
 from memlease._runtime import user_runtime_dir
 from memlease._units import parse_seconds, parse_size
 from memlease._users import gid_of
-from memlease_server.tenants import Rule, read_rules
+from memlease_server.tenants import Rule, parse_tenant, read_rules
 
 _MAX_FILE = 1 << 20
 _KINDS = ("cpu", "gpu", "pinned")
@@ -107,7 +107,8 @@ PARSERS: dict[str, Callable[[str], Any]] = {
 def load(file: Path | None, flags: Mapping[str, str | None], env: Mapping[str, str]) -> Settings:
     values: dict[str, Any] = {}
     if file := file or (_path(env["MEMLEASE_CONFIG"]) if env.get("MEMLEASE_CONFIG") else None):
-        for key, value in _read(file):
+        has_group = bool(flags.get("group") or env.get("MEMLEASE_GROUP", "").strip())
+        for key, value in _read(file, shared=has_group):
             values[key] = file.parent / value if isinstance(value, Path) else value
     for key in PARSERS:
         variable = f"MEMLEASE_{key.upper()}"
@@ -132,7 +133,7 @@ def _pop_policy(kind: str, values: dict[str, Any], env: Mapping[str, str]) -> Po
     return policy_for(kind, given, env) or Policy()
 
 
-def _read(file: Path) -> Iterator[tuple[str, Any]]:
+def _read(file: Path, *, shared: bool) -> Iterator[tuple[str, Any]]:
     title = quote(str(file))
     try:
         with file.open("rb") as stream:
@@ -162,13 +163,14 @@ def _read(file: Path) -> Iterator[tuple[str, Any]]:
         return f"{title}, line {line + 1}: {quote(keys[-1])}"
 
     seen = set()
+    shared |= "group" in map(_normal, table)
     for written, value in table.items():
-        key, where = written.strip().lower().replace("-", "_"), place(written)
+        key, where = _normal(written), place(written)
         if key in seen:
             raise InvalidArgumentError(f"{where} is set twice: remove one")
         seen.add(key)
         if key == "tenants" and isinstance(value, dict):
-            yield key, [rule for label in value for rule in _rules(label, value[label], place)]
+            yield key, [r for label in value for r in _rules(label, value[label], place, shared)]
         elif key not in PARSERS:
             closest = nearest(key, PARSERS)
             is_table = isinstance(value, dict) or key == "tenants"
@@ -182,7 +184,15 @@ def _read(file: Path) -> Iterator[tuple[str, Any]]:
             yield key, _parse(key, str(value), where)
 
 
-def _rules(label: str, table: Any, place: Callable[..., str]) -> Iterator[Rule]:
+def _normal(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _rules(label: str, table: Any, place: Callable[..., str], shared: bool) -> Iterator[Rule]:
+    try:
+        parse_tenant(label, shared=shared)
+    except (InvalidArgumentError, NotFoundError) as error:
+        raise InvalidArgumentError(f"{place('tenants', label)} is no tenant: {error}") from None
     for keys, part in (
         [([key], {key: value}) for key, value in table.items()]
         if isinstance(table, dict)

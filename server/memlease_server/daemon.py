@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -127,17 +128,17 @@ class _Daemon:
         self.keeper.tell(f"READY=1\nSTATUS=Serving {pools}")
 
     def reload(self, reread: Callable[[], Settings]) -> None:
-        async def configure(settings: Settings) -> None:
-            self.quotas.configure(settings.tenants, anew=True)
+        async def configure() -> None:
+            try:
+                self.quotas.configure(reread().tenants, anew=True)
+            except Error as error:
+                log.error("the quotas stay as they are: %s", error)
+            else:
+                log.info("read the quotas again. Other settings need a restart")
 
         self.keeper.tell(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
-        try:
-            self.engine.spawn(configure(reread()))
-        except Error as error:
-            log.error("the quotas stay as they are: %s", error)
-        else:
-            self.engine.commit()
-            log.info("read the quotas again. Other settings need a restart")
+        self.engine.spawn(configure())
+        self.engine.commit()
         self.keeper.tell("READY=1")
 
     async def save_swapped(self) -> None:
@@ -149,7 +150,8 @@ class _Daemon:
 
     async def _open_doors(self, stack: contextlib.AsyncExitStack) -> None:
         settings, service = self.settings, self.service
-        streams, tickets = Streams(service, self.node, self.absentees), Tickets(self.reserve // 4)
+        streams = Streams(service, self.node, self.absentees)
+        tickets = Tickets(self.reserve // 4, shared=self.node.shared)
         if settings.metrics:
             from memlease_server import metrics
 
@@ -165,16 +167,17 @@ class _Daemon:
             if warning := _network.exposure(settings.listen):
                 log.warning("%s", warning)
         path = _wire.socket_path(self.directory, _wire.GRPC_SOCKET)
-        door = GrpcDoor(
-            service, [MEMORY, BARRIER, STATS], self.barriers, GrpcLeases(streams, tickets)
-        )
+        # gRPC cannot tell whose connections they are, so they must not take what others need.
+        most = self.reserve // 4 if self.node.shared else None
+        leases = GrpcLeases(streams, tickets, most_connections=most)
+        door = GrpcDoor(service, [MEMORY, BARRIER, STATS], self.barriers, leases)
         stack.push_async_callback(door.close)
         await door.start("unix:" + urllib.parse.quote(os.fsencode(path)))
-        runtime_dir.open_to(path, settings.group)
+        set_rights = functools.partial(runtime_dir.open_to, group=settings.group)
+        set_rights(path)
         # Last, so that an answer here means that everything is up.
         path = _wire.socket_path(self.directory)
-        stack.callback(LocalDoor(streams, tickets, path, self.reserve // 2).close)
-        runtime_dir.open_to(path, settings.group)
+        stack.callback(LocalDoor(streams, tickets, path, self.reserve // 2, set_rights).close)
 
     async def _feed_watchdog(self) -> None:
         while True:

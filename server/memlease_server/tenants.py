@@ -55,7 +55,6 @@ def parse_priority(text: str) -> int:
 
 def read_rules(label: str, table: Any) -> Iterator[Rule]:
     """One tenant's table. Rules for single devices come last, so that they win."""
-    check_tenant(label.rpartition("/")[2])
     parsers = {"quota": parse_quota, "priority": parse_priority}
     if not isinstance(table, dict):
         raise InvalidArgumentError('a tenant is a table, such as { quota = { gpu0 = "8GiB" } }')

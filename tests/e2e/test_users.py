@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import signal
 import socket
 import stat
 import subprocess
@@ -16,6 +17,8 @@ from harness import MiB, wait_until
 from harness.daemon import MEMLEASE
 from harness.inside import drop, fill, has_pattern, held, hold, on_host, pattern
 from memlease import _default, _pages
+from memlease._wire import LEASE_KEY
+from memlease.transport.local import LocalLink
 from memlease.v1 import memory_pb2 as pb
 
 MEMBERS, TEAM, ADMINS = 61000, 61010, 61020
@@ -254,11 +257,76 @@ def test_one_users_flood_leaves_room_for_another(box, need):
     assert ben(lambda: ml.put("mine", b"fits", persistent=False) and bytes(ml.get("mine")))
 
 
+def test_one_users_flood_over_grpc_leaves_room_for_another(box, need):
+    need("root", os.geteuid() == 0)
+    daemon = box.serve(prefix=["prlimit", "--nofile=600"], group=MEMBERS, gpu_capacity=0)
+    anna = box.worker(prefix=becoming(ANNA), transport="grpc")
+    address = daemon.address
+
+    def leave_tickets():
+        run = _default.default()._connection.session().line._run
+        request = pb.OpenBufferRequest(name=ml.put("x", b"1", persistent=False).name)
+        request.need_descriptor = True
+        with pytest.raises(ml.OutOfMemoryError, match="wait to be fetched"):
+            while True:
+                run.link._channel.call("OpenBuffer", request, metadata=[(LEASE_KEY, run.token)])
+
+    def connect():
+        hold("sockets", [socket.socket(socket.AF_UNIX) for _ in range(700)])
+        for each in held("sockets"):
+            each.connect(str(address / "grpc.sock"))
+
+    def share(name):
+        return ml.put(name, pattern(MiB), persistent=False) and has_pattern(ml.get(name))
+
+    anna(leave_tickets)
+    ben = box.worker(prefix=becoming(BEN), transport="grpc")
+    assert ben(share, "first")
+    anna(connect)
+    assert box.worker(prefix=becoming(CARL))(share, "second") and ben(share, "third")
+
+
+def test_users_and_what_they_share_outlast_a_restart(shared, device, transport):
+    anna, ben, carl = map(shared.user, (ANNA, BEN, CARL))
+    put_and_share(anna, device, group=TEAM)
+    ben(lambda: hold("view", ml.get("weights", owner=ANNA)))
+    shared.daemon.restart()
+    assert ben(lambda: has_pattern(ml.get("weights", owner=ANNA)) and has_pattern(held("view")))
+    with pytest.raises(ml.PermissionDeniedError):
+        carl(lambda: ml.get("weights", owner=ANNA))
+    with pytest.raises(ml.PermissionDeniedError):
+        ben(lambda: ml.get("weights", owner=ANNA, writable=True))
+
+
+def test_a_daemon_that_is_killed_as_it_opens_its_socket_turns_no_member_away(shared):
+    daemon, anna = shared.daemon, shared.bare_worker(prefix=becoming(ANNA))
+    address = daemon.address
+    daemon.stop()
+    die = "import os, socket; socket.socket.listen = lambda *_: os.kill(os.getpid(), 9)"
+    with daemon.altered(die), pytest.raises(AssertionError):
+        daemon.start()
+    with pytest.raises(ml.DaemonUnavailableError):
+        anna(lambda: LocalLink(address).reach(0))
+    daemon.start()
+
+
+def test_an_unknown_user_in_the_config_changes_nothing_at_a_reload(box):
+    config = box.folder / "memlease.toml"
+    config.write_text('[tenants.root]\nquota = "8MiB"\n')
+    daemon = box.serve(group=os.getegid(), gpu_capacity=0, config=config)
+    config.write_text('[tenants.root]\nquota = "4MiB"\n[tenants.no-such-user]\nquota = 1\n')
+    os.kill(daemon.pid, signal.SIGHUP)
+    wait_until(lambda: "the quotas" in daemon.log)
+    assert re.search("stay as they are: .*line 3: .*no user 'no-such-user'", daemon.log)
+    assert [each["quotaBytes"] for each in daemon.stats()["tenants"]] == [8 * MiB]
+
+
 def test_names_that_are_no_users_or_groups(box):
     client = box.client()
     buffer = client.put("x", b"1")
     for attempt, error, complaint in [
         (lambda: buffer.share("no such group"), ml.NotFoundError, "no group 'no such group'"),
+        (lambda: buffer.share(True), TypeError, "name or number"),
         (lambda: buffer.share(-1), ValueError, "group's number"),
         (lambda: client.get("x", owner="no such\0user"), ml.NotFoundError, "no user"),
         (lambda: client.open("x", owner="0/a b"), ValueError, "tenant"),

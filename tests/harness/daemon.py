@@ -1,5 +1,6 @@
 """`memlease serve` as a process."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -57,6 +58,17 @@ class Daemon:
         wait_until(lambda: not psutil.pid_exists(old))
         self.link = LocalLink(self.address, seconds=PATIENCE)
         self.pid = wait_until(self._serves)["daemonPid"]
+
+    @contextlib.contextmanager
+    def altered(self, code):
+        """A daemon that is started in this block runs the code first."""
+        command, at = self._command, self._command.index("-m")
+        main = "import runpy; runpy.run_module('memlease_server', run_name='__main__')"
+        self._command = [*command[:at], "-c", f"{code}; {main}", *command[at + 2 :]]
+        try:
+            yield
+        finally:
+            self._command = command
 
     def _serves(self):
         assert self.process.poll() is None, self.log

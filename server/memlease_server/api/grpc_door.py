@@ -66,6 +66,8 @@ class GrpcDoor:
         self._service, self._names, self._barriers, self._leases = service, names, barriers, leases
         self._security = None if leases else _network.security()
         options = _OPTIONS + ([("grpc.keepalive_time_ms", 30_000)] if leases else _tcp_options())
+        if leases and leases.most_connections:
+            options.append(("grpc.max_allowed_incoming_connections", leases.most_connections))
         self._stream_ends: set[asyncio.Timeout] = set()
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=options, maximum_concurrent_rpcs=_MAX_CALLS)

@@ -49,7 +49,7 @@ class LeaseStream:
         self.token = secrets.token_urlsafe(12)
         self._service, self._engine = streams.service, streams.service.engine
         self._node, self._absentees = streams.node, streams.absentees
-        self._peer, self._send, self._on_end = peer, send, on_end
+        self.peer, self._send, self._on_end = peer, send, on_end
         self._lease: Lease | None = None
         self._greeted = self._ended = False
         self._pid: int | None = None
@@ -127,7 +127,7 @@ class LeaseStream:
             )
         if hello.key and not 16 <= len(hello.key) <= 64:
             raise InvalidArgumentError("a lease's key is 16 to 64 bytes")
-        earlier = self._absentees.find(hello.key, self._peer)
+        earlier = self._absentees.find(hello.key, self.peer)
         if hello.resume and not self._ended:
             if not earlier:
                 raise NotFoundError("the daemon has no such lease to resume: open a new one")
@@ -139,10 +139,10 @@ class LeaseStream:
         await self._open(hello)
 
     async def _open(self, hello: Hello) -> None:
-        tenant = self._service.access.tenant(self._peer, hello.tenant)
+        tenant = self._service.access.tenant(self.peer, hello.tenant)
         quota = hello.quota_bytes if hello.HasField("quota_bytes") else None
         pid = hello.pid if self._pid is None else self._pid
-        lease = await leases.open_lease(self._node, tenant, pid, hello.priority, quota, self._peer)
+        lease = await leases.open_lease(self._node, tenant, pid, hello.priority, quota, self.peer)
         lease.key = hello.key
         self._attach(lease)
         if self._ended:
@@ -157,7 +157,7 @@ class LeaseStream:
         self._welcome(lease, [page.fd])
 
     def _resume(self, lease: Lease) -> None:
-        lease.peer = self._peer
+        lease.peer = self.peer
         if (pidfd := self._absentees.claim(lease)) is not None:
             os.close(pidfd) if self.identified else self.identify(lease.pid, pidfd)
         self._attach(lease)

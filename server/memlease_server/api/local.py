@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 from collections import Counter, deque
+from collections.abc import Callable
 
 from google.protobuf.message import DecodeError, Message
 
@@ -26,7 +27,12 @@ _SO_PEERPIDFD = 77
 
 class LocalDoor:
     def __init__(
-        self, streams: Streams, tickets: Tickets, path: str, spare_connections: int
+        self,
+        streams: Streams,
+        tickets: Tickets,
+        path: str,
+        spare_connections: int,
+        set_rights: Callable[[str], None],
     ) -> None:
         """It takes `spare_connections` beyond the two that each lease is allowed for."""
         self.streams, self.tickets = streams, tickets
@@ -38,12 +44,16 @@ class LocalDoor:
         self._path, self._spare = path, spare_connections
         self._heartbeat: asyncio.TimerHandle | None = None
 
+        # Under another name until it has its rights, or it would turn its own users away.
+        draft = path.removesuffix("sock") + "new"
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)  # The directory's lock says that its maker is dead.
+            os.unlink(draft)  # The directory's lock says that its maker is dead.
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.setblocking(False)
-        self._listener.bind(path)
+        self._listener.bind(draft)
         self._listener.listen(4096)
+        set_rights(draft)
+        os.rename(draft, path)
         self._listen()
 
     def close(self) -> None:

@@ -2,11 +2,13 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from typing import NamedTuple
 
 from memlease._errors import NotFoundError, OutOfMemoryError
 from memlease._wire import close_all
 from memlease_server.api.lease_stream import LeaseStream
+from memlease_server.core.segments import tally
 
 _SECONDS = 30
 
@@ -18,22 +20,24 @@ class _Ticket(NamedTuple):
 
 
 class Tickets:
-    def __init__(self, limit: int) -> None:
-        self._limit = limit  # Of descriptors, in all tickets together.
-        self._held = 0
+    def __init__(self, limit: int, *, shared: bool) -> None:
+        self._limit, self._shared = limit, shared  # Of descriptors, in all tickets together.
+        self._held: Counter[int] = Counter()  # By uid.
         self._tickets: dict[str, _Ticket] = {}
 
     def issue(self, stream: LeaseStream, descriptors: list[int]) -> str:
-        if self._held >= self._limit:
+        own, left = self._held[stream.peer.uid], self._limit - self._held.total()
+        # Among several, none may have more than it leaves.
+        if own and left <= (own if self._shared else 0):
             close_all(descriptors)
             raise OutOfMemoryError(
-                f"{self._held} descriptors wait to be fetched: redeem each ticket at once",
+                f"{own} descriptors wait to be fetched: redeem each ticket at once",
                 "descriptors",
             )
         name = secrets.token_urlsafe(12)
         expiry = asyncio.get_running_loop().call_later(_SECONDS, self._void, name)
         self._tickets[name] = _Ticket(stream, descriptors, expiry)
-        self._held += len(descriptors)
+        tally(self._held, stream.peer.uid, len(descriptors))
         return name
 
     def redeem(self, name: str) -> tuple[LeaseStream, list[int]]:
@@ -41,7 +45,7 @@ class Tickets:
             raise NotFoundError(f"no such ticket: one works once, and within {_SECONDS} seconds")
         stream, descriptors, expiry = self._tickets.pop(name)
         expiry.cancel()
-        self._held -= len(descriptors)
+        tally(self._held, stream.peer.uid, -len(descriptors))
         return stream, descriptors
 
     def void_all(self, stream: LeaseStream) -> None:

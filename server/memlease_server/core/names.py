@@ -17,6 +17,7 @@ from memlease_server.core.model import (
     Backing,
     Buffer,
     Caller,
+    Hold,
     HoldKind,
     Name,
     Node,
@@ -152,8 +153,11 @@ def unlink(node: Node, buffer: Buffer, why: Kind = Kind.BUFFER_DELETED) -> None:
         del node.published[key]
         _note(node, why, buffer)
     elif node.reserved.get(key) is buffer:
-        del node.reserved[key]
-        node.scheduler.notify(key)
+        if claim := _claim_on(buffer):  # Its creator may try again, as after a restart.
+            node.reserved[key] = claim
+        else:
+            del node.reserved[key]
+            node.scheduler.notify(key)
     advance(buffer, Stage.UNLINKED)
     _hand_to_tenant(buffer)
     expire_after(node, buffer, None)
@@ -194,6 +198,11 @@ async def _expire(node: Node, buffer: Buffer, deadline: float) -> None:
 def _note(node: Node, kind: Kind, buffer: Buffer) -> None:
     what = {"name": buffer.name, "device": buffer.device.name, "size": buffer.size}
     node.events.note(kind, buffer.tenant, pid=buffer.creator.pid if buffer.creator else 0, **what)
+
+
+def _claim_on(draft: Buffer) -> Hold | None:
+    holds = draft.creator.holds.values() if draft.creator and draft.creator.open else ()
+    return next((h for h in holds if h.kind is HoldKind.CLAIM and h.target == draft.key), None)
 
 
 def _hand_to_tenant(buffer: Buffer) -> None:

@@ -33,6 +33,7 @@ from memlease_server.core.model import (
 from memlease_server.core.records import Record
 
 LOSS_SECONDS = 7 * 24 * 3600.0  # For which a lost name is remembered.
+_UNRECORDED_IDS = 1 << 36  # More than a daemon gives out after that of its last record.
 
 
 class Restorer:
@@ -51,7 +52,9 @@ class Restorer:
         order = {"lease": 0, "buffer": 1, "hold": 2, "receipt": 3}
         for each in sorted(records, key=lambda r: (order[r.kind], _is_mapping(r), r.id)):
             getattr(self, f"_{each.kind}")(each.id, each.fields, each.data)
-        node.ids = itertools.count(max([next(node.ids), *(each.id + 1 for each in records)]))
+        highest = max((each.id for each in records), default=0)
+        if highest >= next(node.ids):  # The clock has been set back.
+            node.ids = itertools.count(highest + _UNRECORDED_IDS)
         node.lease_ids = itertools.count(max(node.leases, default=0) + 1)
         for buffer in self._awaited:
             leases.await_borrower(node, buffer)
