@@ -25,6 +25,8 @@ def parse_size(size: int | str) -> int:
     if isinstance(size, str):
         if match := _SIZE.fullmatch(size):
             whole, fraction, prefix = match.groups("")
+            if fraction and size.strip()[-1].isdigit():  # It may be meant as a share of a device.
+                raise InvalidArgumentError(f"{quote(size)} is not a size: add a unit, such as GiB")
             unit = 1 << 10 * (_PREFIXES.index(prefix.upper()) + 1) if prefix else 1
             return int(int(whole + fraction) * unit // 10 ** len(fraction))
     elif isinstance(size, numbers.Integral) and not isinstance(size, bool) and size >= 0:

@@ -58,6 +58,8 @@ def _path(text: str) -> Path:
 
 
 def _size_or_fraction(text: str) -> int | float:
+    if re.fullmatch(r"[2-9]|[1-9]\d|100", text, re.ASCII):
+        raise ValueError(f"say whether it is '{text}%' or '{text}GiB'")
     if not (match := re.fullmatch(r"(\d*\.\d+|1)|(\d+\.?\d*) *%", text, re.ASCII)):
         return parse_size(text)
     fraction = float(match[1]) if match[1] else float(match[2]) / 100
@@ -202,4 +204,6 @@ def _rules(label: str, table: Any, place: Callable[..., str], shared: bool) -> I
             yield from read_rules(label, part)
         except InvalidArgumentError as error:
             where = place("tenants", label, *keys)
-            raise InvalidArgumentError(f"{where} has a mistake: {error}") from None
+            misplaced = keys and _normal(keys[0]) in PARSERS
+            why = "a setting goes above the first [tenants.NAME]" if misplaced else error
+            raise InvalidArgumentError(f"{where} has a mistake: {why}") from None

@@ -108,6 +108,16 @@ def test_no_id_comes_again_when_the_clock_is_set_back(box):
     assert has_pattern(client.get("kept"), 1)
 
 
+def test_a_worker_can_use_the_capacity_that_a_restart_adds(box, device):
+    daemon, worker = serve(box), box.worker()
+    with pytest.raises(ml.OutOfMemoryError):
+        worker(ml.alloc, 200 * MiB, device)
+    daemon._command += ["--cpu-capacity=256MiB", *["--gpu-capacity=256MiB"] * (device == "gpu0")]
+    daemon.restart()
+    worker(lambda: hold("block", ml.alloc(200 * MiB, device)))
+    assert box.used() == 200 * MiB
+
+
 @pytest.mark.parametrize("supervise", [True, None])
 def test_what_is_sent_by_reference_arrives_after_a_restart(box, supervise):
     daemon, sender, receiver = serve(box, supervise=supervise), box.worker(), box.worker()

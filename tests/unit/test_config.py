@@ -89,6 +89,8 @@ def test_a_gpus_capacity_is_a_size_or_a_fraction(load, text, capacity):
         ("swap_capacity = [1]", "line 4: 'swap_capacity' takes one"),
         ("swap_capacity = 8GiB", "line 4"),
         ("gpu_capacity = 1.5", "a size needs a unit"),
+        ("gpu_capacity = 90", "line 4: .* '90%' or '90GiB'"),
+        ("pinned_capacity = 0.25", "line 4: .* add a unit"),
         ('listen = "everywhere"', "HOST:PORT"),
         ("cpu-capacity = 1", "set twice"),
         ('cpu_pool_strategy = "best"', "choose one of naive, round, unpooled"),
@@ -127,6 +129,8 @@ def test_tenants_rules_for_single_devices_come_last(load):
         ("qouta = 1", "did you mean quota"),
         ('quota = "lots"', "not a size"),
         ("quota = { tpu0 = 1 }", "not a device name"),
+        ("quota = { gpu = 0.5 }", "add a unit"),
+        ("swap_capacity = 1", "goes above the first"),
         ("priority = 1.5", "not a priority"),
     ],
 )

@@ -51,6 +51,7 @@ def test_sizes(text, size):
         "1TB 5MB",
         "8Gbit",
         "2.GB",
+        "0.5",
         "GB",
         "1iB",
         "\u0663",

@@ -62,8 +62,7 @@ class Heap(_core.Heap[Block]):
         if not size:
             return Block._over(self, 0, 0, not self.gpu, False)
         if (taken := self.footprint(min(size, MAX_SIZE))) > self._capacity:
-            # There is no reserving addresses for it, but the daemon should explain.
-            self.session.call("Allocate", self._request(size, taken, timeout=0))
+            self._ask_beyond_capacity(self._request(size, taken, timeout=0))
         scope = _core.log_scope()
 
         def find_room() -> Block:
@@ -179,11 +178,20 @@ class Heap(_core.Heap[Block]):
     def _add_chunk(self, chunk: int, size: int, stream: int, timeout: float | None) -> Block | None:
         """Grows by one segment of just that size."""
         if chunk > self._capacity:
-            self.session.call("Allocate", self._request(chunk, chunk, timeout))  # It is refused.
+            self._ask_beyond_capacity(self._request(chunk, chunk, timeout))
         address, needed, _ = self._claim(chunk, 0, stream, extend=False)
         request = self._request(size, needed, timeout)
         request.segment_sizes.extend([needed] if self.gpu else [])
         return self._back(address, request, size, stream)
+
+    def _ask_beyond_capacity(self, request: AllocateRequest) -> None:
+        """Before addresses are reserved. The daemon refuses, unless a restart has given it more."""
+
+        def give_back(response: AllocateResponse, _: list[int]) -> None:
+            self.session.release([ReleasedHold(id=each.hold_id) for each in response.segments])
+
+        self.session.obtain("Allocate", request, give_back)
+        self._capacity = self.status()[0]
 
     def _claim(self, size: int, step: int, stream: int, extend: bool) -> tuple[int, int, int]:
         while (claim := self.claim(size, step, stream, extend)) is None:
