@@ -1,12 +1,13 @@
 """A group of many nodes, each a process with its own runtime directory, and ranks as threads."""
 
+import contextlib
 import functools
 import json
 import os
 import shutil
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -80,19 +81,16 @@ def _measure(
         forked(nodes, _node, folder, coordinator, nodes, ranks, rounds) as ends,
     ):
 
-        def reports() -> list[float]:
-            return [_report(index, node) for index, node in enumerate(ends)]
-
         def step() -> list[float]:
             for node in ends:
-                node.send(None)
-            return reports()
+                with contextlib.suppress(ConnectionError):  # Its report will say so.
+                    node.send(None)
+            return [_report(index, node) for index, node in enumerate(ends)]
 
-        reports()  # Or the first nodes would spend a round's timeout on the start of the last.
+        step()  # All join, or the first would spend a round's timeout on the start of the last.
         step()
         (cpu_before, before), took, (cpu_after, after) = sample(), max(step()), sample()
-        for node in ends:
-            node.send(None)
+        step()
     return Cost(took / rounds, (after - before) / rounds, (cpu_after - cpu_before) / rounds)
 
 
@@ -106,28 +104,24 @@ def _report(index: int, node: Connection) -> float:
     return report
 
 
-def _node(index: int, parent: Connection, *job: Any) -> None:
-    try:
-        for took in _steps(index, *job):
-            parent.send(took)
-            parent.recv()
-    except Exception:
-        parent.send(traceback.format_exc())
-
-
-def _steps(
-    index: int, folder: Path, coordinator: str, nodes: int, ranks: int, rounds: int
-) -> Iterator[float]:
+def _node(
+    index: int, parent: Any, folder: Path, coordinator: str, nodes: int, ranks: int, rounds: int
+) -> None:
     os.environ["MEMLEASE_ADDRESS"] = str(folder / str(index))
-    own = range(index * ranks, (index + 1) * ranks)
-    groups = [ml.Group(folder.name, nodes * ranks, rank, coordinator=coordinator) for rank in own]
+    groups: list[ml.Group] = []
+
+    def join() -> None:
+        for rank in range(index * ranks, (index + 1) * ranks):
+            groups.append(ml.Group(folder.name, nodes * ranks, rank, coordinator=coordinator))
 
     def meet(count: int) -> None:
         list(threads.map(lambda group: [group.barrier() for _ in range(count)], groups))
 
-    yield 0.0
+    steps = join, lambda: meet(2), lambda: meet(rounds), lambda: [g.close() for g in groups]
     with ThreadPoolExecutor(ranks) as threads:
-        yield seconds(meet, 2)
-        yield seconds(meet, rounds)
-    for group in groups:
-        group.close()
+        try:
+            for step in steps:
+                parent.recv()
+                parent.send(seconds(step))
+        except Exception:
+            parent.send(traceback.format_exc())

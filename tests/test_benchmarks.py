@@ -97,6 +97,13 @@ def test_a_broken_benchmark_is_an_error(tmp_path):
     assert "broken on purpose" in result.stdout and "Broken: footprint" in result.stdout
 
 
+def test_a_node_that_fails_shows_its_error():
+    measure = "import cluster; cluster._measure('nowhere', 2, 1, 1, 0, int)"
+    command = [sys.executable, "-c", measure]
+    result = subprocess.run(command, cwd=RUN.parent, capture_output=True, text=True)
+    assert "is not a coordinator" in result.stderr.partition("node 0 failed")[2]
+
+
 def test_an_unknown_name_gets_the_list_of_names():
     result = run("alloc")
     assert result.returncode == 2
