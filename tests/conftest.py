@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import cloudpickle
 import hypothesis
@@ -21,6 +22,8 @@ def pytest_configure():
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every worker would compile PyTorch.
     for name in [name for name in os.environ if name.startswith("MEMLEASE_")]:
         del os.environ[name]  # No test may find the user's own daemon.
+    # A shell's background job ignores Ctrl-C, and every worker would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
