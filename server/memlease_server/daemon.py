@@ -17,7 +17,7 @@ from memlease._units import format_size
 from memlease_server import machine, runtime_dir
 from memlease_server.api.access import Access
 from memlease_server.api.barrier import BarrierHandlers
-from memlease_server.api.grpc_door import BARRIER, MEMORY, STATS, GrpcDoor
+from memlease_server.api.grpc_door import BARRIER, MAX_CONNECTIONS, MEMORY, STATS, GrpcDoor
 from memlease_server.api.grpc_leases import GrpcLeases
 from memlease_server.api.lease_stream import Streams
 from memlease_server.api.local import LocalDoor
@@ -27,6 +27,7 @@ from memlease_server.api.regions import RegionHandlers
 from memlease_server.api.service import Service
 from memlease_server.api.stats import StatsHandlers
 from memlease_server.api.tickets import Tickets
+from memlease_server.api.usher import Usher
 from memlease_server.backends.cuda import CudaBackend
 from memlease_server.config import Settings
 from memlease_server.core import recovery
@@ -158,7 +159,9 @@ class _Daemon:
             port = metrics.serve(settings.metrics, self.engine, self.stats)
             log.info("serving metrics on %s:%d", settings.metrics.rpartition(":")[0], port)
         if settings.listen:
-            tcp = GrpcDoor(service, [BARRIER, STATS], self.barriers)
+            # A port has no uids, so it must not take the descriptors that users need.
+            most = self.reserve // 8 if self.node.shared else MAX_CONNECTIONS
+            tcp = GrpcDoor(service, [BARRIER, STATS], self.barriers, most_connections=most)
             stack.push_async_callback(tcp.close)
             port = await tcp.start(settings.listen)
             log.info(
@@ -166,13 +169,18 @@ class _Daemon:
             )
             if warning := _network.exposure(settings.listen):
                 log.warning("%s", warning)
-        path = _wire.socket_path(self.directory, _wire.GRPC_SOCKET)
-        # gRPC cannot tell whose connections they are, so they must not take what others need.
-        most = self.reserve // 4 if self.node.shared else None
-        leases = GrpcLeases(streams, tickets, most_connections=most)
-        door = GrpcDoor(service, [MEMORY, BARRIER, STATS], self.barriers, leases)
+        door = GrpcDoor(
+            service, [MEMORY, BARRIER, STATS], self.barriers, GrpcLeases(streams, tickets)
+        )
         stack.push_async_callback(door.close)
-        await door.start("unix:" + urllib.parse.quote(os.fsencode(path)))
+        path = inner = _wire.socket_path(self.directory, _wire.GRPC_SOCKET)
+        if self.node.shared:
+            inner = _wire.socket_path(self.directory, "inner.sock")
+            usher = Usher(self.node, service.access, inner, self.reserve // 8)
+            stack.callback((await asyncio.start_unix_server(usher.admit, path)).close)
+            stack.callback(Path(path).unlink, missing_ok=True)
+        await door.start("unix:" + urllib.parse.quote(os.fsencode(inner)))
+        runtime_dir.open_to(inner, None)
         set_rights = functools.partial(runtime_dir.open_to, group=settings.group)
         set_rights(path)
         # Last, so that an answer here means that everything is up.

@@ -268,13 +268,15 @@ def test_one_users_flood_over_grpc_leaves_room_for_another(box, need):
         request = pb.OpenBufferRequest(name=ml.put("x", b"1", persistent=False).name)
         request.need_descriptor = True
         with pytest.raises(ml.OutOfMemoryError, match="wait to be fetched"):
+            channel = run.link._dial(None)
             while True:
-                run.link._channel.call("OpenBuffer", request, metadata=[(LEASE_KEY, run.token)])
+                channel.call("OpenBuffer", request, metadata=[(LEASE_KEY, run.token)])
 
     def connect():
         hold("sockets", [socket.socket(socket.AF_UNIX) for _ in range(700)])
         for each in held("sockets"):
             each.connect(str(address / "grpc.sock"))
+        assert held("sockets")[-1].recv(1) == b""
 
     def share(name):
         return ml.put(name, pattern(MiB), persistent=False) and has_pattern(ml.get(name))
@@ -283,7 +285,8 @@ def test_one_users_flood_over_grpc_leaves_room_for_another(box, need):
     ben = box.worker(prefix=becoming(BEN), transport="grpc")
     assert ben(share, "first")
     anna(connect)
-    assert box.worker(prefix=becoming(CARL))(share, "second") and ben(share, "third")
+    assert box.worker(prefix=becoming(CARL), transport="grpc")(share, "second")
+    assert ben(share, "third")
 
 
 def test_users_and_what_they_share_outlast_a_restart(shared, device, transport):

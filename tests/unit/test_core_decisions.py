@@ -380,3 +380,15 @@ def test_the_audit_and_the_transition_table_can_fail(world):
     world.host.used += 1
     with pytest.raises(BrokenInvariant, match="used bytes"):
         audit.validate(world.node)
+
+
+def test_no_uid_takes_more_buffers_than_it_leaves(monkeypatch):
+    monkeypatch.setattr("memlease_server.core.buffers.MAX_BUFFERS", 8)
+    world = Simulation()
+    world.node.shared = True
+    greedy, other = world.lease(uid=1), world.lease(uid=2)
+    for name in "abcd":
+        world.put(greedy, name, 1)
+    with pytest.raises(ml.OutOfMemoryError, match="more than it leaves"):
+        world.put(greedy, "e", 1)
+    world.put(other, "a", 1)

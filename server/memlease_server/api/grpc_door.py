@@ -43,7 +43,7 @@ _OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _GRACE = 0.5  # At the end, for answers that are on their way.
-_MAX_CONNECTIONS = 70_000
+MAX_CONNECTIONS = 70_000  # On TCP.
 _IDLE_CONNECTION_SECONDS = 300
 _HANDSHAKE_SECONDS = 20
 
@@ -62,12 +62,13 @@ class GrpcDoor:
         names: Sequence[str],
         barriers: BarrierHandlers,
         leases: GrpcLeases | None = None,
+        most_connections: int = MAX_CONNECTIONS,
     ) -> None:
         self._service, self._names, self._barriers, self._leases = service, names, barriers, leases
         self._security = None if leases else _network.security()
         options = _OPTIONS + ([("grpc.keepalive_time_ms", 30_000)] if leases else _tcp_options())
-        if leases and leases.most_connections:
-            options.append(("grpc.max_allowed_incoming_connections", leases.most_connections))
+        if not leases:
+            options.append(("grpc.max_allowed_incoming_connections", most_connections))
         self._stream_ends: set[asyncio.Timeout] = set()
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=options, maximum_concurrent_rpcs=_MAX_CALLS)
@@ -219,7 +220,6 @@ def _tcp_options() -> list[tuple[str, int]]:
         ("grpc.keepalive_time_ms", silence // 4),
         ("grpc.keepalive_timeout_ms", silence),
         ("grpc.http2.ping_timeout_ms", silence),
-        ("grpc.max_allowed_incoming_connections", _MAX_CONNECTIONS),
         ("grpc.max_connection_idle_ms", _IDLE_CONNECTION_SECONDS * 1000),
         ("grpc.server_handshake_timeout_ms", _HANDSHAKE_SECONDS * 1000),
     ]

@@ -16,8 +16,7 @@ from memlease_server.core.model import Peer
 
 
 class GrpcLeases:
-    def __init__(self, shared: Streams, tickets: Tickets, most_connections: int | None) -> None:
-        self.most_connections = most_connections
+    def __init__(self, shared: Streams, tickets: Tickets) -> None:
         self._shared, self._tickets = shared, tickets
         self._streams: dict[str, LeaseStream] = {}
 

@@ -39,7 +39,9 @@ def validate(node: Node) -> None:
     _expect(node.descriptors == descriptors, "descriptors")
     _expect(descriptors.total() <= node.descriptor_limit, "the limit on descriptors")
     _expect(node.lease_counts == Counter(uids), "the count of leases")
-    _expect(node.layout_bytes == sum(len(b.layout) for b in node.buffers.values()), "layout bytes")
+    layouts = [(buffer.tenant.uid, len(buffer.layout)) for buffer in node.buffers.values()]
+    _expect(node.layout_bytes == _totals(layouts), "layout bytes")
+    _expect(node.buffer_counts == Counter(uid for uid, _ in layouts), "the count of buffers")
     for key, buffer in node.published.items():
         _expect(buffer.key == key and buffer.state is Stage.PUBLISHED, "a published name")
         _expect(key not in node.reserved, "a name taken twice")

@@ -53,7 +53,7 @@ async def create(
         caller.require_lease()
     if draft.backing is Backing.LEGACY and draft.device.kind is not PoolKind.GPU:
         raise InvalidArgumentError("legacy IPC is for GPUs: on the host, use ipc='fd'")
-    _check_catalogue(node, len(draft.layout))
+    _check_catalogue(node, draft.tenant.uid, len(draft.layout))
     caller.check()
 
     draft.locked = True
@@ -145,11 +145,11 @@ def lend(
 def _part_of(node: Node, segment: Segment, offset: int, size: int) -> Buffer:
     if not 0 <= offset <= offset + size <= segment.size:
         raise InvalidArgumentError(f"the block lies outside its segment of {segment.size} bytes")
-    _check_catalogue(node, 0)
+    _check_catalogue(node, segment.tenant.uid, 0)
     buffer = Buffer(next(node.ids), segment.tenant, "", size, segment.pool, persistent=False)
     buffer.state, buffer.segment, buffer.offset = Stage.UNLINKED, segment, offset
     segment.users += 1
-    node.buffers[buffer.id] = buffer
+    moves.enter(node, buffer)
     node.touch(buffer)
     return buffer
 
@@ -280,10 +280,11 @@ def _check_range(buffer: Buffer, offset: int, size: int) -> None:
         )
 
 
-def _check_catalogue(node: Node, layout_bytes: int) -> None:
-    if len(node.buffers) >= MAX_BUFFERS or node.layout_bytes + layout_bytes > MAX_LAYOUT_BYTES:
+def _check_catalogue(node: Node, uid: int, layout_bytes: int) -> None:
+    too_many = node.room(MAX_BUFFERS, node.buffer_counts, uid) < 1
+    if too_many or node.room(MAX_LAYOUT_BYTES, node.layout_bytes, uid) < layout_bytes:
         raise OutOfMemoryError(
             f"the daemon keeps at most {MAX_BUFFERS} buffers and {MAX_LAYOUT_BYTES} bytes of "
-            "layouts: delete some",
+            "layouts, and no user has more than it leaves: delete some",
             "descriptors",
         )

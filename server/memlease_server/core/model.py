@@ -373,7 +373,8 @@ class Node:
         self.descriptor_limit = descriptor_limit
         self.shared = shared
         self.descriptors: Counter[int] = Counter()  # By uid.
-        self.layout_bytes = 0
+        self.layout_bytes: Counter[int] = Counter()  # By uid.
+        self.buffer_counts: Counter[int] = Counter()  # By uid.
 
         self.leases: dict[int, Lease] = {}
         self.lease_counts: Counter[int] = Counter()  # By uid.

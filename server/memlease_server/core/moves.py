@@ -37,14 +37,24 @@ def unlock(node: Node, buffer: Buffer) -> None:
     collect(node, buffer)
 
 
+def enter(node: Node, buffer: Buffer) -> None:
+    node.buffers[buffer.id] = buffer
+    _count(node, buffer, 1)
+
+
+def _count(node: Node, buffer: Buffer, sign: int) -> None:
+    segments.tally(node.buffer_counts, buffer.tenant.uid, sign)
+    segments.tally(node.layout_bytes, buffer.tenant.uid, sign * len(buffer.layout))
+
+
 def collect(node: Node, buffer: Buffer) -> None:
     """Ends a buffer that has no name, if nothing holds it."""
     if buffer.state is not Stage.UNLINKED or buffer.holds or buffer.locked or buffer.awaited:
         return
     advance(buffer, Stage.GONE)
     del node.buffers[buffer.id]
+    _count(node, buffer, -1)
     node.touch(buffer)
-    node.layout_bytes -= len(buffer.layout)
     if old := place(buffer, None):
         segments.free(node, old)
     if buffer.loan:

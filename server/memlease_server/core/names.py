@@ -104,8 +104,7 @@ def enter(node: Node, caller: Caller, draft: Buffer, claim_id: int) -> None:
         raise _taken(node, draft)
     if not draft.replace or reservation:
         node.reserved[draft.key] = draft
-    node.buffers[draft.id] = draft
-    node.layout_bytes += len(draft.layout)
+    moves.enter(node, draft)
     if draft.creator:
         draft.creator.buffers[draft] = None
 

@@ -125,8 +125,7 @@ class Restorer:
         self._awaited += [buffer] * fields["awaited"]
 
     def _give_memory(self, buffer: Buffer, segment: Segment) -> None:
-        self._node.buffers[buffer.id] = buffer
-        self._node.layout_bytes += len(buffer.layout)
+        moves.enter(self._node, buffer)
         moves.place(buffer, segment)
         segment.users += 1
         buffer.backing = segment.backing
