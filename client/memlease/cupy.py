@@ -22,8 +22,9 @@ def install() -> AbstractContextManager[None]:
     if _replaced:
         return serving.Installation(None)
     _core.prepare_cupy(_serve, _serve_graph, cupy.cuda)
-    _replaced.append(cupy.cuda.get_allocator())
-    cupy.cuda.set_allocator(_core.cupy_allocate)
+    earlier = cupy.cuda.get_allocator()
+    cupy.cuda.set_allocator(_core.cupy_allocate)  # CuPy refuses this inside `using_allocator`.
+    _replaced.append(earlier)
     cupy.cuda.set_pinned_memory_allocator(_core.cupy_allocate_pinned)
     if _probe.has_context():  # Nothing would use what its own pools have kept.
         cupy.get_default_memory_pool().free_all_blocks()
@@ -35,7 +36,8 @@ def uninstall() -> None:
     """New arrays come from CuPy's earlier allocator again. Older ones stay valid."""
     if _replaced:
         cupy = import_cupy()
-        cupy.cuda.set_allocator(_replaced.pop())
+        cupy.cuda.set_allocator(_replaced[0])
+        _replaced.clear()
         cupy.cuda.set_pinned_memory_allocator(cupy.get_default_pinned_memory_pool().malloc)
 
 

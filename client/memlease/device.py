@@ -15,7 +15,7 @@ import warnings
 from memlease import _core, _default, _devices, _probe
 from memlease._barrier import create_mm_server, group_barrier
 from memlease._devices import UNNUMBERED, DeviceType, Kind, Locator, placement
-from memlease._errors import InUseError, InvalidArgumentError, NotFoundError, quote
+from memlease._errors import Error, InUseError, InvalidArgumentError, NotFoundError, quote
 from memlease._shield import shielded
 from memlease._units import MAX_SIZE, parse_size
 from memlease.heap.growth import Heap
@@ -292,11 +292,16 @@ def set_mem_reserve_size(size: float) -> None:
             "reservation, or -1 for no pool"
         )
     plan = _plan("xpu")
+    earlier = plan.reserve, plan.pooled
     plan.reserve, plan.pooled = max(size * 2**20 if size > 1 else size, 0), size != -1
     if size == 0:
         plan.chunks = Chunks()
-    for heap in _default_heaps():
-        shielded(heap.follow_plan)
+    try:
+        for heap in _default_heaps():
+            shielded(heap.follow_plan)
+    except Error:  # Or every later heap would fail its first allocation for the same reason.
+        plan.reserve, plan.pooled = earlier
+        raise
 
 
 def coalesce_free_memory() -> None:

@@ -33,13 +33,14 @@ int raise_pending(void* pointer) {
 }
 
 // What is called here reports its own failures by value, so an exception is a signal handler's:
-// Ctrl-C, say. The call is made again, and Python gets the exception when it next runs.
+// Ctrl-C, say. The call is made again, and Python gets the exception when it next runs. A second
+// exception is printed, since it may be the only sign of a fault.
 template <class Call>
 PyObject* despite_signals(Call call) {
   if (PyObject* result = trapping_exit(call)) return result;
   PyObject* exception = take_exception();
   PyObject* result = trapping_exit(call);
-  if (!result) PyErr_Clear();
+  if (!result) trapping_exit([] { return PyErr_WriteUnraisable(nullptr), 0; });
   const bool main_thread = syscall(SYS_gettid) == getpid();
   if (!main_thread || Py_AddPendingCall(raise_pending, exception) < 0) Py_DECREF(exception);
   return result;
@@ -73,7 +74,7 @@ PyObject* serve_and_route(PyObject* serve, Slot slot, Size size, std::uint64_t s
 
 Served serve_quietly(PyObject* serve, Slot slot, Size size, std::uint64_t stream) {
   Served served;
-  served.why = "Python is exiting, or was interrupted twice";
+  served.why = "Python is exiting, or raised the exception that it has printed";
   if (python_is_exiting()) return served;
   with_gil([&] {
     PyObject* answer = despite_signals([&] { return serve_and_route(serve, slot, size, stream); });

@@ -90,6 +90,18 @@ def test_a_chunk_that_is_refused_gives_way_to_the_request_alone(box, worker, dev
     assert worker()(grow) == (3, (136, 136))
 
 
+def test_a_reservation_that_is_refused_is_forgotten(worker):
+    def check():
+        ml.device.set_default_device("gpu0")
+        ml.alloc(1).free()
+        with pytest.raises(ml.OutOfMemoryError):
+            ml.device.set_mem_reserve_size(100_000)
+        with ml.Client(ml._default.default()._connection.address) as other:
+            return other.alloc(1).size
+
+    assert worker()(check) == 1
+
+
 def test_coalescing_reaches_the_middle_of_a_heap(box, worker, device):
     def check():
         arrays = [fill(ml.empty(4 * MiB, "u1", device), seed) for seed in range(3)]

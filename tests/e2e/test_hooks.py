@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -97,6 +98,25 @@ def test_older_arrays_outlive_installing_and_uninstalling(box, framework):
     assert box.worker()(check) == 0
 
 
+@cupy_only
+def test_a_switch_that_cupy_refuses_changes_nothing(box, framework):
+    def check():
+        import cupy
+
+        served = []
+        for switch in ml.cupy.install, ml.cupy.uninstall:
+            with (
+                cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc),
+                pytest.raises(ValueError),
+            ):
+                switch()
+            switch()
+            served.append(cupy.cuda.get_allocator() is ml._core.cupy_allocate)
+        return served
+
+    assert box.worker()(check) == [True, False]
+
+
 def test_idle_memory_goes_to_a_neighbour(box, framework, hooked):
     worker = hooked()
     worker(lambda: hold("kept", fill(empty(framework, 1000))) or empty(framework, 100 * MiB).size)
@@ -143,6 +163,55 @@ def test_numpys_out_of_memory_is_explained_in_the_log(box, hooked, capfd):
 
     assert hooked(quota=8 * MiB, fresh=True)(fail)
     assert "cannot allocate 9 MiB on cpu0 (quota)" in capfd.readouterr().err
+
+
+@numpy_only
+def test_an_unforeseen_failure_in_a_thread_is_shown(hooked, capfd):
+    def fail():
+        with (
+            mock.patch("memlease.hooks.serving.serve", side_effect=OSError("unforeseen")),
+            ThreadPoolExecutor(1) as thread,
+        ):
+            return isinstance(thread.submit(np.empty, 9 * MiB).exception(), MemoryError)
+
+    assert hooked(fresh=True)(fail)
+    assert "OSError: unforeseen" in capfd.readouterr().err
+
+
+@numpy_only
+def test_threads_that_numpy_runs_without_the_gil_keep_the_books_right(hooked):
+    def work(seed):
+        numbers = np.arange(seed, seed + 30_000)
+        text = " ".join(map(str, numbers))
+        for _ in range(10):
+            parsed = np.fromstring(text, int, sep=" ")  # It reallocates without the GIL.
+            strided = np.repeat(parsed[::-1], 2)[::2]
+            strided.sort()  # Through a buffer.
+            assert np.array_equal(strided, numbers) and not np.zeros(2 * MiB, "u1").any()
+
+    def check():
+        work(0)
+        before = allocated("numpy")
+        with hazards.in_background(ml.release_all), ThreadPoolExecutor(4) as threads:
+            list(threads.map(work, range(4)))
+        ml._default.default()._connection.heap("cpu").validate()
+        return allocated("numpy") - before
+
+    assert hooked()(check) == 0
+
+
+@numpy_only
+def test_large_zeros_are_zero_in_a_region_that_has_slept(hooked):
+    def check():
+        with ml.region("slept", "cpu") as region:
+            ones = np.ones(33 * MiB, "u1")
+        region.sleep()
+        with region:
+            was, ones = address(ones), None
+            zeros = np.zeros(33 * MiB, "u1")
+        return address(zeros) == was, zeros.any()
+
+    assert hooked()(check) == (True, False)
 
 
 @numpy_only

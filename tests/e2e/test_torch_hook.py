@@ -299,6 +299,27 @@ def test_sending_a_tensor_points_to_put(hooked):
         hooked()(send)
 
 
+def test_what_a_pluggable_allocator_lacks_raises_and_does_no_harm(hooked):
+    def check():
+        import torch
+
+        tensor = filled(MiB)
+        for attempt in (
+            torch.cuda.memory_snapshot,
+            torch.cuda.memory._record_memory_history,
+            torch.cuda.MemPool,
+            torch.cuda.get_per_process_memory_fraction,
+            # The first step of `reduce-overhead` ends with this.
+            lambda: torch._C._cuda_checkPoolLiveAllocations(0, (0, 1), set()),
+        ):
+            with pytest.raises(RuntimeError, match="does not yet support"):
+                attempt()
+        torch.cuda.set_per_process_memory_fraction(1e-6)
+        return has_pattern(tensor) and has_pattern(filled(8 * MiB))
+
+    assert hooked()(check)
+
+
 @pytest.mark.standin
 def test_tensors_move_between_gpus(box, hooked):
     worker = hooked()
