@@ -16,6 +16,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="use the machine's own driver")
+    parser.addoption("--optional", action="append", default=[], help="skip what lacks this package")
 
 
 def pytest_configure():
@@ -24,6 +25,10 @@ def pytest_configure():
         del os.environ[name]  # No test may find the user's own daemon.
     # A shell's background job ignores Ctrl-C, and every worker would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def parameters_of(item):
+    return getattr(getattr(item, "callspec", None), "params", {})
 
 
 def pytest_collection_modifyitems(config, items):
@@ -35,12 +40,32 @@ def pytest_collection_modifyitems(config, items):
     left_out |= {mark for mark in on_request if mark not in config.getoption("markexpr")}
     for module in {item.module for item in items if "e2e" in item.path.parts}:
         cloudpickle.register_pickle_by_value(module)  # Workers cannot import test files.
-    deselected = [item for item in items if any(map(item.get_closest_marker, left_out))]
+    deselected = [
+        item
+        for item in items
+        if any(map(item.get_closest_marker, left_out))
+        or (real and parameters_of(item).get("device") == "cpu")
+    ]
     config.hook.pytest_deselected(items=deselected)
     items[:] = [item for item in items if item not in deselected]
+    if real:  # Time may run out, so what can run nowhere else goes first.
+        items.sort(key=lambda item: not item.get_closest_marker("real_gpu"))
     for item in items:
         if item.get_closest_marker("real_gpu") and not real:
             item.add_marker(pytest.mark.skip(reason="needs a real GPU: run `make gpu-check`"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:  # A worker's is raised here too.
+        if error.name in item.config.getoption("--optional"):
+            pytest.skip(f"needs {error.name}")
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.fixture(scope="session")
@@ -70,7 +95,7 @@ def box(pool, request):
 
     Afterwards all memory must have come back, and the driver must have no complaint.
     """
-    chosen = getattr(getattr(request.node, "callspec", None), "params", {})
+    chosen = parameters_of(request.node)
     with scratch_directory() as folder:
         box = Box(pool, folder, chosen.get("device", "cpu"), chosen.get("transport", "local"))
         try:

@@ -30,7 +30,9 @@ ALSO_NEEDED = [
     *["cloudpickle", "cuda-bindings", "cupy", "googleapis-common-protos", "hypothesis"],
     *["pip", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"],
 ]
-OPTIONAL = ["torch", "transformers"]
+OPTIONAL = ["accelerate", "torch", "transformers"]  # A test that lacks one is skipped.
+# These say little or nothing about a GPU, and need time, programs and packages of their own.
+LEFT_OUT = "coordinators deploying group* launchers lockstep models observing"
 
 TOTAL_SECONDS = 450
 STEP_SHARE = 0.25  # Of the total, for each step but the last, which gets all that is left.
@@ -78,7 +80,8 @@ class Check:
             self.add("Setting up", str(reason), failed=True)
             return
         ran = self.test("conformance")
-        self.benchmark()
+        for name in "gpu", "frameworks":
+            self.benchmark(name)
         # Every worker makes a CUDA context, so one test at a time would take too long.
         ran += self.test("e2e", "-m", "alone", title="e2e-alone")
         jobs = str(min(max(len(os.sched_getaffinity(0)) // 2, 2), 8))
@@ -103,6 +106,8 @@ class Check:
         title = title or suite
         junit = WORK / f"{title}.xml"
         command = ["-m", "pytest", f"tests/{suite}", "-q", f"--junitxml={junit}", *selection]
+        command += [f"--ignore-glob=tests/e2e/test_{name}.py" for name in LEFT_OUT.split()]
+        command += [f"--optional={name}" for name in OPTIONAL]
         command += [] if self.options.stand_in else ["--real-gpu"]
         command += ["-k", self.options.k] if self.options.k else []
         status, output = self.python(title, *command, share=share)
@@ -117,12 +122,12 @@ class Check:
         self.add(f"Tests: {title}", *parts, failed=failed)
         return counts["passed"] + counts["failed"]
 
-    def benchmark(self):
-        command = ["benchmarks/run.py", "gpu", "frameworks", "--json", WORK / "benchmarks.json"]
-        command += ["--stand-in"] if self.options.stand_in else []
-        status, output = self.python("benchmarks", *command)
+    def benchmark(self, name):
+        command = ["benchmarks/run.py", name, "--json", WORK / f"benchmark-{name}.json"]
+        command += ["--stand-in", "--quick"] if self.options.stand_in else []
+        status, output = self.python(f"benchmark-{name}", *command)
         failed = status != 0
-        self.add("Benchmarks", explain(status, output) if failed else output, failed=failed)
+        self.add(f"Benchmark: {name}", explain(status, output) if failed else output, failed=failed)
 
     def require(self, step, *arguments):
         status, output = self.python(step, *arguments)
