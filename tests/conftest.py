@@ -113,3 +113,15 @@ def device(request):
 @pytest.fixture(params=["local", "grpc"])
 def transport(request):
     return request.param
+
+
+@pytest.fixture
+def distilgpt2(need):
+    """The folder that it was downloaded to."""
+    import huggingface_hub
+
+    files = ["*config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"]
+    try:
+        return huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=files)
+    except OSError as error:
+        need(f"distilbert/distilgpt2 from Hugging Face ({type(error).__name__})", False)

@@ -205,18 +205,6 @@ def test_a_bad_load_publishes_nothing_and_another_buffer_is_not_a_model(box):
     box.worker()(check)
 
 
-@pytest.fixture
-def distilgpt2(need):
-    """The folder that it was downloaded to."""
-    import huggingface_hub
-
-    files = ["*config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"]
-    try:
-        return huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=files)
-    except OSError as error:
-        need(f"distilbert/distilgpt2 from Hugging Face ({type(error).__name__})", False)
-
-
 @pytest.mark.timeout(600)
 def test_a_hugging_face_model_that_the_example_shared_is_bit_identical(box, distilgpt2):
     box.serve(cpu_capacity="512MiB")

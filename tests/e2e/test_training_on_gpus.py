@@ -121,6 +121,25 @@ def test_with_no_threshold_it_evicts_when_the_gpu_is_full(box):
     assert box.worker(fresh=True)(train) == 14
 
 
+@pytest.mark.torch_cuda
+def test_on_memleases_own_allocator_a_step_keeps_to_the_quota(box):
+    def train():
+        import torch
+
+        ml.torch.install()
+        hold("input", torch.from_numpy(pattern(8 * MiB).copy()).cuda())
+        with pytest.raises((RuntimeError, MemoryError), match="quota"):
+            copying_step(20)
+        found, scheduler = [], ml.lms.lms_scheduler("cuda:0", True, "64MiB")
+        for context in ml.dtr.budget("64MiB", swap=False), scheduler, scheduler:
+            with context:
+                found.append(copying_step(20))
+        ml.dtr.enable()
+        return [*found, copying_step(20)]
+
+    assert box.worker(fresh=True, quota=128 * MiB)(train) == [20] * 4
+
+
 @pytest.mark.real_gpu
 @pytest.mark.torch_cuda
 @pytest.mark.parametrize("way", ["dtr", "lms"])

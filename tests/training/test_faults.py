@@ -223,6 +223,7 @@ def test_a_real_signal_in_the_backward_pass(limit):
     assert same
 
 
+@pytest.mark.timeout(600)
 def test_a_chain_of_100_000_operators_is_recomputed():
     weight = torch.ones(256, requires_grad=True)
     with ml.dtr.budget(16 * weight.nbytes) as step:

@@ -142,7 +142,8 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
             assert isinstance(ledger, Rematerialiser)
             scribe = Scribe(ledger, storages, size)
             recipe = scribe.write(operator, args, kwargs, written)
-        self._announce(operator, args, kwargs)
+        if written or operator.is_batch_norm:
+            self._announce(operator, args, kwargs)
         ledger.make_room(estimate.size, estimate.spare)
 
         draw = Draw(storages, args, kwargs) if operator.is_random and large else None
@@ -153,7 +154,7 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
                 result = operator.call(*args, **kwargs)
                 break
             except (MemoryError, RuntimeError) as error:
-                if not ledger.recover(error, estimate.size):
+                if not (operator.may_be_retried and ledger.recover(error, estimate.size)):
                     raise
                 if draw:
                     draw.rewind()

@@ -50,6 +50,9 @@ class Operator:
         self.is_harmless = not self.writes and not self._allocates  # A view, say.
         self._allocates |= name in _RESIZES or any(each.is_out for each in schema.arguments)
         self._is_native = namespace == "aten"
+        # Another that runs out of memory may have made some of its writes, and would repeat them.
+        lists = any("List" in str(schema.arguments[at].type) for at, _ in self._written)
+        self.may_be_retried = not self.writes or (self._is_native and not lists)
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.is_blank = name.startswith(("empty", "new_empty"))
         self.is_repeatable = (

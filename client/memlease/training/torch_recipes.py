@@ -171,7 +171,7 @@ class Scribe:
         cell = ledger.find(storage) or ledger.track(storage, 0)
         catch_up(ledger, cell, tensor, read=read)
         base = tensor if tensor._base is None else tensor._base
-        is_parameter = isinstance(base, torch.nn.Parameter)
+        is_parameter = issubclass(type(base), torch.nn.Parameter)  # `isinstance` is slow for it.
         exposed = not is_parameter and storages.is_exposed(storage)
         if exposed:
             ledger.retire(cell)
