@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,12 +16,16 @@ from figures import Figure, Findings, size_text
 from steps import Step, measure
 
 _PLAIN_BATCH = 8
-_TRIES = 3  # Each takes many seconds, so the answer is a batch that fits and is near the largest.
+_BUDGETED = "DTR", "LMS"
+# Each try takes many seconds, so the answer is a batch that fits and is near the largest.
+_TRIES, _MAX_TRIES = 3, 8
+_SECONDS, _MAX_SECONDS = 35, 90  # Of one way's search: once a batch has fitted, and before.
 
 
 def run(quick: bool) -> Findings:
     small = {"embedding_size": 16, "hidden_sizes": [64, 64], "depths": [8, 8]} if quick else {}
-    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**small)).train()
+    config = transformers.ResNetConfig(num_labels=1000, **small)
+    model = transformers.ResNetForImageClassification(config).train()
     side = 96 if quick else 224
 
     def step(size: int, context: Any = None) -> Step:
@@ -32,17 +37,14 @@ def run(quick: bool) -> Findings:
         plain = sorted(step(_PLAIN_BATCH) for _ in range(3))[1]
         limit = plain.rise
         ways = {
-            "DTR": (3, lambda: ml.dtr.budget(limit, swap=False)),
-            "LMS": (7.5, lambda: ml.lms.lms_scheduler("cpu", gpu_memory_size=limit)),
-            "torch.utils.checkpoint": (None, functools.partial(_checkpointing, model)),
+            "DTR": (3, lambda room: ml.dtr.budget(room, swap=False)),
+            "LMS": (7.5, lambda room: ml.lms.lms_scheduler("cpu", gpu_memory_size=room)),
+            "torch.utils.checkpoint": (None, lambda _: _checkpointing(model)),
         }
         figures = []
         for name, (target, make) in ways.items():
-            size, found, context = _largest(step, make, int((target or 3) * _PLAIN_BATCH), limit)
-            if name == "LMS":  # That was the step that it records.
-                while (found := step(size, context)).rise > limit and size > 1:
-                    size, context = size * 9 // 10, make()
-                    step(size, context)
+            first = int((target or 3) * _PLAIN_BATCH)
+            size, found = _largest(step, make, first, limit, name)
             speed = plain.seconds / _PLAIN_BATCH / (found.seconds / size)
             detail = f"batch {size} in {size_text(found.rise)} of {size_text(limit)}"
             times = size / _PLAIN_BATCH if found.rise <= limit else 0
@@ -59,28 +61,48 @@ def run(quick: bool) -> Findings:
                 ),
             ]
     title = f"the largest batch of {'a tiny model' if quick else 'ResNet-50'}"
-    return Findings(title, figures, "Memory is the rise of the peak resident size in one step.")
+    note = (
+        "Memory is the rise of the peak resident size in one step, so no way counts its images. "
+        "The search is short: a larger batch may fit too. LMS is measured on its second step."
+    )
+    return Findings(title, figures, note)
 
 
 def _largest(
-    step: Callable[[int, Any], Step], make: Callable[[], Any], size: int, limit: int
-) -> tuple[int, Step, Any]:
-    best, too_many, tries = None, 10 * size, 0
-    while best is None or (tries < _TRIES and best[0] < size < too_many):
-        context, tries = make(), tries + 1
+    step: Callable[[int, Any], Step],
+    make: Callable[[int], Any],
+    size: int,
+    limit: int,
+    records: bool,
+) -> tuple[int, Step]:
+    """The largest batch that was seen to fit, or else the last that ran."""
+    best, last, too_many, start = None, None, 10 * size, time.monotonic()
+    room = limit  # A budget does not count kernels' workspaces, and the measure does.
+    for tries in range(1, _MAX_TRIES + 1):
+        context, began, tried = make(room), time.monotonic(), size
         try:
-            needed = (found := step(size, context)).rise
+            found = step(size, context)
+            if name == "LMS" and found.rise <= limit:  # That was the step that it records.
+                found = step(size, context)
+            last, needed = (size, found), found.rise
         except ml.OutOfMemoryError as error:
-            needed = max(error.requested_bytes, limit * 5 // 4)
+            needed = max(error.requested_bytes * limit // room, limit * 9 // 8)
         if needed <= limit:
-            best = size, found, context
-            size = min(size * 5 // 4, (size + too_many) // 2)
-        elif size == 1:
-            raise AssertionError("not even a batch of one fits")
+            best, size = last, min(size * 5 // 4, (size + too_many) // 2)
+        elif name in _BUDGETED and room == limit and needed < limit * 17 // 16:
+            room -= needed - limit + limit // 32
         else:
-            too_many, scaled = size, max(int(0.96 * size * limit / needed), 1)
+            too_many, scaled = size, max(int(0.96**tries * size * limit / needed), 1)
             size = (best[0] + size) // 2 if best else scaled
-    return best
+        now = time.monotonic()
+        if last and now - start > _MAX_SECONDS:
+            break
+        late = now - start + (now - began) * size / tried > _SECONDS
+        if best and (tries >= _TRIES or late or size == best[0]):
+            break
+    if last is None:
+        raise AssertionError(f"not even a batch of {tried} runs")
+    return best or last
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +15,12 @@ from figures import Figure, Findings, ratio, size_text
 from steps import measure
 
 _SHARE = 0.4
+_ROUNDS, _SECONDS = 3, 150  # A slow machine gets fewer rounds.
 _PLAIN, _CHECKPOINT = "plain", "torch.utils.checkpoint"
 
 
 def run(quick: bool) -> Findings:
+    deadline = time.monotonic() + _SECONDS
     transformers.logging.set_verbosity_error()
     small = {"n_embd": 64, "n_head": 4, "vocab_size": 512} if quick else {}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, **small)).train()
@@ -42,9 +45,11 @@ def run(quick: bool) -> Findings:
         }
         measure(model, loss, limited["LMS"])  # The step that it records.
         rounds = []
-        for _ in range(1 if quick else 3):
+        for _ in range(1 if quick else _ROUNDS):
             ways = {_PLAIN: None, _CHECKPOINT: checkpointing(), **limited}
             rounds.append({name: measure(model, loss, way) for name, way in ways.items()})
+            if time.monotonic() + sum(step.seconds for step in rounds[-1].values()) > deadline:
+                break
     if len({step.digest for each in rounds for step in each.values()}) != 1:
         raise AssertionError("the gradients differ between the ways of training")
 
@@ -63,5 +68,8 @@ def run(quick: bool) -> Findings:
             ),
         ]
     name = "a tiny model" if quick else "distilgpt2's architecture, batch 2 by 640,"
-    note = "Forward and backward, with dropout. The gradients were the same bits in every way."
+    note = (
+        "Forward and backward, with dropout. The gradients were the same bits in every way. "
+        f"Times are medians, and rises the largest, of {len(rounds)}."
+    )
     return Findings(f"{name} in 40% of its plain peak", figures, note)
