@@ -73,7 +73,7 @@ def _largest(
     make: Callable[[int], Any],
     size: int,
     limit: int,
-    records: bool,
+    name: str,
 ) -> tuple[int, Step]:
     """The largest batch that was seen to fit, or else the last that ran."""
     best, last, too_many, start = None, None, 10 * size, time.monotonic()
