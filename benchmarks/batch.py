@@ -18,7 +18,7 @@ from steps import Step, measure
 _PLAIN_BATCH = 8
 _BUDGETED = "DTR", "LMS"
 # Each try takes many seconds, so the answer is a batch that fits and is near the largest.
-_TRIES, _MAX_TRIES = 3, 8
+_MAX_TRIES = 8
 _SECONDS, _MAX_SECONDS = 35, 90  # Of one way's search: once a batch has fitted, and before.
 
 
@@ -98,7 +98,7 @@ def _largest(
         if last and now - start > _MAX_SECONDS:
             break
         late = now - start + (now - began) * size / tried > _SECONDS
-        if best and (tries >= _TRIES or late or size == best[0]):
+        if best and (late or size <= best[0] * 17 // 16):
             break
     if last is None:
         raise AssertionError(f"not even a batch of {tried} runs")
