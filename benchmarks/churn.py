@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import multiprocessing
 import random
 import time
@@ -87,9 +88,15 @@ class _Worker:
 
 
 class Crew:
-    """Half of its workers use gRPC. With `meet`, they all meet after every few steps."""
+    """Half of its workers use gRPC. With `meet`, they all meet after every few steps.
 
-    def __init__(self, address: Path, size: int, seed: int, *, meet: bool) -> None:
+    Each waits `pause` seconds after a step.
+    """
+
+    def __init__(
+        self, address: Path, size: int, seed: int, *, meet: bool, pause: float = 0
+    ) -> None:
+        self._pause = pause
         self.address, self.size, self.errors = address, size, _fork.SimpleQueue()
         self.steps = _fork.RawArray("q", size)
         self._resting = _fork.RawArray("b", size)
@@ -118,6 +125,7 @@ class Crew:
                 for _ in range(8):
                     worker.step()
                     self.steps[rank] += 1
+                    time.sleep(self._pause)
                 done = bool(self._stage.value)
                 done = bool(group.broadcast(bytes(done))) if group else done
             del worker
@@ -133,11 +141,11 @@ class Crew:
         before = sum(self.steps)
         wait_until(lambda: sum(self.steps) > before or not self.errors.empty())
 
-    def finish(self) -> tuple[list[str], int]:
+    def finish(self) -> tuple[list[str], float]:
         """Gives the workers' errors, and by how many bytes the books are wrong."""
         self._stage.value = 1
         wait_until(lambda: all(self._resting) or not self.errors.empty())
-        errors, wrong = [], 0
+        errors, wrong = [], math.inf  # After an error, nobody knows what they should say.
         while not self.errors.empty():
             errors.append(self.errors.get())
         if not errors:
@@ -148,7 +156,7 @@ class Crew:
         for process in self.processes:
             process.join(1)
             process.kill()
-        return errors, wrong or (0 if errors else self._off_by(0))
+        return errors, wrong or self._off_by(0)
 
     def _off_by(self, expected: int) -> int:
         def difference() -> int:

@@ -15,7 +15,9 @@ def run(quick: bool) -> Findings:
     seconds, pause = (2, 0.2) if quick else (20 * 60, 2)
     chance, samples = random.Random(0), []
     with rig.daemon() as daemon:
-        process, crew = psutil.Process(daemon.pid), Crew(daemon.address, 8, seed=0, meet=False)
+        # At a steady pace, since the cache's descriptors follow the rate of work.
+        crew = Crew(daemon.address, 8, seed=0, meet=False, pause=0.1)
+        process = psutil.Process(daemon.pid)
         wait_until(lambda: all(crew.steps) or not crew.errors.empty())
         end = time.monotonic() + seconds
         while time.monotonic() < end or len(samples) < 10:
