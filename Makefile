@@ -24,7 +24,7 @@ test-torch-cuda: $(TORCH_CUDA)/.tests
 	$(TORCH_CUDA)/bin/pytest -m torch_cuda $(ARGS)
 
 test-slow: $(VENV)/.tests
-	$(BIN)/pytest -m soak $(ARGS)
+	$(BIN)/pytest -m slow $(ARGS)
 
 # As root. It starts systemd in namespaces of its own.
 test-systemd: $(VENV)/.tests

@@ -25,7 +25,7 @@ from memlease.v1.stats_pb2 import GetStatsRequest
 from memlease_server.relay.etcd import Etcd
 
 either = pytest.mark.parametrize(
-    "kind", ["mm_server", pytest.param("etcd", marks=pytest.mark.soak)]
+    "kind", ["mm_server", pytest.param("etcd", marks=pytest.mark.slow)]
 )
 
 
@@ -131,7 +131,7 @@ def test_a_daemon_that_stops_just_after_a_release_leaves_nobody_waiting(box, num
     assert "Traceback" not in daemon.log and "anyone" not in daemon.log
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "lost"), [("mm_server", 2), ("etcd", 2), ("etcd", 0)])
 def test_a_node_that_is_lost_whole_is_named(box, prepare, kind, lost):
     coordinator, start = prepare(kind)
@@ -152,7 +152,7 @@ def test_a_node_that_is_lost_whole_is_named(box, prepare, kind, lost):
             members[lost](lambda: held("group").barrier())
 
 
-@pytest.mark.parametrize("how", ["kill", pytest.param("suspend", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("how", ["kill", pytest.param("suspend", marks=pytest.mark.slow)])
 def test_a_group_survives_the_loss_of_the_etcd_member_that_it_was_given(box, need, how):
     need("etcd")
     with EtcdCluster(box.folder, 3) as etcd:
@@ -208,7 +208,7 @@ def hosts(need, stack):
 
 
 @either
-@pytest.mark.soak
+@pytest.mark.slow
 def test_a_partition_fails_both_sides_and_they_meet_again_when_it_heals(
     box, hosts, prepare, monkeypatch, kind
 ):
@@ -329,7 +329,7 @@ def test_a_token_and_tls_keep_strangers_out(box, prepare, certificates, monkeypa
         assert job.run([0, 1], lambda rank: ml.group_barrier(HOST, port, 2, rank)) == [None, None]
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_etcd_over_tls_with_a_client_certificate(box, prepare, certificates, monkeypatch):
     certificate, key = certificates[0]
     coordinator, start = prepare("etcd", tls=(certificate, key))

@@ -45,7 +45,7 @@ def until_waiting(port, *ranks):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("rounds", [200, pytest.param(10_000, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("rounds", [200, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_nobody_leaves_a_round_before_the_last_has_entered(port, threads, rounds):
     entered = [0] * 4
 

@@ -16,7 +16,7 @@ from harness import PATIENCE, scratch_directory, wait_until
 from harness.inside import held, hold, in_child, pattern
 from harness.meeting import HOST, EtcdCluster, Job, failure_of, is_gone
 
-ETCD = pytest.param("etcd", marks=pytest.mark.soak)
+ETCD = pytest.param("etcd", marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module", params=["one node", "mm_server", ETCD])
@@ -71,7 +71,7 @@ def test_the_largest_payloads_exceed_one_message(job):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("rounds", [100, pytest.param(10_000, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("rounds", [100, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_nobody_leaves_a_round_before_the_last_has_entered(job, rounds):
     rounds = rounds if job.coordinator else 10_000
     file = job.box.folder / "entered"

@@ -123,7 +123,7 @@ def test_rank_0_says_why_it_cannot_start_the_coordinator(from_env):
             from_env(TORCHRUN | env | {"MASTER_PORT": str(taken.getsockname()[1] - 1)})
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("coordinated", [False, True])
 def test_the_example_trains_under_torchrun(box, coordinated):

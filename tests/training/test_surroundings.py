@@ -77,7 +77,7 @@ def test_the_gradient_of_a_product_is_that_of_any_dispatch_mode(product):
     torch.testing.assert_close(found, gradient())
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_distilgpt2_with_its_real_weights(limit, distilgpt2):
     from transformers import AutoModelForCausalLM
