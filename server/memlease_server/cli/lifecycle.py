@@ -63,21 +63,18 @@ def serve(
     """Run the daemon. Each flag is also a TOML key and a MEMLEASE_* variable."""
     flags = locals() | {"supervise": "true" if supervise else None}
     settings = config.load(config_file, flags, os.environ)
-    if settings.supervise and SUPERVISOR_FD not in os.environ:
-        python = [sys.executable, "-P", "-m"]
-        command = [*python, "memlease_server", *sys.argv[1:]]
-        supervisor = [*python, "memlease_server.restart.supervisor", settings.log_format]
-        os.execv(sys.executable, supervisor + command)
 
     import asyncio
 
-    from memlease_server import daemon
+    from memlease_server import daemon, machine
+    from memlease_server.restart.supervisor import Supervisor
+
+    def read() -> config.Settings:
+        return config.load(config_file, flags, os.environ)
 
     async def run() -> None:
         try:
-            status = await daemon.serve(
-                settings, lambda: config.load(config_file, flags, os.environ)
-            )
+            status = await daemon.serve(read(), read)
         except Error as error:
             logging.getLogger("memlease").error("%s", plain(str(error)))
             status = 2 if isinstance(error, InvalidArgumentError) else 1
@@ -87,6 +84,9 @@ def serve(
 
     logs.start(settings.log_format)
     os.umask(0o077)
+    if settings.supervise and SUPERVISOR_FD not in os.environ:
+        machine.raise_descriptor_limit()
+        raise typer.Exit(Supervisor(lambda: asyncio.run(run())).run())
     asyncio.run(run())
 
 

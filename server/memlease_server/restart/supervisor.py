@@ -1,8 +1,9 @@
 """The parent process of --supervise: it keeps the daemon's descriptors, and starts it again.
 
-Its arguments are the log's format and the daemon's command. It speaks systemd's protocol, on a
-socket that the daemon inherits. The descriptors go back over that too, since the environment has
-room for few names.
+It speaks systemd's protocol, on a socket that the daemon inherits. The descriptors go back over
+that too, since the environment has room for few names.
+
+Most of a start is imports, so it has done those, and forks. It has used neither gRPC nor CUDA.
 """
 
 import contextlib
@@ -10,15 +11,14 @@ import ctypes
 import logging
 import math
 import os
-import resource
 import select
 import signal
 import socket
-import subprocess
 import sys
 import time
+from collections.abc import Callable
+from typing import NoReturn
 
-from memlease_server import logs
 from memlease_server.restart.keeper import RESTART_STATUS, SUPERVISOR_FD, receive, send
 
 log = logging.getLogger("memlease")
@@ -27,19 +27,21 @@ _WATCHDOG_USEC = "30000000"
 _LONGEST_PAUSE = 5.0
 _PR_SET_PDEATHSIG = 1
 _STOPS = (signal.SIGTERM, signal.SIGINT)
+_SIGNALS = (*_STOPS, signal.SIGHUP, signal.SIGUSR2)
 
 
 class Supervisor:
-    def __init__(self, command: list[str]) -> None:
-        self._command = command
-        self._env = {"WATCHDOG_USEC": _WATCHDOG_USEC, **os.environ}
-        self._env.pop("WATCHDOG_PID", None)
+    def __init__(self, serve: Callable[[], object]) -> None:
+        """`serve` runs the daemon, and exits."""
+        self._serve = serve
+        self._period = int(os.environ.setdefault("WATCHDOG_USEC", _WATCHDOG_USEC)) / 1e6
         self._kept: dict[str, int] = {}
-        self._daemon: subprocess.Popen[bytes] | None = None
+        self._pid = 0
         self._ready = self._stopping = False
+        self._upgraded = False  # Perhaps: then what this process has imported is out of date.
 
     def run(self) -> int:
-        for number in *_STOPS, signal.SIGHUP, signal.SIGUSR2:
+        for number in _SIGNALS:
             signal.signal(number, self._pass_on)
         has_served, pause = False, 0.0
         while True:
@@ -48,7 +50,9 @@ class Supervisor:
             # One that fails from the first has a wrong setting, and has said so.
             if self._stopping or status == 0 or (status > 0 and not has_served):
                 return max(status, 0)
-            if status != RESTART_STATUS:
+            if status == RESTART_STATUS:
+                self._upgraded = True
+            else:
                 how = f"signal {-status}" if status < 0 else f"status {status}"
                 log.warning("the daemon ended with %s: starting it again", how)
             pause = 0.0 if self._ready else min(2 * pause + 0.01, _LONGEST_PAUSE)
@@ -59,38 +63,58 @@ class Supervisor:
     def _pass_on(self, number: int, _: object) -> None:
         self._stopping |= number in _STOPS
         # One that is still starting would die of the others, and reads the settings anyway.
-        if self._daemon and (self._ready or self._stopping):
-            self._daemon.send_signal(signal.SIGTERM if self._stopping else number)
+        if self._pid and (self._ready or self._stopping):
+            os.kill(self._pid, signal.SIGTERM if self._stopping else number)
 
     def _run_daemon(self) -> int:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._ready = False
-        with ours:
-            with theirs:
-                self._daemon = daemon = subprocess.Popen(
-                    self._command,
-                    env=self._env | {SUPERVISOR_FD: str(theirs.fileno())},
-                    pass_fds=[theirs.fileno()],
-                    preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
-                )
-            if self._stopping:
-                daemon.terminate()
-            with contextlib.suppress(ConnectionError):
-                for name, fd in self._kept.items():
-                    send(ours, f"FDNAME={name}", [fd])
-                send(ours, "READY=1")
-                self._listen(ours, daemon)
-        return daemon.wait()
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # Until each side has its own handlers.
+        if not (pid := os.fork()):
+            ours.close()
+            self._become_daemon(theirs.detach())
+        self._pid = pid
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        theirs.close()
+        if self._stopping:
+            os.kill(pid, signal.SIGTERM)
+        with ours, contextlib.suppress(ConnectionError):
+            for name, fd in self._kept.items():
+                send(ours, f"FDNAME={name}", [fd])
+            send(ours, "READY=1")
+            self._listen(ours)
+        self._pid = 0
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
-    def _listen(self, sock: socket.socket, daemon: "subprocess.Popen[bytes]") -> None:
-        period, deadline = int(self._env["WATCHDOG_USEC"]) / 1e6 or math.inf, math.inf
+    def _become_daemon(self, sock: int) -> NoReturn:
+        try:
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+            for number in _SIGNALS:
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+            for fd in self._kept.values():
+                os.close(fd)
+            os.environ.pop("WATCHDOG_PID", None)
+            os.environ[SUPERVISOR_FD] = str(sock)
+            if self._upgraded:
+                os.set_inheritable(sock, True)
+                os.execv(
+                    sys.executable, [sys.executable, "-P", "-m", "memlease_server", *sys.argv[1:]]
+                )
+            self._serve()
+        except BaseException:
+            log.exception("the daemon has failed")
+        os._exit(1)
+
+    def _listen(self, sock: socket.socket) -> None:
+        period, deadline = self._period or math.inf, math.inf
         readable = select.poll()
         readable.register(sock, select.POLLIN)
         while True:
             if not readable.poll(1000 * min(max(deadline - time.monotonic(), 0), 3600)):
                 if time.monotonic() >= deadline:
                     log.error("the daemon has hung for %g s", period)
-                    daemon.kill()
+                    os.kill(self._pid, signal.SIGKILL)
                     deadline = math.inf
                 continue
             said, fds = receive(sock)
@@ -107,10 +131,3 @@ class Supervisor:
                 self._kept[name] = fds.pop()
             for fd in fds:
                 os.close(fd)
-
-
-if __name__ == "__main__":
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
-    logs.start(sys.argv[1])
-    sys.exit(Supervisor(sys.argv[2:]).run())
