@@ -110,7 +110,7 @@ def test_an_unknown_name_gets_the_list_of_names():
     assert all(name in result.stderr for name in SHAPES)
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_the_benchmarks_of_groups_work(tmp_path, need):
     need("etcd")
     result = run("barriers", "cluster", "--json", tmp_path / "figures.json")
