@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.timeout(900)  # The first test waits for all of them.
+
 RUN = Path(__file__).parents[1] / "benchmarks" / "run.py"
 
 # Of each benchmark: how many figures it gives, and how many of them have a target.
