@@ -17,7 +17,7 @@ from memlease._units import format_size
 from memlease_server import machine, runtime_dir
 from memlease_server.api.access import Access
 from memlease_server.api.barrier import BarrierHandlers
-from memlease_server.api.grpc_door import BARRIER, MAX_CONNECTIONS, MEMORY, STATS, GrpcDoor
+from memlease_server.api.grpc_door import BARRIER, MEMORY, STATS, GrpcDoor
 from memlease_server.api.grpc_leases import GrpcLeases
 from memlease_server.api.lease_stream import Streams
 from memlease_server.api.local import LocalDoor
@@ -160,7 +160,7 @@ class _Daemon:
             log.info("serving metrics on %s:%d", settings.metrics.rpartition(":")[0], port)
         if settings.listen:
             # A port has no uids, so it must not take the descriptors that users need.
-            most = self.reserve // 8 if self.node.shared else MAX_CONNECTIONS
+            most = self.reserve // 8 if self.node.shared else None
             tcp = GrpcDoor(service, [BARRIER, STATS], self.barriers, most_connections=most)
             stack.push_async_callback(tcp.close)
             port = await tcp.start(settings.listen)

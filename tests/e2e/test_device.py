@@ -56,6 +56,8 @@ def figures(device):
 
 
 def test_allocated_and_reserved_bytes_through_a_coalescing(box, worker, device):
+    box.serve()  # With others' segments in the cache, a heap would get only what it needs.
+
     def steps():
         ml.device.set_prealloc_config(*ROW_4, device_type=device[:3])
         first = ml.alloc(MiB, device)

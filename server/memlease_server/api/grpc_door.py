@@ -43,7 +43,7 @@ _OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _GRACE = 0.5  # At the end, for answers that are on their way.
-MAX_CONNECTIONS = 70_000  # On TCP.
+_MAX_CONNECTIONS = 70_000  # On TCP.
 _IDLE_CONNECTION_SECONDS = 300
 _HANDSHAKE_SECONDS = 20
 
@@ -62,13 +62,14 @@ class GrpcDoor:
         names: Sequence[str],
         barriers: BarrierHandlers,
         leases: GrpcLeases | None = None,
-        most_connections: int = MAX_CONNECTIONS,
+        most_connections: int | None = None,
     ) -> None:
         self._service, self._names, self._barriers, self._leases = service, names, barriers, leases
         self._security = None if leases else _network.security()
         options = _OPTIONS + ([("grpc.keepalive_time_ms", 30_000)] if leases else _tcp_options())
         if not leases:
-            options.append(("grpc.max_allowed_incoming_connections", most_connections))
+            most = most_connections or _MAX_CONNECTIONS
+            options.append(("grpc.max_allowed_incoming_connections", most))
         self._stream_ends: set[asyncio.Timeout] = set()
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=options, maximum_concurrent_rpcs=_MAX_CALLS)
