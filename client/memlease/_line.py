@@ -76,6 +76,7 @@ class Line:
         self._lost_at = 0.0
         self._run, self.welcome = self._open()
         self._settled: _Run | None = self._run
+        self._bidden: _Run | None = None  # Goodbye.
 
     def listen(self, agent: Agent, answer: Callable[[Reclaim, Stream], object]) -> None:
         self._agent, self._answer = agent, answer
@@ -225,7 +226,7 @@ class Line:
         while not self._ended:
             run = self._run
             try:
-                while True:
+                while not self._ended:
                     self._hear(run, run.stream.receive([], patient=True))
             except Error:
                 if self._settled:
@@ -238,6 +239,8 @@ class Line:
             self._agent.submit(lambda: self._answer(message.reclaim, run.stream))
         elif message.HasField("statement"):
             self._settle(run, message.statement)
+        elif message.goodbye:
+            self.end()
 
     def _resume(self) -> None:
         while not self._ended:
@@ -281,12 +284,17 @@ class Line:
         self._try("CloseLease", CloseLeaseRequest())
 
     def hang_up(self) -> bool:
-        """False while it waits for the next daemon, which would otherwise keep the lease."""
-        if not (self._settled or self._ended):
-            return False
+        """Repeat it until it is true. A daemon that died before it heard would keep the lease."""
+        run = self._settled
+        if run and run is not self._bidden and not self._ended:
+            self._bidden = run
+            run.stream.send(OpenLeaseRequest(goodbye=True), wait=True)
+        return self._ended
+
+    def drop(self) -> None:
+        """In place of `listen`."""
         self.end()
         self._run.close()
-        return True
 
     def end(self) -> None:
         self._ended, self.usable = True, False

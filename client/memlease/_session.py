@@ -41,7 +41,7 @@ class Session:
         try:
             self._counters = _map_counters(line)
         except BaseException:
-            line.hang_up()
+            line.drop()
             raise
         self.devices = {device.id: device for device in line.welcome.devices}
         self.agent = Agent()

@@ -202,3 +202,16 @@ def test_a_hook_goes_on_through_a_restart(box, device):
     worker.result()
     assert worker(lambda: has_pattern(held("before"), 1))
     assert daemon.lease_of(worker.pid)["liveBytes"] >= 72 * MiB
+
+
+def test_a_client_that_ends_as_the_daemon_dies_leaves_no_ghost(box, transport):
+    daemon, client = serve(box, supervise=True), box.client()
+    client.put("x", pattern(MiB))
+    array, session = client.get("x"), client._connection.current_session()
+    client.close()
+    daemon.pause()  # So it never reads the last release.
+    del array
+    session.line.hang_up()
+    daemon.restart()
+    wait_until(lambda: not daemon.stats()["leases"])
+    box.client().open("x").swap_out()

@@ -9,28 +9,32 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class OpenLeaseRequest(_message.Message):
-    __slots__ = ("hello", "release", "answered_reclaim_id", "settled")
+    __slots__ = ("hello", "release", "answered_reclaim_id", "settled", "goodbye")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     ANSWERED_RECLAIM_ID_FIELD_NUMBER: _ClassVar[int]
     SETTLED_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
     hello: _lease_pb2.Hello
     release: ReleaseRequest
     answered_reclaim_id: int
     settled: bool
-    def __init__(self, hello: _Optional[_Union[_lease_pb2.Hello, _Mapping]] = ..., release: _Optional[_Union[ReleaseRequest, _Mapping]] = ..., answered_reclaim_id: _Optional[int] = ..., settled: bool = ...) -> None: ...
+    goodbye: bool
+    def __init__(self, hello: _Optional[_Union[_lease_pb2.Hello, _Mapping]] = ..., release: _Optional[_Union[ReleaseRequest, _Mapping]] = ..., answered_reclaim_id: _Optional[int] = ..., settled: bool = ..., goodbye: bool = ...) -> None: ...
 
 class OpenLeaseResponse(_message.Message):
-    __slots__ = ("welcome", "reclaim", "statement", "descriptor_ticket")
+    __slots__ = ("welcome", "reclaim", "statement", "goodbye", "descriptor_ticket")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     RECLAIM_FIELD_NUMBER: _ClassVar[int]
     STATEMENT_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTOR_TICKET_FIELD_NUMBER: _ClassVar[int]
     welcome: _lease_pb2.Welcome
     reclaim: _lease_pb2.Reclaim
     statement: _lease_pb2.Statement
+    goodbye: bool
     descriptor_ticket: str
-    def __init__(self, welcome: _Optional[_Union[_lease_pb2.Welcome, _Mapping]] = ..., reclaim: _Optional[_Union[_lease_pb2.Reclaim, _Mapping]] = ..., statement: _Optional[_Union[_lease_pb2.Statement, _Mapping]] = ..., descriptor_ticket: _Optional[str] = ...) -> None: ...
+    def __init__(self, welcome: _Optional[_Union[_lease_pb2.Welcome, _Mapping]] = ..., reclaim: _Optional[_Union[_lease_pb2.Reclaim, _Mapping]] = ..., statement: _Optional[_Union[_lease_pb2.Statement, _Mapping]] = ..., goodbye: bool = ..., descriptor_ticket: _Optional[str] = ...) -> None: ...
 
 class CloseLeaseRequest(_message.Message):
     __slots__ = ()

@@ -116,6 +116,9 @@ class LeaseStream:
             asks.answer(self._node, lease, request.answered_reclaim_id)
         elif kind == "settled" and lease:
             self._absentees.settle(lease)
+        elif kind == "goodbye":
+            await self._end()
+            self._send(OpenLeaseResponse(goodbye=True), [])
         else:
             raise InvalidArgumentError("send one Hello, wait for the Welcome, and then the rest")
 
