@@ -53,6 +53,10 @@ proto: build/protoc/.ready
 
 check-proto: build/protoc/.ready
 	buf lint proto
+	buf breaking proto --against proto/baseline.binpb
+	rm -rf build/broken && cp -r proto build/broken  # The guard must notice a field's new number.
+	sed -i 's/ kept_bytes = 2/ kept_bytes = 99/' build/broken/memlease/v1/lease.proto
+	buf breaking build/broken --against proto/baseline.binpb | grep -q 'kept_bytes.* was deleted'
 	rm -rf build/generated && mkdir build/generated
 	$(call generate,build/generated)
 	diff -r -x __pycache__ -x __init__.py build/generated/memlease/v1 client/memlease/v1

@@ -7,7 +7,7 @@ import contextlib
 import os
 import resource
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from memlease.v1.lease_pb2 import ReleasedHold, StatedHold
 
@@ -15,6 +15,14 @@ COUNTER_PAGE = 0  # In place of a hold's id.
 _SHARE = 4  # A process keeps a descriptor only while it has less than a quarter of its limit.
 
 _all_kept: set[int] = set()
+
+
+class GivenUp(NamedTuple):
+    """A hold to release or, with a `size`, that much of a budget."""
+
+    hold_id: int
+    size: int = 0
+    direct: bool = False
 
 
 class Ledger:
@@ -63,16 +71,16 @@ class Ledger:
                 _all_kept.discard(fd)
                 os.close(fd)
 
-    def give_up(self, holds: Iterable[ReleasedHold]) -> list[ReleasedHold]:
+    def give_up(self, holds: Iterable[GivenUp]) -> list[ReleasedHold]:
         """Strikes them, and says the same in a way that is safe to repeat."""
         said = []
-        for hold in holds:
+        for hold_id, size, direct in holds:
             kept = 0
-            if hold.size_bytes and hold.id in self._sizes:
-                self._sizes[hold.id] = kept = self._sizes[hold.id] - hold.size_bytes
+            if size and hold_id in self._sizes:
+                self._sizes[hold_id] = kept = self._sizes[hold_id] - size
             if kept <= 0:
-                self.strike([hold.id])
-            said.append(ReleasedHold(id=hold.id, kept_bytes=max(kept, 0), direct=hold.direct))
+                self.strike([hold_id])
+            said.append(ReleasedHold(id=hold_id, kept_bytes=max(kept, 0), direct=direct))
         return said
 
     def corrections(self, stated: Iterable[StatedHold]) -> Iterator[ReleasedHold]:

@@ -23,12 +23,12 @@ from memlease._errors import (
     InvalidArgumentError,
     NotFoundError,
 )
-from memlease._ledger import COUNTER_PAGE, Ledger
+from memlease._ledger import COUNTER_PAGE, GivenUp, Ledger
 from memlease._shield import check_interruption
 from memlease._wire import MAX_DESCRIPTORS, REVISION, close_all, has_receipt
 from memlease.transport import Link, Stream
 from memlease.transport.local import LocalLink
-from memlease.v1.lease_pb2 import Hello, Reclaim, ReleasedHold, Statement, Welcome
+from memlease.v1.lease_pb2 import Hello, Reclaim, Statement, Welcome
 from memlease.v1.memory_pb2 import CloseLeaseRequest, OpenLeaseRequest, ReleaseRequest
 
 BATCH = 1000  # Holds in one message, which then fits one packet.
@@ -116,7 +116,7 @@ class Line:
                 request = type(request).FromString(request.SerializeToString())
                 request.timeout_seconds = max(deadline - time.monotonic(), 0)
 
-    def release(self, holds: list[ReleasedHold]) -> None:
+    def release(self, holds: list[GivenUp]) -> None:
         """Returns once they are off the books. With no daemon, they will be when one is back."""
         said = self.ledger.give_up(holds)
         for start in range(0, len(said), BATCH):
@@ -124,7 +124,7 @@ class Line:
             if not self._try("Release", request):
                 self._post(request)
 
-    def release_soon(self, holds: list[ReleasedHold]) -> None:
+    def release_soon(self, holds: list[GivenUp]) -> None:
         """Never blocks."""
         said = self.ledger.give_up(holds)
         for start in range(0, len(said), BATCH):

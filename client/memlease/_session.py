@@ -7,13 +7,13 @@ from typing import Any
 
 from memlease import _pages
 from memlease._agent import Agent, Later
-from memlease._ledger import COUNTER_PAGE
+from memlease._ledger import COUNTER_PAGE, GivenUp
 from memlease._line import Dialler, Line
 from memlease._registry import Registry
 from memlease._shield import Interruption
 from memlease._wire import COUNTER_PAGE_BYTES, out_of_descriptors
 from memlease.transport import Stream
-from memlease.v1.lease_pb2 import Hello, Reclaim, ReleasedHold
+from memlease.v1.lease_pb2 import Hello, Reclaim
 from memlease.v1.memory_pb2 import OpenLeaseRequest
 
 _MAX_KEPT = 4096  # Idle mappings and views. Linux allows a process 65,530 mappings by default.
@@ -56,14 +56,14 @@ class Session:
         """The address where the daemon reads this device's live bytes."""
         return self._counters + 8 * list(self.devices).index(device_id)
 
-    def release(self, holds: list[ReleasedHold]) -> None:
+    def release(self, holds: list[GivenUp]) -> None:
         """Returns once they are off the books."""
         with Interruption():  # One that never fires: this memory is unmapped already.
             self.line.release(holds)
 
     def release_soon(self, hold_id: int, direct: bool = False) -> None:
         """Never blocks."""
-        self.line.release_soon([ReleasedHold(id=hold_id, direct=direct)])
+        self.line.release_soon([GivenUp(hold_id, direct=direct)])
 
     # Holds
 
@@ -89,9 +89,9 @@ class Session:
             for oldest in list(self.kept)[: _MAX_KEPT // 8]:
                 self.kept.pop(oldest, None)
 
-    def trim(self, device_id: str | None, wanted: int = 2**63) -> list[ReleasedHold]:
+    def trim(self, device_id: str | None, wanted: int = 2**63) -> list[GivenUp]:
         """Unmaps idle heap memory. It is the caller's to release."""
-        holds: list[ReleasedHold] = []
+        holds: list[GivenUp] = []
         for heap in list(self.heaps.values()):
             if wanted > 0 and device_id in (None, heap.device_id):
                 before = heap.backed_bytes

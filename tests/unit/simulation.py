@@ -30,8 +30,8 @@ class Outcome:
     then: object = field(default=lambda result: None)
 
 
-def released(hold, size_bytes=0, direct=False):
-    return SimpleNamespace(id=hold.id, size_bytes=size_bytes, kept_bytes=0, direct=direct)
+def released(hold, kept_bytes=0, direct=False):
+    return SimpleNamespace(id=hold.id, kept_bytes=kept_bytes, direct=direct)
 
 
 class Simulation:

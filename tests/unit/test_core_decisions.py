@@ -352,12 +352,19 @@ def test_a_wrong_release_changes_nothing(world):
     for wrong in [
         [released(segment), released(segment)],
         [released(segment, GRANULE)],
-        [released(budget, GRANULE), released(budget, 2 * GRANULE)],
+        [released(budget), released(budget, GRANULE)],
         [released(segment), released(budget, -1)],
     ]:
         with pytest.raises(ml.Error):
             holds.release(world.node, lease, wrong)
     assert world.host.used == 3 * GRANULE
+
+
+def test_releasing_part_of_a_budget_can_be_repeated_and_never_grows_it(world):
+    budget = world.heap(world.lease(), 4, budget=True)
+    for kept in 3, 3, 4:
+        world.release(budget, kept_bytes=kept * GRANULE)
+        assert world.host.used == 3 * GRANULE
 
 
 def test_what_is_wanted_of_a_stopped_client_is_gathered_into_one_ask(world):

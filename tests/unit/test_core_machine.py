@@ -91,8 +91,8 @@ class CoreMachine(RuleBasedStateMachine):
         lease = self.caller(who).lease
         if lease.holds:
             hold = pick(lease.holds.values(), which)
-            size = GRANULE if part and hold.kind is HoldKind.HEAP else 0
-            self.attempt(holds.release, lease, [released(hold, size, direct)])
+            kept = hold.target.size - GRANULE if part and hold.kind is HoldKind.HEAP else 0
+            self.attempt(holds.release, lease, [released(hold, kept, direct)])
 
     @with_leases
     @rule(who=index, back=st.integers(1, 4))

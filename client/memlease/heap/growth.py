@@ -9,13 +9,13 @@ from memlease import _core
 from memlease._agent import Later
 from memlease._block import Block
 from memlease._errors import DaemonUnavailableError, OutOfMemoryError
+from memlease._ledger import GivenUp
 from memlease._policy import Policy, Strategy, workers_policy
 from memlease._session import Session
 from memlease._shield import shielded
 from memlease._units import MAX_SIZE, round_up
 from memlease.heap.backings import Backing
 from memlease.heap.plans import Plan, plans
-from memlease.v1.lease_pb2 import ReleasedHold
 from memlease.v1.memory_pb2 import AllocateRequest, AllocateResponse, ExportSegmentsRequest
 from memlease.v1.stats_pb2 import GetStatsRequest
 
@@ -103,7 +103,7 @@ class Heap(_core.Heap[Block]):
 
     def trim(
         self, wanted: int = MAX_SIZE, around: int | None = None, *, whole: bool = False
-    ) -> list[ReleasedHold]:
+    ) -> list[GivenUp]:
         """Unmaps idle memory, and gives the holds on it for the caller to release."""
         backing = self.backing
         if self.inherited or self.backed_bytes - self.live_bytes < self._granule:
@@ -126,7 +126,7 @@ class Heap(_core.Heap[Block]):
             forked = self._forks_when_mapped.pop(hold, forks) != forks
             direct = forked or around is not None or not self.is_pooled
             part = size if backing.is_budget else 0
-            holds.append(ReleasedHold(id=hold, size_bytes=part, direct=direct))
+            holds.append(GivenUp(hold, part, direct))
         return holds
 
     def return_to_system(self, address: int) -> None:
@@ -188,7 +188,7 @@ class Heap(_core.Heap[Block]):
         """Before addresses are reserved. The daemon refuses, unless a restart has given it more."""
 
         def give_back(response: AllocateResponse, _: list[int]) -> None:
-            self.session.release([ReleasedHold(id=each.hold_id) for each in response.segments])
+            self.session.release([GivenUp(each.hold_id) for each in response.segments])
 
         self.session.obtain("Allocate", request, give_back)
         self._capacity = self.status()[0]

@@ -14,11 +14,11 @@ from pathlib import Path
 from memlease import _pages, _streams, _swapfile
 from memlease._errors import OutOfMemoryError
 from memlease._hold import Hold
+from memlease._ledger import GivenUp
 from memlease._transfer import Runs, transfer
 from memlease._wire import MAX_DESCRIPTORS, MAX_EXTENTS
 from memlease.heap.growth import Heap
 from memlease.v1 import memory_pb2 as pb
-from memlease.v1.lease_pb2 import ReleasedHold
 from memlease.v1.region_pb2 import Extent
 
 Segments = list[tuple[int, int, int]]  # Each an address, a size and a hold.
@@ -56,10 +56,7 @@ class Sleep:
             self._mapped.pop()
         charged, self._charged, budget = self._charged, [], self._heap.backing.is_budget
         self._session.release(
-            [
-                ReleasedHold(id=hold, size_bytes=budget * size, direct=True)
-                for _, size, hold in charged
-            ]
+            [GivenUp(hold, budget * size, direct=True) for _, size, hold in charged]
         )
 
     def discard(self) -> None:

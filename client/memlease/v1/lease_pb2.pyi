@@ -83,16 +83,14 @@ class Reclaim(_message.Message):
     def __init__(self, id: _Optional[int] = ..., heap_bytes: _Optional[_Mapping[str, int]] = ..., hold_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReleasedHold(_message.Message):
-    __slots__ = ("id", "size_bytes", "kept_bytes", "direct")
+    __slots__ = ("id", "kept_bytes", "direct")
     ID_FIELD_NUMBER: _ClassVar[int]
-    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     KEPT_BYTES_FIELD_NUMBER: _ClassVar[int]
     DIRECT_FIELD_NUMBER: _ClassVar[int]
     id: int
-    size_bytes: int
     kept_bytes: int
     direct: bool
-    def __init__(self, id: _Optional[int] = ..., size_bytes: _Optional[int] = ..., kept_bytes: _Optional[int] = ..., direct: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., kept_bytes: _Optional[int] = ..., direct: bool = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("id", "size_bytes", "hold_id", "ipc_handle")

@@ -13,7 +13,6 @@ MAX_HOLDS = 1_000_000  # For one lease.
 
 class Released(Protocol):
     id: int
-    size_bytes: int
     kept_bytes: int
     direct: bool
 
@@ -80,10 +79,9 @@ def release(node: Node, lease: Lease, released: Sequence[Released], if_held: boo
         have = left.get(hold, hold.target.size if divisible else 1)
         if not have:
             raise NotFoundError(f"hold {hold.id} is released twice")
-        part = each.size_bytes or each.kept_bytes
-        if part and not (divisible and part > 0 and each.size_bytes <= have):
-            raise InvalidArgumentError(f"hold {hold.id} is no budget of {part} bytes")
-        left[hold] = have - each.size_bytes if each.size_bytes else min(have, each.kept_bytes)
+        if each.kept_bytes and not (divisible and each.kept_bytes > 0):
+            raise InvalidArgumentError(f"hold {hold.id} is no budget of {each.kept_bytes} bytes")
+        left[hold] = min(have, each.kept_bytes)
         if each.direct:
             direct.add(hold)
     for hold, size in left.items():
