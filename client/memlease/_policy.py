@@ -8,7 +8,7 @@ import enum
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from memlease._errors import InvalidArgumentError, one_of
 from memlease._units import parse_size, read_variable, round_up
@@ -64,6 +64,13 @@ class Policy:
         return size
 
 
+class Given(NamedTuple):
+    """A setting's value, and its variable or its line, for an error to name."""
+
+    value: Any
+    where: str
+
+
 def _whole_number(text: str) -> int:
     if not re.fullmatch(r"-?\d{1,9}", text, re.ASCII):
         raise ValueError("it is not a whole number")
@@ -95,27 +102,28 @@ _MXNET_KEYS = {
 _NO_POOLS = ("MXNET_USE_NAIVE_STORAGE_MANAGERS", "MXNET_USE_NAIVE_STORAGE_MANAGER")
 
 
-def policy_for(kind: str, own: Mapping[str, Any], env: Mapping[str, str]) -> Policy | None:
+def policy_for(kind: str, own: Mapping[str, Given], env: Mapping[str, str]) -> Policy | None:
     """Of memlease's `own` settings and, beneath them, MXNet's variables. None with neither."""
-    values, variables = {}, {}
+    given: dict[str, Given] = {}
     for suffix, key in _MXNET_KEYS.items():
         variable = f"MXNET_{_CONTEXTS[kind]}_{suffix}"
         if key not in own and (value := read_variable(env, variable, PARSERS[key])) is not None:
-            values[key], variables[key] = value, variable
+            given[key] = Given(value, variable)
     switches = [read_variable(env, variable, _whole_number) for variable in _NO_POOLS]
     if next((each for each in reversed(switches) if each is not None), 0):
-        values["strategy"] = Strategy.UNPOOLED
+        given["strategy"] = Given(Strategy.UNPOOLED, _NO_POOLS[-1])
+    given |= own
     try:
-        return Policy(**{**values, **own}) if values or own else None
+        return Policy(**{key: each.value for key, each in given.items()}) if given else None
     except InvalidArgumentError as error:
         key, rule = str(error).split(" ", 1)
-        raise InvalidArgumentError(f"{variables.get(key, f'{kind}_pool_{key}')} {rule}") from None
+        raise InvalidArgumentError(f"{given[key].where} {rule}") from None
 
 
 def workers_policy(kind: str, env: Mapping[str, str]) -> Policy | None:
-    own = {
-        key: value
-        for key, parse in PARSERS.items()
-        if (value := read_variable(env, f"MEMLEASE_{kind}_POOL_{key}".upper(), parse)) is not None
-    }
+    own = {}
+    for key, parse in PARSERS.items():
+        variable = f"MEMLEASE_{kind}_POOL_{key}".upper()
+        if (value := read_variable(env, variable, parse)) is not None:
+            own[key] = Given(value, variable)
     return policy_for(kind, own, env)

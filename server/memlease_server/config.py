@@ -10,7 +10,7 @@ from typing import Any
 
 from memlease._errors import InvalidArgumentError, NotFoundError, nearest, one_of, quote
 from memlease._policy import PARSERS as _POLICY_KEYS
-from memlease._policy import Policy, policy_for
+from memlease._policy import Given, Policy, policy_for
 from memlease._runtime import user_runtime_dir
 from memlease._units import parse_seconds, parse_size
 from memlease._users import gid_of
@@ -107,35 +107,35 @@ PARSERS: dict[str, Callable[[str], Any]] = {
 
 
 def load(file: Path | None, flags: Mapping[str, str | None], env: Mapping[str, str]) -> Settings:
-    values: dict[str, Any] = {}
+    given: dict[str, Given] = {}
     if file := file or (_path(env["MEMLEASE_CONFIG"]) if env.get("MEMLEASE_CONFIG") else None):
         has_group = bool(flags.get("group") or env.get("MEMLEASE_GROUP", "").strip())
-        for key, value in _read(file, shared=has_group):
-            values[key] = file.parent / value if isinstance(value, Path) else value
+        for key, (value, where) in _read(file, shared=has_group):
+            given[key] = Given(file.parent / value if isinstance(value, Path) else value, where)
     for key in PARSERS:
         variable = f"MEMLEASE_{key.upper()}"
         if (flag := flags.get(key)) is not None:
-            values[key] = _parse(key, flag, "--" + key.replace("_", "-"))
+            given[key] = _parse(key, flag, "--" + key.replace("_", "-"))
         elif env.get(variable, "").strip():
-            values[key] = _parse(key, env[variable], variable)
-    policies = {kind: _pop_policy(kind, values, env) for kind in _KINDS}
-    return Settings(**values, policies=policies)
+            given[key] = _parse(key, env[variable], variable)
+    policies = {kind: _pop_policy(kind, given, env) for kind in _KINDS}
+    return Settings(**{key: each.value for key, each in given.items()}, policies=policies)
 
 
-def _parse(key: str, text: str, where: str) -> Any:
+def _parse(key: str, text: str, where: str) -> Given:
     try:
-        return PARSERS[key](text.strip())
+        return Given(PARSERS[key](text.strip()), where)
     except (ValueError, NotFoundError) as error:
         raise InvalidArgumentError(f"{where} cannot be {quote(text)}: {error}") from None
 
 
-def _pop_policy(kind: str, values: dict[str, Any], env: Mapping[str, str]) -> Policy:
+def _pop_policy(kind: str, given: dict[str, Given], env: Mapping[str, str]) -> Policy:
     prefix = f"{kind}_pool_"
-    given = {key: values.pop(prefix + key) for key in _POLICY_KEYS if prefix + key in values}
-    return policy_for(kind, given, env) or Policy()
+    own = {key: given.pop(prefix + key) for key in _POLICY_KEYS if prefix + key in given}
+    return policy_for(kind, own, env) or Policy()
 
 
-def _read(file: Path, *, shared: bool) -> Iterator[tuple[str, Any]]:
+def _read(file: Path, *, shared: bool) -> Iterator[tuple[str, Given]]:
     title = quote(str(file))
     try:
         with file.open("rb") as stream:
@@ -172,7 +172,8 @@ def _read(file: Path, *, shared: bool) -> Iterator[tuple[str, Any]]:
             raise InvalidArgumentError(f"{where} is set twice: remove one")
         seen.add(key)
         if key == "tenants" and isinstance(value, dict):
-            yield key, [r for label in value for r in _rules(label, value[label], place, shared)]
+            rules = [r for label in value for r in _rules(label, value[label], place, shared)]
+            yield key, Given(rules, where)
         elif key not in PARSERS:
             closest = nearest(key, PARSERS)
             is_table = isinstance(value, dict) or key == "tenants"

@@ -96,7 +96,9 @@ def test_a_gpus_capacity_is_a_size_or_a_fraction(load, text, capacity):
         ('cpu_pool_strategy = "best"', "choose one of naive, round, unpooled"),
         ('log_format = "jsno"', "line 4: 'log_format' .* Did you mean json"),
         ("swap_capacity = true", "line 4: 'swap_capacity' takes one"),
-        ("gpu_pool_page_size = 1000", "gpu_pool_page_size must be a power of two"),
+        ("gpu_pool_page_size = 1000", "line 4: 'gpu_pool_page_size' must be a power of two"),
+        ('gpu_pool_page_size = "1GiB"', "line 4: 'gpu_pool_page_size' must not exceed"),
+        ("CPU-pool-reserve = 101", "line 4: 'CPU-pool-reserve' must be a percentage"),
     ],
 )
 def test_a_mistake_is_named(load, line, complaint):
@@ -109,6 +111,8 @@ def test_a_wrong_flag_or_variable_or_a_missing_file_is_named(load, tmp_path):
         load("", {"cpu_capacity": "x"})
     with pytest.raises(ValueError, match="MEMLEASE_IDLE_EXIT cannot be '-1'"):
         load("", env={"MEMLEASE_IDLE_EXIT": "-1"})
+    with pytest.raises(ValueError, match="MEMLEASE_CPU_POOL_PAGE_SIZE must be at least 32"):
+        load("cpu_pool_page_size = 64", env={"MEMLEASE_CPU_POOL_PAGE_SIZE": "8"})
     with pytest.raises(ValueError, match="cannot read the config"):
         config.load(tmp_path / "absent.toml", {}, {})
 
