@@ -1,0 +1,49 @@
+"""Files that an earlier release wrote. Every later one must open them, so they never change.
+
+`format1` is the state directory of a daemon of uid 0 with no GPU. It was stopped with three buffers
+on disk, a quota, and a worker that had a heap, a view, a draft and a sleeping region.
+"""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+import memlease as ml
+from harness import MiB
+from memlease import _swapfile
+from memlease_server.restart import catalogue
+
+HERE = Path(__file__).parent
+
+
+def test_todays_formats_have_files_here():
+    assert list(HERE.glob(f"format{catalogue.FORMAT}/*.db"))
+    assert list(HERE.glob(f"format{_swapfile._VERSION}/*.swap"))
+
+
+def test_a_daemon_opens_format_1(box):
+    state = shutil.copytree(HERE / "format1", box.folder / "state")
+    address = box.folder.resolve() / "run"
+    digest = hashlib.sha256(bytes(address)).hexdigest()[:12]
+    (state / "catalogue.db").rename(state / f"catalogue-{digest}.db")
+    daemon = box.serve(runtime_dir=address, swap_dir=state)
+
+    with ml.Client(address, tenant="0/blue") as blue, ml.Client(address, tenant="0/red") as red:
+        on_disk = [each.name for each in blue.list_buffers() if each.state == "disk"]
+        assert on_disk == ["array", "bytes é"]
+        array, model = blue.get("array"), red.get("model")
+        np.testing.assert_array_equal(
+            array, np.arange(600, dtype="f4").reshape(20, 30), strict=True
+        )
+        assert bytes(blue.get("bytes é")) == bytes(range(256)) * 3
+        assert {key: (each.dtype.name, each.tolist()) for key, each in model.items()} == {
+            "weight": ("bfloat16", [[1, 2], [3, 4]]),
+            "step": ("int64", 7),
+        }
+        (rule,) = [each for each in daemon.stats()["tenants"] if "quotaBytes" in each]
+        assert (rule["device"], rule["quotaBytes"], rule["priority"]) == ("cpu0", 64 * MiB, 5)
+        for client in blue, red:
+            for buffer in client.list_buffers():
+                client.delete(buffer.name)
