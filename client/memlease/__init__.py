@@ -7,7 +7,7 @@ Public are the names in `__all__`, and the modules `aio`, `cupy`, `device`, `dtr
 # Our own modules load now, not on first use: a child forked while another thread is importing
 # one would wait for that import for ever.
 import importlib as _importlib
-from typing import Any as _Any
+import typing as _typing
 
 from memlease import _handoff as _handoff  # Teaches pickle about buffers and blocks.
 from memlease import _lifelines as _lifelines  # Holds shared memory for forked children.
@@ -84,9 +84,19 @@ for _public in map(globals().get, __all__):
     _public.__module__ = __name__  # As tracebacks and pickles should name them.
 
 _ON_DEMAND = ("aio", "cupy", "device", "dtr", "lms", "numpy", "torch")
+__dir__ = [*__all__, *_ON_DEMAND, "v1"].copy
 
+if _typing.TYPE_CHECKING:
+    from memlease import aio as aio
+    from memlease import cupy as cupy
+    from memlease import device as device
+    from memlease import dtr as dtr
+    from memlease import lms as lms
+    from memlease import numpy as numpy
+    from memlease import torch as torch
+else:
 
-def __getattr__(name: str) -> _Any:
-    if name in _ON_DEMAND:
-        return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name in _ON_DEMAND:
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

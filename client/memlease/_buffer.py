@@ -37,6 +37,7 @@ class Buffer:
 
     @property
     def name(self) -> str:
+        """Unique within its tenant."""
         return self._info.name
 
     @property

@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 from google.protobuf.message import Message
 
@@ -67,6 +67,21 @@ class Client:
 
     # Allocate
 
+    @overload
+    def alloc(
+        self,
+        size: int | str,
+        device: str | None = None,
+        *,
+        failsafe: Literal[False] = False,
+        timeout: float = 0,
+    ) -> Block: ...
+
+    @overload
+    def alloc(
+        self, size: int | str, device: str | None = None, *, failsafe: bool, timeout: float = 0
+    ) -> Block | None: ...
+
     def alloc(
         self,
         size: int | str,
@@ -74,7 +89,7 @@ class Client:
         *,
         failsafe: bool = False,
         timeout: float = 0,
-    ) -> Any:
+    ) -> Block | None:
         """A `Block` of `size` bytes with unspecified contents.
 
         It waits up to `timeout` seconds for room. With `failsafe`, running out of memory gives

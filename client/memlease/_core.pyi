@@ -2,7 +2,9 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar, overload
+
+from memlease import _block
 
 # Streams' tags
 IDLE: int
@@ -92,9 +94,18 @@ class Heap(Generic[_B]):
     @property
     def known_streams(self) -> dict[int, object]: ...
 
+@overload
 def alloc(
-    size: int | str, device: str | None = None, *, failsafe: bool = False, timeout: float = 0
-) -> Any: ...
+    size: int | str,
+    device: str | None = None,
+    *,
+    failsafe: Literal[False] = False,
+    timeout: float = 0,
+) -> _block.Block: ...
+@overload
+def alloc(
+    size: int | str, device: str | None = None, *, failsafe: bool, timeout: float = 0
+) -> _block.Block | None: ...
 def route_alloc(heaps: dict[object, Any], slow: Callable[..., Any], /) -> None: ...
 def set_in_region(inside: bool, /) -> None: ...
 def cuda_capsule(owner: object, address: int, size: int, ordinal: int, /) -> object: ...

@@ -26,6 +26,8 @@ class DeviceType(enum.IntEnum):
 
 
 class Locator(NamedTuple):
+    """What `parse_locator` gives."""
+
     device_type: DeviceType
     device: int = 0
     stream: int = 0

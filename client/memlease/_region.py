@@ -57,10 +57,12 @@ class Region:
 
     @property
     def name(self) -> str:
+        """Unique within its client."""
         return self._name
 
     @property
     def device(self) -> str:
+        """Either "cpu", or "gpu" and this process's ordinal."""
         return self._heap.device
 
     @property

@@ -31,6 +31,7 @@ __all__ = [
     "swap_out",
     "view",
 ]
+__dir__ = __all__.copy
 
 _T = TypeVar("_T")
 

@@ -12,6 +12,7 @@ from memlease._errors import OutOfMemoryError
 from memlease.hooks import serving
 
 __all__ = ["install", "uninstall"]
+__dir__ = __all__.copy
 
 _replaced: list[object] = []  # The allocator that CuPy had, while ours is in its place.
 

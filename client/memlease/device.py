@@ -53,6 +53,7 @@ __all__ = [
     "set_prealloc_config",
     "what_is_xpu",
 ]
+__dir__ = __all__.copy
 
 _KINDS = {DeviceType.CUDA: Kind.GPU, DeviceType.CPU: Kind.CPU, DeviceType.UNSPEC: Kind.ANY}
 
@@ -166,18 +167,22 @@ def get_device_count(device_type: DeviceType | str = "xpu", warn: bool = True) -
 
 
 def is_cuda_available() -> bool:
+    """Whether this process can see a CUDA GPU."""
     return get_device_count(DeviceType.CUDA, warn=False) > 0
 
 
 def is_rocm_available() -> bool:
+    """False: there is no such back end."""
     return get_device_count(DeviceType.ROCM) > 0
 
 
 def is_cambricon_available() -> bool:
+    """False: there is no such back end."""
     return get_device_count(DeviceType.CAMBRICON) > 0
 
 
 def is_atlas_available() -> bool:
+    """False: there is no such back end."""
     return get_device_count(DeviceType.ATLAS) > 0
 
 
@@ -211,6 +216,7 @@ def is_cuda_ctx_set() -> bool:
 
 
 def max_size_t() -> int:
+    """The largest `size_t`."""
     return 2 * sys.maxsize + 1
 
 
@@ -240,6 +246,7 @@ def get_allocated_memory(device: str | None = None) -> int:
 
 
 def get_max_allocated_memory(device: str | None = None) -> int:
+    """The peak of `get_allocated_memory`."""
     return _ledger(device)[0][1]
 
 
@@ -249,6 +256,7 @@ def get_reserved_memory(device: str | None = None) -> int:
 
 
 def get_max_reserved_memory(device: str | None = None) -> int:
+    """The peak of `get_reserved_memory`."""
     return _ledger(device)[1][1]
 
 

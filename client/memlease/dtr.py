@@ -34,9 +34,11 @@ __all__ = [
     "evictee_minimum_size",
     "eviction_threshold",
 ]
+__dir__ = __all__.copy
 
-eviction_threshold: int = 0
-evictee_minimum_size: int = 1 << 20
+# Sizes, which may be set as text and are read as ints.
+eviction_threshold: Any = 0
+evictee_minimum_size: Any = 1 << 20
 enable_sqrt_sampling: bool = False
 
 _SMALLEST_SHARE = 1 << 18  # A budget may evict whatever is larger than this part of it.
@@ -48,7 +50,7 @@ class Budget:
     def __init__(self, size: int | str, *, swap: bool | None = None) -> None:
         if swap not in (None, True, False):
             raise InvalidArgumentError(f"swap is True, False or None, not {quote(swap)}")
-        self.size = limit = parse_size(size)
+        limit = parse_size(size)
         self._scope = Scope(lambda device: _budgeted(limit, swap, device))
 
     def __enter__(self) -> Self:

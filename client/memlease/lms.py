@@ -16,13 +16,14 @@ from memlease.training.scope import HOST, Scope, heap_of
 from memlease.training.swapper import Schedule, Swapper
 from memlease.training.tier import Tier, tier_for
 
-__all__ = ["DummyScheduler", "Scheduler", "Swappable", "lms_scheduler", "schedule_scope"]
+__all__ = ["DummyScheduler", "Swappable", "lms_scheduler", "schedule_scope"]
+__dir__ = __all__.copy
 
 _SMALLEST_SHARE = 1 << 12  # A tensor that is a smaller part of the budget is not worth a move.
 
 
 class DummyScheduler:
-    """Has a scheduler's methods and moves nothing, so that one loop serves with and without."""
+    """The base of all schedulers, for which each `with` is one step. It moves nothing itself."""
 
     def start_scheduling(self) -> None:
         """Begins a step."""
@@ -37,9 +38,11 @@ class DummyScheduler:
         """Does nothing: the next point follows soon enough."""
 
     def update_pre_hook(self) -> None:
+        """As `function_pre_hook`, before an optimizer's update."""
         self.function_pre_hook()
 
     def update_post_hook(self) -> None:
+        """As `function_post_hook`, after one."""
         self.function_post_hook()
 
     def put(self, array: Any) -> Swappable:
@@ -58,7 +61,7 @@ class DummyScheduler:
         self.end_scheduling()
 
 
-class Scheduler(DummyScheduler):
+class _Scheduler(DummyScheduler):
     """Each `with` is one step. See `lms_scheduler`."""
 
     def __init__(self, device: object, size: int, window: int) -> None:
@@ -115,16 +118,16 @@ def lms_scheduler(
         raise InvalidArgumentError(f"use_lms is True or False, not {quote(use_lms)}")
     size = parse_size(gpu_memory_size)
     window = (0 if window_length is None else parse_size(window_length)) or size * 3 // 2
-    return Scheduler(device, size, window) if use_lms else DummyScheduler()
+    return _Scheduler(device, size, window) if use_lms else DummyScheduler()
 
 
-S = TypeVar("S", bound=DummyScheduler)
+_S = TypeVar("_S", bound=DummyScheduler)
 
 
 @contextlib.contextmanager
-def schedule_scope(scheduler: S) -> Iterator[S]:
+def schedule_scope(scheduler: _S) -> Iterator[_S]:
     """Marks a block, such as an optimizer's update. Outside a step, the block is a step itself."""
-    in_step = isinstance(scheduler, Scheduler) and scheduler._scope.is_open
+    in_step = isinstance(scheduler, _Scheduler) and scheduler._scope.is_open
     with contextlib.nullcontext() if in_step else scheduler:
         scheduler.update_pre_hook()
         try:

@@ -9,6 +9,7 @@ from memlease._errors import Error
 from memlease.hooks import serving
 
 __all__ = ["install", "uninstall"]
+__dir__ = __all__.copy
 
 _installed = False
 

@@ -16,6 +16,7 @@ from memlease._units import parse_seconds, round_up
 from memlease.hooks.torch_allocator import install
 
 __all__ = ["adopt", "install", "shared_model"]
+__dir__ = __all__.copy
 
 _Model = TypeVar("_Model", bound="torch.nn.Module")
 

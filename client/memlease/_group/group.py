@@ -24,7 +24,7 @@ from memlease._wire import BARRIER_SECONDS, check_name, check_rank
 from memlease.v1.group_pb2 import GroupStats
 
 if TYPE_CHECKING:
-    from collections.abc import Buffer
+    from collections.abc import Buffer as Bytes
 
 T = TypeVar("T")
 
@@ -82,7 +82,7 @@ class Group:
         self._round(_barrier, seconds)
 
     def broadcast(
-        self, data: "Buffer | None", root: int = 0, *, timeout: float | None = None
+        self, data: "Bytes | None", root: int = 0, *, timeout: float | None = None
     ) -> bytes:
         """A barrier that gives every rank the root's bytes. The others' `data` is ignored."""
         if not 0 <= operator.index(root) < self.size:
@@ -90,13 +90,13 @@ class Group:
         payload = _payload(data, MAX_PAYLOAD) if root == self.rank else None
         return self._exchange(BROADCAST + root, payload, range(root, root + 1), timeout)[0]
 
-    def all_gather(self, data: "Buffer", *, timeout: float | None = None) -> list[bytes]:
+    def all_gather(self, data: "Bytes", *, timeout: float | None = None) -> list[bytes]:
         """A barrier that gives every rank the bytes of all, in the order of their ranks."""
         payload = _payload(data, min(MAX_PAYLOAD, MAX_GATHERED // self.size))
         return self._exchange(ALL_GATHER, payload, range(self.size), timeout)
 
     def close(self) -> None:
-        """Rounds that are over stay so, even for ranks that have not woken yet."""
+        """Leaves the group. Rounds that are over stay so, even for ranks that are still waking."""
         if member := self._member:
             self._generation, self._member = self.generation, None
             if self._finalizer.detach() and not member.words.inherited():
@@ -160,7 +160,7 @@ def _barrier(member: Member, seconds: float) -> None:
         member.finish(outcome, BARRIER, start + seconds)
 
 
-def _payload(data: "Buffer | None", most: int) -> bytes:
+def _payload(data: "Bytes | None", most: int) -> bytes:
     try:
         view = memoryview(data)  # type: ignore[arg-type]
     except TypeError:
