@@ -8,7 +8,7 @@ PROTOS := $(wildcard proto/memlease/v1/*.proto)
 # The extra that suits this machine's driver, if it has one.
 CUDA_EXTRA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (1[23]).*/[cuda\1]/p')
 
-.PHONY: demo test test-torch-cuda test-numpy test-slow test-systemd fuzz sanitize lint proto check-proto bench soak gpu-check gpu-wheels clean
+.PHONY: demo test test-torch-cuda test-numpy test-slow test-systemd fuzz sanitize lint proto check-proto reference dist test-dist bench soak gpu-check gpu-wheels clean
 
 demo: $(VENV)/.product
 	$(BIN)/memlease demo
@@ -60,6 +60,17 @@ check-proto: build/protoc/.ready
 	rm -rf build/generated && mkdir build/generated
 	$(call generate,build/generated)
 	diff -r -x __pycache__ -x __init__.py build/generated/memlease/v1 client/memlease/v1
+
+reference: $(VENV)/.tests
+	$(BIN)/python docs/generate.py
+
+# The wheel is built from the source distribution, which proves that complete.
+dist: $(VENV)/.tests
+	rm -rf dist && $(BIN)/uv build --quiet --no-python-downloads --python $(BIN)/python
+
+# It needs Python 3.11, 3.12 and 3.13 on the PATH.
+test-dist: dist
+	$(BIN)/pytest -m dist tests/release $(ARGS)
 
 bench: $(VENV)/.tests
 	$(BIN)/python benchmarks/run.py $(ARGS)
