@@ -17,6 +17,8 @@ from memlease._users import gid_of
 from memlease_server.tenants import Rule, parse_tenant, read_rules
 
 _MAX_FILE = 1 << 20
+# Outside a string, TOML refuses a space such as the no-break one that web pages have.
+_ODD_SPACE = re.compile(r"""("(?:\\.|[^"\\])*"?|'[^']*'?)|[^\S\t ]""")
 _KINDS = ("cpu", "gpu", "pinned")
 
 
@@ -136,20 +138,24 @@ def _pop_policy(kind: str, given: dict[str, Given], env: Mapping[str, str]) -> P
 
 
 def _read(file: Path, *, shared: bool) -> Iterator[tuple[str, Given]]:
-    title = quote(str(file))
+    title, lines = quote(str(file)), []
     try:
         with file.open("rb") as stream:
             raw = stream.read(_MAX_FILE + 1)
         if len(raw) > _MAX_FILE:
             raise ValueError(f"it is larger than {_MAX_FILE} bytes")
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        lines = re.split(r"\r\n?|\n", text)
+        lines = [
+            _ODD_SPACE.sub(lambda m: m[1] or " ", each) for each in re.split(r"\r\n?|\n", text)
+        ]
         table = tomllib.loads("\n".join(lines))
     except OSError as error:
         raise InvalidArgumentError(f"cannot read the config {title}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
+        at = re.search(r"at line (\d+)", str(error))
+        culprit = f" in {quote(lines[int(at[1]) - 1])}" if at else ""
         raise InvalidArgumentError(
-            f"the config {title} is not TOML in UTF-8: {error}. "
+            f"the config {title} is not TOML in UTF-8: {error}{culprit}. "
             'A setting looks like: cpu_capacity = "8GiB"'
         ) from None
 

@@ -61,6 +61,7 @@ def test_each_kind_of_memory_has_its_own_policy(load):
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace(" ", "\N{NO-BREAK SPACE}").replace("\n", "\N{IDEOGRAPHIC SPACE}\n"),
         CLEAN.replace("8GiB", " 8 gb ").replace("round", "Round"),
         CLEAN.replace('"8GiB"', "8_589_934_592"),
         CLEAN.replace("cpu_capacity", "  CPU-Capacity"),
@@ -87,7 +88,8 @@ def test_a_gpus_capacity_is_a_size_or_a_fraction(load, text, capacity):
         ('swap_capacity = "lots"', "line 4: 'swap_capacity' cannot be 'lots'"),
         ("swap_capacity = -1", "line 4: 'swap_capacity' cannot be '-1'"),
         ("swap_capacity = [1]", "line 4: 'swap_capacity' takes one"),
-        ("swap_capacity = 8GiB", "line 4"),
+        ("swap_capacity = 8GiB", "line 4.* in 'swap_capacity = 8GiB'"),
+        ("```", "line 4.* in '```'"),
         ("gpu_capacity = 1.5", "a size needs a unit"),
         ("gpu_capacity = 90", "line 4: .* '90%' or '90GiB'"),
         ("pinned_capacity = 0.25", "line 4: .* add a unit"),
@@ -104,6 +106,10 @@ def test_a_gpus_capacity_is_a_size_or_a_fraction(load, text, capacity):
 def test_a_mistake_is_named(load, line, complaint):
     with pytest.raises(ValueError, match=complaint):
         load(CLEAN + line)
+
+
+def test_an_odd_space_in_a_path_is_part_of_it(load):
+    assert load("swap_dir =\xa0'a\xa0b'").swap_dir.name == "a\xa0b"
 
 
 def test_a_wrong_flag_or_variable_or_a_missing_file_is_named(load, tmp_path):
