@@ -1,43 +1,62 @@
-"""A worker whose language model shares its weights with every other copy of this program.
+"""Four workers serve one copy of a language model. One is killed, and started again.
 
-Run several at once, or one after another. One loads and converts the model, and the rest attach.
+    python examples/shared_model.py cpu    # Or cuda.
+
 It needs PyTorch and transformers, and downloads about 350 MB the first time.
-
-    for worker in 1 2 3 4; do python examples/shared_model.py & done; wait
-    memlease rm distilbert/distilgpt2:cpu
 """
 
-import argparse
+import multiprocessing
+import sys
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import memlease as ml
 
+MODEL = "distilbert/distilgpt2"
+DEVICE = sys.argv[1]
+NAME = f"{MODEL} on {DEVICE}"
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
-    parser.add_argument("--device", default="cpu", help="cpu, or cuda")
-    parser.add_argument("--prompt", default="Four workers share")
-    options = parser.parse_args()
 
-    def load() -> torch.nn.Module:
-        print("loading the weights")
-        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-        return model.to(options.device)
+def load() -> PreTrainedModel:
+    print("loading the weights", flush=True)
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).to(DEVICE)
 
-    def skeleton() -> torch.nn.Module:
-        config = AutoConfig.from_pretrained(options.model)
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
-    model = ml.torch.shared_model(f"{options.model}:{options.device}", load, skeleton)
+def skeleton() -> PreTrainedModel:
+    return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
 
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    prompt = tokenizer(options.prompt, return_tensors="pt").to(options.device)
-    tokens = model.generate(**prompt, max_new_tokens=8, pad_token_id=tokenizer.eos_token_id)
-    print(tokenizer.decode(tokens[0]))
+
+def serve(requests):
+    model = ml.torch.shared_model(NAME, load, skeleton)  # Only the first worker loads it.
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    while True:
+        prompt = tokenizer(requests.recv(), return_tensors="pt").to(DEVICE)
+        tokens = model.generate(**prompt, max_new_tokens=4, pad_token_id=tokenizer.eos_token_id)
+        requests.send(tokenizer.decode(tokens[0]))
+
+
+class Worker:
+    def __init__(self):
+        self.pipe, theirs = multiprocessing.Pipe()
+        self.process = multiprocessing.Process(target=serve, args=[theirs], daemon=True)
+        self.process.start()
+
+    def ask(self, prompt):
+        self.pipe.send(prompt)
+        print(f"pid {self.process.pid}: {self.pipe.recv()!r}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    workers = [Worker() for _ in range(4)]
+    for worker in workers:
+        worker.ask("Four workers share")
+
+    workers[0].process.kill()
+    workers[0] = Worker()
+    for worker in workers:
+        worker.ask("Four workers share")
+
+    used = sum(device["usedBytes"] for device in ml.stats()["devices"])
+    print(f"together they use {used >> 20} MiB")
+    ml.delete(NAME)  # Otherwise the weights would wait for the next run.

@@ -1,54 +1,62 @@
-"""Three processes with a model each take turns on a device that holds only one.
+"""A generator writes text, and a trainer learns from it, on a device too small for both.
 
-    memlease serve --cpu-capacity 400MiB --gpu-capacity 400MiB &
-    python examples/take_turns.py cpu    # Or cuda:0.
+    memlease serve --cpu-capacity 360MiB --gpu-capacity 360MiB &
+    python examples/take_turns.py cpu    # Or cuda.
 
-Nothing is reloaded, and nothing is told whose turn it is.
+Neither moves its memory itself: the daemon does, when the other needs the room.
+It needs PyTorch and transformers, and downloads about 350 MB the first time.
 """
 
-import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
 import memlease as ml
 
-MODELS = [
-    "distilbert/distilgpt2",
-    "distilbert/distilbert-base-uncased",
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-]
+MODEL = "distilbert/distilgpt2"
+DEVICE = sys.argv[1]
 TURNS = 3
 
 
-def serve(rank: int, device: str, port: int) -> str:
-    import torch
-    import transformers
-
-    torch.set_grad_enabled(False)
-    tokens = torch.arange(100, 116, device=device).unsqueeze(0)
-    model = transformers.AutoModel.from_pretrained(MODELS[rank])
-    alone = model.to(device)(tokens).last_hidden_state
-
-    region = ml.torch.adopt(model.cpu(), "model", device, timeout=300)
+def generate():
+    tokenizer = GPT2Tokenizer.from_pretrained(MODEL)
+    prompt = tokenizer("Two models take turns", return_tensors="pt").to(DEVICE)
+    model = GPT2LMHeadModel.from_pretrained(MODEL)  # 312 MiB.
+    region = ml.torch.adopt(model, "generator", DEVICE)
     region.park()
-    ml.group_barrier("127.0.0.1", port, len(MODELS), rank)
 
-    moved = 0
-    for _ in range(TURNS):
-        with region.awake():  # Waits while another has its turn.
-            if not torch.equal(model(tokens).last_hidden_state, alone):
-                raise AssertionError(f"{MODELS[rank]} gave another output")
-        ml.group_barrier("127.0.0.1", port, len(MODELS), rank)
-        moved += region.state == "asleep"
-    return f"{MODELS[rank]}: the same output in {TURNS} turns, and moved out after {moved}"
+    with ml.Group("turns", 2, 0) as group:
+        for _ in range(TURNS):
+            group.barrier()
+            print(f"the generator was {region.state}", flush=True)
+            with region.awake():
+                tokens = model.generate(**prompt, max_new_tokens=16, pad_token_id=0)
+            group.broadcast(tokenizer.decode(tokens[0]).encode())
 
 
-def main() -> None:
-    device, count = sys.argv[1], len(MODELS)
-    port = ml.create_mm_server("127.0.0.1", 0)
-    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as workers:
-        print(*workers.map(serve, range(count), [device] * count, [port] * count), sep="\n")
+def train():
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=256, n_positions=256, n_layer=1))  # 29 MiB.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)  # Twice that again.
+    region = ml.torch.adopt(model, "trainer", DEVICE)
+    ml.torch.adopt(optimizer, "trainer")
+    region.park()
+
+    with ml.Group("turns", 2, 1) as group:
+        for _ in range(TURNS):
+            group.barrier()
+            text = torch.tensor([list(group.broadcast(None))], device=DEVICE)
+            state = region.state
+            with region.awake():
+                loss = model(text, labels=text).loss
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            print(f"the trainer was {state}, and has loss {loss.item():.3f}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    with ProcessPoolExecutor(2) as workers:
+        for each in [workers.submit(generate), workers.submit(train)]:
+            each.result()

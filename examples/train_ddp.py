@@ -1,54 +1,65 @@
-"""Data-parallel training, with one copy of the data set on each node.
+"""Fine-tunes a language model to tell sentences from shuffled ones, within a memory budget.
 
-torchrun --standalone --nproc-per-node 2 examples/train_ddp.py
+    torchrun --standalone --nproc-per-node 2 examples/train_ddp.py
+
+Each node has one copy of the data set. The daemon may be restarted at any moment.
+It needs PyTorch and transformers, and downloads about 350 MB the first time.
 """
 
-import contextlib
+import pydoc_data.topics
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import memlease as ml
 
+MODEL = "distilbert/distilgpt2"
 
-def make_data() -> dict[str, np.ndarray]:
+
+def make_data():
     print("making the data set", flush=True)
-    chance = np.random.default_rng(0)
-    inputs = chance.standard_normal((2048, 16), np.float32)
-    return {"inputs": inputs, "targets": inputs @ chance.standard_normal((16, 1), np.float32)}
+    text = " ".join(pydoc_data.topics.topics["objects"].split())
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL).encode(text)[:256]).view(8, 32)
+    shuffled = tokens[:, torch.randperm(32)]
+    return {"tokens": torch.cat([tokens, shuffled]), "labels": torch.tensor([0] * 8 + [1] * 8)}
 
 
-def main() -> None:
-    dist.init_process_group("gloo")
-    with ml.Group.from_env() as group:
-        # One rank of each node makes it. The others, and the loaders' workers, map its pages.
-        name = f"{group.name}/data"
-        data = ml.get_or_create(name, make_data, like="torch")
-        dataset = TensorDataset(data["inputs"], data["targets"])
-        sampler = DistributedSampler(dataset)
-        loader = DataLoader(dataset, batch_size=64, sampler=sampler, num_workers=1)
-        model = DistributedDataParallel(torch.nn.Linear(16, 1))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+def train(group):
+    # One rank of each node makes it. The others, and the loaders' workers, map its pages.
+    data = ml.get_or_create("shuffled sentences", make_data, persistent=False)
+    dataset = TensorDataset(data["tokens"], data["labels"])
+    loader = DataLoader(dataset, 4, sampler=DistributedSampler(dataset), num_workers=2)
 
-        for epoch in range(3):
-            sampler.set_epoch(epoch)
-            group.barrier(timeout=120)  # If a rank has died or is stuck, this names it.
-            for inputs, targets in loader:
-                loss = torch.nn.functional.mse_loss(model(inputs), targets)
-                optimizer.zero_grad()
+    model = AutoModelForSequenceClassification.from_pretrained(MODEL, pad_token_id=0)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = name.endswith(("bias", "score.weight"))
+    model = DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-4)
+    budget = ml.dtr.budget("32MiB")
+
+    for epoch in range(3):
+        loader.sampler.set_epoch(epoch)
+        total = 0
+        for tokens, labels in loader:
+            with budget:
+                loss = model(tokens, labels=labels, use_cache=False).loss
                 loss.backward()
-                optimizer.step()
-            losses = [float(each) for each in group.all_gather(b"%f" % loss.item())]
-            if group.rank == 0:
-                print(f"epoch {epoch}: loss {np.mean(losses):.4f} on {len(losses)} ranks")
-
-        with contextlib.suppress(ml.NotFoundError):  # Another rank of this node was quicker.
-            ml.delete(name)
-    dist.destroy_process_group()
+            optimizer.step()
+            optimizer.zero_grad()
+            total += loss.item()
+        totals = group.all_gather(b"%f" % total)  # If a rank has died or is stuck, this names it.
+        if group.rank == 0:
+            mean, report = sum(map(float, totals)) / group.size / len(loader), budget.report()
+            peak = f"{report.peak_bytes >> 20} MiB at the peak, {report.evictions} evictions"
+            print(f"epoch {epoch}: loss {mean:.3f}, {peak}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    torch.manual_seed(0)
+    dist.init_process_group("gloo")
+    with ml.Group.from_env() as group:
+        train(group)
+    dist.destroy_process_group()

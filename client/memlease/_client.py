@@ -235,14 +235,18 @@ class Client:
         factory: Callable[[], object],
         *,
         device: str | None = None,
+        persistent: bool = True,
         timeout: float = 3600,
         like: str | None = None,
     ) -> Any:
         """As `get`. If there is no such name, one caller puts what `factory` returns.
 
         The others wait up to `timeout` seconds. If that caller fails or dies, another takes over.
+        `device` and `persistent` are as in `put`.
         """
-        return _sharing.get_or_create(self._connection, name, factory, timeout, like, device)
+        return _sharing.get_or_create(
+            self._connection, name, factory, timeout, like, device=device, persistent=persistent
+        )
 
     def create(
         self, name: str, size: int | str, device: str | None = None, *, ipc: str = "fd"

@@ -103,13 +103,13 @@ def get_or_create(
     factory: Callable[[], object],
     timeout: float,
     like: str | None,
-    device: object,
+    **options: Any,
 ) -> Any:
     request = _open_request(name, timeout, like)
     request.claim = True
     while isinstance(found := _value(connection.session(), request, like), Hold):
         try:
-            put(connection, name, factory(), device=device, claim=found.hold_id)
+            put(connection, name, factory(), claim=found.hold_id, **options)
         finally:
             found.release()  # Now, and not when a traceback lets go of this frame.
     return found

@@ -53,7 +53,7 @@ def shared_model(
 
 
 def adopt(
-    model: "torch.nn.Module",
+    model: "torch.nn.Module | torch.optim.Optimizer",
     name: str,
     device: str | None = None,
     *,
@@ -65,8 +65,12 @@ def adopt(
     It is on the model's own device, or on `device`, and this waits up to `timeout` seconds for
     room there. Calling the model, or taking its `state_dict`, wakes the region. Other tensors that
     were views of the weights keep the old memory.
+
+    Given an optimizer, it moves the state, and after each step whatever that has added to it.
     """
     client = client or _default.default()
+    if isinstance(model, torch.optim.Optimizer):
+        return _adopt_optimizer(model, client, name, device, parse_seconds(timeout))
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise TypeError(
             "TorchScript runs no hooks, so nothing would wake it: adopt the plain model"
@@ -75,10 +79,7 @@ def adopt(
     if any(tensor.is_meta or tensor.layout is not torch.strided for tensor in tensors):
         raise InvalidArgumentError("only dense tensors with data can be adopted: load them first")
     if device is None:
-        gpus = {str(tensor.device) for tensor in tensors if tensor.is_cuda}
-        if len(gpus) > 1:
-            raise InvalidArgumentError("the model is on several GPUs: adopt its parts one by one")
-        device = gpus.pop() if gpus else "cpu"
+        device = _home(tensors)
         tensors = [tensor for tensor in tensors if str(tensor.device) == device]
     region = client.region(name, str(device))
     with region, torch.no_grad():
@@ -92,20 +93,68 @@ def adopt(
     return region
 
 
+def _adopt_optimizer(
+    optimizer: Any, client: Client, name: str, device: str | None, timeout: float
+) -> Region:
+    home = _home([each for group in optimizer.param_groups for each in group["params"]])
+    region = client.region(name, home if device is None else str(device))
+    if _place_of(region) != home:
+        raise InvalidArgumentError(
+            f"an optimizer's state stays with its parameters, on {home}: adopt the model first"
+        )
+
+    def take_state(*_: object) -> None:
+        # On a GPU, step counts stay on the host.
+        state = (
+            table[key]
+            for each in optimizer.state.values()
+            for entry in each
+            for _, table, key in _slots_in("", each, entry, depth=0)
+        )
+        here = [t for t in state if str(t.device) == home and t.layout is torch.strided]
+        if strays := [tensor for tensor in here if _is_outside(region, tensor)]:
+            with region, torch.no_grad():
+                _move_in(client, region, strays, timeout)
+
+    take_state()
+    if (wake := _Hook(region, "read")) not in optimizer._optimizer_step_pre_hooks.values():
+        optimizer.register_step_pre_hook(wake)
+        optimizer.register_state_dict_pre_hook(wake)
+        optimizer.register_step_post_hook(take_state)
+        optimizer.register_load_state_dict_post_hook(take_state)
+    return region
+
+
+def _home(tensors: list[Any]) -> str:
+    gpus = {str(tensor.device) for tensor in tensors if tensor.is_cuda}
+    if len(gpus) > 1:
+        raise InvalidArgumentError("the model is on several GPUs: adopt its parts one by one")
+    return gpus.pop() if gpus else "cpu"
+
+
+def _place_of(region: Region) -> str:
+    """PyTorch's name for its device. No device map applies to such a name."""
+    return f"cuda:{gpu.ordinal}" if (gpu := region._heap.gpu) else "cpu"
+
+
+def _is_outside(region: Region, tensor: Any) -> bool:
+    address = tensor.untyped_storage().data_ptr()
+    return bool(address) and region._heap.segment_at(address) is None
+
+
 def _move_in(client: Client, region: Region, tensors: list[Any], timeout: float) -> None:
     by_storage: dict[tuple[object, int], list[Any]] = {}
     for tensor in tensors:
-        address = tensor.untyped_storage().data_ptr()
-        if address and region._heap.segment_at(address) is None:
+        if _is_outside(region, tensor):
+            address = tensor.untyped_storage().data_ptr()
             by_storage.setdefault((tensor.device, address), []).append(tensor)
     groups = list(by_storage.values())
     sizes = [max(each.untyped_storage().nbytes() for each in group) for group in groups]
 
     # One block is one request, so two processes cannot each get half. But a model that is on this
     # GPU already may not fit there twice, and then goes piece by piece.
-    gpu = region._heap.gpu
-    device = f"cuda:{gpu.ordinal}" if gpu else "cpu"  # No device map applies to these names.
-    in_pieces = bool(gpu) and any(group[0].is_cuda for group in groups)
+    device = _place_of(region)
+    in_pieces = device != "cpu" and any(group[0].is_cuda for group in groups)
     total = 0 if in_pieces else sum(round_up(size, _ALIGNMENT) for size in sizes)
     block, offset = client._allocate(total, device, timeout, "torch"), 0
     for group, size in zip(groups, sizes, strict=True):

@@ -2,18 +2,12 @@
 
 import copy
 import io
-import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import memlease as ml
 from harness import MiB
-
-EXAMPLE = Path(__file__).parents[2] / "examples/take_turns.py"
 
 
 def build():
@@ -98,6 +92,57 @@ def test_an_adopted_model_trains_as_before(box):
     assert box.worker()(lambda: train(adopt=True) == train(adopt=False))
 
 
+def test_an_optimizers_state_sleeps_with_its_model(box):
+    def train(adopt):
+        import torch
+
+        model, sample = build()
+        optimizer = torch.optim.AdamW(model.train().parameters())
+        region = adopt and ml.torch.adopt(model, "model")
+        for step in range(4):
+            if adopt:
+                assert ml.torch.adopt(optimizer, "model") is region
+            model(sample).square().mean().backward()
+            if adopt:
+                region.sleep()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 2:
+                optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+            if adopt:
+                assert 12 * MiB < ml.stats()["leases"][0]["liveBytes"] < 13 * MiB
+                region.sleep()
+                assert ml.stats()["devices"][0]["usedBytes"] == 0
+        assert len(optimizer._optimizer_step_post_hooks) == adopt
+        state = [
+            each for kept in optimizer.state_dict()["state"].values() for each in kept.values()
+        ]
+        return [tensor.numpy().tobytes() for tensor in [*state, *model.state_dict().values()]]
+
+    assert box.worker()(lambda: train(adopt=True) == train(adopt=False))
+
+
+@pytest.mark.torch_cuda
+def test_on_a_gpu_an_optimizers_step_count_stays_on_the_host(box):
+    def run():
+        import torch
+
+        model = torch.nn.Linear(512, 512, bias=False)
+        optimizer = torch.optim.Adam(model.parameters())
+        with pytest.raises(ValueError, match="adopt the model first"):
+            ml.torch.adopt(optimizer, "model", "cuda:0")
+        ml.torch.adopt(model, "model", "cuda:0")
+        average = torch.rand(512, 512)
+        state = optimizer.state[model.weight] = {"step": torch.ones(()), "exp_avg": average.cuda()}
+        region = ml.torch.adopt(optimizer, "model")
+        assert torch.cuda.memory_allocated() == 0
+        region.sleep()
+        assert state["step"].item() == 1
+        return torch.equal(optimizer.state_dict()["state"][0]["exp_avg"].cpu(), average)
+
+    assert box.worker(fresh=True)(run)
+
+
 @pytest.mark.torch_cuda
 @pytest.mark.parametrize("start", ["cpu", "cuda:0"])
 def test_a_model_moves_into_a_gpus_region_from_either_side(box, start):
@@ -117,22 +162,3 @@ def test_a_model_moves_into_a_gpus_region_from_either_side(box, start):
         return all(torch.equal(weights[key].cpu(), expected[key]) for key in expected)
 
     assert box.worker(fresh=True)(run)
-
-
-@pytest.mark.timeout(900)  # It may have the models to download.
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda:0", marks=pytest.mark.real_gpu)])
-def test_three_real_models_take_turns_on_a_device_that_holds_one(box, need, where):
-    import huggingface_hub
-
-    for name in re.findall(r'"(distilbert/.*)"', EXAMPLE.read_text()):
-        try:
-            for file in "config.json", "model.safetensors":
-                huggingface_hub.hf_hub_download(name, file)
-        except Exception:
-            need(f"the model {name}", False)
-
-    box.serve(cpu_capacity="400MiB", gpu_capacity="400MiB", pinned_capacity="1GiB")
-    result = subprocess.run([sys.executable, EXAMPLE, where], env=box.env(), capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()
-    moves = re.findall(r"the same output in 3 turns, and moved out after (\d)", str(result.stdout))
-    assert len(moves) == 3 and sum(map(int, moves)) >= 6

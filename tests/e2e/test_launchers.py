@@ -6,10 +6,7 @@ import pickle
 import re
 import signal
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -20,8 +17,6 @@ from harness.daemon import cli
 from harness.inside import held, hold
 from harness.meeting import HOST, Job, failure_of, free_ports
 from memlease._group.protocol import BARRIER
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
 
 TORCHRUN = {
     "RANK": "1",
@@ -123,23 +118,6 @@ def test_rank_0_says_why_it_cannot_start_the_coordinator(from_env):
             from_env(TORCHRUN | env | {"MASTER_PORT": str(taken.getsockname()[1] - 1)})
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(300)
-@pytest.mark.parametrize("coordinated", [False, True])
-def test_the_example_trains_under_torchrun(box, coordinated):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += [f"--master-addr={HOST}", f"--master-port={free_ports(1)[0]}"]
-    env = box.env(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
-    if coordinated:  # Its DataLoaders then fork beside a relay.
-        env["MEMLEASE_COORDINATOR"] = f"{HOST}:{ml.create_mm_server(HOST, 0)}"
-    result = subprocess.run([*torchrun, EXAMPLE], env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("making the data set") == 1
-    first, _, last = map(float, re.findall(r"loss (\S+) on 2 ranks", result.stdout))
-    assert last < first / 10
-    assert box.daemon.stats()["bufferCount"] == 0
-
-
 def test_a_group_outlasts_its_daemon_and_its_stall_is_shown_with_or_without_one(box):
     daemon = box.serve(gpu_capacity=0)
     with Job(box) as job:
@@ -152,7 +130,8 @@ def test_a_group_outlasts_its_daemon_and_its_stall_is_shown_with_or_without_one(
         )
         assert (seen["name"], seen["generation"], seen["waitingRanks"]) == (job.name, 1, [0, 1, 2])
         shown = cli("groups", "--runtime-dir", daemon.address).stdout
-        assert re.search(r"\nevil\\x1b\[2J\[bold\]/\.\./name +4 +1 +0-2 +3 +\d+\.\ds", shown)
+        row = r"\nevil\\x1b\[2J\[bold\]/\.\./name +4 +1 +0-2 +3 \(pid (\d+)\) +\d+\.\ds"
+        assert int(re.search(row, shown)[1]) == os.getpid()
 
         daemon.stop(signal.SIGKILL)
         shown = cli("groups", "--json", "--runtime-dir", daemon.address).stdout

@@ -1,19 +1,15 @@
 """`ml.torch.shared_model`, on the host."""
 
-import subprocess
 import sys
-from pathlib import Path
 
 import cloudpickle
 import pytest
 
 import memlease as ml
-from harness import PATIENCE, MiB, wait_until
+from harness import MiB, wait_until
 from harness.inside import held, hold
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Workers cannot import this file.
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "shared_model.py"
 
 
 def small(width=8):
@@ -206,7 +202,7 @@ def test_a_bad_load_publishes_nothing_and_another_buffer_is_not_a_model(box):
 
 
 @pytest.mark.timeout(600)
-def test_a_hugging_face_model_that_the_example_shared_is_bit_identical(box, distilgpt2):
+def test_a_hugging_face_model_that_is_shared_is_bit_identical(box, distilgpt2):
     box.serve(cpu_capacity="512MiB")
 
     def logits(model):
@@ -215,30 +211,26 @@ def test_a_hugging_face_model_that_the_example_shared_is_bit_identical(box, dist
         with torch.no_grad():
             return model(torch.tensor([[15137, 3259, 2648]])).logits.float().numpy().tobytes()
 
-    def load_as_usual():
+    def load_and_share():
         import torch
         from transformers import AutoModelForCausalLM
 
         model = AutoModelForCausalLM.from_pretrained(distilgpt2, dtype=torch.bfloat16)
         hold("config", model.config)
+        ml.torch.shared_model("gpt2", lambda: model, lambda: type(model)(model.config))
         return logits(model), sum(parameter.nbytes for parameter in model.parameters())
 
     def attach():
         from transformers import AutoModelForCausalLM
 
         model = ml.torch.shared_model(
-            f"{distilgpt2}:cpu", never, lambda: AutoModelForCausalLM.from_config(held("config"))
+            "gpt2", never, lambda: AutoModelForCausalLM.from_config(held("config"))
         )
         assert model.lm_head.weight is model.transformer.wte.weight
         return logits(model)
 
-    worker = box.worker().start(load_as_usual)
-    command = [sys.executable, EXAMPLE, "--model", distilgpt2]
-    run = subprocess.run(
-        command, env=box.env(), capture_output=True, text=True, timeout=4 * PATIENCE
-    )
-    assert run.stdout.startswith("loading the weights\nFour workers share "), run.stderr
-    expected, size = worker.result()
+    worker = box.worker()
+    expected, size = worker(load_and_share)
     identical = worker(attach) == expected
     assert identical
     assert size <= box.used() <= size + 4 * MiB

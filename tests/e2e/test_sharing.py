@@ -381,6 +381,15 @@ def test_a_waiter_takes_over_when_the_factorys_caller(box, transport, ending):
     assert waiter.result() == b"second"
 
 
+def test_what_a_factory_made_can_end_with_its_lease(box):
+    first, second = box.client(), box.client()
+    first.get_or_create("name", lambda: b"first", persistent=False)
+    value = second.get_or_create("name", pytest.fail, persistent=False)
+    first.close()
+    wait_until(lambda: not second.list_buffers())
+    assert value == b"first"
+
+
 def test_get_or_create_waits_for_a_draft_only_as_long_as_it_is_told(box):
     draft, client = box.client().create("name", 1, "cpu"), box.client()
     with pytest.raises(ml.NotFoundError, match="not published yet"):

@@ -119,6 +119,7 @@ def _sit_or_remove(path: Path, fd: int, label: GroupStats, rank: int) -> tuple[P
         raise protocol.as_error(protocol.wrong_size(label.name, label.size, page.size))
     if not page.words.sit(rank):
         raise protocol.as_error(protocol.ranks_are_taken(label.name, [rank]))
+    page.sign(rank)
     if new:
         _sweep(path.parent)
     return page, new

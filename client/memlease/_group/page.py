@@ -9,7 +9,7 @@ import enum
 import os
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Self, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -23,10 +23,11 @@ from memlease.v1.group_pb2 import Failure, GroupStats, Payloads, Stall
 M = TypeVar("M", bound=Message)
 
 _LENGTH = struct.Struct("I")
+_PROCESS = struct.Struct("Qi")  # A PID namespace, and a pid there.
 _NOTE = 256 << 10  # Room for a payload, or for a list of all ranks.
 _RESULT = 2 * protocol.MAX_GATHERED
 # A seat's notes. Rounds take turns with two payloads, since a quick rank can be one round ahead.
-_VERDICT, _NEWS, _EVEN, _ODD = range(4)
+_VERDICT, _NEWS, _HOLDER, _EVEN, _ODD = _NOTES = range(5)
 
 
 class Status(enum.IntEnum):
@@ -68,6 +69,22 @@ class Page:
         else:
             words = Words(os.pread(fd, span(label.size), 0), label.size)
         return cls(os.dup(fd), label, words)
+
+    def sign(self, rank: int) -> None:
+        """Says which process has the seat, for whoever looks into a stall."""
+        with contextlib.suppress(OSError):
+            holder = _PROCESS.pack(_pid_namespace(), os.getpid())
+            os.pwrite(self.fd, holder, self._place(rank, _HOLDER)[0])
+
+    def pids(self, ranks: Iterable[int]) -> Iterator[int]:
+        """A pid from another namespace is left out: here it would be some other process's."""
+        with contextlib.suppress(OSError):
+            ours = _pid_namespace()
+            for rank in ranks:
+                holder = os.pread(self.fd, _PROCESS.size, self._place(rank, _HOLDER)[0])
+                namespace, pid = _PROCESS.unpack(holder.ljust(_PROCESS.size, b"\0"))
+                if namespace == ours:
+                    yield pid
 
     def is_deserted(self) -> bool:
         return not any(alive for seat, alive, *_ in self.words.seats() if seat != self.relay)
@@ -127,6 +144,8 @@ class Page:
             stats.missing_ranks.extend(failure.missing_ranks)
         elif waiting := self.waiting(generation):
             stats.missing_ranks.extend(self.missing(generation))
+            here = {*stats.missing_ranks} & {*stats.local_ranks}
+            stats.missing_pids.extend(self.pids(sorted(here)))
             stats.waiting_ranks.extend(self.absent(stats.missing_ranks))
             stats.waited_seconds = max(time.monotonic() - min(waiting.values()), 0)
         return stats
@@ -168,10 +187,14 @@ class Page:
 
     def _place(self, seat: int, note: int) -> tuple[int, int]:
         """An offset, and the room there. The relay's payloads are those of all ranks."""
-        offset = span(self.size) + (4 * seat + note) * _NOTE
+        offset = span(self.size) + (len(_NOTES) * seat + note) * _NOTE
         if seat == self.relay and note >= _EVEN:
             return offset + (note - _EVEN) * _RESULT, _RESULT
         return offset, _NOTE
+
+
+def _pid_namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
 
 
 def _write(fd: int, offset: int, message: Message) -> None:

@@ -133,7 +133,7 @@ class Failure(_message.Message):
     def __init__(self, message: _Optional[str] = ..., missing_ranks: _Optional[_Iterable[int]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class GroupStats(_message.Message):
-    __slots__ = ("name", "size", "generation", "waiting_ranks", "missing_ranks", "waited_seconds", "failure", "coordinated_here", "coordinator", "local_ranks", "uid")
+    __slots__ = ("name", "size", "generation", "waiting_ranks", "missing_ranks", "waited_seconds", "failure", "coordinated_here", "coordinator", "local_ranks", "uid", "missing_pids")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +145,7 @@ class GroupStats(_message.Message):
     COORDINATOR_FIELD_NUMBER: _ClassVar[int]
     LOCAL_RANKS_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
+    MISSING_PIDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     size: int
     generation: int
@@ -156,4 +157,5 @@ class GroupStats(_message.Message):
     coordinator: str
     local_ranks: _containers.RepeatedScalarFieldContainer[int]
     uid: int
-    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., generation: _Optional[int] = ..., waiting_ranks: _Optional[_Iterable[int]] = ..., missing_ranks: _Optional[_Iterable[int]] = ..., waited_seconds: _Optional[float] = ..., failure: _Optional[str] = ..., coordinated_here: bool = ..., coordinator: _Optional[str] = ..., local_ranks: _Optional[_Iterable[int]] = ..., uid: _Optional[int] = ...) -> None: ...
+    missing_pids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., generation: _Optional[int] = ..., waiting_ranks: _Optional[_Iterable[int]] = ..., missing_ranks: _Optional[_Iterable[int]] = ..., waited_seconds: _Optional[float] = ..., failure: _Optional[str] = ..., coordinated_here: bool = ..., coordinator: _Optional[str] = ..., local_ranks: _Optional[_Iterable[int]] = ..., uid: _Optional[int] = ..., missing_pids: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -14,6 +14,8 @@ from memlease.v1.stats_pb2 import GetStatsRequest, GetStatsResponse
 from memlease_server.cli.daemons import Daemon, Directory, Json
 from memlease_server.cli.output import plain, print_json, print_table
 
+_MOST_PIDS = 4
+
 Coordinator = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Ask this mm_server instead.")
 ]
@@ -34,13 +36,20 @@ def groups(
             print(f"\n{plain(group.failure)}")
 
 
+def missing_text(group: GroupStats) -> str:
+    """Such as "3 (pid 4242)"."""
+    pids = list(map(str, group.missing_pids))
+    shown = ", ".join(pids[:_MOST_PIDS] + ["..."] * (len(pids) > _MOST_PIDS))
+    return ranges_text(group.missing_ranks) + f" (pid {shown})" * bool(pids)
+
+
 def _row(group: GroupStats) -> list[str]:
     cells = (
         group.name,
         str(group.size),
         str(group.generation),
         ranges_text(group.waiting_ranks),
-        ranges_text(group.missing_ranks),
+        missing_text(group),
         "broken" if group.failure else f"{group.waited_seconds:.1f}s" * bool(group.waiting_ranks),
         "here" if group.coordinated_here else group.coordinator,
     )

@@ -1,9 +1,14 @@
 """Looking at the daemon's books."""
 
+import os
+from pathlib import Path
+
 from memlease.v1.stats_pb2 import GetStatsRequest
 from memlease_server.cli.daemons import Daemon, Directory, Json
 from memlease_server.cli.output import print_json, print_table
 from memlease_server.tenants import show_tenant
+
+_COMMAND_LENGTH = 60
 
 
 def stats(runtime_dir: Directory = None, json: Json = False) -> None:
@@ -36,9 +41,11 @@ def stats(runtime_dir: Directory = None, json: Json = False) -> None:
 
 def ps(runtime_dir: Directory = None) -> None:
     """Show the processes that have a lease, largest first."""
-    books = Daemon(runtime_dir).call("GetStats", GetStatsRequest())
+    daemon = Daemon(runtime_dir)
+    books = daemon.call("GetStats", GetStatsRequest())
+    same_pids = daemon.link.peer_pid() == books.daemon_pid  # Not so in another PID namespace.
     print_table(
-        "LEASE PID TENANT RESERVED LIVE PINNED_HOST DISK",
+        "LEASE PID TENANT RESERVED LIVE PINNED_HOST DISK DEVICES COMMAND",
         (
             (
                 str(lease.id),
@@ -48,7 +55,18 @@ def ps(runtime_dir: Directory = None) -> None:
                 lease.live_bytes,
                 lease.pinned_host_bytes,
                 lease.disk_bytes,
+                ",".join(use.device for use in lease.uses) or "-",
+                (same_pids and _command(lease.pid)) or "-",
             )
             for lease in sorted(books.leases, key=lambda lease: -lease.reserved_bytes)
         ),
     )
+
+
+def _command(pid: int) -> str:
+    try:
+        program, *arguments = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
+    except OSError:
+        return ""
+    line = " ".join([os.path.basename(program), *arguments]).strip()
+    return line if len(line) <= _COMMAND_LENGTH else line[: _COMMAND_LENGTH - 3] + "..."

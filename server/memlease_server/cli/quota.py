@@ -10,7 +10,7 @@ from memlease.v1.memory_pb2 import SetQuotaRequest
 from memlease.v1.stats_pb2 import GetStatsRequest, TenantStats
 from memlease_server import tenants
 from memlease_server.cli.daemons import Daemon, Directory
-from memlease_server.cli.output import print_table
+from memlease_server.cli.output import plain, print_table
 
 
 def quota(
@@ -33,15 +33,22 @@ def quota(
         if device is None or (size is None and priority is None):
             raise InvalidArgumentError("give TENANT DEVICE and then SIZE, --priority N, or both")
         _change(daemon, tenant, tenants.parse_devices(device), size, priority)
+    rows = [
+        (name, row)
+        for row in daemon.call("GetStats", GetStatsRequest()).tenants
+        for name in [tenants.show_tenant(row.tenant, row.uid, shared=shared)]
+        if tenant is None or tenant.removesuffix("/") == name
+    ]
     print_table(
         "TENANT DEVICE USED QUOTA PRIORITY",
-        (
-            (name, row.device, row.used_bytes, _limit(row), str(row.priority))
-            for row in daemon.call("GetStats", GetStatsRequest()).tenants
-            for name in [tenants.show_tenant(row.tenant, row.uid, shared=shared)]
-            if tenant is None or tenant.removesuffix("/") == name
-        ),
+        ((name, row.device, row.used_bytes, _limit(row), str(row.priority)) for name, row in rows),
     )
+    for name, row in rows:
+        if row.HasField("quota_bytes") and row.used_bytes > row.quota_bytes:
+            print(
+                f"\n{plain(name)} is {format_size(row.used_bytes - row.quota_bytes)} over on "
+                f"{row.device}. It gives up what is idle, keeps what is in use, and cannot grow."
+            )
 
 
 def _change(

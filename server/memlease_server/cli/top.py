@@ -11,7 +11,6 @@ from rich.table import Table
 from rich.text import Text
 
 from memlease._errors import DaemonUnavailableError, InvalidArgumentError
-from memlease._group.protocol import ranges_text
 from memlease._units import format_size
 from memlease.v1.stats_pb2 import (
     DeviceStats,
@@ -21,6 +20,7 @@ from memlease.v1.stats_pb2 import (
     TierStats,
 )
 from memlease_server.cli.daemons import Daemon, Directory
+from memlease_server.cli.groups import missing_text
 from memlease_server.cli.output import Cell, make_table, plain
 from memlease_server.tenants import show_tenant
 
@@ -126,8 +126,7 @@ def _leases(books: GetStatsResponse, leases: Sequence[LeaseStats]) -> Table:
 def _troubles(books: GetStatsResponse) -> Iterable[Text]:
     stalled = [group for group in books.groups if group.waited_seconds >= _STALL_SECONDS]
     lines = [
-        f"group {group.name} has waited {group.waited_seconds:.0f} s for rank "
-        + ranges_text(group.missing_ranks)
+        f"group {group.name} has waited {group.waited_seconds:.0f} s for rank {missing_text(group)}"
         for group in stalled[:_MOST_GROUPS]
         if not group.failure
     ]
