@@ -7,6 +7,7 @@ services:
   memlease:
     image: memlease:0.1.0
     build: { context: .., dockerfile: deploy/Dockerfile }
+    pull_policy: build
     command: [memlease, serve, --supervise, --cpu-capacity=8GiB, --pinned-capacity=6GiB]
     user: "10001:10001"
     restart: unless-stopped
@@ -25,6 +26,7 @@ services:
   # Put your own image here, with memlease installed in it.
   worker:
     image: memlease:0.1.0
+    pull_policy: never
     command:
       - python
       - -c

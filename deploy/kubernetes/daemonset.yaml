@@ -8,6 +8,8 @@ kind: DaemonSet
 metadata:
   name: memlease
 spec:
+  # A new pod loses the buffers that no worker holds, so you choose the moment for each node.
+  updateStrategy: { type: OnDelete }
   selector:
     matchLabels: { app.kubernetes.io/name: memlease }
   template:
