@@ -7,12 +7,12 @@ import contextlib
 import ctypes
 import functools
 import os
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from memlease._devices import HOST
 from memlease._errors import Error, NotFoundError, OutOfMemoryError
+from memlease._probe import uuid_of
 
 # As in the CUDA array interface and DLPack. The driver takes these for handles too.
 LEGACY_STREAM = 1
@@ -71,7 +71,7 @@ def _discover() -> tuple[tuple["Gpu", ...], str, int]:
     except ImportError:
         why = f"there is an NVIDIA driver but cuda-bindings is missing: {INSTALL_ADVICE}"
         return (), why, os.getpid()
-    except (Error, RuntimeError) as error:
+    except (Error, RuntimeError, OSError) as error:
         why = f"{error} (check nvidia-smi and CUDA_VISIBLE_DEVICES; a forked child has no CUDA)"
         return (), why, os.getpid()
     return found, "the driver lists no GPU", os.getpid()
@@ -127,8 +127,7 @@ class Gpu:
         self.ordinal = ordinal
         self.name = f"gpu{ordinal}"
         self._device = _call("cuDeviceGet", ordinal)
-        raw = _call("cuDeviceGetUuid", self._device)
-        self.uuid = f"GPU-{uuid.UUID(bytes=ctypes.string_at(raw.getPtr(), 16))}"
+        self.uuid = uuid_of(int(self._device))
 
     def _has(self, attribute: str) -> bool:
         key = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")

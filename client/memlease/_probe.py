@@ -54,6 +54,14 @@ def cards() -> Cards:
     return _ask_child(*map(os.environ.get, ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"]))
 
 
+def uuid_of(device: int) -> str:
+    """Under MIG the plain function, which CUDA 12's bindings call, names the whole card."""
+    identity = ctypes.create_string_buffer(16)
+    if status := ctypes.CDLL(_LIBRARY).cuDeviceGetUuid_v2(identity, device):
+        raise OSError(f"cuDeviceGetUuid failed with status {status}: check nvidia-smi")
+    return f"GPU-{uuid.UUID(bytes=identity.raw)}"
+
+
 @functools.cache
 def _ask_child(*_settings: str | None) -> Cards:
     import subprocess
@@ -83,11 +91,10 @@ def _ask_driver() -> Cards:
         raise OSError(f"cuInit failed with status {status}: check nvidia-smi")
     found = []
     for ordinal in range(number("cuDeviceGetCount")):
-        device, identity = number("cuDeviceGet", ordinal), ctypes.create_string_buffer(16)
-        driver.cuDeviceGetUuid_v2(identity, device)
+        device = number("cuDeviceGet", ordinal)
         major = number("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
         minor = number("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
-        found.append((f"GPU-{uuid.UUID(bytes=identity.raw)}", 10 * major + minor))
+        found.append((uuid_of(device), 10 * major + minor))
     return found
 
 

@@ -1,5 +1,6 @@
 """Creating, mapping and sharing memory through the virtual memory calls."""
 
+import ctypes
 import os
 import time
 
@@ -20,7 +21,10 @@ def test_the_device_can_share_virtual_memory():
         attribute.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
     ):
         assert check(cu.cuDeviceGetAttribute(needed, 0)) == 1
-    assert len(check(cu.cuDeviceGetUuid(0)).bytes) == 16
+    identity = ctypes.create_string_buffer(16)
+    assert ctypes.CDLL("libcuda.so.1").cuDeviceGetUuid_v2(identity, 0) == 0
+    same = check(cu.cuDeviceGetUuid(0)).bytes == identity.raw  # Not under MIG with CUDA 12.
+    observe("the bindings give the same UUID", same, standin=True)
 
     size = gpu.granularity()
     assert size.bit_count() == 1

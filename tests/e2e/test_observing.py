@@ -185,5 +185,9 @@ def test_doctor_finds_each_trouble_and_gives_its_remedy(box):
         *[("warn", subject) for subject in ("limits", "permissions", "swap")],
     }
 
+    (old := box.folder / "cuda_bindings-12.9.0.dist-info").mkdir()
+    (old / "METADATA").write_text("Name: cuda-bindings\nVersion: 12.9.0\n")
+    assert ("FAIL", "bindings") in findings(cli("doctor", env=box.env(PYTHONPATH=str(box.folder))))
+
     env = box.env(MEMLEASE_ADDRESS=str(box.folder / "none"), MEMLEASE_SWAP_DIR="/proc/swap")
     assert findings(cli("doctor", env=env)) >= {("warn", "daemon"), ("FAIL", "swap")}

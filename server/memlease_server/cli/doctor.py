@@ -4,6 +4,7 @@ import fnmatch
 import importlib.metadata
 import importlib.util
 import os
+import re
 import resource
 import shutil
 import stat
@@ -22,6 +23,7 @@ from memlease_server import config
 from memlease_server.cli.daemons import Daemon, Directory
 from memlease_server.cli.output import plain
 
+_LEAST_BINDINGS = 12, 9, 1
 _ENOUGH_DESCRIPTORS = 16_384
 _ENOUGH_DISK = 1 << 30
 
@@ -90,7 +92,11 @@ def _cuda_findings() -> Iterator[Finding]:
     except importlib.metadata.PackageNotFoundError:
         yield Finding("FAIL", "bindings", "cuda-bindings is missing", _cuda.INSTALL_ADVICE)
         return
-    yield Finding("ok", "bindings", f"cuda-bindings {version}")
+    if tuple(map(int, re.findall(r"\d+", version)[:3])) < _LEAST_BINDINGS:
+        text = f"cuda-bindings {version} holds the GIL while it waits for the GPU, and can deadlock"
+        yield Finding("FAIL", "bindings", text, _cuda.INSTALL_ADVICE)
+    else:
+        yield Finding("ok", "bindings", f"cuda-bindings {version}")
     if not _cuda.gpus():
         remedy = f"see that nvidia-smi works as this user, and {_cuda.INSTALL_ADVICE}"
         yield Finding("FAIL", "driver", _cuda.why_no_gpus(), remedy)
