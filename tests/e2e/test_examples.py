@@ -18,7 +18,10 @@ from harness.meeting import HOST, free_ports
 
 ROOT = Path(__file__).parents[2]
 # Over the stand-in, PyTorch can compute nothing.
-places = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.real_gpu)])
+places = pytest.mark.parametrize(
+    "where",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.real_gpu)],
+)
 
 
 @pytest.fixture
@@ -51,7 +54,6 @@ def output(box, process):
     return printed
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 @places
 def test_four_workers_serve_one_model_and_a_killed_one_only_attaches(box, start, distilgpt2, where):
@@ -64,7 +66,6 @@ def test_four_workers_serve_one_model_and_a_killed_one_only_attaches(box, start,
     assert box.daemon.stats()["bufferCount"] == 0
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 @places
 def test_a_trainer_and_a_generator_take_turns(box, start, distilgpt2, where):
