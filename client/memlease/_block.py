@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import numpy
 
 from memlease import _core, _streams
-from memlease._cuda import LEGACY_STREAM, Gpu
+from memlease._cuda import LEGACY_STREAM, PER_THREAD_STREAM, Gpu
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
@@ -83,6 +83,9 @@ class Block(_core.Block):
         producer = _streams.handle_of(self._stream)
         if self._stream != _core.tag_of(consumer):
             self._stream = _core.MANY
+            is_default = producer in (LEGACY_STREAM, PER_THREAD_STREAM)
+            if not is_default and producer not in self._owner.streams_to_ask():
+                producer = None  # It may have been destroyed.
         if producer is None:
             _streams.finish_work(gpu)
         return producer

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from memlease.heap.gpu import GpuHeap
 
 users: "Registry[GpuHeap]" = Registry()
-# By ordinal, the streams of PyTorch's own that its hook has served. It never destroys one.
+# By ordinal, the streams of PyTorch's own that a heap has served. It never destroys one.
 of_torch: dict[int, dict[int, None]] = collections.defaultdict(dict)
 
 
@@ -48,6 +48,14 @@ _FIND: dict[str | None, Callable[[int], tuple[int, object]]] = {
 }
 _finders: list[Callable[[int], object]] = [_in_cupy, _in_torch]
 _core.find_streams_with(_finders)
+
+
+def note_torch_stream(ordinal: int, handle: int) -> None:
+    """For PyTorch's current stream. An external one's id is its handle, and it may be destroyed."""
+    if handle > PER_THREAD_STREAM and (torch := _torch_with_cuda()):
+        stream = torch.cuda.current_stream(ordinal)
+        if stream.cuda_stream == handle and stream.stream_id != handle:
+            of_torch[ordinal][handle] = None
 
 
 def handle_of(tag: int) -> int | None:

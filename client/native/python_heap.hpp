@@ -27,7 +27,12 @@ struct PythonHeap : ProcessHeap {
   }
   PyObject* take(PyObject* self, Size size, const CurrentStream& stream) {
     if (stream.handle > kPerThreadHandle) {
-      known_streams[nb::int_(stream.handle)] = stream.owner ? stream.owner : nb::none();
+      const nb::int_ handle(stream.handle);
+      if (stream.owner) {
+        known_streams[handle] = stream.owner;
+      } else if (!known_streams.contains(handle)) {
+        call(nb::getattr(self, "note_stream"), handle, nb::none());
+      }
     }
     return take(self, size, tag_of(stream.handle));
   }

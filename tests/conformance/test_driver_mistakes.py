@@ -65,3 +65,21 @@ def test_unmapping_does_not_wait_for_a_queued_copy():
     outcome = status(cu.cuCtxSynchronize())
     observe("the next sync", outcome, standin=ILLEGAL_ADDRESS)
     assert status(cu.cuCtxSynchronize()) == outcome
+
+
+def ask_a_destroyed_stream():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    gpu.start()
+    stream = gpu.new_stream()
+    check(cu.cuStreamDestroy(stream))
+    return status(cu.cuStreamIsCapturing(stream)).name
+
+
+@isolated(complaint="does not exist")
+def test_a_destroyed_stream_must_not_be_asked():
+    with Process() as victim:
+        try:
+            outcome = victim.call(ask_a_destroyed_stream)
+        except RemoteError as crash:
+            outcome = str(crash)
+    observe("the question", outcome, standin="CUDA_ERROR_INVALID_HANDLE")

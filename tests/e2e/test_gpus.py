@@ -1,10 +1,13 @@
 """Several GPUs, streams, graph captures, and a driver that fails."""
 
+import importlib
+
 import pytest
 
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import fill, has_pattern, held, hold, on_host, pattern
+from memlease import _cuda
 
 
 def used_by_uuid(box):
@@ -120,6 +123,42 @@ def test_trimming_waits_for_queued_work_and_for_a_stream_that_was_dropped(box):
         return on_host(ml.zeros(100, "uint8", "gpu0")).any()
 
     assert not box.worker()(check)
+
+
+@pytest.mark.parametrize("like", ["cupy", pytest.param("torch", marks=pytest.mark.torch_cuda)])
+def test_an_external_stream_is_left_alone_once_its_owner_may_have_destroyed_it(box, like):
+    def check():
+        cuda = importlib.import_module(like).cuda
+        with _cuda.gpus()[0].own_stream() as handle, cuda.ExternalStream(handle):
+            cold, warm = ml.alloc(100, "gpu0"), ml.alloc(100, "gpu0")
+            assert warm.__cuda_array_interface__["stream"] == handle
+        del warm
+        ml.alloc(8 * MiB, "gpu0").free()
+        ml.release_all()
+        return cold.__cuda_array_interface__["stream"]
+
+    assert box.worker(fresh=True)(check) is None
+
+
+@pytest.mark.torch_cuda
+def test_a_capture_is_seen_on_a_stream_of_pytorchs_that_took_only_a_warm_block(box):
+    def check():
+        import torch
+        from cuda.bindings import driver
+
+        torch.cuda.init()
+        kept = ml.alloc(100, "gpu0")
+        with torch.cuda.Stream() as stream:
+            before, block = ml.stats()["requestCount"], ml.alloc(100, "gpu0")
+            assert ml.stats()["requestCount"] == before
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        driver.cuStreamBeginCapture(stream.cuda_stream, relaxed)
+        with pytest.raises(ml.InUseError, match="captured"):
+            ml.create("name", 1, "gpu0").publish()
+        del kept, block
+        return int(driver.cuStreamEndCapture(stream.cuda_stream)[0])
+
+    assert box.worker(fresh=True)(check) == 0
 
 
 def test_pressure_does_not_ruin_a_graph_capture(box):

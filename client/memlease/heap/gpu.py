@@ -38,16 +38,20 @@ class GpuHeap(Heap):
         return block
 
     def note_stream(self, handle: int, owner: object) -> None:
-        if handle > PER_THREAD_STREAM:
+        """For this thread's current stream. Only CuPy's come with an owner."""
+        if handle > PER_THREAD_STREAM and (owner or handle not in self.known_streams):
             self.known_streams[handle] = owner
+            if not owner:
+                _streams.note_torch_stream(self.gpu.ordinal, handle)
 
     def streams_to_ask(self) -> dict[int, object]:
-        """By handle, with what keeps each valid. Nothing does for CuPy's `ExternalStream`."""
-        known = self.known_streams.copy() | _streams.of_torch[self.gpu.ordinal]
-        return {
+        """By handle, with what keeps each valid. Nothing does for an `ExternalStream`, and the
+        driver may crash on a handle that has been destroyed.
+        """
+        return _streams.of_torch[self.gpu.ordinal] | {
             handle: owner
-            for handle, owner in known.items()
-            if type(owner).__name__ != "ExternalStream"
+            for handle, owner in self.known_streams.copy().items()
+            if owner and type(owner).__name__ != "ExternalStream"
         }
 
     def _take_or_wait(self, size: int, stream: int) -> Block | None:

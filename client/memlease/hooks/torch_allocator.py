@@ -13,7 +13,6 @@ from typing import NoReturn
 import torch
 
 from memlease import _core, _default, _streams
-from memlease._cuda import PER_THREAD_STREAM
 from memlease._errors import DaemonUnavailableError, Error, InUseError
 from memlease._session import Session
 from memlease._shield import shielded
@@ -122,11 +121,7 @@ def _serve(slot: int, size: int, handle: int) -> object:
     except Error as error:
         torch_statistics.count_failure(ordinal, error)
         return serving.failure(error)
-    if handle > PER_THREAD_STREAM:
-        stream = torch.cuda.current_stream(ordinal)
-        # An external stream's id is its handle, and its owner may destroy it.
-        if stream.cuda_stream == handle and stream.stream_id != handle:
-            _streams.of_torch[ordinal][handle] = None
+    _streams.note_torch_stream(ordinal, handle)
     return block
 
 
