@@ -65,11 +65,11 @@ reference: $(VENV)/.tests
 	$(BIN)/python docs/generate.py
 
 # The wheel is built from the source distribution, which proves that complete.
-dist: $(VENV)/.tests
-	rm -rf dist && $(BIN)/uv build --quiet --no-python-downloads --python $(BIN)/python
+dist: build/uv/.ready
+	rm -rf dist && build/uv/bin/uv build --quiet --no-python-downloads --python build/uv/bin/python
 
 # It needs Python 3.11, 3.12 and 3.13 on the PATH.
-test-dist: dist
+test-dist: dist $(VENV)/.tests
 	$(BIN)/pytest -m dist tests/release $(ARGS)
 
 bench: $(VENV)/.tests
@@ -102,6 +102,11 @@ $(VENV)/.tests: $(VENV)/.product $(wildcard requirements/*)
 $(TORCH_CUDA)/.tests: pyproject.toml $(NATIVE) $(wildcard requirements/*)
 	$(PYTHON) -m venv $(TORCH_CUDA)
 	$(TORCH_CUDA)/bin/pip install --quiet --requirement requirements/torch-cuda.txt --editable .
+	touch $@
+
+build/uv/.ready:
+	$(PYTHON) -m venv build/uv
+	build/uv/bin/pip install --quiet uv
 	touch $@
 
 # The last release whose code runs under any protobuf and grpcio, with no check of their versions.

@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PYTHONS = [each.split()[-1] for each in PROJECT["project"]["classifiers"] if "Python ::" in each]
 OWN = "{}.{}".format(*sys.version_info)
-UV = [sys.executable, "-m", "uv", "--quiet", "--no-python-downloads"]
+UV = [ROOT / "build/uv/bin/uv", "--quiet", "--no-python-downloads"]
 
 
 def run(*command, cwd, env=None):
