@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cuda.bindings import driver as cu
 
+from memlease_server.linux import memfd_create
+
 Status = cu.CUresult
 OK = Status.CUDA_SUCCESS
 POSIX_FD = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
@@ -149,7 +151,7 @@ def address_of(pages):
 
 
 def memfd_pages(size):
-    fd = os.memfd_create("conformance")
+    fd = memfd_create("conformance")
     os.ftruncate(fd, size)
     pages = mmap.mmap(fd, size)
     os.close(fd)

@@ -91,7 +91,7 @@ def test_bad_requests_are_refused_and_do_no_harm():
     handle = check(cu.cuMemCreate(size, unshared, 0))
     assert status(cu.cuMemExportToShareableHandle(handle, gpu.POSIX_FD, 0)) != OK
 
-    foreign = status(cu.cuMemImportFromShareableHandle(os.memfd_create("foreign"), gpu.POSIX_FD))
+    foreign = status(cu.cuMemImportFromShareableHandle(gpu.memfd_create("foreign"), gpu.POSIX_FD))
     assert foreign != OK
     observe("import a memfd", foreign)
 

@@ -20,6 +20,7 @@ from memlease.transport.local import LocalLink
 from memlease.v1.lease_pb2 import Hello
 from memlease.v1.local_pb2 import LocalRequest
 from memlease.v1.memory_pb2 import OpenLeaseRequest, SetQuotaRequest
+from memlease_server import linux
 from memlease_server.restart.catalogue import path_in
 
 
@@ -225,7 +226,7 @@ def test_nothing_is_gained_by_what_a_client_claims(box):
         hold("view", ml.put("mine", pattern(MiB, 1)).view())
         hold("block", ml.alloc(MiB, "cpu"))
         ledger = _default.connected()._connection.session().line.ledger
-        forged = os.memfd_create("forged")
+        forged = linux.memfd_create("forged")
         os.ftruncate(forged, MiB)
         for hold_id in [*ledger._sizes, *secret]:
             ledger.strike([hold_id])

@@ -13,6 +13,7 @@ from memlease import _wire
 from memlease._errors import Error, InvalidArgumentError, OutOfMemoryError
 from memlease.v1.local_pb2 import LocalRequest, LocalResponse
 from memlease.v1.memory_pb2 import ExportSegmentsRequest
+from memlease_server import linux
 from memlease_server.api.lease_stream import LeaseStream, Streams
 from memlease_server.api.service import as_error
 from memlease_server.api.tickets import Tickets
@@ -199,7 +200,7 @@ class _Connection:
         with contextlib.suppress(OSError):  # Linux 6.5 and later.
             return self._sock.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
         with contextlib.suppress(OSError):
-            return os.pidfd_open(self._pid)
+            return linux.pidfd_open(self._pid)
         return None
 
     def _answer(self, outcome: Message | Error, descriptors: list[int]) -> None:

@@ -15,10 +15,11 @@ from typing import NamedTuple
 from memlease import _pages
 from memlease._cuda import Gpu
 from memlease._errors import DataLossError, Error, explained
+from memlease_server import linux
 from memlease_server.backends.base import Backend, DeviceBackend
 
 # Only the size is sealed: a seal on writing is for ever, and would forbid reuse.
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_SEALS = linux.F_SEAL_SHRINK | linux.F_SEAL_GROW | linux.F_SEAL_SEAL
 
 # From here on, huge pages make a segment several times quicker to fill and to free.
 _LARGE = 16 * _pages.HUGE_PAGE
@@ -41,7 +42,7 @@ def _reopen(fd: int, mode: int) -> int:
 def check_memfd(fd: int | None, size: int, inode: str | None = None) -> int:
     """That it is one of this user's making, which cannot shrink under a mapping."""
     # Seals first: on a file that is not memory, even fstat could block.
-    if fd is not None and fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS == _SEALS:
+    if fd is not None and fcntl.fcntl(fd, linux.F_GET_SEALS) & _SEALS == _SEALS:
         found = os.fstat(fd)
         right = (found.st_uid, found.st_size) == (os.geteuid(), size)
         if right and inode in (None, str(found.st_ino)):
@@ -56,14 +57,14 @@ def _adopt(inode: str, size: int, fd: int | None) -> Memfd:
 def create_memfd(size: int, name: str = "memlease") -> Memfd:
     """Its pages are allocated now, so that nobody meets a SIGBUS later."""
     with explained("make shared memory"):
-        fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = linux.memfd_create(name)
         try:
             if size >= _LARGE:
                 os.ftruncate(fd, size)
                 _pages.back_with_huge_pages(fd, size)
             os.posix_fallocate(fd, 0, size)
             os.fchmod(fd, 0o600)  # Or another uid could reopen a read-only descriptor to write.
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+            fcntl.fcntl(fd, linux.F_ADD_SEALS, _SEALS)
         except BaseException:
             os.close(fd)
             raise

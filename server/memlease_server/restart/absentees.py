@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from memlease._errors import quote
+from memlease_server import linux
 from memlease_server.core import leases, recovery
 from memlease_server.core.model import Lease, Life, Node, Peer
 from memlease_server.engine import Engine
@@ -104,7 +105,7 @@ class Absentees:
         if not (self._scribe.same_pids and lease.birth):
             return
         try:
-            self._pidfds[lease] = pidfd = os.pidfd_open(lease.pid)
+            self._pidfds[lease] = pidfd = linux.pidfd_open(lease.pid)
         except ProcessLookupError:
             self.end(lease)
         except OSError:
