@@ -1,7 +1,7 @@
 """What `make dist` has built, installed outside the checkout.
 
 Compiling is the cost. So the wheel serves its own Python, and each of the others compiles the
-source distribution once, with no optimiser. The last of those does so with the oldest build tools.
+source distribution once. The last of those does so with the oldest build tools.
 """
 
 import os
@@ -46,8 +46,7 @@ def folder():
 def install(folder, python, *more):
     (built,) = ROOT.glob("dist/*.whl" if python == OWN else "dist/*.tar.gz")
     run(*UV, "venv", "--python", python, cwd=folder)
-    env = os.environ | {"SKBUILD_CMAKE_BUILD_TYPE": "None"}
-    run(*UV, "pip", "install", "--python", ".venv", built, *more, cwd=folder, env=env)
+    run(*UV, "pip", "install", "--python", ".venv", built, *more, cwd=folder)
 
 
 def use(folder):
