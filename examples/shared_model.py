@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 import memlease as ml
 
 MODEL = "distilbert/distilgpt2"
-DEVICE = sys.argv[1]
+DEVICE = sys.argv[1] if sys.argv[1:] else "cpu"
 NAME = f"{MODEL} on {DEVICE}"
 
 

@@ -16,7 +16,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 import memlease as ml
 
 MODEL = "distilbert/distilgpt2"
-DEVICE = sys.argv[1]
+DEVICE = sys.argv[1] if sys.argv[1:] else "cpu"
 TURNS = 3
 
 
@@ -37,7 +37,8 @@ def generate():
 
 
 def train():
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=256, n_positions=256, n_layer=1))  # 29 MiB.
+    of_bytes = GPT2Config(vocab_size=256, bos_token_id=0, eos_token_id=0, n_layer=1)
+    model = GPT2LMHeadModel(of_bytes)  # 31 MiB.
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)  # Twice that again.
     region = ml.torch.adopt(model, "trainer", DEVICE)
     ml.torch.adopt(optimizer, "trainer")

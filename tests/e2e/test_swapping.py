@@ -240,7 +240,7 @@ def test_the_commands_move_a_buffer_and_show_its_tier(box):
     worker = box.worker()
     worker(lambda: ml.put("x", pattern(4 * MiB), device="gpu0", persistent=False) and None)
     assert box.cli("swap", "out", "x").stdout == "x (4 MiB): pinned_host\n"
-    assert "pinned_host" in box.cli("ls").stdout
+    assert re.search("gpu0 +pinned_host", box.cli("ls").stdout)
     assert re.search(r"pinned_host +512 MiB +4 MiB", box.cli("stats").stdout)
     assert re.search(rf"{worker.pid} +\d+ +0 B +0 B +4 MiB +0 B", box.cli("ps").stdout)
 

@@ -12,6 +12,7 @@ from memlease._units import format_size
 from memlease._wire import check_name
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.buffer_pb2 import Buffer
+from memlease.v1.stats_pb2 import GetStatsRequest
 from memlease_server.cli.daemons import Daemon, Directory, Json, Tenant
 from memlease_server.cli.output import plain, print_json, print_table, progress_bar
 
@@ -25,13 +26,18 @@ def ls(
     lost: Annotated[bool, typer.Option("--lost", help="List what a restart has lost.")] = False,
 ) -> None:
     """List the published buffers."""
-    found = list(list_all(Daemon(runtime_dir, tenant).call, lost))
+    daemon = Daemon(runtime_dir, tenant)
+    found = list(list_all(daemon.call, lost))
     if json:
         print_json(pb.ListBuffersResponse(buffers=found))
         return
+    names = {each.uuid: each.name for each in daemon.call("GetStats", GetStatsRequest()).devices}
     print_table(
         "NAME SIZE DEVICE STATE LASTS",
-        ((b.name, b.size_bytes, b.device, STATES[b.state], _lasts(b)) for b in found),
+        (
+            (b.name, b.size_bytes, names.get(b.device, b.device), STATES[b.state], _lasts(b))
+            for b in found
+        ),
     )
 
 
