@@ -103,12 +103,13 @@ def array(function: Callable[..., Any], *inputs: Any) -> Recomputable:
 def _budgeted(limit: int, swap: bool | None, device: int) -> Rematerialiser:
     ledger = Rematerialiser(limit, min(evictee_minimum_size, limit // _SMALLEST_SHARE))
     ledger.sqrt_sampling = enable_sqrt_sampling
-    heap = None
+    ledger.footprint = Footprint(None) if device == HOST else None
     with contextlib.suppress(*[] if swap else [Error]):
         if client := _default.default() if swap else _running():
             heap = heap_of(client, device) if device == HOST or swap is not False else None
-            ledger.tier = tier_for(heap, limit) if heap and swap is not False else None
-    ledger.footprint = Footprint(heap) if device == HOST else None
+            ledger.footprint = Footprint(heap) if device == HOST else None
+            if heap and swap is not False:
+                ledger.tier = tier_for(heap, limit, ledger.footprint)
     return ledger
 
 

@@ -11,7 +11,7 @@ from memlease._units import parse_size
 from memlease.training import arrays
 from memlease.training.arrays import Swappable
 from memlease.training.host import Footprint
-from memlease.training.ledger import Ledger, Report
+from memlease.training.ledger import Report, Unlimited
 from memlease.training.scope import HOST, Scope, heap_of
 from memlease.training.swapper import Schedule, Swapper
 from memlease.training.tier import Tier, tier_for
@@ -47,7 +47,7 @@ class DummyScheduler:
 
     def put(self, array: Any) -> Swappable:
         """Copies a NumPy or CuPy array, which from now on is reached through `get`."""
-        return arrays.swappable(Ledger(None, 0), None, array)
+        return arrays.swappable(Unlimited(), None, array)
 
     def report(self) -> Report:
         """Of the step that is running, or else of the last."""
@@ -74,7 +74,8 @@ class _Scheduler(DummyScheduler):
                 return None
             heap = heap_of(_default.default(), device)
             ledger = Swapper(size, max(size // _SMALLEST_SHARE, Tier.least - 1), schedule)
-            ledger.tier, ledger.footprint = tier_for(heap, size), None if gpu else Footprint(heap)
+            ledger.footprint = None if gpu else Footprint(heap)
+            ledger.tier = tier_for(heap, size, ledger.footprint)
             return ledger
 
         self._scope = Scope(new_ledger, recomputes=False)

@@ -1,15 +1,68 @@
 """A framework's arrays on the host, as the daemon and the kernel see them."""
 
+import contextlib
 import ctypes
+import mmap
+import sys
 
 from memlease._block import Block
-from memlease._errors import DaemonUnavailableError
+from memlease._errors import DaemonUnavailableError, explained
 from memlease._pages import PAGE
 from memlease._units import MAX_SIZE, round_up
 from memlease.heap.growth import Heap
 
 _STEP = 1 << 20
+_MADV_POPULATE_WRITE = 23  # From Linux 5.14.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)  # Only glibc has it.
+
+
+class Mappings:
+    """Memory to swap into. A dead array's serves the next, since new pages have to be cleared."""
+
+    def __init__(self) -> None:
+        self._all: list[mmap.mmap] = []
+        self._next: mmap.mmap | None = None
+
+    @property
+    def reserved(self) -> int:
+        return len(self._next) if self._next else 0
+
+    def reserve(self, size: int) -> None:
+        """Chooses what the next `take` grows from, so that it is not dropped to make room."""
+        sizes = {at: len(self._all[at]) for at in self._idle() if len(self._all[at]) <= 2 * size}
+        self._next = None
+        if sizes:
+            at = min(sizes, key=lambda at: abs(sizes[at] - size))
+            self._next = self._all.pop(at)
+            self._next.resize(min(sizes[at], size + PAGE))
+
+    def take(self, size: int, offset: int) -> memoryview:
+        """It begins at `offset` in a page."""
+        pages, self._next = self._next, None
+        with explained("map memory to swap into"):
+            pages = pages or mmap.mmap(-1, size + PAGE, mmap.MAP_PRIVATE)
+            pages.resize(size + PAGE)
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+            # The ledger counts it from now, so it would hide as much that `malloc` has kept.
+            pages.madvise(_MADV_POPULATE_WRITE)
+        self._all.append(pages)
+        return memoryview(pages)[offset : offset + size]
+
+    def drop(self, wanted: int) -> int:
+        """Gives how many bytes have gone."""
+        dropped = 0
+        for at in reversed(self._idle()):
+            if dropped < wanted:
+                dropped += len(self._all.pop(at))
+        return dropped
+
+    def forget(self) -> None:
+        """Those that are in use now go with their arrays."""
+        self._all, self._next = [], None
+
+    def _idle(self) -> list[int]:
+        return [at for at in range(len(self._all)) if sys.getrefcount(self._all[at]) == 2]
 
 
 class Footprint:
@@ -18,6 +71,7 @@ class Footprint:
     """
 
     def __init__(self, heap: Heap | None) -> None:
+        self.mappings = Mappings()
         self._heap = heap
         self._blocks: list[Block] = []
         self._charged = 0
@@ -44,14 +98,18 @@ class Footprint:
             self._charged -= self._blocks.pop().size
 
     def restart(self) -> None:
+        self.mappings.forget()
         self._baseline, self._stubborn = _resident(), 0
 
     def excess(self, tracked: int, tolerated: int) -> int:
         """How much more than `tracked` the resident size has risen by, in this step.
 
-        Beyond what is `tolerated`, `malloc` is told to give back what it has kept.
+        Beyond what is `tolerated`, idle mappings go, and then what `malloc` has kept.
         """
+        tracked += self.mappings.reserved
         excess = _resident() - self._baseline - tracked
+        if excess > tolerated:
+            excess -= self.mappings.drop(excess - tolerated)
         if excess > max(tolerated, self._stubborn + _STEP):
             _malloc_trim(0)
             untracked = _resident() - tracked

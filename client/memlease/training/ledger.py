@@ -1,5 +1,6 @@
 """Counting one device's arrays, and holding them to a limit. Subclasses choose what leaves."""
 
+import abc
 import collections
 import sys
 import threading
@@ -98,7 +99,7 @@ class Keep:
         return not self.kind.has_users(self.data)
 
 
-class Ledger:
+class Ledger(abc.ABC):
     """Its methods need `lock`. An interruption may spoil the totals, which `begin` works out anew,
     but never the data: an array is dropped only once it can be had again.
     """
@@ -135,6 +136,7 @@ class Ledger:
         self._recount()
         if self.footprint:
             self.footprint.shrink(self.used)
+            self.footprint.mappings.forget()
 
     def find(self, data: Any) -> Cell | None:
         cell = self.cells.get(id(data))
@@ -193,6 +195,9 @@ class Ledger:
         if self._slack < spare:
             self._relieve(size, spare)
 
+    def fits(self, size: int) -> bool:
+        return self.used + size <= self._room()
+
     def set_limit(self, limit: int | None) -> None:
         self.limit, self._slack = MAX_SIZE if limit is None else limit, -1
 
@@ -221,9 +226,9 @@ class Ledger:
         self._slack = -1
         return self.used < before
 
+    @abc.abstractmethod
     def _evict(self) -> bool:
         """Takes a step towards freeing memory, or says that none is left to take."""
-        raise NotImplementedError
 
     def _forget(self, cell: Cell) -> None:
         self.used -= cell.size
@@ -315,6 +320,8 @@ class Ledger:
     def _start_in(self, keep: Keep, spare: int = 0) -> Move:
         assert keep.copy
         copy = keep.copy.result()
+        if self.footprint:
+            self.footprint.mappings.reserve(keep.size)
         Ledger.make_room(self, keep.size, spare)  # Not a step of the program's own.
         data = self.attempt(keep.size, lambda: copy.allocate(keep.kind))
         self._adopt(keep, data)
@@ -327,3 +334,13 @@ class Ledger:
         cell = self.track(data, keep.size)
         cell.keeper, keep.cell = weakref.ref(keep), cell
         return cell
+
+
+class Unlimited(Ledger):
+    """Nothing ever leaves it."""
+
+    def __init__(self) -> None:
+        super().__init__(None, 0)
+
+    def _evict(self) -> bool:
+        return False

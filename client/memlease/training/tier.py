@@ -1,11 +1,11 @@
 """Copies of arrays in the daemon's tiers, made and read back on a thread of their own."""
 
 import _thread
+import abc
 import contextlib
 import copy
 import ctypes
 import functools
-import mmap
 import os
 import queue
 import resource
@@ -24,10 +24,10 @@ from memlease._pages import PAGE
 from memlease._transfer import transfer
 from memlease._units import round_up
 from memlease.heap.growth import Heap
+from memlease.training.host import Footprint, Mappings
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.region_pb2 import Extent
 
-_MADV_POPULATE_WRITE = 23  # From Linux 5.14.
 _MAX_STAGING = 64 << 20
 _STAGING_SHARE = 32
 _CALL_SECONDS = 0.001  # What a move costs whatever its size.
@@ -82,7 +82,7 @@ class Move:
         return self._result
 
 
-class Tier:
+class Tier(abc.ABC):
     least = 2 * PAGE  # So that it has a whole page in it, wherever it begins.
 
     def __init__(self, heap: Heap) -> None:
@@ -97,9 +97,9 @@ class Tier:
         """What one move of this size takes, going by those so far."""
         return _CALL_SECONDS + size * self._pace[1] / self._pace[0]
 
+    @abc.abstractmethod
     def store(self, frame: Frame, data: Any, size: int) -> Move:
         """The move gives a copy, which has `allocate(frame)` and `load(frame, data)`."""
-        raise NotImplementedError
 
     def start(self, size: int, data: Any, work: Callable[[], Any]) -> Move:
         """`data` is kept alive until the work is over."""
@@ -129,6 +129,10 @@ def _serve(moves: "queue.SimpleQueue[Move | None]") -> None:
 
 
 class DiskTier(Tier):
+    def __init__(self, heap: Heap, mappings: Mappings) -> None:
+        super().__init__(heap)
+        self.mappings = mappings
+
     def store(self, frame: Frame, data: Any, size: int) -> Move:
         return self.start(size, data, functools.partial(_OnDisk, self, frame.address(data), size))
 
@@ -136,7 +140,7 @@ class DiskTier(Tier):
 class _OnDisk:
     """Direct I/O needs whole pages, so the ragged ends stay here, and it returns just as ragged."""
 
-    def __init__(self, tier: Tier, address: int, size: int) -> None:
+    def __init__(self, tier: DiskTier, address: int, size: int) -> None:
         self._tier, self._size, self._offset = tier, size, address % PAGE
         first, last = round_up(address, PAGE), (address + size) // PAGE * PAGE
         self._head = ctypes.string_at(address, first - address)
@@ -160,13 +164,7 @@ class _OnDisk:
         self._hold = session.obtain("StoreRegion", request, accept)
 
     def allocate(self, frame: Frame) -> Any:
-        with explained("map memory to swap into"):
-            pages = mmap.mmap(-1, self._offset + self._size, mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-            # The ledger counts it from now, so it would hide as much that `malloc` has kept.
-            pages.madvise(_MADV_POPULATE_WRITE)
-        return frame.over(memoryview(pages)[self._offset :])
+        return frame.over(self._tier.mappings.take(self._size, self._offset))
 
     def load(self, frame: Frame, data: Any) -> Move:
         into = _pages.window(frame.address(data), self._size)
@@ -268,5 +266,5 @@ class _InPieces:
         return tier.after_compute(frame, data, self._size, read)
 
 
-def tier_for(heap: Heap, limit: int) -> Tier:
-    return GpuTier(heap, limit) if heap.gpu else DiskTier(heap)
+def tier_for(heap: Heap, limit: int, footprint: Footprint | None) -> Tier:
+    return DiskTier(heap, footprint.mappings) if footprint else GpuTier(heap, limit)

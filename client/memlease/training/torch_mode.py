@@ -18,6 +18,8 @@ from memlease.training.ledger import Cell, Ledger
 from memlease.training.recipes import Recipe
 from memlease.training.remat import Rematerialiser
 from memlease.training.scope import HOST, Scope
+from memlease.training.swapper import Swapper
+from memlease.training.torch_convolution import in_two_parts, saved_input
 from memlease.training.torch_operators import Estimate, Operator, tensors_in
 from memlease.training.torch_recipes import Draw, Scribe, catch_up
 from memlease.training.torch_storages import (
@@ -145,6 +147,9 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         if written or operator.is_batch_norm:
             self._announce(operator, args, kwargs)
         ledger.make_room(estimate.size, estimate.spare)
+        cramped = isinstance(ledger, Swapper) and not ledger.fits(estimate.size + estimate.spare)
+        if cramped and estimate.spare and (saved := saved_input(operator.function, args)):
+            return in_two_parts(lambda part: self._dispatch(operator, part, kwargs), args, saved)
 
         draw = Draw(storages, args, kwargs) if operator.is_random and large else None
         timed = records and (storages.home is None or estimate.timings < _GPU_TIMINGS)

@@ -129,6 +129,9 @@ class Evictable(Held):
             self._alias = tensor.detach()
             self._alias.data = _NO_DATA
 
+    def is_under(self, tensor: Any) -> bool:
+        return tensor.untyped_storage() is self._keep.data
+
     def unpack(self) -> Any:
         super().unpack()
         with self._ledger.lock, unwatched():
