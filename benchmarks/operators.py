@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import memlease as ml
@@ -13,6 +15,23 @@ from figures import Figure, Findings, time_text
 
 _PAIRS = 250
 _OPERATORS = 4 * _PAIRS  # A product and a tanh, and one operator for the gradient of each.
+
+
+class _Empty(TorchDispatchMode):
+    """The least that Python can do for each operator of both passes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Its wrapper is slow.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func._op(*args, **kwargs) if kwargs else func._op(*args)
+
+
+@contextlib.contextmanager
+def _seam() -> Iterator[None]:
+    with _Empty(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        yield
 
 
 def run(quick: bool) -> Findings:
@@ -24,15 +43,17 @@ def run(quick: bool) -> Findings:
             x = (x * 1.5).tanh()
         return x.sum()
 
-    def step(context: Any, function: Any = forward) -> None:
-        with context:
+    def step(context: Callable[[], Any], function: Any = forward) -> None:
+        with context():
             function(start).backward()
 
-    plainly = contextlib.nullcontext()
+    plainly = contextlib.nullcontext
+    small, recorded = (ml.dtr.budget(size, swap=False) for size in ("8GiB", "64MiB"))
     ways = {
         "plain": [plainly],
-        "DTR, tensors below the minimum size": [ml.dtr.budget("8GiB", swap=False)],
-        "DTR, tensors that get a recipe": [ml.dtr.budget("64MiB", swap=False)],
+        "a dispatch mode and hooks that do nothing": [_seam],
+        "DTR, tensors below the minimum size": [lambda: small],
+        "DTR, tensors that get a recipe": [lambda: recorded],
         "torch.utils.checkpoint": [
             plainly,
             functools.partial(checkpoint, forward, use_reentrant=False),

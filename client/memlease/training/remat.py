@@ -8,7 +8,7 @@ import operator
 import random
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from memlease._errors import DataLossError
 from memlease._units import MAX_SIZE
@@ -29,11 +29,16 @@ class Interest:
     """Whoever may fetch an array later holds this. With no holder, the history can go."""
 
 
+class Holder(Protocol):
+    def hand_over(self) -> None: ...
+
+
 class Rematerialiser(Ledger):
     def __init__(self, limit: int | None, minimum: int, *, strict: bool = True) -> None:
         super().__init__(limit, minimum, strict=strict)
         self.sqrt_sampling = False
         self._candidates: list[weakref.ref[Keep]] = []
+        self._holders: collections.deque[weakref.ref[Holder]] = collections.deque()
         self._random = random.Random(0)
         self._interest: Callable[[], Interest | None] = nothing
         self._wanted: collections.Counter[Value] = collections.Counter()  # By recipes in the queue.
@@ -47,6 +52,12 @@ class Rematerialiser(Ledger):
         if interest is None:
             self._interest = weakref.ref(interest := Interest(), self._lapses.append)
         return interest
+
+    def defer(self, holder: Holder) -> None:
+        """It goes on holding its array until something has to leave, or the step ends."""
+        self._holders.append(weakref.ref(holder))
+        if not len(self._holders) % _HISTORY:
+            self._holders = collections.deque(each for each in self._holders if each())
 
     def keep(self, cell: Cell, kind: Kind) -> Keep:
         keep = super().keep(cell, kind)
@@ -130,6 +141,7 @@ class Rematerialiser(Ledger):
 
     def end(self, *, completed: bool) -> None:
         """Writes will go unseen from now on, so recipes stop relying on what others can reach."""
+        self._collect()
         self._tidy()
         reachable = [
             cell
@@ -143,6 +155,11 @@ class Rematerialiser(Ledger):
         finally:
             self.strict = strict
         super().end(completed=completed)
+
+    def _collect(self) -> None:
+        while self._holders:
+            if holder := self._holders.popleft()():
+                holder.hand_over()
 
     def _tidy(self) -> None:
         self._candidates = [each for each in self._candidates if each()]
@@ -280,6 +297,7 @@ class Rematerialiser(Ledger):
             keep.listed = True
 
     def _evict(self) -> bool:
+        self._collect()
         listed = len(self._candidates)
         count = _SCORED if self.used >= _SMALL * listed else _SCORED_IF_SMALL
         count = math.isqrt(listed) if self.sqrt_sampling else count

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from memlease.training.torch_storages import Evictable, Layout, unwatched
+from memlease.training.torch_storages import Evictable, layout_of, tensor_over, unwatched
 
 _BACKWARD = torch.ops.aten.convolution_backward.default
 
@@ -33,7 +33,7 @@ def in_two_parts(call: Callable[[Any], Any], args: Any, saved: Evictable) -> Any
     with unwatched():
         # Pages that are never touched take no memory.
         blank = torch.UntypedStorage(tensor.untyped_storage().nbytes(), device=tensor.device)
-        tensor.data = Layout.of(tensor).over(blank)
+        tensor.data = tensor_over(blank, layout_of(tensor))
     gradient, *_ = call([*arguments, [True, False, False]])
     with unwatched():
         tensor.data = saved.unpack()

@@ -27,7 +27,7 @@ from memlease.training.torch_storages import (
     Held,
     Storages,
     host_storages,
-    storage_of,
+    is_plain,
     use_count,
 )
 
@@ -35,6 +35,7 @@ _Tensor = torch.Tensor
 _NO_DISPATCH = _Tensor.__torch_dispatch__
 _has_storage = torch._C._has_storage
 _GPU_TIMINGS = 2  # Of each shape of call. Each waits for the GPU, and the first may be tuning.
+_HOST_TIMINGS = 16
 
 _operators: dict[int, Operator] = {}  # By id, which is quicker than an operator's own hash.
 
@@ -63,22 +64,20 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
 
     def pack(self, tensor: Any) -> Held:
         device = tensor.get_device()
-        if self._scope.watching and device in self._storages and _has_storage(tensor):
-            ledger = self._scope.ledger(device)
-            cell = ledger and ledger.find(tensor.untyped_storage())
-            if ledger and cell and cell.size > ledger.minimum and storage_of(tensor) is not None:
-                return self._hand_over(tensor, ledger, cell, self._storages[device])
-        return Held(tensor)
-
-    def _hand_over(self, tensor: Any, ledger: Ledger, cell: Cell, storages: Storages) -> Held:
-        if not storages.is_at_home:
+        storages = self._storages.get(device)
+        ledger = storages and self._scope.watching and self._scope.ledger(device)
+        if not (storages and ledger and _has_storage(tensor)):
+            return Held(tensor)
+        cell = ledger.find(tensor.untyped_storage())
+        if not (cell and cell.size > ledger.minimum and is_plain(tensor) and storages.is_at_home):
             return Held(tensor)
         with ledger.lock:
-            interest = None
             if isinstance(ledger, Rematerialiser):
-                interest = ledger.interest()
                 catch_up(ledger, cell, tensor, read=True)
-            return Evictable(tensor, ledger, ledger.keep(cell, storages), interest)
+                ledger.defer(saved := Evictable(tensor, ledger, cell, storages, ledger.interest()))
+            else:
+                (saved := Evictable(tensor, ledger, cell, storages, None)).hand_over()
+        return saved
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         compiler = eval_frame.set_eval_frame(None)
@@ -133,9 +132,13 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         ledger: Ledger,
         storages: Storages,
     ) -> Any:
-        written = operator.written(args, kwargs) if operator.writes else []
-        before = [each.untyped_storage().nbytes() if _has_storage(each) else 0 for each in written]
-        size = max([estimate.size, *before])
+        size, written, before = estimate.size, [], []
+        if operator.writes:
+            written = operator.written(args, kwargs)
+            before = [
+                each.untyped_storage().nbytes() if _has_storage(each) else 0 for each in written
+            ]
+            size = max([size, *before])
         large = size > ledger.minimum and not operator.only_reshapes
         records = large and isinstance(ledger, Rematerialiser) and storages.is_at_home
         recipe = None
@@ -147,12 +150,16 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         if written or operator.is_batch_norm:
             self._announce(operator, args, kwargs)
         ledger.make_room(estimate.size, estimate.spare)
-        cramped = isinstance(ledger, Swapper) and not ledger.fits(estimate.size + estimate.spare)
-        if cramped and estimate.spare and (saved := saved_input(operator.function, args)):
+        cramped = estimate.spare and not ledger.fits(estimate.size + estimate.spare)
+        if (
+            cramped
+            and isinstance(ledger, Swapper)
+            and (saved := saved_input(operator.function, args))
+        ):
             return in_two_parts(lambda part: self._dispatch(operator, part, kwargs), args, saved)
 
         draw = Draw(storages, args, kwargs) if operator.is_random and large else None
-        timed = records and (storages.home is None or estimate.timings < _GPU_TIMINGS)
+        timed = records and estimate.timings < (_GPU_TIMINGS if storages.home else _HOST_TIMINGS)
         while True:
             began = _clock(storages) if timed else 0
             try:
@@ -167,13 +174,10 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
             estimate.cost = min(estimate.cost, _clock(storages) - began)
             estimate.timings += 1
 
-        grown = 0
-        for tensor, was in zip(written, before, strict=True):
-            if _has_storage(tensor) and (storage := tensor.untyped_storage()).nbytes() != was:
-                recipe, grown = None, grown + max(storage.nbytes() - was, 0)
-                if (cell := ledger.find(storage)) or (not was and use_count(storage._cdata) == 2):
-                    ledger.resize(cell or ledger.track(storage, 0), storage.nbytes())
-        new = _track(result, estimate, ledger, grown)
+        if written and (grown := _count_growth(written, before, ledger)) is not None:
+            recipe, new = None, _track(result, estimate, ledger, grown)
+        else:
+            new = _track(result, estimate, ledger)
         if records:
             assert isinstance(ledger, Rematerialiser)
             cells = _complete(recipe, ledger, new, draw, estimate, written) if recipe else []
@@ -193,6 +197,17 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
                         cell.writes += 1
                     else:
                         ledger.will_write(cell)
+
+
+def _count_growth(written: list[Any], before: list[int], ledger: Ledger) -> int | None:
+    """Gives the bytes that their storages have grown by, or None if none has changed in size."""
+    grown = None
+    for tensor, was in zip(written, before, strict=True):
+        if _has_storage(tensor) and (storage := tensor.untyped_storage()).nbytes() != was:
+            grown = (grown or 0) + max(storage.nbytes() - was, 0)
+            if (cell := ledger.find(storage)) or (not was and use_count(storage._cdata) == 2):
+                ledger.resize(cell or ledger.track(storage, 0), storage.nbytes())
+    return grown
 
 
 def _track(
@@ -227,9 +242,14 @@ def _complete(
     """Gives the cells of its outputs: first those that it overwrote."""
     call: Any = recipe.run
     call.random, recipe.spare = draw, estimate.spare
-    call.results = [(at, cell.size) for at, cell in new]
-    old = {id(storage := each.untyped_storage()): ledger.find(storage) for each in written}
-    return [*filter(None, old.values()), *(cell for _, cell in new)]
+    call.results, cells = [], []
+    if written:
+        old = {id(storage := each.untyped_storage()): ledger.find(storage) for each in written}
+        cells = list(filter(None, old.values()))
+    for at, cell in new:
+        call.results.append((at, cell.size))
+        cells.append(cell)
+    return cells
 
 
 def _clock(storages: Storages) -> float:

@@ -10,6 +10,7 @@ import torch
 from memlease.training.scope import HOST
 
 _Tensor = torch.Tensor
+_STATES = torch.Generator, torch.ScriptObject, torch.UntypedStorage  # No size depends on these.
 _MAX_ESTIMATES = 4096  # For one operator.
 
 # These update their running statistics, arguments 3 and 4, and their schemas do not say so.
@@ -19,7 +20,7 @@ _RESIZES = {"resize_", "resize_as_", "set_", "_resize_output_"}
 _CONVOLUTIONS = {"convolution", "convolution_backward"}
 
 
-@dataclass
+@dataclass(slots=True)
 class Estimate:
     """Of calls whose arguments have the same shapes."""
 
@@ -88,18 +89,15 @@ class Operator:
     def _signature(self, values: Any) -> tuple[Any, ...]:
         key: list[Any] = []
         for value in values:
-            if isinstance(value, _Tensor):
-                key += (None if value.is_nested else value.shape, value.dtype, value.device)
-            elif type(value) is int or value is None:
-                key.append(value)
-            elif type(value) is float:
+            kind = type(value)  # `isinstance` is slow to say that something is no tensor.
+            if kind is float:
                 key.append(value if self._floats_matter else float)
-            elif isinstance(value, (list, tuple)):
+            elif issubclass(kind, _Tensor):
+                key += (None if value.is_nested else value.shape, value.dtype, value.device)
+            elif issubclass(kind, (list, tuple)):
                 key.append(self._signature(value))
-            elif isinstance(value, (torch.Generator, torch.ScriptObject, torch.UntypedStorage)):
-                key.append(None)
             else:
-                key.append(value)
+                key.append(None if issubclass(kind, _STATES) else value)
         return tuple(key)
 
     def _work_out(self, args: Any, kwargs: Any) -> Estimate:
@@ -162,11 +160,11 @@ def tensors_in(values: Any) -> Iterator[Any]:
 
 def replace(values: Any, kind: type, change: Callable[[Any], Any]) -> list[Any]:
     """The same arguments, with each one of this kind changed."""
-    return [
-        change(value)
-        if isinstance(value, kind)
-        else replace(value, kind, change)
-        if type(value) in (list, tuple)
-        else value
-        for value in values
-    ]
+    replaced = []
+    for value in values:
+        if issubclass(type(value), kind):
+            value = change(value)
+        elif type(value) in (list, tuple):
+            value = replace(value, kind, change)
+        replaced.append(value)
+    return replaced

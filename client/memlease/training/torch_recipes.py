@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -10,21 +10,26 @@ from memlease.training.ledger import Cell, Keep
 from memlease.training.recipes import Recipe, Value
 from memlease.training.remat import Rematerialiser
 from memlease.training.torch_operators import Operator, replace, tensors_in
-from memlease.training.torch_storages import Layout, Storages, storage_of, unwatched
+from memlease.training.torch_storages import (
+    Layout,
+    Storages,
+    is_plain,
+    layout_of,
+    tensor_over,
+    unwatched,
+)
+
+_Tensor = torch.Tensor
+_has_storage = torch._C._has_storage
+
+# An input that is too large to copy: where it is, itself, its version, and whether it is learned.
+_Guard = tuple[int, Any, int, bool]
 
 
-class _Input(NamedTuple):
-    at: int  # Among the recipe's.
-    layout: Layout
+class _Input(tuple[int, Layout]):
+    """A tensor: where its storage is among the recipe's inputs, and its layout."""
 
-
-class _Guard(NamedTuple):
-    """An input that is too large to copy, and whose version tells whether it has changed."""
-
-    at: int
-    tensor: Any
-    version: int
-    learned: bool
+    __slots__ = ()
 
 
 class _Unrepeatable(Exception):
@@ -32,14 +37,18 @@ class _Unrepeatable(Exception):
 
 
 class Call:
+    __slots__ = (
+        *("_storages", "args", "guards", "kwargs", "operator", "overwrites", "random", "results"),
+    )
+    args: list[Any]
+    kwargs: dict[str, Any]
+    results: list[tuple[int, int]]  # Where each new storage is, and its size.
+    random: "Draw | None"
+
     def __init__(self, operator: Operator, storages: Storages) -> None:
         self.operator, self._storages = operator, storages
-        self.args: list[Any] = []
-        self.kwargs: dict[str, Any] = {}
         self.overwrites: list[int] = []
-        self.results: list[tuple[int, int]] = []  # Where each new storage is, and its size.
         self.guards: list[_Guard] = []
-        self.random: Draw | None = None
 
     def __call__(self, data: list[Any]) -> list[Any]:
         for at, original, version, learned in self.guards:
@@ -53,7 +62,7 @@ class Call:
                 )
 
         def tensor(each: _Input) -> Any:
-            return each.layout.over(data[each.at])
+            return tensor_over(data[each[0]], each[1])
 
         # As it was recorded: below autocast, and with gradients on, which some kernels look at.
         with (
@@ -117,6 +126,8 @@ def catch_up(ledger: Rematerialiser, cell: Cell, tensor: Any, *, read: bool) -> 
 class Scribe:
     """Makes the recipe for a call that is about to run."""
 
+    __slots__ = ("_call", "_inputs", "_ledger", "_places", "_roots", "_size", "_storages")
+
     def __init__(self, ledger: Rematerialiser, storages: Storages, size: int) -> None:
         self._ledger, self._storages, self._size = ledger, storages, size
         self._places: dict[int, int] = {}  # Of the inputs, by their storages' ids.
@@ -129,57 +140,50 @@ class Scribe:
         self._call = call = Call(operator, self._storages)
         try:
             for tensor in written:
-                at = self._describe(tensor, read=False).at
+                at = self._describe(tensor, read=False)[0]
                 if at not in call.overwrites:
                     call.overwrites.append(at)
             if operator.is_batch_norm and args[5]:
                 # Recomputing updates these copies, and not the model's statistics.
                 with unwatched():
-                    statistics = replace(args[3:5], torch.Tensor, torch.clone)
-                call.args = [*self._describe_all(args[:3]), *statistics, *args[5:]]
+                    statistics = replace(args[3:5], _Tensor, torch.clone)
+                call.args = [*replace(args[:3], _Tensor, self._describe), *statistics, *args[5:]]
             else:
-                call.args = self._describe_all(args)
-            if kwargs:
-                call.kwargs = dict(zip(kwargs, self._describe_all(kwargs.values()), strict=True))
+                call.args = replace(args, _Tensor, self._describe)
+            call.kwargs = kwargs and dict(
+                zip(kwargs, replace(kwargs.values(), _Tensor, self._describe), strict=True)
+            )
         except _Unrepeatable:
             return None
         return Recipe(call, self._storages, self._inputs, self._roots, call.overwrites)
 
-    def _describe_all(self, values: Any) -> list[Any]:
-        return replace(values, torch.Tensor, self._describe)
-
     def _describe(self, tensor: Any, *, read: bool = True) -> Any:
-        storage = storage_of(tensor)
-        if storage is None or tensor.is_inference():
+        if not (is_plain(tensor) and _has_storage(tensor)) or tensor.is_inference():
             raise _Unrepeatable
-        if self._storages.home and tensor.device != self._storages.place:
+        if tensor.device != self._storages.place:
             if not tensor.is_cpu or tensor.dim():
                 raise _Unrepeatable
             with unwatched():
                 return tensor.detach().clone()
-        if not self._storages.home and not tensor.is_cpu:
-            raise _Unrepeatable
+        storage = tensor.untyped_storage()
         at = self._places.get(id(storage))
         if at is None:
             value = self._value_of(tensor, storage, read=read)
             at = self._places[id(storage)] = len(self._inputs)
             self._inputs.append(value)
-        return _Input(at, Layout.of(tensor))
+        return _Input((at, layout_of(tensor)))
 
     def _value_of(self, tensor: Any, storage: Any, *, read: bool) -> Value:
         ledger, storages = self._ledger, self._storages
         cell = ledger.find(storage) or ledger.track(storage, 0)
         catch_up(ledger, cell, tensor, read=read)
-        base = tensor if tensor._base is None else tensor._base
-        is_parameter = issubclass(type(base), torch.nn.Parameter)  # `isinstance` is slow for it.
-        exposed = not is_parameter and storages.is_exposed(storage)
-        if exposed:
+        if exposed := storages.is_exposed(storage) and not _is_parameter(_base_of(tensor)):
             ledger.retire(cell)
         if cell.value and cell.value.recipe:
             return cell.value  # type: ignore[no-any-return]
         # It has no recipe, so it must be had again as it is now: itself, or a copy.
-        ours = cell.size > ledger.minimum
-        learned = is_parameter or (base.requires_grad and not cell.size)
+        ours, base = cell.size > ledger.minimum, _base_of(tensor)
+        learned = _is_parameter(base) or (base.requires_grad and not cell.size)
         if not read or (exposed and storage.nbytes() > self._size):
             raise _Unrepeatable
         if exposed or not (ours or learned or storage.nbytes() > self._size):
@@ -187,6 +191,14 @@ class Scribe:
         else:
             keep = ledger.keep(cell, storages)
             if not cell.size:
-                self._call.guards.append(_Guard(len(self._inputs), base, base._version, learned))
+                self._call.guards.append((len(self._inputs), base, base._version, learned))
         self._roots.append(keep)
         return keep.value  # type: ignore[no-any-return]
+
+
+def _base_of(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _is_parameter(tensor: Any) -> bool:
+    return issubclass(type(tensor), torch.nn.Parameter)  # `isinstance` is slow for it.

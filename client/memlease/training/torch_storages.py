@@ -1,18 +1,19 @@
 """PyTorch's storages as the cores' arrays, and the tensors that autograd saves of them."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from memlease._cuda import LEGACY_STREAM
-from memlease.training.ledger import Keep, Ledger
+from memlease.training.ledger import Cell, Keep, Ledger
 from memlease.training.scope import HOST
 
 unwatched = torch._C._DisableTorchDispatch
 use_count = torch._C._storage_Use_Count
 
 _NO_DATA = torch.empty(0, device="cpu")
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
 class Storages:
@@ -64,30 +65,23 @@ def host_storages() -> Storages:
     return Storages(HOST)
 
 
-class Layout(NamedTuple):
-    """All of a tensor but its storage."""
-
-    dtype: Any
-    offset: int
-    shape: Any
-    strides: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: Any) -> "Layout":
-        return cls(tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-    def over(self, storage: Any) -> Any:
-        """The caller must be `unwatched`."""
-        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return tensor.set_(storage, self.offset, self.shape, self.strides)
+Layout = tuple[Any, int, Any, tuple[int, ...]]  # All of a tensor but its storage.
 
 
-def storage_of(tensor: Any) -> Any:
-    """None unless the tensor is no more than a `Layout` of it."""
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
-    if not plain or tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized:
-        return None
-    return tensor.untyped_storage()
+def layout_of(tensor: Any) -> Layout:
+    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def tensor_over(storage: Any, layout: Layout) -> Any:
+    """The caller must be `unwatched`."""
+    return torch.empty(0, dtype=layout[0], device=storage.device).set_(storage, *layout[1:])
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is no more than a `Layout` of its storage, if it has one."""
+    return type(tensor) in _PLAIN_TYPES and not (
+        tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized
+    )
 
 
 class Held:
@@ -120,24 +114,36 @@ class Held:
 
 
 class Evictable(Held):
-    __slots__ = ("_interest", "_keep", "_layout", "_ledger")
+    """It is held like any other until `hand_over`, which most never need."""
 
-    def __init__(self, tensor: Any, ledger: Ledger, keep: Keep, interest: object) -> None:
-        self._version, self._layout = tensor._version, Layout.of(tensor)
-        self._ledger, self._keep, self._interest = ledger, keep, interest
+    __slots__ = ("__weakref__", "_cell", "_interest", "_keep", "_layout", "_ledger", "_storages")
+
+    def __init__(
+        self, tensor: Any, ledger: Ledger, cell: Cell, storages: Storages, interest: object
+    ) -> None:
+        self._ledger, self._cell, self._storages = ledger, cell, storages
+        self._version, self._interest = tensor._version, interest
+        self._keep: Keep | None = None
         with unwatched():
             self._alias = tensor.detach()
+
+    def hand_over(self) -> None:
+        """From now on the ledger has the only reference to its storage."""
+        self._layout = layout_of(self._alias)
+        self._keep = self._ledger.keep(self._cell, self._storages)
+        with unwatched():
             self._alias.data = _NO_DATA
 
     def is_under(self, tensor: Any) -> bool:
-        return tensor.untyped_storage() is self._keep.data
+        return self._keep is not None and tensor.untyped_storage() is self._keep.data
 
     def unpack(self) -> Any:
-        super().unpack()
+        alias = Held.unpack(self)
         with self._ledger.lock, unwatched():
             # With the original's version counter, since a double backward pass saves it again.
-            tensor = self._alias.detach()
-            tensor.data = self._layout.over(self._ledger.fetch(self._keep))
-            if cell := self._keep.cell:
-                cell.writes = max(cell.writes, self._version)
+            tensor = alias.detach()
+            if keep := self._keep:
+                tensor.data = tensor_over(self._ledger.fetch(keep), self._layout)
+                if keep.cell:
+                    keep.cell.writes = max(keep.cell.writes, self._version)
             return tensor
