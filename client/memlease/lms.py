@@ -64,10 +64,11 @@ class DummyScheduler:
 class _Scheduler(DummyScheduler):
     """Each `with` is one step. See `lms_scheduler`."""
 
-    def __init__(self, device: object, size: int, window: int) -> None:
+    def __init__(self, device: object, size: int, window: int | None) -> None:
         gpu = _default.default()._connection.place(device)[1]
         self._device = managed = gpu.ordinal if gpu else HOST
-        schedule = Schedule(window)
+        # On the host, a full budget leaves no freed pages to reuse, and new ones are slow.
+        schedule = Schedule(window or (size * 3 // 2 if gpu else None))
 
         def new_ledger(device: int) -> Swapper | None:
             if device != managed:
@@ -113,12 +114,13 @@ def lms_scheduler(
 ) -> DummyScheduler:
     """Holds each step's tensors on `device`, which may be the host, to `gpu_memory_size` bytes.
 
-    At most `window_length` bytes are fetched ahead of their use: by default, 1.5 times the budget.
+    At most `window_length` bytes are fetched ahead of their use: by default 1.5 times the budget
+    on a GPU, and on the host an eighth of it, or two of the largest tensors.
     """
     if not isinstance(use_lms, int):
         raise InvalidArgumentError(f"use_lms is True or False, not {quote(use_lms)}")
     size = parse_size(gpu_memory_size)
-    window = (0 if window_length is None else parse_size(window_length)) or size * 3 // 2
+    window = None if window_length is None else parse_size(window_length)
     return _Scheduler(device, size, window) if use_lms else DummyScheduler()
 
 

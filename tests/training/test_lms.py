@@ -161,18 +161,18 @@ def test_bad_arguments(daemon):
 
 
 @hypothesis.given(st.lists(st.integers(1, 9), min_size=2, max_size=20), st.integers(9, 60))
-@pytest.mark.parametrize("window", [1, 12, 100])
+@pytest.mark.parametrize("window", [None, 1, 12, 100])
 def test_a_plan_keeps_to_its_budget_and_its_window(window, sizes, budget):
     """For layers that are saved in order and used in reverse."""
     last = 2 * len(sizes) - 1
     gaps = [Gap(at, size, at + 1, last - at) for at, size in enumerate(sizes)]
     floors = sizes + sizes[::-1]
     plan = Plan(Recording([Tick(None, size) for size in floors], floors, gaps), budget, window)
-    away, ahead = set(), set()
+    away, ahead, widest = set(), set(), window or max(budget // 8, 2 * max(sizes))
     for tick, floor in enumerate(floors):
         away = (away | {*plan.leaving[tick]}) - {*plan.arriving[tick]}
         ahead = {at for at in ahead | {*plan.arriving[tick]} if tick < gaps[at].end}
         idle = [gap for gap in gaps if gap.start <= tick < gap.end and gap.name not in away]
         assert floor + sum(gap.size for gap in idle) <= budget
-        assert len(ahead) == 1 or sum(sizes[at] for at in ahead) <= window
+        assert len(ahead) == 1 or sum(sizes[at] for at in ahead) <= widest
     assert bool(any(plan.leaving.values())) == (sum(sizes) > budget)

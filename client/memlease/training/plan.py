@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy
 
 _OVERLAP_SHARE = 4  # At most this part of a budget is left free for arrays that are on the move.
+_WINDOW_SHARE = 8
 
 
 class Tick(NamedTuple):
@@ -35,7 +36,8 @@ class Recording:
 
 
 class Plan:
-    def __init__(self, recording: Recording, budget: int, window: int) -> None:
+    def __init__(self, recording: Recording, budget: int, window: int | None) -> None:
+        """With no `window`, it is only as wide as will keep the tier ahead of the step."""
         self.ticks = recording.ticks
         self.leaving: dict[int, list[int]] = collections.defaultdict(list)  # Names, by tick.
         self.arriving: dict[int, list[int]] = collections.defaultdict(list)
@@ -45,7 +47,9 @@ class Plan:
             self._demand[self._span(gap.start, gap.end)] += gap.size
         if gaps and self._demand.max() > budget:
             overlap = min(2 * max(gap.size for gap in gaps), budget // _OVERLAP_SHARE)
-            self._schedule_returns(self._choose(gaps, budget - overlap), budget, window)
+            chosen = self._choose(gaps, budget - overlap)
+            narrow = max([budget // _WINDOW_SHARE, *(2 * gap.size for gap in chosen)])
+            self._schedule_returns(chosen, budget, window or narrow)
 
     def _span(self, start: int, end: int) -> "numpy.typing.NDArray[numpy.int64]":
         return numpy.arange(start, end) % len(self.ticks)

@@ -16,7 +16,7 @@ from memlease.training.tier import Move
 class Schedule:
     """What lasts from step to step."""
 
-    window: int
+    window: int | None
     plan: Plan | None = None
     departure: list[Tick] | None = None  # The last step, if it was not the plan's.
 
