@@ -19,7 +19,7 @@ _PLAIN_BATCH = 8
 _BUDGETED = "DTR", "LMS"
 # Each try takes many seconds, so the answer is a batch that fits and is near the largest.
 _MAX_TRIES = 8
-_SECONDS, _MAX_SECONDS = 35, 90  # Of one way's search: once a batch has fitted, and before.
+_SECONDS = 35  # Of one way's search, which goes on for longer only until a batch has fitted.
 
 
 def run(quick: bool) -> Findings:
@@ -95,8 +95,6 @@ def _largest(
             too_many, scaled = size, max(int(0.96**tries * size * limit / needed), 1)
             size = (best[0] + size) // 2 if best else scaled
         now = time.monotonic()
-        if last and now - start > _MAX_SECONDS:
-            break
         late = now - start + (now - began) * size / tried > _SECONDS
         if best and (late or size <= best[0] * 17 // 16):
             break

@@ -15,7 +15,7 @@ from figures import Figure, Findings, ratio, size_text
 from steps import measure
 
 _SHARE = 0.4
-_ROUNDS, _SECONDS = 3, 150  # A slow machine gets fewer rounds.
+_ROUNDS, _SECONDS = 3, 240  # A slow machine gets fewer rounds.
 _PLAIN, _CHECKPOINT = "plain", "torch.utils.checkpoint"
 
 
