@@ -161,24 +161,26 @@ def test_mistakes_with_arrays():
         ml.dtr.array(np.sin, other)
 
 
-@pytest.mark.parametrize("way", ["dtr", "lms"])
-def test_the_resident_size_follows_the_limit(box, way):
+@pytest.mark.timeout(600)
+def test_the_resident_size_follows_the_limit(box):
     def train():
         import ctypes
         import re
         from pathlib import Path
+
+        import torch
 
         from training.steps import batch, mlp
 
         def status(field):
             return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
+        torch.set_num_threads(1)  # More spin while they wait, on a busy machine.
         model, x = mlp(32), batch(1 << 15)  # 4 MiB for each layer.
-        context = ml.dtr.budget("64MiB", swap=False)
-        context = ml.lms.lms_scheduler("cpu", True, "64MiB") if way == "lms" else context
+        dtr, lms = ml.dtr.budget("64MiB", swap=False), ml.lms.lms_scheduler("cpu", True, "64MiB")
         model(x[:512]).sum().backward()  # So that the kernels' code is resident.
         rises = []
-        for _ in range(2):
+        for context in dtr, dtr, lms, lms:
             ctypes.CDLL(None).malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")
             before = status("VmRSS")

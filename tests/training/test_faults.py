@@ -16,6 +16,10 @@ import torch
 
 import memlease as ml
 from harness import wait_until
+from memlease.training.arrays import _Arrays
+from memlease.training.recipes import Recipe
+from memlease.training.remat import Rematerialiser
+from memlease.training.scope import HOST
 from training.steps import LAYER, backward, batch, bits, check, mlp, outcome, plain_step
 
 SIZE = 12 * LAYER
@@ -62,6 +66,19 @@ def test_a_change_to_a_saved_tensor_is_caught(limit, rows):
         loss = model[2:](early).sum()
         early[0].add_(1)
         del early
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_change_is_caught_when_the_first_eviction_came_in_inference_mode():
+    model = mlp(8)
+    with ml.dtr.budget(SIZE) as step:
+        early = model[:2](batch())
+        loss = model[2:](early).sum()
+        with torch.inference_mode():
+            torch.empty(8 * LAYER, dtype=torch.uint8)
+        assert step.report().evictions
+        early.add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
 
@@ -223,19 +240,42 @@ def test_a_real_signal_in_the_backward_pass(limit):
     assert same
 
 
-@pytest.mark.timeout(600)
-def test_a_chain_of_100_000_operators_is_recomputed():
-    weight = torch.ones(256, requires_grad=True)
+def test_a_chain_that_is_longer_than_the_stack_is_recomputed():
+    weight, length = torch.ones(256, requires_grad=True), 2 * sys.getrecursionlimit()
     with ml.dtr.budget(16 * weight.nbytes) as step:
         x, _graph = torch.zeros(256), weight.exp()
-        for _ in range(100_000):
+        for _ in range(length):
             x = x + 1
         loss = (x * weight).sum()
         del x
         torch.empty(14 * 256 + 128)  # It leaves no room for the end of the chain.
         loss.backward()
-    assert weight.grad.tolist() == [100_000] * 256
-    assert step.report().recomputations == 100_001
+    assert weight.grad.tolist() == [length] * 256
+    assert step.report().recomputations == length + 1
+
+
+@pytest.mark.timeout(600)
+def test_a_chain_of_100_000_operators_is_recomputed_and_freed():
+    """The core is what walks and holds a chain. Through PyTorch this one takes a minute."""
+    core, kind = Rematerialiser(4, 0), _Arrays(HOST)
+    _interest = core.interest()
+    last = core.keep(core.track(result := np.zeros(1, int), 1), kind)
+    first = weakref.ref(last.value)
+
+    def add_one(inputs):
+        return [inputs[0] + 1]
+
+    for _ in range(100_000):
+        (result,) = add_one([result])
+        recipe = Recipe(add_one, kind, [last.value], [] if last.value.recipe else [last])
+        core.record(recipe, [cell := core.track(result, 1)], 1e-6, 1)
+        last = core.keep(cell, kind)
+    del result, recipe, cell
+    core.make_room(3)
+    assert core.fetch(last).tolist() == [100_000] == [core.report.recomputations]
+    del last
+    core.end(completed=True)
+    assert first() is None
 
 
 def test_the_compiler_is_off_and_says_so(limit):
