@@ -39,7 +39,7 @@ def _against_numpy(pairs: int, rounds: int) -> list[Figure]:
         ours, theirs = _pair(ml.alloc, "cpu", size, pairs), _pair(np.empty, _BYTE, size, pairs)
         times = rig.interleave({"ours": ours, "theirs": theirs}, rounds)
         what = f"{_label(size)}: ml.alloc / np.empty"
-        figures.append(ratio(what, times["ours"], times["theirs"], ("at most", 1.5)))
+        figures.append(ratio(what, times["ours"], times["theirs"], ("at most", 1)))
     return figures
 
 

@@ -1,6 +1,8 @@
 """Barriers beside PyTorch's and the standard library's, and how soon a death is known."""
 
+import ctypes
 import functools
+import mmap
 import multiprocessing
 import os
 import random
@@ -15,7 +17,7 @@ import torch.distributed as dist
 
 import memlease as ml
 from figures import Figure, Findings, GiB, MiB, duration, ratio, size_text
-from rig import forked, interleave, scratch
+from rig import bare, forked, interleave, scratch, seconds
 
 HOST = "127.0.0.1"
 
@@ -38,7 +40,8 @@ def run(quick: bool) -> Findings:
 
 def _speed(size: int, port: int, rounds: int) -> list[Figure]:
     shared = multiprocessing.get_context("fork").Barrier(size)
-    with forked(size, _time_all, size, port, shared, rounds) as ranks:
+    futex = functools.partial(bare().meet, (ctypes.c_char * 8).from_buffer(mmap.mmap(-1, 8)), size)
+    with forked(size, _time_all, size, port, shared, futex, rounds) as ranks:
         took, *_ = (rank.recv() for rank in ranks)
     group, store, standard = took["Group"], took["TCPStore"], took["multiprocessing"]
     title = f"{size} processes:"
@@ -46,11 +49,14 @@ def _speed(size: int, port: int, rounds: int) -> list[Figure]:
         duration(f"{title} a TCPStore barrier", store),
         duration(f"{title} multiprocessing.Barrier", standard),
         ratio(f"{title} the better / Group.barrier", min(store, standard), group, ("at least", 4)),
+        ratio(f"{title} Group.barrier / a bare futex in C", group, took["futex"], ("at most", 1.5)),
         ratio(f"{title} group_barrier / Gloo", took["gRPC"], took["Gloo"], ("at most", 1)),
     ]
 
 
-def _time_all(rank: int, report: Any, size: int, port: int, shared: Any, rounds: int) -> None:
+def _time_all(
+    rank: int, report: Any, size: int, port: int, shared: Any, futex: Any, rounds: int
+) -> None:
     with ml.Group("speed", size, rank) as group:
         store = _connect_store(group)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
@@ -65,6 +71,7 @@ def _time_all(rank: int, report: Any, size: int, port: int, shared: Any, rounds:
             name: functools.partial(_per_barrier, barrier, arrivals // size)
             for name, (barrier, arrivals) in variants.items()
         }
+        timed["futex"] = functools.partial(_per_futex_barrier, futex, 16_000 // size)
         took = interleave(timed, rounds)
         group.barrier()
     report.send(took)
@@ -100,6 +107,11 @@ def _per_barrier(barrier: Callable[[], object], count: int) -> float:
     for _ in range(count):
         barrier()
     return (time.perf_counter() - start) / count
+
+
+def _per_futex_barrier(meet: Callable[[int], object], count: int) -> float:
+    meet(2)
+    return seconds(meet, count) / count
 
 
 def _death(size: int, resident: int) -> float:

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 
 import memlease as ml
@@ -17,8 +18,7 @@ _SUFFIX = ".csv.gz"
 
 
 def run(quick: bool) -> Findings:
-    every_trace = sorted(path.name.removesuffix(_SUFFIX) for path in TRACES.glob(f"*{_SUFFIX}"))
-    traces = SMALL_TRACES if quick else every_trace
+    traces = trace_names(quick)
     with (
         rig.stand_in_gpu(CAPACITY) as env,
         rig.daemon(env, cpu_capacity=CAPACITY, gpu_capacity=CAPACITY) as daemon,
@@ -27,6 +27,16 @@ def run(quick: bool) -> Findings:
         figures = [each for device in ("cpu", "gpu0") for each in _figures(player, device, traces)]
     note = "gpu0 is the stand-in driver's. Sizes, unlike speeds, do not depend on that."
     return Findings("peak reserved / peak live", figures, note)
+
+
+def trace_names(quick: bool) -> list[str]:
+    every_trace = sorted(path.name.removesuffix(_SUFFIX) for path in TRACES.glob(f"*{_SUFFIX}"))
+    return SMALL_TRACES if quick else every_trace
+
+
+def events_of(trace: str) -> Iterator[dict[str, str]]:
+    with gzip.open(TRACES / f"{trace}{_SUFFIX}", "rt") as lines:
+        yield from csv.DictReader(lines)
 
 
 def _figures(player: Remote, device: str, traces: list[str]) -> list[Figure]:
@@ -47,10 +57,9 @@ class Player:
         """Of reserved and of live bytes, under a new lease. No page is touched."""
         blocks = {}
         live = peak_live = backed = peak_reserved = 0
-        path = TRACES / f"{trace}{_SUFFIX}"
-        with ml.connect(self._address) as client, gzip.open(path, "rt") as lines:
+        with ml.connect(self._address) as client:
             lease = max(each["id"] for each in ml.stats()["leases"])
-            for event in csv.DictReader(lines):
+            for event in events_of(trace):
                 size = int(event["bytes"])
                 if event["op"] == "f":
                     blocks.pop(event["id"]).free()

@@ -1,6 +1,7 @@
 """Timing, and a daemon of one's own. The peers' environments import this too."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import statistics
@@ -93,6 +94,15 @@ def forked(count: int, function: Callable[..., None], *given: object) -> Iterato
     finally:
         for child in children:
             child.kill()
+
+
+def bare() -> ctypes.PyDLL:
+    """bare.cpp, compiled. Its functions keep the GIL."""
+    with scratch() as folder:
+        source, library = Path(__file__).with_name("bare.cpp"), folder / "bare.so"
+        flags = ["-std=c++17", "-O2", "-shared", "-fPIC"]
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+        return ctypes.PyDLL(str(library))
 
 
 class Daemon(NamedTuple):
