@@ -92,7 +92,9 @@ async def _serve(kind: str, path: str) -> None:
         await server.start()
     elif kind == "looped":
         sock = _accept(path)
-        asyncio.get_running_loop().add_reader(sock, lambda: sock.send(sock.recv(_PACKET) or sys.exit()))
+        asyncio.get_running_loop().add_reader(
+            sock, lambda: sock.send(sock.recv(_PACKET) or sys.exit())
+        )
     else:
         sock = _accept(path)
         while message := sock.recv(_PACKET):

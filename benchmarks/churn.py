@@ -16,7 +16,7 @@ import numpy as np
 
 import memlease as ml
 from figures import KiB, MiB
-from memlease._buffer import list_all
+from memlease.buffers.buffer import list_all
 from memlease.transport.local import LocalLink
 from memlease.v1.memory_pb2 import DeleteBufferRequest
 from memlease.v1.stats_pb2 import GetStatsRequest

@@ -10,7 +10,7 @@ import psutil
 import memlease as ml
 import rig
 from figures import Figure, Findings, KiB, ratio
-from memlease._wire import close_all
+from memlease.common.wire import close_all
 from memlease.transport.local import LocalLink
 from memlease.v1.lease_pb2 import Hello
 from memlease.v1.memory_pb2 import OpenLeaseRequest

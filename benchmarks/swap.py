@@ -18,7 +18,7 @@ import numpy as np
 import memlease as ml
 import rig
 from figures import Figure, Findings, GiB, KiB, MiB, ratio, size_text, time_text
-from memlease import _pages
+from memlease.drivers import pages
 from remote import Remote
 
 _CHUNK = 8 * MiB
@@ -47,10 +47,10 @@ def run(quick: bool) -> Findings:
 
 def _random_pages(size: int) -> mmap.mmap:
     """Aligned, for direct I/O, and random, so that no disk can compress them."""
-    pages, generator = mmap.mmap(-1, size), np.random.default_rng(0)
+    data, generator = mmap.mmap(-1, size), np.random.default_rng(0)
     for _ in range(size // _CHUNK):
-        pages.write(generator.bytes(_CHUNK))
-    return pages
+        data.write(generator.bytes(_CHUNK))
+    return data
 
 
 def _against_a_file(buffer: ml.Buffer, file: "PlainFile", rounds: int) -> Iterator[Figure]:
@@ -196,7 +196,7 @@ class Hoarder:
 
 def _unmapping(size: int) -> float:
     # Mapped as a heap is, since huge pages are freed much sooner than small ones.
-    address = _pages.reserve(size)
-    _pages.map_private(address, size)
-    np.frombuffer(_pages.window(address, size), np.uint8)[:: rig.PAGE] = 1
-    return rig.seconds(_pages.unmap, address, size)
+    address = pages.reserve(size)
+    pages.map_private(address, size)
+    np.frombuffer(pages.window(address, size), np.uint8)[:: rig.PAGE] = 1
+    return rig.seconds(pages.unmap, address, size)

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import typer
 
 import memlease as ml
-from memlease._devices import Locator
-from memlease._errors import Holder
 from memlease._profile import Profile
+from memlease.common.devices import Locator
+from memlease.common.errors import Holder
 from memlease.training.ledger import Report
 from memlease_server import config
 from memlease_server.cli import app

@@ -7,9 +7,9 @@ import sys
 
 
 def parsers(data):
-    from memlease._devices import parse_device
-    from memlease._errors import InvalidArgumentError
-    from memlease._units import parse_size
+    from memlease.common.devices import parse_device
+    from memlease.common.errors import InvalidArgumentError
+    from memlease.common.units import parse_size
 
     text = data.decode(errors="surrogateescape")
     with contextlib.suppress(InvalidArgumentError):
@@ -23,19 +23,19 @@ def decoder(data):
     """Cuts the data into packets at each 0xFF, and reads them as the daemon does."""
     from google.protobuf.message import DecodeError
 
-    from memlease import _wire
-    from memlease._errors import InvalidArgumentError
-    from memlease._layout import check_layout
+    from memlease.common import wire
+    from memlease.common.errors import InvalidArgumentError
+    from memlease.common.layout import check_layout
     from memlease.v1.local_pb2 import LocalRequest
 
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with ours, theirs, contextlib.suppress(InvalidArgumentError, DecodeError):
-        receiver = _wire.Receiver(theirs, descriptors=False)
+        receiver = wire.Receiver(theirs, descriptors=False)
         for packet in filter(None, data.split(b"\xff")):
             ours.send(packet)
             if (message := receiver.receive([])) is not None:
                 envelope = LocalRequest.FromString(message)
-                request = _wire.METHODS["CreateBuffer"].request.FromString(envelope.body)
+                request = wire.METHODS["CreateBuffer"].request.FromString(envelope.body)
                 check_layout(request.layout, request.size_bytes)
 
 

@@ -9,16 +9,16 @@ Public are the names in `__all__`, and the modules `aio`, `cupy`, `device`, `dtr
 import importlib as _importlib
 import typing as _typing
 
-from memlease import _handoff as _handoff  # Teaches pickle about buffers and blocks.
-from memlease import _lifelines as _lifelines  # Holds shared memory for forked children.
-from memlease._barrier import create_mm_server, group_barrier
-from memlease._block import Block
-from memlease._buffer import Buffer
 from memlease._client import Client
 from memlease._core import alloc
 from memlease._default import connect
 from memlease._default import on_default as _on_default
-from memlease._errors import (
+from memlease._profile import profile
+from memlease._region import Region
+from memlease.buffers import handoff as _handoff  # noqa: F401  It teaches pickle about buffers.
+from memlease.buffers import lifelines as _lifelines  # noqa: F401  It hooks fork.
+from memlease.buffers.buffer import Buffer
+from memlease.common.errors import (
     AlreadyExistsError,
     BarrierError,
     DaemonUnavailableError,
@@ -29,9 +29,9 @@ from memlease._errors import (
     OutOfMemoryError,
     PermissionDeniedError,
 )
-from memlease._group.group import Group
-from memlease._profile import profile
-from memlease._region import Region
+from memlease.groups.barrier import create_mm_server, group_barrier
+from memlease.groups.group import Group
+from memlease.heap.block import Block
 
 stats = _on_default(Client.stats)
 empty = _on_default(Client.empty)

@@ -7,20 +7,21 @@ from typing import Any, Literal, Self, overload
 
 from google.protobuf.message import Message
 
-from memlease import _arrays, _dtypes, _sharing, _streams
-from memlease._block import Block
-from memlease._buffer import Buffer, forget_views, list_all
 from memlease._connection import Connection, new_heap
-from memlease._cuda import device_id
-from memlease._devices import Kind
-from memlease._errors import InvalidArgumentError, OutOfMemoryError
 from memlease._region import Region, innermost, this_thread
-from memlease._runtime import Address, with_environment
-from memlease._session import Session
-from memlease._shield import shielded
-from memlease._units import parse_seconds, parse_size
-from memlease._users import tenant_of
-from memlease._wire import check_name
+from memlease.buffers import arrays, dtypes, sharing
+from memlease.buffers.buffer import Buffer, forget_views, list_all
+from memlease.common.devices import Kind
+from memlease.common.errors import InvalidArgumentError, OutOfMemoryError
+from memlease.common.runtime import Address, with_environment
+from memlease.common.shield import shielded
+from memlease.common.units import parse_seconds, parse_size
+from memlease.common.users import tenant_of
+from memlease.common.wire import check_name
+from memlease.drivers import streams
+from memlease.drivers.cuda import device_id
+from memlease.heap.block import Block
+from memlease.lease.session import Session
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.stats_pb2 import GetStatsRequest
 
@@ -144,7 +145,7 @@ class Client:
             return block
         heap = innermost(self._connection.heap(device))
         if heap.device == "cpu_shared":
-            from memlease._handoff import send_arrays_by_reference
+            from memlease.buffers.handoff import send_arrays_by_reference
 
             send_arrays_by_reference()
         try:
@@ -154,17 +155,17 @@ class Client:
             raise
 
     def _array(self, shape: Any, dtype: Any, device: object, like: str | None, zero: bool) -> Any:
-        shape = _arrays.parse_shape(shape)
+        shape = arrays.parse_shape(shape)
         heap = self._heaps.get(device)
         gpu = (self._connection.heap(device) if heap is None or heap.inherited else heap).gpu
-        like = _arrays.framework(like or ("torch" if _dtypes.is_torch_dtype(dtype) else None), gpu)
-        native = _arrays.native_dtype(_dtypes.name_of(dtype), like)
+        like = arrays.framework(like or ("torch" if dtypes.is_torch_dtype(dtype) else None), gpu)
+        native = arrays.native_dtype(dtypes.name_of(dtype), like)
         block = self._allocate(math.prod(shape) * native.itemsize, device, 0, like)
         if zero and block.size and gpu:
-            gpu.clear(block.ptr, block.size, _streams.current(gpu, like)[0])
+            gpu.clear(block.ptr, block.size, streams.current(gpu, like)[0])
         elif zero:
             ctypes.memset(block.ptr, 0, block.size)
-        return _arrays.over(block, like, native, shape)
+        return arrays.over(block, like, native, shape)
 
     def region(self, name: str, device: str | None = None) -> Region:
         """The region of this name, which the first call makes: on "cpu", or on a GPU."""
@@ -202,7 +203,7 @@ class Client:
         `persistent=False` the name ends with this lease, and with `ttl` after that many seconds.
         `replace` takes the name over atomically. `ipc="legacy"` allows `export_ipc_handle`.
         """
-        return _sharing.put(
+        return sharing.put(
             self._connection,
             name,
             value,
@@ -227,7 +228,7 @@ class Client:
         It is read-only unless `writable`, except that a tensor on the host is copied on write.
         `like` is "numpy", "cupy" or "torch". `owner` is the user, or "USER/LABEL", who shared it.
         """
-        return _sharing.get(self._connection, name, timeout, writable, like, _owner(owner))
+        return sharing.get(self._connection, name, timeout, writable, like, _owner(owner))
 
     def get_or_create(
         self,
@@ -244,7 +245,7 @@ class Client:
         The others wait up to `timeout` seconds. If that caller fails or dies, another takes over.
         `device` and `persistent` are as in `put`.
         """
-        return _sharing.get_or_create(
+        return sharing.get_or_create(
             self._connection, name, factory, timeout, like, device=device, persistent=persistent
         )
 
@@ -252,7 +253,7 @@ class Client:
         self, name: str, size: int | str, device: str | None = None, *, ipc: str = "fd"
     ) -> Buffer:
         """A buffer of zeros, to fill through `view()`. Others see it after `publish()`."""
-        return _sharing.create(self._connection, name, parse_size(size), device, ipc)
+        return sharing.create(self._connection, name, parse_size(size), device, ipc)
 
     def open(self, name: str, *, writable: bool = False, owner: int | str | None = None) -> Buffer:
         """A handle on a published buffer. `owner` is as in `get`."""

@@ -6,22 +6,23 @@ import time
 import weakref
 from pathlib import Path
 
-from memlease import _cuda, _runtime
-from memlease._cuda import Gpu
-from memlease._devices import HOST, ByName, Kind, placement
-from memlease._errors import (
+from memlease.common import runtime
+from memlease.common.devices import HOST, ByName, Kind, placement
+from memlease.common.errors import (
     DaemonSilentError,
     DaemonUnavailableError,
     InvalidArgumentError,
     NotFoundError,
     quote,
 )
-from memlease._session import Session
-from memlease._units import MAX_SIZE, parse_size
-from memlease._users import own_label_or_tenant
+from memlease.common.units import MAX_SIZE, parse_size
+from memlease.common.users import own_label_or_tenant
+from memlease.drivers import cuda
+from memlease.drivers.cuda import Gpu
 from memlease.heap import backings
 from memlease.heap.gpu import GpuHeap
 from memlease.heap.growth import Heap
+from memlease.lease.session import Session
 from memlease.transport import Link, claim_grpc
 from memlease.transport.local import LocalLink
 from memlease.v1.lease_pb2 import Hello
@@ -35,7 +36,7 @@ class Connection:
 
     def __init__(
         self,
-        address: _runtime.Address | None,
+        address: runtime.Address | None,
         transport: str,
         tenant: str | None,
         priority: int,
@@ -48,7 +49,7 @@ class Connection:
         limit = None if quota is None else min(parse_size(quota), MAX_SIZE)
         label = own_label_or_tenant(tenant or "")
         self._hello = Hello(tenant=label, priority=priority, quota_bytes=limit)
-        self._given, self._transport = _runtime.given_address(address), transport
+        self._given, self._transport = runtime.given_address(address), transport
         self.closed = False
         self.heaps: dict[object, Heap] = ByName()  # By whatever the user called the device.
         self._adopt(self._open())
@@ -95,10 +96,10 @@ class Connection:
             return name.kind, None
         served = self.session().devices
         if name.kind is Kind.ANY:
-            first = _cuda.gpus()[:1] if len(served) > 1 else ()
+            first = cuda.gpus()[:1] if len(served) > 1 else ()
             if not any(gpu.uuid in served for gpu in first):
                 return Kind.CPU, None
-        gpu = _cuda.find_gpu(name.uuid or name.ordinal)
+        gpu = cuda.find_gpu(name.uuid or name.ordinal)
         if gpu.uuid not in served:
             raise NotFoundError(
                 f"the daemon does not serve {gpu.name} ({gpu.uuid}), only {', '.join(served)}: "
@@ -124,14 +125,14 @@ class Connection:
         self._finalizer.atexit = False
 
     def _open(self) -> Session:
-        directory = self._given or _runtime.find_daemon() or _runtime.user_runtime_dir()
-        may_start = not self._given and directory != _runtime.SYSTEM_RUNTIME_DIR
+        directory = self._given or runtime.find_daemon() or runtime.user_runtime_dir()
+        may_start = not self._given and directory != runtime.SYSTEM_RUNTIME_DIR
         dialler = _Dialler(directory, self._transport, may_start)
         # One key for all attempts, so that each ends a lease whose Welcome the last one missed.
         hello = Hello(pid=os.getpid(), key=os.urandom(16))
         hello.MergeFrom(self._hello)
         dialler.revive()
-        deadline = time.monotonic() + _runtime.patience()
+        deadline = time.monotonic() + runtime.patience()
         while True:
             try:
                 return Session(directory, dialler, hello)
@@ -167,9 +168,9 @@ def _reach_or_start(directory: Path, link: LocalLink) -> None:
         with contextlib.suppress(DaemonUnavailableError):
             return link.reach(0)
         # The lock's holder is starting or stopping. Once it has stopped, it is our turn.
-        if not _runtime.is_locked(directory):
+        if not runtime.is_locked(directory):
             if started is None:
-                started = _runtime.start_private_daemon(directory)
+                started = runtime.start_private_daemon(directory)
             elif started.returncode is not None:
                 break
         if time.monotonic() > deadline:
@@ -185,5 +186,5 @@ def new_heap(session: Session, kind: Kind, gpu: Gpu | None) -> Heap:
         return GpuHeap(session, gpu)
     if kind is Kind.PINNED:
         # A context costs 500 MiB, so only the GPU that the thread is on gets one for this.
-        return Heap(session, HOST, backings.Pinned(_cuda.current_gpu()))
+        return Heap(session, HOST, backings.Pinned(cuda.current_gpu()))
     return Heap(session, HOST, backings.Shared() if kind is Kind.SHARED else backings.Backing())

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from memlease import _core
 from memlease._client import Client
-from memlease._runtime import Address
+from memlease.common.runtime import Address
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from memlease import _core
-from memlease._agent import warn
-from memlease._errors import InUseError, InvalidArgumentError, quote
+from memlease.common.errors import InUseError, InvalidArgumentError, quote
 from memlease.hooks.serving import name_of
+from memlease.lease.agent import warn
 
 _ALLOCATED, _REUSED, _FREED, _BACKED, _UNBACKED = range(5)  # Log::Kind in ledger.hpp.
 _MAX_EVENTS = 100_000_000

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from typing import Self
 
 from memlease import _core
-from memlease._agent import warn
 from memlease._connection import Connection
-from memlease._errors import Error, InUseError, InvalidArgumentError, quote
-from memlease._shield import Interruption, check_interruption, shielded
-from memlease._units import parse_seconds
+from memlease.common.errors import Error, InUseError, InvalidArgumentError, quote
+from memlease.common.shield import Interruption, check_interruption, shielded
+from memlease.common.units import parse_seconds
 from memlease.heap.growth import Heap
 from memlease.heap.plans import Plan
 from memlease.heap.sleep import Sleep
+from memlease.lease.agent import warn
 from memlease.v1.memory_pb2 import MarkRegionRequest, MarkRegionResponse
 from memlease.v1.region_pb2 import REGION_USE_IN_TURN, REGION_USE_PARKED, RegionUse
 

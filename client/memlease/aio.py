@@ -10,11 +10,12 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from memlease import _barrier, _default
-from memlease._buffer import Buffer
+from memlease import _default
 from memlease._client import Client
-from memlease._group.group import Group
-from memlease._shield import Errand
+from memlease.buffers.buffer import Buffer
+from memlease.common.shield import Errand
+from memlease.groups import barrier as _barrier
+from memlease.groups.group import Group
 
 if TYPE_CHECKING:
     from collections.abc import Buffer as Bytes

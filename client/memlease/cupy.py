@@ -5,10 +5,11 @@ import weakref
 from contextlib import AbstractContextManager
 from typing import Any
 
-from memlease import _core, _probe, _streams
-from memlease._arrays import import_cupy
-from memlease._block import Block
-from memlease._errors import OutOfMemoryError
+from memlease import _core
+from memlease.buffers.arrays import import_cupy
+from memlease.common.errors import OutOfMemoryError
+from memlease.drivers import probe, streams
+from memlease.heap.block import Block
 from memlease.hooks import serving
 
 __all__ = ["install", "uninstall"]
@@ -27,7 +28,7 @@ def install() -> AbstractContextManager[None]:
     cupy.cuda.set_allocator(_core.cupy_allocate)  # CuPy refuses this inside `using_allocator`.
     _replaced.append(earlier)
     cupy.cuda.set_pinned_memory_allocator(_core.cupy_allocate_pinned)
-    if _probe.has_context():  # Nothing would use what its own pools have kept.
+    if probe.has_context():  # Nothing would use what its own pools have kept.
         cupy.get_default_memory_pool().free_all_blocks()
         cupy.get_default_pinned_memory_pool().free_all_blocks()
     return serving.Installation(uninstall)
@@ -48,7 +49,7 @@ def _serve(slot: int, size: int, handle: int) -> Block:
     except OutOfMemoryError as error:
         raise _error_type(pinned=slot == _core.PINNED)(error) from None
     if gpu := block._owner.gpu:
-        block._owner.note_stream(*_streams.current(gpu, "cupy"))
+        block._owner.note_stream(*streams.current(gpu, "cupy"))
     return block
 
 

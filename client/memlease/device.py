@@ -12,12 +12,14 @@ import os
 import sys
 import warnings
 
-from memlease import _core, _default, _devices, _probe
-from memlease._barrier import create_mm_server, group_barrier
-from memlease._devices import UNNUMBERED, DeviceType, Kind, Locator, placement
-from memlease._errors import Error, InUseError, InvalidArgumentError, NotFoundError, quote
-from memlease._shield import shielded
-from memlease._units import MAX_SIZE, parse_size
+from memlease import _core, _default
+from memlease.common import devices
+from memlease.common.devices import UNNUMBERED, DeviceType, Kind, Locator, placement
+from memlease.common.errors import Error, InUseError, InvalidArgumentError, NotFoundError, quote
+from memlease.common.shield import shielded
+from memlease.common.units import MAX_SIZE, parse_size
+from memlease.drivers import probe
+from memlease.groups.barrier import create_mm_server, group_barrier
 from memlease.heap.growth import Heap
 from memlease.heap.plans import Chunks, Plan, plans
 
@@ -63,8 +65,8 @@ _KINDS = {DeviceType.CUDA: Kind.GPU, DeviceType.CPU: Kind.CPU, DeviceType.UNSPEC
 
 def parse_locator(device_name: str) -> Locator:
     """The type, the number and the stream. The number of "gpux" is -1."""
-    if not (uuid := _devices.uuid_in(str(device_name))):
-        return _devices.locate(str(device_name))
+    if not (uuid := devices.uuid_in(str(device_name))):
+        return devices.locate(str(device_name))
     for ordinal, (card, _) in enumerate(_cards()):
         if card == uuid:
             return Locator(DeviceType.CUDA, ordinal)
@@ -129,11 +131,11 @@ def what_is_xpu() -> str:
 def _type(device_type: DeviceType | str) -> DeviceType:
     if isinstance(device_type, DeviceType):
         return device_type
-    if (name := str(device_type).strip().lower()) not in _devices.TYPES:
+    if (name := str(device_type).strip().lower()) not in devices.TYPES:
         raise InvalidArgumentError(
-            f"{quote(device_type)} is not a device type: use one of {', '.join(_devices.TYPES)}"
+            f"{quote(device_type)} is not a device type: use one of {', '.join(devices.TYPES)}"
         )
-    return _devices.TYPES[name]
+    return devices.TYPES[name]
 
 
 def _locator(device: int | str) -> Locator:
@@ -189,12 +191,12 @@ def is_atlas_available() -> bool:
 def is_compiled_with_cuda() -> bool:
     """Whether there is a driver, and cuda-bindings to reach it with."""
     find = importlib.util.find_spec
-    return bool(_probe.driver_version() and find("cuda") and find("cuda.bindings"))
+    return bool(probe.driver_version() and find("cuda") and find("cuda.bindings"))
 
 
 def get_cuda_version() -> int:
     """The driver's, as in 13000 for 13.0, or 0 with none. memlease uses no CUDA runtime."""
-    return _probe.driver_version()
+    return probe.driver_version()
 
 
 def get_cuda_compute_capability(device: int, device_type: DeviceType | str = "cuda") -> int:
@@ -212,7 +214,7 @@ def get_cuda_gencode(only_cap: bool = False) -> list[str] | str:
 
 def is_cuda_ctx_set() -> bool:
     """Whether this thread has a CUDA context."""
-    return _probe.has_context()
+    return probe.has_context()
 
 
 def max_size_t() -> int:
@@ -220,9 +222,9 @@ def max_size_t() -> int:
     return 2 * sys.maxsize + 1
 
 
-def _cards(warn: bool = False) -> _probe.Cards:
+def _cards(warn: bool = False) -> probe.Cards:
     try:
-        return _probe.cards()
+        return probe.cards()
     except OSError as error:
         if warn:
             warnings.warn(f"no GPU can be counted: {error}", RuntimeWarning, stacklevel=3)
@@ -363,7 +365,7 @@ def _watch_forks() -> None:
     """Unlike a fork handler, an audit hook can stop the fork."""
 
     def audit(event: str, _: object) -> None:
-        if event in ("os.fork", "os.forkpty") and _fork_flag and _probe.is_initialised():
+        if event in ("os.fork", "os.forkpty") and _fork_flag and probe.is_initialised():
             message = "a child forked now cannot use CUDA: start it with the 'spawn' method"
             if _fork_flag == 2:
                 raise InUseError(message)

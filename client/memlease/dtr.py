@@ -11,10 +11,11 @@ import types
 from collections.abc import Callable
 from typing import Any, Self
 
-from memlease import _default, _runtime
+from memlease import _default
 from memlease._client import Client
-from memlease._errors import Error, InvalidArgumentError, quote
-from memlease._units import parse_size
+from memlease.common import runtime
+from memlease.common.errors import Error, InvalidArgumentError, quote
+from memlease.common.units import parse_size
 from memlease.training import arrays
 from memlease.training.arrays import Recomputable
 from memlease.training.host import Footprint
@@ -117,8 +118,8 @@ def _running() -> Client | None:
     """The default client, if it can be had without starting a daemon or waiting for one."""
     if client := _default.connected():
         return client
-    address = _runtime.given_address(None) or _runtime.find_daemon()
-    return _default.default() if address and _runtime.is_locked(address) else None
+    address = runtime.given_address(None) or runtime.find_daemon()
+    return _default.default() if address and runtime.is_locked(address) else None
 
 
 def _thresholded(device: int) -> Rematerialiser:

@@ -5,9 +5,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Self, TypeVar
 
-from memlease import _arrays, _default
-from memlease._errors import InvalidArgumentError, quote
-from memlease._units import parse_size
+from memlease import _default
+from memlease.buffers.arrays import import_cupy
+from memlease.common.errors import InvalidArgumentError, quote
+from memlease.common.units import parse_size
 from memlease.training import arrays
 from memlease.training.arrays import Swappable
 from memlease.training.host import Footprint
@@ -94,7 +95,7 @@ class _Scheduler(DummyScheduler):
 
     def put(self, array: Any) -> Swappable:
         if self._device != HOST:
-            _arrays.import_cupy()
+            import_cupy()
         ledger = self._scope.ledger(self._device)
         assert ledger
         return arrays.swappable(ledger, self._device, array)

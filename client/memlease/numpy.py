@@ -4,9 +4,9 @@ import sys
 from contextlib import AbstractContextManager
 
 from memlease import _core
-from memlease._agent import warn
-from memlease._errors import Error
+from memlease.common.errors import Error
 from memlease.hooks import serving
+from memlease.lease.agent import warn
 
 __all__ = ["install", "uninstall"]
 __dir__ = __all__.copy

@@ -8,11 +8,12 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from memlease import _arrays, _default
+from memlease import _default
 from memlease._client import Client
-from memlease._errors import DataLossError, InvalidArgumentError, quote
 from memlease._region import Region
-from memlease._units import parse_seconds, round_up
+from memlease.buffers import arrays
+from memlease.common.errors import DataLossError, InvalidArgumentError, quote
+from memlease.common.units import parse_seconds, round_up
 from memlease.hooks.torch_allocator import install
 
 __all__ = ["adopt", "install", "shared_model"]
@@ -161,7 +162,7 @@ def _move_in(client: Client, region: Region, tensors: list[Any], timeout: float)
         if in_pieces:
             torch.cuda.empty_cache()
             block, offset = client._allocate(size, device, timeout, "torch"), 0
-        target = _arrays.over(block, "torch", torch.uint8, (size,), offset)
+        target = arrays.over(block, "torch", torch.uint8, (size,), offset)
         offset += round_up(size, _ALIGNMENT)
         widest = max((each.untyped_storage() for each in group), key=lambda each: each.nbytes())
         target.untyped_storage().copy_(widest)

@@ -54,7 +54,7 @@ enum class Backing {
   Islands,   // Segments go back whole. A block lies within one.
 };
 
-// MXNet's size classes. memlease/_policy.py explains them.
+// MXNet's size classes. memlease/common/policy.py explains them.
 struct Rounding {
   Size page = 0;  // Zero for none.
   Size large = 1;

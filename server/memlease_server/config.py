@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from memlease._errors import InvalidArgumentError, NotFoundError, nearest, one_of, quote
-from memlease._policy import PARSERS as _POLICY_KEYS
-from memlease._policy import Given, Policy, policy_for
-from memlease._runtime import user_runtime_dir
-from memlease._units import parse_seconds, parse_size
-from memlease._users import gid_of
+from memlease.common.errors import InvalidArgumentError, NotFoundError, nearest, one_of, quote
+from memlease.common.policy import PARSERS as _POLICY_KEYS
+from memlease.common.policy import Given, Policy, policy_for
+from memlease.common.runtime import user_runtime_dir
+from memlease.common.units import parse_seconds, parse_size
+from memlease.common.users import gid_of
 from memlease_server.tenants import Rule, parse_tenant, read_rules
 
 _MAX_FILE = 1 << 20

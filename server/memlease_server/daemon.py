@@ -11,9 +11,9 @@ import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
 
-from memlease import _network, _wire
-from memlease._errors import Error, quote
-from memlease._units import format_size
+from memlease.common import network, wire
+from memlease.common.errors import Error, quote
+from memlease.common.units import format_size
 from memlease_server import machine, runtime_dir
 from memlease_server.api.access import Access
 from memlease_server.api.barrier import BarrierHandlers
@@ -50,7 +50,7 @@ async def serve(settings: Settings, reread: Callable[[], Settings]) -> int:
     for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2:
         loop.add_signal_handler(number, signals.put_nowait, number)
     directory = settings.runtime_dir.absolute()
-    _wire.socket_path(directory)
+    wire.socket_path(directory)
 
     with runtime_dir.locked(directory, settings.group, keeper) as lock:
         daemon = _Daemon(settings, directory, keeper, lock)
@@ -167,15 +167,15 @@ class _Daemon:
             log.info(
                 "serving barriers and stats on %s:%d", settings.listen.rpartition(":")[0], port
             )
-            if warning := _network.exposure(settings.listen):
+            if warning := network.exposure(settings.listen):
                 log.warning("%s", warning)
         door = GrpcDoor(
             service, [MEMORY, BARRIER, STATS], self.barriers, GrpcLeases(streams, tickets)
         )
         stack.push_async_callback(door.close)
-        path = inner = _wire.socket_path(self.directory, _wire.GRPC_SOCKET)
+        path = inner = wire.socket_path(self.directory, wire.GRPC_SOCKET)
         if self.node.shared:
-            inner = _wire.socket_path(self.directory, "inner.sock")
+            inner = wire.socket_path(self.directory, "inner.sock")
             usher = Usher(self.node, service.access, inner, self.reserve // 8)
             stack.callback((await asyncio.start_unix_server(usher.admit, path)).close)
             stack.callback(Path(path).unlink, missing_ok=True)
@@ -184,7 +184,7 @@ class _Daemon:
         set_rights = functools.partial(runtime_dir.open_to, group=settings.group)
         set_rights(path)
         # Last, so that an answer here means that everything is up.
-        path = _wire.socket_path(self.directory)
+        path = wire.socket_path(self.directory)
         stack.callback(LocalDoor(streams, tickets, path, self.reserve // 2, set_rights).close)
 
     async def _feed_watchdog(self) -> None:

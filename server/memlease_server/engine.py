@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from memlease._errors import DataLossError, Error
+from memlease.common.errors import DataLossError, Error
 from memlease_server.backends.base import copy
 from memlease_server.core.actions import (
     Clear,

@@ -6,13 +6,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from memlease import _cuda
-from memlease._devices import HOST
-from memlease._errors import Error
-from memlease._pages import PAGE
-from memlease._policy import Policy, Strategy
-from memlease._runtime import require_own_directory
-from memlease._units import MAX_SIZE, format_size
+from memlease.common.devices import HOST
+from memlease.common.errors import Error
+from memlease.common.policy import Policy, Strategy
+from memlease.common.runtime import require_own_directory
+from memlease.common.units import MAX_SIZE, format_size
+from memlease.drivers import cuda
+from memlease.drivers.pages import PAGE
 from memlease_server.backends.base import Backend
 from memlease_server.backends.cuda import CudaBackend
 from memlease_server.backends.disk import DiskBackend, is_in_memory
@@ -68,12 +68,12 @@ def _or_default(capacity: int | None, default: int) -> int:
 def _find_gpus(settings: Settings) -> dict[Pool, CudaBackend]:
     if settings.gpu_capacity == 0:
         return {}
-    if not _cuda.gpus():
-        expected = settings.gpu_capacity is not None or _cuda.has_driver()
+    if not cuda.gpus():
+        expected = settings.gpu_capacity is not None or cuda.has_driver()
         level = logging.WARNING if expected else logging.INFO
-        log.log(level, "serving the host only: %s", _cuda.why_no_gpus())
+        log.log(level, "serving the host only: %s", cuda.why_no_gpus())
     pools = {}
-    for gpu in _cuda.gpus():
+    for gpu in cuda.gpus():
         try:
             if not gpu.can_share:
                 raise Error("its driver cannot share virtual memory by descriptor")

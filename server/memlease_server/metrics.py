@@ -12,7 +12,7 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from memlease._errors import Error, quote
+from memlease.common.errors import Error, quote
 from memlease.v1 import stats_pb2 as pb
 from memlease_server.api.stats import StatsHandlers
 from memlease_server.core.model import REMOTE, Caller, Tenant

@@ -7,7 +7,7 @@ import asyncio
 import os
 import sys
 
-from memlease._errors import Error
+from memlease.common.errors import Error
 from memlease.v1.stats_pb2 import GetStatsResponse
 from memlease_server.api.barrier import BarrierHandlers
 from memlease_server.api.grpc_door import BARRIER, STATS, GrpcDoor

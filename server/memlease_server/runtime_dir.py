@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from memlease._errors import AlreadyExistsError, Error, explained, quote
-from memlease._group import folder
-from memlease._runtime import WHOLE_FILE_LOCK, require_own_directory
+from memlease.common.errors import AlreadyExistsError, Error, explained, quote
+from memlease.common.runtime import WHOLE_FILE_LOCK, require_own_directory
+from memlease.groups import folder
 from memlease_server.restart.keeper import Keeper
 
 

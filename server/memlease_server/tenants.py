@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from memlease._devices import HOST, Kind, parse_device
-from memlease._errors import InvalidArgumentError, nearest, quote
-from memlease._units import MAX_SIZE, parse_size
-from memlease._users import own_label_or_tenant, tenant_of
-from memlease._wire import check_tenant
+from memlease.common.devices import HOST, Kind, parse_device
+from memlease.common.errors import InvalidArgumentError, nearest, quote
+from memlease.common.units import MAX_SIZE, parse_size
+from memlease.common.users import own_label_or_tenant, tenant_of
+from memlease.common.wire import check_tenant
 
 _EVERY_DEVICE, _EVERY_GPU = "all", "gpu"
 

@@ -14,7 +14,7 @@ from google.protobuf.descriptor import FieldDescriptor
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import fill, has_pattern
-from memlease import _wire
+from memlease.common import wire
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.barrier_pb2 import WaitRequest
 from memlease.v1.buffer_pb2 import Array, Layout
@@ -132,7 +132,7 @@ def test_random_bytes_in_every_call(box):
             return chance.randbytes(chance.randrange(12))
 
     session = box.client()._connection.session()
-    for method in sorted(_wire.METHODS.keys() - {"OpenLease", "CloseLease", "Wait", "Watch"}) * 50:
+    for method in sorted(wire.METHODS.keys() - {"OpenLease", "CloseLease", "Wait", "Watch"}) * 50:
         try:
             session.call(method, Noise())
         except ml.Error as error:
@@ -229,7 +229,7 @@ def extreme(message, chance, known):
 def test_extreme_requests_leave_books_that_the_next_daemon_can_read(box):
     daemon, chance = box.serve(gpu_capacity=0, supervise=True), random.Random(0)
     session, successes = box.client()._connection.session(), set()
-    methods = [m for m in _wire.METHODS.values() if m.service.endswith("MemoryService")]
+    methods = [m for m in wire.METHODS.values() if m.service.endswith("MemoryService")]
     for method in chance.choices([m for m in methods if "Lease" not in m.name], k=4000):
         request = extreme(method.request(), chance, [*session.line.ledger._sizes][-4:])
         try:
@@ -248,7 +248,7 @@ def test_one_tenants_flood_of_requests_does_not_starve_another(box):
         request = b"\0" + LocalRequest(method="GetStats").SerializeToString()
         socks = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(20)]
         for sock in socks:
-            sock.connect(_wire.socket_path(address))
+            sock.connect(wire.socket_path(address))
             sock.setblocking(False)
         while True:
             for sock in socks:

@@ -18,7 +18,7 @@ ROW_4 = 1024, 32 * MiB, 256 * MiB, 2  # Of the vectors in tests/unit/test_locato
 
 
 def forget_settings():
-    from memlease._devices import placement
+    from memlease.common.devices import placement
     from memlease.heap.plans import plans
 
     for settings in placement, *plans.values():

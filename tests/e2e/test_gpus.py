@@ -7,7 +7,7 @@ import pytest
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import fill, has_pattern, held, hold, on_host, pattern
-from memlease import _cuda
+from memlease.drivers.cuda import gpus
 
 
 def used_by_uuid(box):
@@ -129,7 +129,7 @@ def test_trimming_waits_for_queued_work_and_for_a_stream_that_was_dropped(box):
 def test_an_external_stream_is_left_alone_once_its_owner_may_have_destroyed_it(box, like):
     def check():
         cuda = importlib.import_module(like).cuda
-        with _cuda.gpus()[0].own_stream() as handle, cuda.ExternalStream(handle):
+        with gpus()[0].own_stream() as handle, cuda.ExternalStream(handle):
             cold, warm = ml.alloc(100, "gpu0"), ml.alloc(100, "gpu0")
             assert warm.__cuda_array_interface__["stream"] == handle
         del warm

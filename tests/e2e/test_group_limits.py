@@ -14,8 +14,8 @@ import pytest
 import memlease as ml
 from harness import PATIENCE, wait_until
 from harness.meeting import HOST, Job
-from memlease._group import folder, protocol
-from memlease._wire import MAX_NAME, MAX_RANKS
+from memlease.common.wire import MAX_NAME, MAX_RANKS
+from memlease.groups import folder, protocol
 from memlease.transport.rpc import TcpChannel
 from memlease.v1.barrier_pb2 import WaitRequest
 from memlease.v1.group_pb2 import Arrival, Join, MeetRequest, MeetResponse, Payloads

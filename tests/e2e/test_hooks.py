@@ -291,7 +291,7 @@ def test_the_hook_follows_the_default_client(box, framework, hooked):
 @pytest.mark.standin
 def test_another_stream_gets_a_block_only_when_its_work_is_done(hooked):
     def carelessly():
-        with mock.patch("memlease._cuda.Gpu.is_idle", return_value=True):
+        with mock.patch("memlease.drivers.cuda.Gpu.is_idle", return_value=True):
             return check()[0]
 
     def check():

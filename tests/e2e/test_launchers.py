@@ -16,7 +16,7 @@ from harness import wait_until
 from harness.daemon import cli
 from harness.inside import held, hold
 from harness.meeting import HOST, Job, failure_of, free_ports
-from memlease._group.protocol import BARRIER
+from memlease.groups.protocol import BARRIER
 
 TORCHRUN = {
     "RANK": "1",

@@ -9,7 +9,7 @@ import pytest
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import drop, fill, has_pattern, held, hold, in_child, pattern
-from memlease import _line
+from memlease.lease.line import Line
 
 
 def serve(box, **flags):
@@ -55,7 +55,7 @@ def test_a_claim_outlasts_the_draft_that_a_restart_undoes(box, supervise):
 
 
 def test_a_lease_whose_welcome_is_lost_leaves_no_ghost(box, monkeypatch):
-    daemon, greet = serve(box), _line.Line._greet
+    daemon, greet = serve(box), Line._greet
 
     def lose(line, fds):
         run, _ = greet(line, fds)
@@ -64,7 +64,7 @@ def test_a_lease_whose_welcome_is_lost_leaves_no_ghost(box, monkeypatch):
         run.close()
         raise run.local.gone()
 
-    monkeypatch.setattr(_line.Line, "_greet", lose)
+    monkeypatch.setattr(Line, "_greet", lose)
     box.client()
     assert [lease["absent"] for lease in daemon.stats()["leases"]] == [False]
 

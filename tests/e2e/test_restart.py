@@ -15,7 +15,8 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.daemon import cli
 from harness.inside import drop, fill, has_pattern, held, hold, pattern
-from memlease import _default, _wire
+from memlease import _default
+from memlease.common import wire
 from memlease.transport.local import LocalLink
 from memlease.v1.lease_pb2 import Hello
 from memlease.v1.local_pb2 import LocalRequest
@@ -364,7 +365,7 @@ def test_a_state_directory_that_fills_up_stops_nobody(box, small_disk):
 
 def test_a_client_of_a_later_release_is_told_why_not(box):
     with contextlib.closing(LocalLink(box.daemon.address).open_stream()) as stream:
-        stream.send(OpenLeaseRequest(hello=Hello(least_revision=_wire.REVISION + 1)), wait=True)
+        stream.send(OpenLeaseRequest(hello=Hello(least_revision=wire.REVISION + 1)), wait=True)
         with pytest.raises(ValueError, match="upgrade the daemon"):
             stream.receive([], patient=False)
     with pytest.raises(ValueError, match="older than its client"):
@@ -408,12 +409,12 @@ class Systemd:
                 self.stored[said["FDNAME"]] = message[1].pop()
             elif "FDSTOREREMOVE" in said:
                 os.close(self.stored.pop(said["FDNAME"]))
-            _wire.close_all(message[1])
+            wire.close_all(message[1])
             self.heard += said
 
     def close(self):
         self._sock.shutdown(socket.SHUT_RDWR)
-        _wire.close_all(self.stored.values())
+        wire.close_all(self.stored.values())
 
 
 def test_the_protocol_of_systemd(box):

@@ -19,7 +19,7 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.daemon import cli
 from harness.inside import hold
-from memlease import _runtime
+from memlease.common import runtime
 from memlease.v1 import memory_pb2, memory_pb2_grpc, stats_pb2, stats_pb2_grpc
 
 
@@ -132,7 +132,7 @@ def test_a_gpus_capacity_leaves_headroom_by_default(box, flag, capacity):
 
 
 def test_first_use_starts_one_private_daemon_which_leaves_when_idle_and_empty(box, need):
-    need("no system daemon", not _runtime.is_locked(_runtime.SYSTEM_RUNTIME_DIR))
+    need("no system daemon", not runtime.is_locked(runtime.SYSTEM_RUNTIME_DIR))
     env = {
         "MEMLEASE_ADDRESS": "",
         "XDG_RUNTIME_DIR": str(box.folder),
@@ -150,14 +150,14 @@ def test_first_use_starts_one_private_daemon_which_leaves_when_idle_and_empty(bo
         with pytest.raises(psutil.TimeoutExpired):
             psutil.Process(pid).wait(1.5)
         assert cli("rm", "kept", env=os.environ | env).returncode == 0
-        wait_until(lambda: not _runtime.is_locked(box.folder / "memlease"))
+        wait_until(lambda: not runtime.is_locked(box.folder / "memlease"))
     except BaseException:
         os.kill(pid, signal.SIGKILL)
         raise
 
 
 def test_a_private_daemon_that_cannot_start_says_why(box, need):
-    need("no system daemon", not _runtime.is_locked(_runtime.SYSTEM_RUNTIME_DIR))
+    need("no system daemon", not runtime.is_locked(runtime.SYSTEM_RUNTIME_DIR))
     worker = box.bare_worker(
         {
             "MEMLEASE_ADDRESS": "",

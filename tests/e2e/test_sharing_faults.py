@@ -65,7 +65,7 @@ class Victims:
         self._box, self._daemon = box, box.serve(env={"MEMLEASE_CACHE_SECONDS": "0"})
         self._parent = box.bare_worker(env=box.env())
         # So that no child has to import them. None of them initialises CUDA.
-        modules = ["memlease._sharing"] + ["cupy", "cuda.bindings.driver"] * (box.device != "cpu")
+        modules = ["memlease"] + ["cupy", "cuda.bindings.driver"] * (box.device != "cpu")
         self._parent(lambda: all(map(__import__, modules)))
 
     def at_every_step(self, action):

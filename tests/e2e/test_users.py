@@ -16,8 +16,9 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.daemon import MEMLEASE
 from harness.inside import drop, fill, has_pattern, held, hold, on_host, pattern
-from memlease import _default, _pages
-from memlease._wire import LEASE_KEY
+from memlease import _default
+from memlease.common.wire import LEASE_KEY
+from memlease.drivers import pages
 from memlease.transport.local import LocalLink
 from memlease.v1 import memory_pb2 as pb
 
@@ -148,7 +149,7 @@ def test_a_reader_sees_nothing_that_the_segment_held_before_or_holds_later(share
     def whole_segment():
         view = held("view")._owner
         block = ml.Block._over(view, view.mapping.address, size, not view.gpu, True)
-        return np.unique(on_host(ml._values.flat(block, None)), return_counts=True)
+        return np.unique(on_host(ml.buffers.values.flat(block, None)), return_counts=True)
 
     def look():
         buffer = ml.open("open", owner=ANNA)
@@ -243,7 +244,7 @@ def test_one_users_flood_leaves_room_for_another(box, need):
         buffers = []
         with pytest.raises(ml.OutOfMemoryError, match="descriptors"):
             while True:
-                buffers.append(ml.put(str(len(buffers)), bytes(_pages.PAGE), persistent=False))
+                buffers.append(ml.put(str(len(buffers)), bytes(pages.PAGE), persistent=False))
         with pytest.raises(ml.OutOfMemoryError):
             ml.Client(address)
         sockets = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(700)]

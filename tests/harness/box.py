@@ -9,7 +9,7 @@ import memlease as ml
 from harness import MiB, inside, scratch_directory, wait_until
 from harness.daemon import Daemon, cli
 from harness.worker import Worker, WorkerDied
-from memlease._buffer import list_all
+from memlease.buffers.buffer import list_all
 from memlease.v1.memory_pb2 import DeleteBufferRequest
 
 CAPACITY = 128 * MiB  # Of each device, by default.

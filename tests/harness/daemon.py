@@ -11,7 +11,7 @@ import psutil
 from harness import PATIENCE, wait_until
 from memlease import DaemonUnavailableError
 from memlease._client import _as_dict
-from memlease._runtime import is_locked
+from memlease.common.runtime import is_locked
 from memlease.transport.local import LocalLink
 from memlease.v1.stats_pb2 import GetStatsRequest
 

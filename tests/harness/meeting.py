@@ -14,7 +14,7 @@ import psutil
 import memlease as ml
 from harness import PATIENCE, wait_until
 from harness.inside import hold
-from memlease._group import folder
+from memlease.groups import folder
 
 HOST = "127.0.0.1"
 

@@ -12,7 +12,7 @@ import numpy as np
 
 import memlease as ml
 from harness import MiB
-from memlease import _swapfile
+from memlease.drivers import swapfile
 from memlease_server.restart import catalogue
 
 HERE = Path(__file__).parent
@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 
 def test_todays_formats_have_files_here():
     assert list(HERE.glob(f"format{catalogue.FORMAT}/*.db"))
-    assert list(HERE.glob(f"format{_swapfile._VERSION}/*.swap"))
+    assert list(HERE.glob(f"format{swapfile._VERSION}/*.swap"))
 
 
 def test_a_daemon_opens_format_1(box):

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from memlease._policy import Policy, Strategy
+from memlease.common.policy import Policy, Strategy
 from memlease_server.core import asks, audit, buffers, holds, leases, records, recovery
 from memlease_server.core.actions import Clear, Copy, Create, Destroy, Read, Tell, Write
 from memlease_server.core.model import MISSING, Buffer, Caller, Node, Pool, PoolKind, Tenant

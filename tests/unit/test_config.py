@@ -1,6 +1,6 @@
 import pytest
 
-from memlease._policy import Policy, Strategy
+from memlease.common.policy import Policy, Strategy
 from memlease_server import config
 
 CLEAN = 'cpu_capacity = "8GiB"\nswap_dir = "swap"\ngpu_pool_strategy = "round"\n'

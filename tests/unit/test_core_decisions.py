@@ -6,7 +6,7 @@ import pytest
 from simulation import GRANULE, Simulation, released
 
 import memlease as ml
-from memlease._policy import Policy, Strategy
+from memlease.common.policy import Policy, Strategy
 from memlease_server.core import asks, audit, holds, leases, names, pressure, regions
 from memlease_server.core.model import BrokenInvariant, Caller, Life, Tenant, advance
 

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from simulation import GRANULE, Simulation, released
 
 import memlease as ml
-from memlease._policy import Policy, Strategy
+from memlease.common.policy import Policy, Strategy
 from memlease_server.core import buffers, holds, leases, names, pressure, records, recovery, regions
 from memlease_server.core.actions import Destroy
 from memlease_server.core.model import Backing, Buffer, Caller, Hold, HoldKind, Stage, Tenant

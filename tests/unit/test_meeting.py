@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from memlease._group.protocol import ALL_GATHER, batches, ranges_text
+from memlease.groups.protocol import ALL_GATHER, batches, ranges_text
 from memlease.v1.group_pb2 import (
     Arrival,
     Join,

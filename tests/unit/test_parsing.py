@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import memlease as ml
-from memlease import _errors
-from memlease._devices import DeviceName, Kind, parse_device
-from memlease._units import format_size, parse_size
+from memlease.common import errors
+from memlease.common.devices import DeviceName, Kind, parse_device
+from memlease.common.units import format_size, parse_size
 from memlease_server.backends.host import host_memory
 
 UUID = "GPU-0123abcd-0123-4567-89ab-0123456789ab"
@@ -94,25 +94,23 @@ def test_every_error_has_the_reason_and_status_that_the_protocol_lists():
     proto = (Path(__file__).parents[2] / "proto/memlease/v1/local.proto").read_text()
     listed = dict(re.findall(r"^//   ([A-Z_]+) +([A-Z_]+)", proto, re.MULTILINE))
     public = [getattr(ml, name) for name in ml.__all__ if name.endswith("Error")]
-    assert {
-        kind._reason: kind._status for kind in [*public, _errors.InvalidArgumentError]
-    } == listed
+    assert {kind._reason: kind._status for kind in [*public, errors.InvalidArgumentError]} == listed
     assert len(set(listed.values())) == len(listed)
     for kind in public:
         misleading = kind("not found: out of memory")
-        assert type(_errors.from_wire(kind._reason, "x", misleading._metadata())) is kind
-    assert type(_errors.from_wire("FROM_THE_FUTURE", "x", {})) is ml.Error
+        assert type(errors.from_wire(kind._reason, "x", misleading._metadata())) is kind
+    assert type(errors.from_wire("FROM_THE_FUTURE", "x", {})) is ml.Error
 
 
 @pytest.mark.parametrize(
     "error",
     [
-        ml.OutOfMemoryError("full", "quota", 3, 2, [_errors.Holder(1, "t", buffer="b")], [9]),
+        ml.OutOfMemoryError("full", "quota", 3, 2, [errors.Holder(1, "t", buffer="b")], [9]),
         ml.BarrierError("broken", [1, 3]),
     ],
 )
 def test_an_error_keeps_its_details_on_the_wire_and_in_a_pickle(error):
-    sent = _errors.from_wire(error._reason, str(error), error._metadata())
+    sent = errors.from_wire(error._reason, str(error), error._metadata())
     for copy in sent, pickle.loads(pickle.dumps(error)):
         assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
 

@@ -3,7 +3,7 @@
 import pytest
 
 from memlease import _core
-from memlease._policy import Policy, Strategy
+from memlease.common.policy import Policy, Strategy
 from memlease.heap.growth import _rounding
 
 NAIVE = [

@@ -2,10 +2,11 @@
 
 import contextlib
 
-from memlease import _core, _pages, _streams
-from memlease._agent import Later
-from memlease._cuda import CudaError, Gpu
-from memlease._devices import Kind
+from memlease import _core
+from memlease.common.devices import Kind
+from memlease.drivers import pages, streams
+from memlease.drivers.cuda import CudaError, Gpu
+from memlease.lease.agent import Later
 
 
 class Backing:
@@ -30,23 +31,23 @@ class Backing:
         return [self.busy_gpu] if self.busy_gpu else []
 
     def is_capturing(self) -> bool:
-        return any(map(_streams.is_capturing, self.users()))
+        return any(map(streams.is_capturing, self.users()))
 
     def reserve(self, size: int) -> int:
-        address = _pages.reserve(size)
+        address = pages.reserve(size)
         self._ranges.append((address, size))
         return address
 
     def map(self, address: int, size: int, fd: int) -> None:
-        _pages.map_private(address, size)
+        pages.map_private(address, size)
 
     def unmap(self, address: int, size: int) -> None:
-        _pages.reserve(size, address)
+        pages.reserve(size, address)
 
     def dismantle(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                _pages.unmap(*self._ranges.pop())
+                pages.unmap(*self._ranges.pop())
 
 
 class Shared(Backing):
@@ -59,7 +60,7 @@ class Shared(Backing):
     least_step = 2 << 20  # Each segment costs the daemon a descriptor.
 
     def map(self, address: int, size: int, fd: int) -> None:
-        _pages.map_shared(fd, size, writable=True, address=address)
+        pages.map_shared(fd, size, writable=True, address=address)
 
 
 class Pinned(Backing):
@@ -144,7 +145,7 @@ class OnGpu(Backing):
         del self._mapped[address]
 
     def dismantle(self) -> None:
-        if self._mapped and not all(map(_streams.quiesce, self._peers.copy())):
+        if self._mapped and not all(map(streams.quiesce, self._peers.copy())):
             raise Later
         for address, size in self._mapped.items():
             self.gpu.unmap(address, size)

@@ -1,11 +1,12 @@
 """What a GPU's heap adds: streams, and other GPUs."""
 
-from memlease import _core, _streams
-from memlease._block import Block
-from memlease._cuda import LEGACY_STREAM, PER_THREAD_STREAM, Gpu
-from memlease._session import Session
+from memlease import _core
+from memlease.drivers import streams
+from memlease.drivers.cuda import LEGACY_STREAM, PER_THREAD_STREAM, Gpu
 from memlease.heap.backings import OnGpu
+from memlease.heap.block import Block
 from memlease.heap.growth import Heap
+from memlease.lease.session import Session
 
 
 class GpuHeap(Heap):
@@ -18,21 +19,21 @@ class GpuHeap(Heap):
 
     def __init__(self, session: Session, gpu: Gpu) -> None:
         super().__init__(session, gpu.uuid, OnGpu(gpu))
-        _streams.users[id(self)] = self
-        for other in _streams.users.alive():
+        streams.users[id(self)] = self
+        for other in streams.users.alive():
             self.backing.open_to(other.gpu)
             other.backing.open_to(gpu)
 
     def take_for(self, like: str | None, size: object) -> Block | None:
         if like is None or self.inherited:
             return self.take(size)
-        handle, owner = _streams.current(self.gpu, like)
+        handle, owner = streams.current(self.gpu, like)
         block = self.take(size, _core.tag_of(handle))
         self.note_stream(handle, owner)
         return block
 
     def allocate(self, size: int, timeout: float, like: str | None) -> Block:
-        handle, owner = _streams.current(self.gpu, like)
+        handle, owner = streams.current(self.gpu, like)
         block = self.allocate_on(_core.tag_of(handle), size, timeout)
         self.note_stream(handle, owner)
         return block
@@ -42,13 +43,13 @@ class GpuHeap(Heap):
         if handle > PER_THREAD_STREAM and (owner or handle not in self.known_streams):
             self.known_streams[handle] = owner
             if not owner:
-                _streams.note_torch_stream(self.gpu.ordinal, handle)
+                streams.note_torch_stream(self.gpu.ordinal, handle)
 
     def streams_to_ask(self) -> dict[int, object]:
         """By handle, with what keeps each valid. Nothing does for an `ExternalStream`, and the
         driver may crash on a handle that has been destroyed.
         """
-        return _streams.of_torch[self.gpu.ordinal] | {
+        return streams.of_torch[self.gpu.ordinal] | {
             handle: owner
             for handle, owner in self.known_streams.copy().items()
             if owner and type(owner).__name__ != "ExternalStream"
@@ -70,6 +71,6 @@ class GpuHeap(Heap):
         for handle in set(noted) - free_bytes.keys():
             self.known_streams.pop(handle, None)
         # Nothing but a wait would ever bring this memory back.
-        if unknown >= size and _streams.quiesce(self.gpu):
+        if unknown >= size and streams.quiesce(self.gpu):
             self.settle(None, clock)
         return self.take(size, stream)

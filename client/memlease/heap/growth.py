@@ -6,16 +6,16 @@ import weakref
 from collections.abc import Iterator
 
 from memlease import _core
-from memlease._agent import Later
-from memlease._block import Block
-from memlease._errors import DaemonUnavailableError, OutOfMemoryError
-from memlease._ledger import GivenUp
-from memlease._policy import Policy, Strategy, workers_policy
-from memlease._session import Session
-from memlease._shield import shielded
-from memlease._units import MAX_SIZE, round_up
+from memlease.common.errors import DaemonUnavailableError, OutOfMemoryError
+from memlease.common.policy import Policy, Strategy, workers_policy
+from memlease.common.shield import shielded
+from memlease.common.units import MAX_SIZE, round_up
 from memlease.heap.backings import Backing
+from memlease.heap.block import Block
 from memlease.heap.plans import Plan, plans
+from memlease.lease.agent import Later
+from memlease.lease.ledger import GivenUp
+from memlease.lease.session import Session
 from memlease.v1.memory_pb2 import AllocateRequest, AllocateResponse, ExportSegmentsRequest
 from memlease.v1.stats_pb2 import GetStatsRequest
 

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from memlease._devices import Kind
-from memlease._units import MAX_SIZE, round_up
+from memlease.common.devices import Kind
+from memlease.common.units import MAX_SIZE, round_up
 
 
 class Chunks(NamedTuple):

@@ -11,13 +11,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from memlease import _pages, _streams, _swapfile
-from memlease._errors import OutOfMemoryError
-from memlease._hold import Hold
-from memlease._ledger import GivenUp
-from memlease._transfer import Runs, transfer
-from memlease._wire import MAX_DESCRIPTORS, MAX_EXTENTS
+from memlease.common.errors import OutOfMemoryError
+from memlease.common.wire import MAX_DESCRIPTORS, MAX_EXTENTS
+from memlease.drivers import pages, streams, swapfile
+from memlease.drivers.transfer import Runs, transfer
 from memlease.heap.growth import Heap
+from memlease.lease.hold import Hold
+from memlease.lease.ledger import GivenUp
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.region_pb2 import Extent
 
@@ -31,13 +31,13 @@ class Sleep:
     def __init__(self, heap: Heap, *, discard: bool) -> None:
         self._heap, self._session = heap, heap.session
         for gpu in heap.backing.users():
-            _streams.finish_work(gpu)
+            streams.finish_work(gpu)
         self._session.release(heap.trim())
         self.discarded = discard
         self.awaits_room = False
         self._copy: Hold | None = None
         self._file: tuple[Path, int] | None = None
-        self._segments, live = heap.suspend(_pages.PAGE)
+        self._segments, live = heap.suspend(pages.PAGE)
         try:
             self._parts = _split(_fewer(live), self._segments)
             self._live_size = sum(size for _, _, size in self._parts)
@@ -104,10 +104,10 @@ class Sleep:
                 self._copy = Hold(self._session, response.hold_id)
                 return
             path = Path(os.fsdecode(response.swap_file_path))
-            pages = _Scattered(self._runs([address for address, _, _ in self._segments]))
+            scattered = _Scattered(self._runs([address for address, _, _ in self._segments]))
             try:
-                with _swapfile.opened(path, fds[0], self._live_size, writable=True) as file:
-                    transfer(pages, file, self._live_size)
+                with swapfile.opened(path, fds[0], self._live_size, writable=True) as file:
+                    transfer(scattered, file, self._live_size)
             except OutOfMemoryError as error:
                 raise OutOfMemoryError(str(error), "tier", self._live_size) from None
             self._file = path, fds.pop()
@@ -119,24 +119,24 @@ class Sleep:
     def _restore_on_host(self, response: pb.AllocateResponse) -> list[int]:
         # The pages are filled elsewhere and then moved, so that no thread can read them early.
         sizes = [size for _, size, _ in self._segments]
-        staging = _pages.reserve(self.size)
+        staging = pages.reserve(self.size)
         *bases, end = itertools.accumulate(sizes, initial=staging)
         unmoved = staging
         try:
-            _pages.map_private(staging, self.size)
+            pages.map_private(staging, self.size)
             if self._file:
-                with _swapfile.opened(*self._file, self._live_size, writable=False) as file:
+                with swapfile.opened(*self._file, self._live_size, writable=False) as file:
                     transfer(file, _Scattered(self._runs(bases)), self._live_size)
             for segment in self._segments:
                 address, size, _hold = segment
                 self._mapped.append(segment)
                 unmoved += size
-                _pages.move(unmoved - size, size, address)
+                pages.move(unmoved - size, size, address)
         except BaseException:
             self.let_go()
             raise
         finally:
-            _pages.unmap(unmoved, end - unmoved)
+            pages.unmap(unmoved, end - unmoved)
         return [response.segments[0].hold_id] * len(sizes)
 
     def _restore_on_gpu(self, response: pb.AllocateResponse) -> list[int]:
@@ -182,11 +182,11 @@ class _Scattered:
 
     def read(self, offset: int, into: memoryview) -> None:
         for address, done, size in self._runs.cover(offset, len(into)):
-            ctypes.memmove(_pages.address_of(into) + done, address, size)
+            ctypes.memmove(pages.address_of(into) + done, address, size)
 
     def write(self, offset: int, data: memoryview) -> None:
         for address, done, size in self._runs.cover(offset, len(data)):
-            ctypes.memmove(address, _pages.address_of(data) + done, size)
+            ctypes.memmove(address, pages.address_of(data) + done, size)
 
 
 def _fewer(live: list[tuple[int, int]]) -> list[tuple[int, int]]:

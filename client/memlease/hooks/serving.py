@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Callable
 
 from memlease import _core, _default
-from memlease._block import Block
-from memlease._errors import Error, OutOfMemoryError
 from memlease._region import this_thread
+from memlease.common.errors import Error, OutOfMemoryError
+from memlease.heap.block import Block
 from memlease.heap.growth import Heap
 
 _ON_HOST = {_core.CPU: "cpu", _core.PINNED: "cpu_pinned", _core.SHARED: "cpu_shared"}

@@ -12,11 +12,12 @@ from typing import NoReturn
 
 import torch
 
-from memlease import _core, _default, _streams
-from memlease._errors import DaemonUnavailableError, Error, InUseError
-from memlease._session import Session
-from memlease._shield import shielded
+from memlease import _core, _default
+from memlease.common.errors import DaemonUnavailableError, Error, InUseError
+from memlease.common.shield import shielded
+from memlease.drivers import streams
 from memlease.hooks import serving, torch_statistics
+from memlease.lease.session import Session
 
 _CLASS = "5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
 _STRING = "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
@@ -121,7 +122,7 @@ def _serve(slot: int, size: int, handle: int) -> object:
     except Error as error:
         torch_statistics.count_failure(ordinal, error)
         return serving.failure(error)
-    _streams.note_torch_stream(ordinal, handle)
+    streams.note_torch_stream(ordinal, handle)
     return block
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from memlease import _core
-from memlease._errors import Error, OutOfMemoryError
+from memlease.common.errors import Error, OutOfMemoryError
 
 _Gauge = tuple[int, int, int]
 

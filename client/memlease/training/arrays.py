@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy
 
-from memlease import _streams
-from memlease._cuda import find_gpu
-from memlease._errors import InvalidArgumentError
+from memlease.common.errors import InvalidArgumentError
+from memlease.drivers import streams
+from memlease.drivers.cuda import find_gpu
 from memlease.training.ledger import Keep, Ledger
 from memlease.training.recipes import Recipe
 from memlease.training.remat import Rematerialiser
@@ -40,7 +40,7 @@ class _Arrays:
         return int(data.ctypes.data if self._device == HOST else data.data.ptr)
 
     def stream(self) -> int:
-        return _streams.current(find_gpu(self._device), "cupy")[0]
+        return streams.current(find_gpu(self._device), "cupy")[0]
 
     def empty(self, size: int) -> Any:
         cupy = sys.modules["cupy"]

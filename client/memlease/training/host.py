@@ -5,10 +5,10 @@ import ctypes
 import mmap
 import sys
 
-from memlease._block import Block
-from memlease._errors import DaemonUnavailableError, explained
-from memlease._pages import PAGE
-from memlease._units import MAX_SIZE, round_up
+from memlease.common.errors import DaemonUnavailableError, explained
+from memlease.common.units import MAX_SIZE, round_up
+from memlease.drivers.pages import PAGE
+from memlease.heap.block import Block
 from memlease.heap.growth import Heap
 
 _STEP = 1 << 20

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from memlease._errors import Error, OutOfMemoryError
-from memlease._units import MAX_SIZE, format_size
+from memlease.common.errors import Error, OutOfMemoryError
+from memlease.common.units import MAX_SIZE, format_size
 from memlease.training.host import Footprint
 from memlease.training.tier import Frame, Move, Tier
 

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from memlease._errors import DataLossError
-from memlease._units import MAX_SIZE
+from memlease.common.errors import DataLossError
+from memlease.common.units import MAX_SIZE
 from memlease.training.ledger import Cell, Keep, Kind, Ledger, nothing
 from memlease.training.recipes import Recipe, Value, cost_without
 

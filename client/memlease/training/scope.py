@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Generic, TypeVar
 
 from memlease._client import Client
-from memlease._errors import InUseError
+from memlease.common.errors import InUseError
 from memlease.heap.growth import Heap
 from memlease.training.ledger import Ledger, Report
 

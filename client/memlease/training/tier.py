@@ -16,14 +16,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from memlease import _pages, _swapfile
-from memlease._block import Block
-from memlease._errors import Error, InvalidArgumentError, explained
-from memlease._hold import Hold
-from memlease._pages import PAGE
-from memlease._transfer import transfer
-from memlease._units import round_up
+from memlease.common.errors import Error, InvalidArgumentError, explained
+from memlease.common.units import round_up
+from memlease.drivers import pages, swapfile
+from memlease.drivers.pages import PAGE
+from memlease.drivers.transfer import transfer
+from memlease.heap.block import Block
 from memlease.heap.growth import Heap
+from memlease.lease.hold import Hold
 from memlease.training.host import Footprint, Mappings
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.region_pb2 import Extent
@@ -151,8 +151,8 @@ class _OnDisk:
 
         def accept(response: pb.StoreRegionResponse, fds: list[int]) -> Hold:
             self._path = Path(os.fsdecode(response.swap_file_path))
-            with _swapfile.opened(self._path, fds[0], self._length, writable=True) as file:
-                transfer(_pages.window(first, self._length), file, self._length)
+            with swapfile.opened(self._path, fds[0], self._length, writable=True) as file:
+                transfer(pages.window(first, self._length), file, self._length)
             # A descriptor keeps the file if the daemon dies, but the program needs some too.
             scarce = fds[0] > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
             if scarce and os.access(self._path, os.R_OK):
@@ -167,7 +167,7 @@ class _OnDisk:
         return frame.over(self._tier.mappings.take(self._size, self._offset))
 
     def load(self, frame: Frame, data: Any) -> Move:
-        into = _pages.window(frame.address(data), self._size)
+        into = pages.window(frame.address(data), self._size)
 
         def read() -> Any:
             first, last = len(self._head), len(self._head) + self._length
@@ -175,7 +175,7 @@ class _OnDisk:
             with explained(f"open the swap file {str(self._path)!r}"):
                 fd = os.open(self._path, os.O_RDONLY) if self._fd is None else os.dup(self._fd)
             try:
-                with _swapfile.opened(self._path, fd, self._length, writable=False) as file:
+                with swapfile.opened(self._path, fd, self._length, writable=False) as file:
                     transfer(file, into[first:last], self._length)
             finally:
                 os.close(fd)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from memlease._cuda import LEGACY_STREAM
+from memlease.drivers.cuda import LEGACY_STREAM
 from memlease.training.ledger import Cell, Keep, Ledger
 from memlease.training.scope import HOST
 

@@ -12,11 +12,11 @@ from collections import defaultdict
 from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
 
-from memlease import _network, _runtime
-from memlease._errors import DaemonUnavailableError, Error, quote
-from memlease._registry import Registry
-from memlease._shield import check_interruption
-from memlease._wire import AUTHORIZATION_KEY, BARRIER_GRACE, METHODS
+from memlease.common import network, runtime
+from memlease.common.errors import DaemonUnavailableError, Error, quote
+from memlease.common.registry import Registry
+from memlease.common.shield import check_interruption
+from memlease.common.wire import AUTHORIZATION_KEY, BARRIER_GRACE, METHODS
 from memlease.transport.lockstep import SLICE, Ended, Lockstep
 from memlease.transport.status import error_in
 from memlease.v1.barrier_pb2 import WaitAgainRequest
@@ -48,7 +48,7 @@ def wait(target: str, size: int, rank: int, seconds: float) -> None:
 
 def _reuse(target: str) -> Lockstep | None:
     # A server drops a stream that leaves its pings unanswered, and should not be about to.
-    idle, longest = _idle[target], min(_runtime.patience() / 2, _REUSE_SECONDS)
+    idle, longest = _idle[target], min(runtime.patience() / 2, _REUSE_SECONDS)
     try:
         while True:
             stream, since = idle.pop()
@@ -61,7 +61,7 @@ def _reuse(target: str) -> Lockstep | None:
 
 def _connect(target: str, deadline: float) -> Lockstep:
     """Waits for a server that is late."""
-    security = _network.security()
+    security = network.security()
     headers = {
         ":scheme": "https" if security.client_uses_tls else "http",
         ":authority": target,
@@ -83,11 +83,11 @@ def _connect(target: str, deadline: float) -> Lockstep:
         time.sleep(min(SLICE, max(deadline - time.monotonic(), 0)))
 
 
-def _dial(target: str, security: _network.Security, seconds: float) -> socket.socket:
-    ((host, port),) = _network.endpoints(target)
+def _dial(target: str, security: network.Security, seconds: float) -> socket.socket:
+    ((host, port),) = network.endpoints(target)
     with socket.create_connection((host, port), seconds) as plain:
         # The kernel notices a server whose machine has vanished.
-        silence = math.ceil(min(_runtime.patience(), 30_000))
+        silence = math.ceil(min(runtime.patience(), 30_000))
         plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in {
             socket.TCP_NODELAY: 1,

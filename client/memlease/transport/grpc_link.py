@@ -11,8 +11,8 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from memlease import _wire
-from memlease._errors import DaemonUnavailableError, Error, NotFoundError
+from memlease.common import wire
+from memlease.common.errors import DaemonUnavailableError, Error, NotFoundError
 from memlease.transport.local import LocalLink
 from memlease.transport.rpc import Channel
 from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
@@ -29,7 +29,7 @@ class GrpcLink:
 
     def __init__(self, directory: Path, local: LocalLink) -> None:
         self._local = local
-        self._path = _wire.socket_path(directory, _wire.GRPC_SOCKET)
+        self._path = wire.socket_path(directory, wire.GRPC_SOCKET)
         self._idle: list[Channel] = []
         self._channels: set[Channel] = set()
         self._closed = False
@@ -37,7 +37,7 @@ class GrpcLink:
     def call(
         self, method: str, request: Message, fds: list[int], token: str = "", request_id: int = 0
     ) -> Any:
-        metadata = (_wire.LEASE_KEY, token), (_wire.REQUEST_KEY, str(request_id))
+        metadata = (wire.LEASE_KEY, token), (wire.REQUEST_KEY, str(request_id))
         try:
             with self._own_channel() as channel:
                 response = channel.call(method, request, alone=True, metadata=metadata)
@@ -99,9 +99,9 @@ class _GrpcStream:
     def __init__(self, channel: Channel, local: LocalLink) -> None:
         self._channel, self._local = channel, local
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        path = f"/{_wire.METHODS['OpenLease'].service}/OpenLease"
+        path = f"/{wire.METHODS['OpenLease'].service}/OpenLease"
         stub: Any = channel.raw.stream_stream(path)
-        metadata = [(_wire.AUTHORIZATION_KEY, f"Bearer {local.issue_token()}")]
+        metadata = [(wire.AUTHORIZATION_KEY, f"Bearer {local.issue_token()}")]
         channel.stream = stub(iter(self._outbox.get, None), metadata=metadata)
 
     def send(self, request: OpenLeaseRequest, *, wait: bool) -> bool:

@@ -12,17 +12,17 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from memlease import _wire
-from memlease._errors import (
+from memlease.common import wire
+from memlease.common.errors import (
     DaemonSilentError,
     DaemonUnavailableError,
     PermissionDeniedError,
     from_wire,
     quote,
 )
-from memlease._registry import Registry
-from memlease._runtime import patience
-from memlease._shield import this_thread
+from memlease.common.registry import Registry
+from memlease.common.runtime import patience
+from memlease.common.shield import this_thread
 from memlease.v1.local_pb2 import LocalRequest, LocalResponse
 from memlease.v1.memory_pb2 import ExportSegmentsRequest, OpenLeaseRequest, OpenLeaseResponse
 
@@ -45,7 +45,7 @@ class _Connection:
     def __init__(self, sock: socket.socket, link: "LocalLink") -> None:
         self.sock = sock
         self._link = link
-        self._receiver = _wire.Receiver(sock, descriptors=True)
+        self._receiver = wire.Receiver(sock, descriptors=True)
 
     def read(self, fds: list[int]) -> LocalResponse:
         """The next response that is more than a sign of life."""
@@ -75,7 +75,7 @@ class LocalLink:
     def __init__(self, directory: Path, tenant: str = "", seconds: float | None = None) -> None:
         self.patience = patience() if seconds is None else seconds
         self._directory, self._tenant = directory, tenant
-        self._path = _wire.socket_path(directory)
+        self._path = wire.socket_path(directory)
         self._idle: list[_Connection] = []
         self._closed = False
 
@@ -101,19 +101,19 @@ class LocalLink:
             tenant=self._tenant,
             request_id=request_id,
         )
-        return _wire.METHODS[method].response.FromString(self._exchange(envelope, fds))
+        return wire.METHODS[method].response.FromString(self._exchange(envelope, fds))
 
     def fetch(self, ticket: str, fds: list[int]) -> None:
-        self._exchange(LocalRequest(method=_wire.FETCH_DESCRIPTORS, body=ticket.encode()), fds)
+        self._exchange(LocalRequest(method=wire.FETCH_DESCRIPTORS, body=ticket.encode()), fds)
 
     def give_back(self, token: str, fds: dict[int, int]) -> None:
         """Descriptors by hold, for a daemon that has restarted."""
         body = ExportSegmentsRequest(hold_ids=fds).SerializeToString()
-        envelope = LocalRequest(method=_wire.RETURN_DESCRIPTORS, body=body, lease_token=token)
+        envelope = LocalRequest(method=wire.RETURN_DESCRIPTORS, body=body, lease_token=token)
         self._exchange(envelope, [], list(fds.values()))
 
     def issue_token(self) -> str:
-        return self._exchange(LocalRequest(method=_wire.ISSUE_TOKEN), []).decode()
+        return self._exchange(LocalRequest(method=wire.ISSUE_TOKEN), []).decode()
 
     def open_stream(self) -> "_LocalStream":
         return _LocalStream(self._take_connection(), self)
@@ -143,13 +143,13 @@ class LocalLink:
 
     def _exchange(self, envelope: LocalRequest, fds: list[int], given: Sequence[int] = ()) -> bytes:
         message = envelope.SerializeToString()
-        if len(message) > _wire.MAX_MESSAGE:
-            raise _wire.too_large()
+        if len(message) > wire.MAX_MESSAGE:
+            raise wire.too_large()
         connection = self._take_connection()
         try:
             try:
-                for packet in _wire.packets(message):
-                    _wire.send_packet(connection.sock, packet, given, _WAIT)
+                for packet in wire.packets(message):
+                    wire.send_packet(connection.sock, packet, given, _WAIT)
             except TimeoutError:
                 raise self.silent() from None
             except OSError:
@@ -180,7 +180,7 @@ class LocalLink:
             sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
-                raise _wire.out_of_descriptors() from None
+                raise wire.out_of_descriptors() from None
             raise
         _sockets[id(sock)] = sock
         sock.settimeout(None if self.patience == math.inf else self.patience)

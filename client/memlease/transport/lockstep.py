@@ -13,7 +13,7 @@ import time
 
 import hpack
 
-from memlease._shield import check_interruption
+from memlease.common.shield import check_interruption
 
 SLICE = 0.1  # Between two looks for an interruption.
 

@@ -16,10 +16,10 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from memlease import _network, _runtime, _wire
-from memlease._errors import DaemonUnavailableError, Error
-from memlease._registry import Registry
-from memlease._shield import this_thread
+from memlease.common import network, runtime, wire
+from memlease.common.errors import DaemonUnavailableError, Error
+from memlease.common.registry import Registry
+from memlease.common.shield import this_thread
 from memlease.transport.status import error_in
 
 _FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
@@ -51,7 +51,7 @@ class Channel:
     def __init__(self, target: str, peer: str | int, silence: float | None) -> None:
         """`peer` is the socket's path or port. A call fails after `silence` seconds of it."""
         options: list[tuple[str, Any]] = [
-            ("grpc.max_receive_message_length", 2 * _wire.MAX_MESSAGE),
+            ("grpc.max_receive_message_length", 2 * wire.MAX_MESSAGE),
             ("grpc.max_metadata_size", 1 << 17),
             ("grpc.absolute_max_metadata_size", 1 << 18),
             ("grpc.enable_http_proxy", 0),
@@ -76,12 +76,12 @@ class Channel:
 
     def call(self, name: str, request: Message, *, alone: bool = False, **how: Any) -> Any:
         """A call that is `alone` on its channel needs no thread of gRPC's to be cancelled."""
-        method = _wire.METHODS[name]
+        method = wire.METHODS[name]
         if name not in self._stubs:
             self._stubs[name] = self.raw.unary_unary(f"/{method.service}/{name}")
         body = request.SerializeToString()
-        if len(body) > _wire.MAX_MESSAGE:
-            raise _wire.too_large()
+        if len(body) > wire.MAX_MESSAGE:
+            raise wire.too_large()
         try:
             if not (interruption := this_thread.interruption):
                 return method.response.FromString(self._stubs[name](body, **how))
@@ -118,17 +118,17 @@ class TcpChannel(Channel):
     """To HOST:PORT, with the environment's token and TLS files."""
 
     def __init__(self, target: str) -> None:
-        self._security = _network.security()
+        self._security = network.security()
         token = self._security.token
-        self._metadata = [(_wire.AUTHORIZATION_KEY, f"Bearer {token}")] if token else []
-        super().__init__(target, int(target.rpartition(":")[2]), _runtime.patience())
+        self._metadata = [(wire.AUTHORIZATION_KEY, f"Bearer {token}")] if token else []
+        super().__init__(target, int(target.rpartition(":")[2]), runtime.patience())
 
     def call(self, name: str, request: Message, **how: Any) -> Any:
         return super().call(name, request, metadata=self._metadata, **how)
 
     def open(self, name: str, requests: Iterator[bytes]) -> None:
         """Starts `stream`, a call that streams both ways."""
-        stub: Any = self.raw.stream_stream(f"/{_wire.METHODS[name].service}/{name}")
+        stub: Any = self.raw.stream_stream(f"/{wire.METHODS[name].service}/{name}")
         self.stream = stub(requests, metadata=self._metadata)
 
     def _dial(self, target: str, options: list[tuple[str, Any]]) -> grpc.Channel:

@@ -4,8 +4,8 @@ from typing import Any
 
 from google.rpc import error_details_pb2
 
-from memlease._errors import Error, from_wire
-from memlease._wire import ERROR_DOMAIN
+from memlease.common.errors import Error, from_wire
+from memlease.common.wire import ERROR_DOMAIN
 
 
 def error_in(status: Any) -> Error | None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from memlease._group import folder
-from memlease._units import parse_seconds
-from memlease._wire import BARRIER_GRACE, BARRIER_SECONDS
+from memlease.common.units import parse_seconds
+from memlease.common.wire import BARRIER_GRACE, BARRIER_SECONDS
+from memlease.groups import folder
 from memlease.v1 import barrier_pb2
 from memlease.v1.group_pb2 import GroupStats
 from memlease_server.api.meetings import IDLE_SECONDS, Meetings, Read, Write

@@ -16,8 +16,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 from grpc_status import rpc_status
 
-from memlease import _network, _runtime, _wire
-from memlease._errors import (
+from memlease.common import network, runtime, wire
+from memlease.common.errors import (
     DaemonUnavailableError,
     Error,
     InvalidArgumentError,
@@ -37,7 +37,7 @@ STATS = "memlease.v1.StatsService"
 _MAX_CALLS = 100_000  # At one time, which leaves room for the largest barrier.
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.
-    ("grpc.max_receive_message_length", _wire.MAX_MESSAGE),
+    ("grpc.max_receive_message_length", wire.MAX_MESSAGE),
     # Clients ping during a long call, to tell it from a server that has stopped.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.http2.max_pings_without_data", 0),
@@ -65,7 +65,7 @@ class GrpcDoor:
         most_connections: int | None = None,
     ) -> None:
         self._service, self._names, self._barriers, self._leases = service, names, barriers, leases
-        self._security = None if leases else _network.security()
+        self._security = None if leases else network.security()
         options = _OPTIONS + ([("grpc.keepalive_time_ms", 30_000)] if leases else _tcp_options())
         if not leases:
             most = most_connections or _MAX_CONNECTIONS
@@ -74,7 +74,7 @@ class GrpcDoor:
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=options, maximum_concurrent_rpcs=_MAX_CALLS)
         for name in names:
-            methods = [method for method in _wire.METHODS.values() if method.service == name]
+            methods = [method for method in wire.METHODS.values() if method.service == name]
             handlers = {method.name: self._handler(method.name) for method in methods}
             generic = grpc.method_handlers_generic_handler(name, handlers)
             self._server.add_generic_rpc_handlers([generic])
@@ -128,15 +128,15 @@ class GrpcDoor:
         return grpc.unary_unary_rpc_method_handler(unary)
 
     async def _call(self, method: str, body: bytes, metadata: dict[str, Any]) -> bytes:
-        token = metadata.get(_wire.LEASE_KEY, "") if self._leases else ""
-        request_id = metadata.get(_wire.REQUEST_KEY, "0")
+        token = metadata.get(wire.LEASE_KEY, "") if self._leases else ""
+        request_id = metadata.get(wire.REQUEST_KEY, "0")
         if not (request_id.isascii() and request_id.isdigit() and len(request_id) < 19):
-            raise InvalidArgumentError(f"{_wire.REQUEST_KEY} is a number of up to 18 digits")
+            raise InvalidArgumentError(f"{wire.REQUEST_KEY} is a number of up to 18 digits")
         answer: asyncio.Future[bytes | Error] = asyncio.get_running_loop().create_future()
 
         def reply(outcome: Message | Error, descriptors: list[int]) -> None:
             if answer.done():
-                _wire.close_all(descriptors)
+                wire.close_all(descriptors)
             elif self._leases:
                 answer.set_result(self._leases.pack(outcome, descriptors, token))
             else:
@@ -144,7 +144,7 @@ class GrpcDoor:
                     outcome if isinstance(outcome, Error) else outcome.SerializeToString()
                 )
 
-        peer, label = self._peer(metadata), metadata.get(_wire.TENANT_KEY, "")
+        peer, label = self._peer(metadata), metadata.get(wire.TENANT_KEY, "")
         task = self._service.call(method, body, peer, token, label, int(request_id), reply)
         try:
             outcome = await answer
@@ -202,13 +202,13 @@ class GrpcDoor:
             await _abort(context, as_error(error))
 
     def _peer(self, metadata: dict[str, Any]) -> Peer:
-        given = metadata.get(_wire.AUTHORIZATION_KEY, "")
+        given = metadata.get(wire.AUTHORIZATION_KEY, "")
         if self._security is None:
             return self._service.access.of_token(given)
         token, shown = self._security.token, given.partition(" ")[2].strip()
         if token and not hmac.compare_digest(token.encode(), shown.encode()):
             raise PermissionDeniedError(
-                f"this server wants a token: set {_network.TOKEN} to the server's own, "
+                f"this server wants a token: set {network.TOKEN} to the server's own, "
                 "or send the metadata 'authorization: Bearer TOKEN'"
             )
         return REMOTE
@@ -216,7 +216,7 @@ class GrpcDoor:
 
 def _tcp_options() -> list[tuple[str, int]]:
     """A waiter whose machine has vanished should break its barrier."""
-    silence = int(min(_runtime.patience(), 1e6) * 1000)
+    silence = int(min(runtime.patience(), 1e6) * 1000)
     return [
         ("grpc.keepalive_time_ms", silence // 4),
         ("grpc.keepalive_timeout_ms", silence),
@@ -226,7 +226,7 @@ def _tcp_options() -> list[tuple[str, int]]:
     ]
 
 
-def _credentials(security: _network.Security) -> grpc.ServerCredentials | None:
+def _credentials(security: network.Security) -> grpc.ServerCredentials | None:
     if not (security.certificate and security.key):
         return None
     try:  # gRPC would only say that it cannot bind.
@@ -264,7 +264,7 @@ def _described() -> descriptor_pool.DescriptorPool:
 
 async def _abort(context: _Context, error: Error) -> NoReturn:
     info = error_details_pb2.ErrorInfo(
-        reason=error._reason, domain=_wire.ERROR_DOMAIN, metadata=error._metadata()
+        reason=error._reason, domain=wire.ERROR_DOMAIN, metadata=error._metadata()
     )
     status = status_pb2.Status(code=grpc.StatusCode[error._status].value[0], message=str(error))
     status.details.add().Pack(info)

@@ -8,8 +8,8 @@ import os
 import secrets
 from collections.abc import Callable, Sequence
 
-from memlease._errors import Error, InvalidArgumentError, NotFoundError, explained
-from memlease._wire import COUNTER_PAGE_BYTES, REVISION
+from memlease.common.errors import Error, InvalidArgumentError, NotFoundError, explained
+from memlease.common.wire import COUNTER_PAGE_BYTES, REVISION
 from memlease.v1.lease_pb2 import Hello
 from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
 from memlease_server.api.service import Reply, Service, as_error

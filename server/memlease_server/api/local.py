@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from google.protobuf.message import DecodeError, Message
 
-from memlease import _wire
-from memlease._errors import Error, InvalidArgumentError, OutOfMemoryError
+from memlease.common import wire
+from memlease.common.errors import Error, InvalidArgumentError, OutOfMemoryError
 from memlease.v1.local_pb2 import LocalRequest, LocalResponse
 from memlease.v1.memory_pb2 import ExportSegmentsRequest
 from memlease_server import linux
@@ -103,7 +103,7 @@ class _Connection:
     def __init__(self, door: LocalDoor, sock: socket.socket) -> None:
         sock.setblocking(False)
         self._door, self._sock = door, sock
-        self._receiver = _wire.Receiver(sock, descriptors=bool(door.streams.absentees))
+        self._receiver = wire.Receiver(sock, descriptors=bool(door.streams.absentees))
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
         self._stalled = self._closed = self._in_call = False
         self._task: Task | None = None
@@ -126,7 +126,7 @@ class _Connection:
         door.loop.remove_writer(self._sock)
         self._sock.close()
         for _, descriptors in self._outbox:
-            _wire.close_all(descriptors)
+            wire.close_all(descriptors)
         self._outbox.clear()
         if self._in_call and self._task:
             door.service.engine.cancel(self._task)
@@ -156,7 +156,7 @@ class _Connection:
             except (Error, DecodeError) as error:
                 self.fail(as_error(error))
             finally:
-                _wire.close_all(fds)
+                wire.close_all(fds)
             if self._closed or self._stalled:
                 return
 
@@ -170,16 +170,16 @@ class _Connection:
             self._stream = LeaseStream(door.streams, self._peer, self._send, lambda _: self.close())
             self._stream.identify(self._pid, self._pidfd())
             self._stream.receive(request.body)
-        elif method == _wire.FETCH_DESCRIPTORS:
+        elif method == wire.FETCH_DESCRIPTORS:
             stream, descriptors = door.tickets.redeem(request.body.decode(errors="replace"))
             if not stream.identified:
                 stream.identify(self._pid, self._pidfd())
             self._queue(LocalResponse(body=b"").SerializeToString(), descriptors)
-        elif method == _wire.RETURN_DESCRIPTORS:
+        elif method == wire.RETURN_DESCRIPTORS:
             hold_ids = ExportSegmentsRequest.FromString(request.body).hold_ids
             door.streams.take_back(request.lease_token, hold_ids, fds)
             self._queue(LocalResponse(body=b"").SerializeToString(), [])
-        elif method == _wire.ISSUE_TOKEN:
+        elif method == wire.ISSUE_TOKEN:
             token = door.service.access.issue_token(self._peer)
             self._queue(LocalResponse(body=token.encode()).SerializeToString(), [])
         else:
@@ -219,9 +219,9 @@ class _Connection:
 
     def _queue(self, message: bytes, descriptors: list[int]) -> None:
         if self._closed:
-            _wire.close_all(descriptors)
+            wire.close_all(descriptors)
             return
-        *first, last = _wire.packets(message)
+        *first, last = wire.packets(message)
         for packet in first:
             self._outbox.append((packet, []))
         self._outbox.append((last, descriptors))
@@ -232,8 +232,8 @@ class _Connection:
         loop, outbox = self._door.loop, self._outbox
         try:
             while outbox:
-                _wire.send_packet(self._sock, *outbox[0])
-                _wire.close_all(outbox.popleft()[1])
+                wire.send_packet(self._sock, *outbox[0])
+                wire.close_all(outbox.popleft()[1])
         except BlockingIOError:
             # One who does not read is not heard either, so the outbox holds one answer at most.
             if not self._stalled:

@@ -5,8 +5,8 @@ import functools
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
-from memlease._errors import InvalidArgumentError
-from memlease._group import protocol
+from memlease.common.errors import InvalidArgumentError
+from memlease.groups import protocol
 from memlease.v1.group_pb2 import GroupStats, Join, MeetRequest, MeetResponse
 from memlease_server.core.meeting import Meeting
 

@@ -2,10 +2,10 @@
 
 from typing import Any, TypeVar
 
-from memlease._devices import HOST
-from memlease._errors import InvalidArgumentError
-from memlease._layout import check_layout
-from memlease._units import parse_seconds, parse_size
+from memlease.common.devices import HOST
+from memlease.common.errors import InvalidArgumentError
+from memlease.common.layout import check_layout
+from memlease.common.units import parse_seconds, parse_size
 from memlease.v1 import buffer_pb2
 from memlease.v1 import memory_pb2 as pb
 from memlease_server.api.access import Access

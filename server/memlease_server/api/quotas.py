@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Sequence
 
-from memlease._errors import InvalidArgumentError
-from memlease._units import parse_size
+from memlease.common.errors import InvalidArgumentError
+from memlease.common.units import parse_size
 from memlease.v1.memory_pb2 import SetQuotaRequest, SetQuotaResponse
 from memlease_server.api.access import Access, require_admin
 from memlease_server.core import pressure, quotas

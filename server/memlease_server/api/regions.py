@@ -2,7 +2,7 @@
 
 import os
 
-from memlease._errors import InvalidArgumentError
+from memlease.common.errors import InvalidArgumentError
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.region_pb2 import REGION_USE_IN_TURN, REGION_USE_PARKED
 from memlease_server.core import regions

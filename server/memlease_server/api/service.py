@@ -6,8 +6,8 @@ from typing import Any
 
 from google.protobuf.message import DecodeError, Message
 
-from memlease._errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
-from memlease._wire import METHODS, close_all, has_receipt
+from memlease.common.errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
+from memlease.common.wire import METHODS, close_all, has_receipt
 from memlease_server.api.access import Access
 from memlease_server.core import leases
 from memlease_server.core.model import NOBODY, Caller, Lease, Node, Peer, Tenant

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from memlease._units import MAX_SIZE
+from memlease.common.units import MAX_SIZE
 from memlease.v1 import stats_pb2
 from memlease.v1.group_pb2 import GroupStats
 from memlease_server.core.model import Caller, Node, Pool

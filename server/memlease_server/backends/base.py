@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from memlease._pages import PAGE
-from memlease._transfer import End, transfer
-from memlease._units import round_up
+from memlease.common.units import round_up
+from memlease.drivers.pages import PAGE
+from memlease.drivers.transfer import End, transfer
 
 H = TypeVar("H")
 

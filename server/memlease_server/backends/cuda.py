@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from memlease._cuda import Gpu
-from memlease._errors import DataLossError, OutOfMemoryError, explained
-from memlease._pages import address_of
-from memlease._transfer import Runs
-from memlease._units import format_size
+from memlease.common.errors import DataLossError, OutOfMemoryError, explained
+from memlease.common.units import format_size
+from memlease.drivers.cuda import Gpu
+from memlease.drivers.pages import address_of
+from memlease.drivers.transfer import Runs
 from memlease_server.backends.base import DeviceBackend
 
 

@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Container, Iterator
 from pathlib import Path
 
-from memlease import _swapfile
-from memlease._errors import explained
-from memlease._transfer import Port
+from memlease.common.errors import explained
+from memlease.drivers import swapfile
+from memlease.drivers.transfer import Port
 from memlease_server.backends.base import Backend
 
 
@@ -23,7 +23,7 @@ class DiskBackend(Backend[Path]):
             self._directory.mkdir(0o700, parents=True, exist_ok=True)
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             try:
-                os.posix_fallocate(fd, 0, _swapfile.header_size(size) + size)
+                os.posix_fallocate(fd, 0, swapfile.header_size(size) + size)
             except BaseException:
                 path.unlink()
                 raise
@@ -38,7 +38,7 @@ class DiskBackend(Backend[Path]):
     def open(self, handle: Path, size: int, *, writable: bool) -> Iterator[Port]:
         fd = self.export(handle, writable=writable)
         try:
-            with _swapfile.opened(handle, fd, size, writable=writable) as file:
+            with swapfile.opened(handle, fd, size, writable=writable) as file:
                 yield file
         finally:
             os.close(fd)
@@ -48,7 +48,7 @@ class DiskBackend(Backend[Path]):
             try:
                 return os.open(handle, (os.O_RDWR if writable else os.O_RDONLY) | os.O_NOFOLLOW)
             except FileNotFoundError:
-                raise _swapfile.lost(handle, "has been removed") from None
+                raise swapfile.lost(handle, "has been removed") from None
 
     def describe(self, handle: Path) -> str:
         return handle.name

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from memlease import _pages
-from memlease._cuda import Gpu
-from memlease._errors import DataLossError, Error, explained
+from memlease.common.errors import DataLossError, Error, explained
+from memlease.drivers import pages
+from memlease.drivers.cuda import Gpu
 from memlease_server import linux
 from memlease_server.backends.base import Backend, DeviceBackend
 
@@ -22,7 +22,7 @@ from memlease_server.backends.base import Backend, DeviceBackend
 _SEALS = linux.F_SEAL_SHRINK | linux.F_SEAL_GROW | linux.F_SEAL_SEAL
 
 # From here on, huge pages make a segment several times quicker to fill and to free.
-_LARGE = 16 * _pages.HUGE_PAGE
+_LARGE = 16 * pages.HUGE_PAGE
 
 
 class Memfd(NamedTuple):
@@ -61,7 +61,7 @@ def create_memfd(size: int, name: str = "memlease") -> Memfd:
         try:
             if size >= _LARGE:
                 os.ftruncate(fd, size)
-                _pages.back_with_huge_pages(fd, size)
+                pages.back_with_huge_pages(fd, size)
             os.posix_fallocate(fd, 0, size)
             os.fchmod(fd, 0o600)  # Or another uid could reopen a read-only descriptor to write.
             fcntl.fcntl(fd, linux.F_ADD_SEALS, _SEALS)
@@ -82,11 +82,11 @@ class HostBackend(DeviceBackend[Memfd]):
 
     @contextlib.contextmanager
     def open(self, handle: Memfd, size: int, *, writable: bool) -> Iterator[memoryview]:
-        address = _pages.map_shared(handle.fd, size, writable=writable)
+        address = pages.map_shared(handle.fd, size, writable=writable)
         try:
-            yield _pages.window(address, size)
+            yield pages.window(address, size)
         finally:
-            _pages.unmap(address, size)
+            pages.unmap(address, size)
 
     def export(self, handle: Memfd, *, writable: bool) -> int:
         return handle.export(writable=writable)
@@ -98,9 +98,9 @@ class HostBackend(DeviceBackend[Memfd]):
         return _adopt(description, size, fd)
 
     def clear(self, handle: Memfd, start: int) -> None:
-        address = _pages.map_shared(handle.fd, handle.size, writable=True, populate=not start)
+        address = pages.map_shared(handle.fd, handle.size, writable=True, populate=not start)
         ctypes.memset(address + start, 0, handle.size - start)
-        _pages.unmap(address, handle.size)
+        pages.unmap(address, handle.size)
 
     def read(self, handle: Memfd, offset: int, size: int) -> bytes:
         return os.pread(handle.fd, size, offset)
@@ -142,7 +142,7 @@ class PinnedBackend(Backend[Pinned]):
 
     def _map(self, memfd: Memfd, *, populate: bool) -> Pinned:
         try:
-            address = _pages.map_shared(memfd.fd, memfd.size, writable=True, populate=populate)
+            address = pages.map_shared(memfd.fd, memfd.size, writable=True, populate=populate)
             return Pinned(memfd, address)
         except BaseException:
             os.close(memfd.fd)
@@ -165,13 +165,13 @@ class PinnedBackend(Backend[Pinned]):
             handle.settled = True
             if handle.registered:
                 self._gpu.unpin(handle.address)
-            _pages.unmap(handle.address, handle.memfd.size)
+            pages.unmap(handle.address, handle.memfd.size)
             os.close(handle.memfd.fd)
 
     @contextlib.contextmanager
     def open(self, handle: Pinned, size: int, *, writable: bool) -> Iterator[memoryview]:
         with handle.lock:
-            yield _pages.window(handle.address, size)
+            yield pages.window(handle.address, size)
         if not handle.settled:
             self._pinner.submit(self.pin, handle)
 
@@ -183,7 +183,7 @@ def host_memory(
     membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
 ) -> int:
     """The machine's RAM, or the least limit on this process's cgroup and those above it."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * _pages.PAGE]
+    limits = [os.sysconf("SC_PHYS_PAGES") * pages.PAGE]
     with contextlib.suppress(OSError):
         for line in membership.read_text().splitlines():
             _, controllers, path = line.split(":", 2)

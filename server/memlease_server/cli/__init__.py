@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from memlease._errors import Error, InvalidArgumentError
+from memlease.common.errors import Error, InvalidArgumentError
 from memlease_server.cli import (
     buffers,
     demo,

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from memlease._buffer import STATES, list_all
 from memlease._client import Client
-from memlease._errors import NotFoundError
-from memlease._units import format_size
-from memlease._wire import check_name
+from memlease.buffers.buffer import STATES, list_all
+from memlease.common.errors import NotFoundError
+from memlease.common.units import format_size
+from memlease.common.wire import check_name
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.buffer_pb2 import Buffer
 from memlease.v1.stats_pb2 import GetStatsRequest
@@ -69,7 +69,7 @@ def put(
     tenant: Tenant = "",
 ) -> None:
     """Load a file into a new buffer."""
-    from memlease import _sharing
+    from memlease.buffers import sharing
     from memlease_server.cli import files
 
     value = files.load(file)
@@ -77,7 +77,7 @@ def put(
         Client(Daemon(runtime_dir).directory, tenant=tenant) as client,
         progress_bar(name, files.size_of(value)) as advance,
     ):
-        buffer = _sharing.put(
+        buffer = sharing.put(
             client._connection, name, value, device=device, replace=replace, progress=advance
         )
     print(f"put {format_size(buffer.size)} on {buffer.device} as {plain(name)}")
@@ -85,11 +85,11 @@ def put(
 
 def get(name: str, file: _File, runtime_dir: Directory = None, tenant: Tenant = "") -> None:
     """Save a buffer to a file: a dict of arrays as .safetensors, or an array as either."""
-    from memlease import _sharing
+    from memlease.buffers import sharing
     from memlease_server.cli import files
 
     files.check_suffix(file)
     with Client(Daemon(runtime_dir).directory, tenant=tenant) as client:
-        value = _sharing.get_on_host(client._connection, name)
+        value = sharing.get_on_host(client._connection, name)
         files.save(file, name, value)
     print(f"wrote {format_size(files.size_of(value))} to {plain(str(file))}")

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import typer
 from google.protobuf.message import Message
 
-from memlease import _runtime
-from memlease._errors import DaemonUnavailableError
-from memlease._users import own_label_or_tenant
+from memlease.common import runtime
+from memlease.common.errors import DaemonUnavailableError
+from memlease.common.users import own_label_or_tenant
 from memlease.transport.local import LocalLink
 
 Directory = Annotated[
@@ -30,7 +30,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print protobuf JSON.")]
 
 
 def locate(directory: str | None) -> Path:
-    found = _runtime.given_address(directory) or _runtime.find_daemon()
+    found = runtime.given_address(directory) or runtime.find_daemon()
     if found is None:
         raise DaemonUnavailableError(
             "no daemon is running: start one with `memlease serve`, or give --runtime-dir"
@@ -44,7 +44,7 @@ class Daemon:
     def __init__(self, directory: str | None, tenant: str = "") -> None:
         self.directory = locate(directory)
         self.link = LocalLink(self.directory, own_label_or_tenant(tenant))
-        self.link.reach(self.link.patience if _runtime.is_locked(self.directory) else 0)
+        self.link.reach(self.link.patience if runtime.is_locked(self.directory) else 0)
 
     def call(self, method: str, request: Message) -> Any:
         return self.link.call(method, request, [])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 
 import memlease as ml
-from memlease._units import format_size
+from memlease.common.units import format_size
 
 _WORKERS = 3
 _SIZE = 32 << 20

@@ -15,9 +15,10 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from memlease import _cuda, _runtime, _wire
-from memlease._errors import Error
-from memlease._units import format_size
+from memlease.common import runtime, wire
+from memlease.common.errors import Error
+from memlease.common.units import format_size
+from memlease.drivers import cuda
 from memlease.v1.stats_pb2 import GetStatsRequest, GetStatsResponse
 from memlease_server import config
 from memlease_server.cli.daemons import Daemon, Directory
@@ -59,14 +60,12 @@ def _examine(runtime_dir: str | None, config_file: Path | None) -> Iterator[Find
         settings = config.Settings()
     yield from _cuda_findings()
     yield _descriptors()
-    directory, books = _runtime.given_address(runtime_dir), None
+    directory, books = runtime.given_address(runtime_dir), None
     try:
-        chosen = settings.runtime_dir != _runtime.user_runtime_dir()
-        directory = (
-            directory or (None if chosen else _runtime.find_daemon()) or settings.runtime_dir
-        )
-        _wire.socket_path(directory)
-        if (directory / _wire.LOCAL_SOCKET).exists() or _runtime.is_locked(directory):
+        chosen = settings.runtime_dir != runtime.user_runtime_dir()
+        directory = directory or (None if chosen else runtime.find_daemon()) or settings.runtime_dir
+        wire.socket_path(directory)
+        if (directory / wire.LOCAL_SOCKET).exists() or runtime.is_locked(directory):
             books = Daemon(str(directory)).call("GetStats", GetStatsRequest())
     except (Error, OSError) as error:
         yield Finding("FAIL", "daemon", str(error), "see its log, and who may enter the directory")
@@ -83,24 +82,24 @@ def _examine(runtime_dir: str | None, config_file: Path | None) -> Iterator[Find
 
 
 def _cuda_findings() -> Iterator[Finding]:
-    if not _cuda.has_driver():
+    if not cuda.has_driver():
         remedy = "for GPUs, install the driver, or give the container the GPU"
         yield Finding("warn", "driver", "there is no libcuda.so.1: the host only", remedy)
         return
     try:
         version = importlib.metadata.version("cuda-bindings")
     except importlib.metadata.PackageNotFoundError:
-        yield Finding("FAIL", "bindings", "cuda-bindings is missing", _cuda.INSTALL_ADVICE)
+        yield Finding("FAIL", "bindings", "cuda-bindings is missing", cuda.INSTALL_ADVICE)
         return
     if tuple(map(int, re.findall(r"\d+", version)[:3])) < _LEAST_BINDINGS:
         text = f"cuda-bindings {version} holds the GIL while it waits for the GPU, and can deadlock"
-        yield Finding("FAIL", "bindings", text, _cuda.INSTALL_ADVICE)
+        yield Finding("FAIL", "bindings", text, cuda.INSTALL_ADVICE)
     else:
         yield Finding("ok", "bindings", f"cuda-bindings {version}")
-    if not _cuda.gpus():
-        remedy = f"see that nvidia-smi works as this user, and {_cuda.INSTALL_ADVICE}"
-        yield Finding("FAIL", "driver", _cuda.why_no_gpus(), remedy)
-    for gpu in _cuda.gpus():
+    if not cuda.gpus():
+        remedy = f"see that nvidia-smi works as this user, and {cuda.INSTALL_ADVICE}"
+        yield Finding("FAIL", "driver", cuda.why_no_gpus(), remedy)
+    for gpu in cuda.gpus():
         if gpu.can_share:
             yield Finding("ok", "driver", f"{gpu.name} is {gpu.uuid}")
         else:
@@ -108,7 +107,7 @@ def _cuda_findings() -> Iterator[Finding]:
             yield Finding("FAIL", "driver", text, "upgrade the driver, or leave this GPU out")
     if not any(map(importlib.util.find_spec, ("cupy", "torch"))):
         text = "neither CuPy nor PyTorch is here, so there are no arrays on a GPU"
-        yield Finding("warn", "bindings", text, f"for workers, {_cuda.INSTALL_ADVICE}")
+        yield Finding("warn", "bindings", text, f"for workers, {cuda.INSTALL_ADVICE}")
 
 
 def _descriptors() -> Finding:

@@ -12,8 +12,8 @@ import numpy
 import safetensors
 import safetensors.numpy
 
-from memlease import _dtypes
-from memlease._errors import Error, InvalidArgumentError, quote
+from memlease.buffers import dtypes
+from memlease.common.errors import Error, InvalidArgumentError, quote
 
 _SAFETENSORS, _NPY = ".safetensors", ".npy"
 _DTYPES = {
@@ -58,7 +58,7 @@ def load(file: Path) -> Any:
         for key, (kind, shape) in reversed(kinds.items()):
             if kind not in _DTYPES:
                 raise ValueError(f"{quote(key)} has the type {kind}, whose items are not bytes")
-            dtype = _dtypes.to_numpy(_DTYPES[kind])
+            dtype = dtypes.to_numpy(_DTYPES[kind])
             end -= math.prod(shape) * dtype.itemsize
             arrays[key] = numpy.ndarray(shape, dtype, data, end)
         return dict(reversed(arrays.items()))

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from memlease import _network, _runtime
-from memlease._errors import InvalidArgumentError
-from memlease._group import folder
-from memlease._group.protocol import ranges_text
+from memlease.common import network, runtime
+from memlease.common.errors import InvalidArgumentError
+from memlease.groups import folder
+from memlease.groups.protocol import ranges_text
 from memlease.v1.group_pb2 import GroupStats
 from memlease.v1.stats_pb2 import GetStatsRequest, GetStatsResponse
 from memlease_server.cli.daemons import Daemon, Directory, Json
@@ -57,8 +57,8 @@ def _row(group: GroupStats) -> list[str]:
 
 
 def _on_this_node(given: str | None) -> Iterable[GroupStats]:
-    directory = _runtime.given_address(given) or folder.runtime_dir()
-    if not _runtime.is_locked(directory):
+    directory = runtime.given_address(given) or folder.runtime_dir()
+    if not runtime.is_locked(directory):
         return folder.show(directory)
     return list(Daemon(str(directory)).call("GetStats", GetStatsRequest()).groups)
 
@@ -66,7 +66,7 @@ def _on_this_node(given: str | None) -> Iterable[GroupStats]:
 def _at_coordinator(coordinator: str) -> Iterable[GroupStats]:
     from memlease.transport.rpc import TcpChannel
 
-    if _network.is_etcd(coordinator):
+    if network.is_etcd(coordinator):
         raise InvalidArgumentError("etcd keeps no books: run `memlease groups` on a waiting node")
-    channel = TcpChannel(_network.check_coordinator(coordinator))
+    channel = TcpChannel(network.check_coordinator(coordinator))
     return list(channel.call("GetStats", GetStatsRequest(), timeout=10).groups)

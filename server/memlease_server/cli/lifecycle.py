@@ -11,14 +11,14 @@ from typing import Annotated, Any
 
 import typer
 
-from memlease import _runtime
-from memlease._errors import (
+from memlease.common import runtime
+from memlease.common.errors import (
     DaemonUnavailableError,
     Error,
     InvalidArgumentError,
     PermissionDeniedError,
 )
-from memlease._units import parse_seconds
+from memlease.common.units import parse_seconds
 from memlease.transport.local import LocalLink
 from memlease.v1.stats_pb2 import GetStatsRequest
 from memlease_server import config, logs
@@ -97,9 +97,9 @@ def health(
     ] = None,
 ) -> None:
     """Exit with 0 once the daemon serves, and with 1 if it does not in time."""
-    seconds = _runtime.patience() if timeout is None else parse_seconds(timeout)
+    seconds = runtime.patience() if timeout is None else parse_seconds(timeout)
     directory = (
-        _runtime.given_address(runtime_dir) or _runtime.find_daemon() or _runtime.user_runtime_dir()
+        runtime.given_address(runtime_dir) or runtime.find_daemon() or runtime.user_runtime_dir()
     )
     link = LocalLink(directory, seconds=max(seconds, 0.5))
     link.reach(seconds)
@@ -124,7 +124,7 @@ def stop(runtime_dir: Directory = None) -> None:
     except PermissionError:
         raise PermissionDeniedError(f"pid {pid} is another user's: stop it as that user") from None
     deadline = time.monotonic() + _STOP_SECONDS
-    while _runtime.is_locked(daemon.directory):
+    while runtime.is_locked(daemon.directory):
         if time.monotonic() > deadline:
             raise DaemonUnavailableError(f"pid {pid} has not stopped: end it with `kill -9 {pid}`")
         time.sleep(0.01)

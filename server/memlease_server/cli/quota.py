@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from memlease._errors import InvalidArgumentError, NotFoundError
-from memlease._units import format_size
+from memlease.common.errors import InvalidArgumentError, NotFoundError
+from memlease.common.units import format_size
 from memlease.v1.memory_pb2 import SetQuotaRequest
 from memlease.v1.stats_pb2 import GetStatsRequest, TenantStats
 from memlease_server import tenants

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 import memlease
-from memlease._errors import quote
-from memlease._units import parse_size
+from memlease.common.errors import quote
+from memlease.common.units import parse_size
 from memlease_server.cli.daemons import Directory
 
 _SITE = Path(memlease.__file__).parent / "hooks" / "site"

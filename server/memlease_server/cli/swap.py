@@ -3,9 +3,9 @@
 import enum
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from memlease._buffer import STATES
-from memlease._units import format_size
-from memlease._wire import METHODS, check_name
+from memlease.buffers.buffer import STATES
+from memlease.common.units import format_size
+from memlease.common.wire import METHODS, check_name
 from memlease.v1.memory_pb2 import GetBufferRequest
 from memlease_server.cli.daemons import Daemon, Directory, Tenant
 from memlease_server.cli.output import plain, progress_bar

@@ -10,8 +10,8 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from memlease._errors import DaemonUnavailableError, InvalidArgumentError
-from memlease._units import format_size
+from memlease.common.errors import DaemonUnavailableError, InvalidArgumentError
+from memlease.common.units import format_size
 from memlease.v1.stats_pb2 import (
     DeviceStats,
     GetStatsRequest,

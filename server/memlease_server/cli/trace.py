@@ -14,15 +14,15 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from memlease._errors import (
+from memlease.common.errors import (
     DaemonSilentError,
     DaemonUnavailableError,
     InvalidArgumentError,
     explained,
     quote,
 )
-from memlease._group.protocol import ranges_text
-from memlease._units import parse_seconds
+from memlease.common.units import parse_seconds
+from memlease.groups.protocol import ranges_text
 from memlease.v1 import stats_pb2 as pb
 from memlease.v1.group_pb2 import GroupStats
 from memlease_server.cli.daemons import Daemon, Directory

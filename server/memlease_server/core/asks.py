@@ -6,7 +6,7 @@ so a stopped client costs no more than the holds that it has.
 
 from collections.abc import Callable, Iterable
 
-from memlease._errors import InvalidArgumentError
+from memlease.common.errors import InvalidArgumentError
 from memlease_server.core.actions import Tell
 from memlease_server.core.model import Ask, Hold, Lease, Node, Pool
 

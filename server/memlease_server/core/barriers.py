@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from memlease._errors import AlreadyExistsError, BarrierError, InvalidArgumentError, quote
-from memlease._wire import check_name, check_rank
+from memlease.common.errors import AlreadyExistsError, BarrierError, InvalidArgumentError, quote
+from memlease.common.wire import check_name, check_rank
 from memlease.v1.group_pb2 import GroupStats
 from memlease_server.core.scheduler import Cancelled, Scheduler
 

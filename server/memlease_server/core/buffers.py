@@ -3,8 +3,8 @@
 import contextlib
 from dataclasses import dataclass
 
-from memlease._errors import Error, InvalidArgumentError, OutOfMemoryError
-from memlease._wire import MAX_DATA, check_name
+from memlease.common.errors import Error, InvalidArgumentError, OutOfMemoryError
+from memlease.common.wire import MAX_DATA, check_name
 from memlease_server.core import holds, moves, names, pressure, segments
 from memlease_server.core.actions import Clear, Export, Read, Write
 from memlease_server.core.model import (

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from memlease._errors import Holder, OutOfMemoryError
-from memlease._units import format_size
+from memlease.common.errors import Holder, OutOfMemoryError
+from memlease.common.units import format_size
 from memlease_server.core.model import Node, Pool, Tenant
 
 _MAX_SILENT = 50

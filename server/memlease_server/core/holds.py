@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from memlease._errors import InvalidArgumentError, NotFoundError
+from memlease.common.errors import InvalidArgumentError, NotFoundError
 from memlease_server.core import moves, segments
 from memlease_server.core.events import Kind
 from memlease_server.core.model import Backing, Caller, Hold, HoldKind, Lease, Node, Segment

@@ -2,9 +2,9 @@
 
 from collections.abc import Container, Sequence
 
-from memlease._errors import InvalidArgumentError, OutOfMemoryError
-from memlease._units import round_up
-from memlease._wire import MAX_DESCRIPTORS
+from memlease.common.errors import InvalidArgumentError, OutOfMemoryError
+from memlease.common.units import round_up
+from memlease.common.wire import MAX_DESCRIPTORS
 from memlease_server.core import asks, holds, moves, names, pressure, segments
 from memlease_server.core.actions import Export
 from memlease_server.core.events import Kind

@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from memlease._errors import InvalidArgumentError
-from memlease._group import protocol
-from memlease._wire import check_name, check_rank
+from memlease.common.errors import InvalidArgumentError
+from memlease.common.wire import check_name, check_rank
+from memlease.groups import protocol
 from memlease.v1.group_pb2 import (
     Admission,
     Arrival,

@@ -12,9 +12,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from memlease._errors import DaemonUnavailableError, InvalidArgumentError, NotFoundError, quote
-from memlease._policy import Policy
-from memlease._units import round_up
+from memlease.common.errors import (
+    DaemonUnavailableError,
+    InvalidArgumentError,
+    NotFoundError,
+    quote,
+)
+from memlease.common.policy import Policy
+from memlease.common.units import round_up
 from memlease_server.core.events import Events
 from memlease_server.core.scheduler import Cancelled, Scheduler
 

@@ -7,7 +7,7 @@ segment and only then lets the old one go, so that it completes or changes nothi
 import contextlib
 from collections.abc import Iterable
 
-from memlease._errors import InUseError
+from memlease.common.errors import InUseError
 from memlease_server.core import asks, segments, tiers
 from memlease_server.core.actions import Copy
 from memlease_server.core.events import Kind

@@ -2,7 +2,7 @@
 
 import heapq
 
-from memlease._errors import (
+from memlease.common.errors import (
     AlreadyExistsError,
     DataLossError,
     InvalidArgumentError,
@@ -10,7 +10,7 @@ from memlease._errors import (
     PermissionDeniedError,
     quote,
 )
-from memlease._wire import check_name
+from memlease.common.wire import check_name
 from memlease_server.core import asks, moves, segments
 from memlease_server.core.events import Kind
 from memlease_server.core.model import (

@@ -7,8 +7,8 @@ view and from parked regions.
 import contextlib
 import math
 
-from memlease._errors import OutOfMemoryError
-from memlease._units import format_size
+from memlease.common.errors import OutOfMemoryError
+from memlease.common.units import format_size
 from memlease_server.core import asks, relief, requests, segments
 from memlease_server.core.events import Kind
 from memlease_server.core.explain import out_of_memory

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from memlease._errors import Error
+from memlease.common.errors import Error
 from memlease_server.core import asks, holds, leases, moves, names, segments, tiers
 from memlease_server.core.events import Kind
 from memlease_server.core.model import (

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from memlease._errors import InvalidArgumentError
-from memlease._pages import PAGE
-from memlease._wire import MAX_EXTENTS
+from memlease.common.errors import InvalidArgumentError
+from memlease.common.wire import MAX_EXTENTS
+from memlease.drivers.pages import PAGE
 from memlease_server.core import holds, requests, segments, tiers
 from memlease_server.core.actions import Copy, Export
 from memlease_server.core.events import Kind

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from memlease._errors import Error, OutOfMemoryError
+from memlease.common.errors import Error, OutOfMemoryError
 from memlease_server.core import asks, moves, requests, tiers
 from memlease_server.core.model import Buffer, Hold, Lease, Node, Pool
 from memlease_server.core.requests import Limit, Request

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from memlease._errors import OutOfMemoryError
+from memlease.common.errors import OutOfMemoryError
 from memlease_server.core import segments
 from memlease_server.core.model import Backing, Caller, Hold, HoldKind, Lease, Node, Pool, Tenant
 

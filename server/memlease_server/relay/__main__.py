@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from memlease import _network
-from memlease._group import folder
-from memlease._group.page import Page
+from memlease.common import network
+from memlease.groups import folder
+from memlease.groups.page import Page
 from memlease.v1.group_pb2 import MeetRequest
 from memlease_server.relay.node import Relay, Uplink
 
@@ -28,7 +28,7 @@ def main(path: Path, fd: int) -> None:
 
 
 def _connector(coordinator: str) -> Callable[[MeetRequest], Uplink]:
-    if _network.is_etcd(coordinator):
+    if network.is_etcd(coordinator):
         from memlease_server.relay.etcd_uplink import EtcdUplink
 
         return lambda join: EtcdUplink(coordinator, join)

@@ -16,8 +16,8 @@ from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import Etcd3Exception
 from etcd3gw.lease import Lease
 
-from memlease import _network, _runtime
-from memlease._errors import DaemonUnavailableError
+from memlease.common import network, runtime
+from memlease.common.errors import DaemonUnavailableError
 
 T = TypeVar("T")
 
@@ -38,8 +38,8 @@ class Etcd:
 
     def __init__(self, coordinator: str) -> None:
         self.lease = 0
-        self._ttl = math.ceil(min(max(_runtime.patience(), _LEAST_TTL), _MOST_TTL))
-        self._members = [self._client(*each) for each in _network.endpoints(coordinator)]
+        self._ttl = math.ceil(min(max(runtime.patience(), _LEAST_TTL), _MOST_TTL))
+        self._members = [self._client(*each) for each in network.endpoints(coordinator)]
         self._member = self._members[0]
         self._watching: requests.Response | None = None
         self._lost = ""
@@ -48,12 +48,12 @@ class Etcd:
     def start(self) -> None:
         """Takes the lease, keeps it alive, and learns of the members that were not listed."""
         known = {(member.host, member.port) for member in self._members}
-        local = any(_network.is_loopback(host) for host, _ in known)
+        local = any(network.is_loopback(host) for host, _ in known)
         for member in self._call(Etcd3Client.members, seconds=0):
             for url in map(urllib.parse.urlsplit, member.get("clientURLs", ())):
                 host, port = url.hostname, url.port
                 # A member that calls itself localhost does not mean this machine.
-                reachable = host and (local or not _network.is_loopback(host))
+                reachable = host and (local or not network.is_loopback(host))
                 if host and port and reachable and (host, port) not in known:
                     self._members.append(self._client(host, port))
         self.lease = self._call(lambda member: member.lease(self._ttl)).id
@@ -172,7 +172,7 @@ class Etcd:
             self._watching = None
 
     def _client(self, host: str, port: int) -> Etcd3Client:
-        security = _network.security()
+        security = network.security()
         files = security.authority, security.key, security.certificate
         authority, key, certificate = (str(each) if each else None for each in files)
         protocol = "https" if security.client_uses_tls else "http"

@@ -16,9 +16,9 @@ from collections.abc import Collection, Iterator
 
 from google.protobuf.message import DecodeError
 
-from memlease._errors import DaemonUnavailableError, InvalidArgumentError
-from memlease._group import protocol
-from memlease._wire import BARRIER_GRACE
+from memlease.common.errors import DaemonUnavailableError, InvalidArgumentError
+from memlease.common.wire import BARRIER_GRACE
+from memlease.groups import protocol
 from memlease.v1.group_pb2 import Letter, MeetRequest, MeetResponse, Notice
 from memlease_server.core.meeting import Meeting
 from memlease_server.relay.etcd import Etcd

@@ -4,8 +4,8 @@ import queue
 import threading
 from collections.abc import Iterator
 
-from memlease._errors import DaemonUnavailableError
-from memlease._wire import BARRIER_GRACE
+from memlease.common.errors import DaemonUnavailableError
+from memlease.common.wire import BARRIER_GRACE
 from memlease.transport.rpc import TcpChannel
 from memlease.v1.group_pb2 import MeetRequest, MeetResponse
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-from memlease._errors import DaemonUnavailableError, Error
-from memlease._group import folder, protocol
-from memlease._group.page import Page, Status
+from memlease.common.errors import DaemonUnavailableError, Error
+from memlease.groups import folder, protocol
+from memlease.groups.page import Page, Status
 from memlease.v1.group_pb2 import (
     Admission,
     Arrival,

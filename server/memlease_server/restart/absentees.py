@@ -5,7 +5,7 @@ import logging
 import os
 from pathlib import Path
 
-from memlease._errors import quote
+from memlease.common.errors import quote
 from memlease_server import linux
 from memlease_server.core import leases, recovery
 from memlease_server.core.model import Lease, Life, Node, Peer

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from xxhash import xxh32_intdigest
 
-from memlease._errors import Error, quote
+from memlease.common.errors import Error, quote
 from memlease_server.core.records import Record
 
 log = logging.getLogger("memlease")

@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from memlease._errors import Error
-from memlease._units import format_size
+from memlease.common.errors import Error
+from memlease.common.units import format_size
 from memlease_server.backends.disk import DiskBackend
 from memlease_server.core import leases, quotas, records
 from memlease_server.core.model import MISSING, Node, Segment

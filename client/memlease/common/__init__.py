@@ -1,0 +1,1 @@
+"""Words and limits that the client and the daemon both use. Private."""

@@ -1,0 +1,126 @@
+"""Finding a daemon, and starting servers as processes."""
+
+import fcntl
+import os
+import stat
+import struct
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from memlease.common.errors import InvalidArgumentError, PermissionDeniedError, quote
+from memlease.common.units import parse_seconds, parse_size, read_variable
+from memlease.common.wire import LOCAL_SOCKET
+
+if TYPE_CHECKING:
+    import subprocess
+
+Address = str | os.PathLike[str]
+
+SYSTEM_RUNTIME_DIR = Path("/run/memlease")
+PRIVATE_IDLE_SECONDS = 60
+WHOLE_FILE_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0)  # A `struct flock`.
+_DEFAULT_PATIENCE = 10.0
+_LEAST_PATIENCE = 0.5  # A busy daemon shows that it is alive five times a second.
+
+
+def patience() -> float:
+    """Seconds for which a daemon may be unreachable before a call raises."""
+    text = os.environ.get("MEMLEASE_TIMEOUT", "").strip()
+    try:
+        return max(parse_seconds(float(text or _DEFAULT_PATIENCE)), _LEAST_PATIENCE)
+    except ValueError:
+        raise InvalidArgumentError(
+            f"MEMLEASE_TIMEOUT cannot be {quote(text)}: give a number of seconds"
+        ) from None
+
+
+def given_address(address: Address | None = None) -> Path | None:
+    text = os.environ.get("MEMLEASE_ADDRESS", "").strip() if address is None else os.fspath(address)
+    return Path(os.path.abspath(os.path.expanduser(text))) if text else None
+
+
+def with_environment(
+    tenant: str | None, priority: int, quota: int | str | None
+) -> tuple[str | None, int, int | None]:
+    """A client's options, with those that `memlease run` passes down."""
+    limits = [] if quota is None else [parse_size(quota)]
+    if (limit := read_variable(os.environ, "MEMLEASE_QUOTA", parse_size)) is not None:
+        limits.append(limit)
+    return (
+        tenant or read_variable(os.environ, "MEMLEASE_TENANT", str),
+        priority or read_variable(os.environ, "MEMLEASE_PRIORITY", int) or 0,
+        min(limits, default=None),
+    )
+
+
+def user_runtime_dir() -> Path:
+    if chosen := given_address(os.environ.get("MEMLEASE_RUNTIME_DIR", "").strip()):
+        return chosen
+    # After `su`, or in a batch job, this variable can name another user's or a missing folder.
+    base = Path(os.environ.get("XDG_RUNTIME_DIR", ""))
+    if base.is_absolute() and os.access(base, os.W_OK) and base.stat().st_uid == os.geteuid():
+        return base / "memlease"
+    return Path(f"/tmp/memlease-{os.geteuid()}")
+
+
+def require_own_directory(path: Path) -> None:
+    """Under /tmp, another user could have made it first, or a link in its place."""
+    for status in path.lstat(), path.stat():
+        if status.st_uid not in (0, os.geteuid()):
+            what = "link" if stat.S_ISLNK(status.st_mode) else "directory"
+            raise PermissionDeniedError(
+                f"the {what} {quote(str(path))} belongs to uid {status.st_uid}: "
+                "run as that user, or choose another"
+            )
+
+
+def is_locked(directory: Path) -> bool:
+    """Whether a daemon has this runtime directory. Looking does not disturb one that starts."""
+    try:
+        fd = os.open(directory / "lock", os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, WHOLE_FILE_LOCK)
+        return bool(struct.unpack_from("h", answer)[0] != fcntl.F_UNLCK)
+    finally:
+        os.close(fd)
+
+
+def find_daemon() -> Path | None:
+    """The runtime directory of the system's daemon or, failing that, of the user's."""
+    # Its lock is its own, or any user could keep it from starting.
+    if os.access(SYSTEM_RUNTIME_DIR / LOCAL_SOCKET, os.W_OK, effective_ids=True):
+        return SYSTEM_RUNTIME_DIR
+    if is_locked(directory := user_runtime_dir()):
+        require_own_directory(directory)
+        return directory
+    return None
+
+
+def start_private_daemon(directory: Path) -> "subprocess.Popen[bytes]":
+    """If several processes do this at once, all daemons but one find the lock taken and exit."""
+    directory.mkdir(0o700, parents=True, exist_ok=True)
+    require_own_directory(directory)
+    idle = [] if "MEMLEASE_IDLE_EXIT" in os.environ else ["--idle-exit", str(PRIVATE_IDLE_SECONDS)]
+    # If this process is a service, the daemon must not speak to systemd in its name.
+    env = {key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"}
+    with open(directory / "log", "ab") as log:
+        command = ["serve", "--runtime-dir", str(directory), *idle]
+        return start_server("memlease_server", command, stdout=log, stderr=log, env=env)
+
+
+def start_server(module: str, arguments: list[str], **streams: Any) -> "subprocess.Popen[bytes]":
+    """In a session of its own, so that Ctrl-C for its starter does not end it."""
+    import subprocess
+
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *arguments],
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        **streams,
+    )
+    threading.Thread(target=process.wait, name="memlease-reaper", daemon=True).start()
+    return process

@@ -1,0 +1,5 @@
+"""One process's standing with the daemon. Private.
+
+A `session` keeps each `hold` and answers the daemon. Its `line` carries the calls, through a
+restart too, for which the `ledger` says what is held. The `agent` does what must not block.
+"""

@@ -1,0 +1,181 @@
+"""One lease: its calls, what it keeps, and answering the daemon when that asks for memory."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from memlease.common.registry import Registry
+from memlease.common.shield import Interruption
+from memlease.common.wire import COUNTER_PAGE_BYTES, out_of_descriptors
+from memlease.drivers import pages
+from memlease.lease.agent import Agent, Later
+from memlease.lease.ledger import COUNTER_PAGE, GivenUp
+from memlease.lease.line import Dialler, Line
+from memlease.transport import Stream
+from memlease.v1.lease_pb2 import Hello, Reclaim
+from memlease.v1.memory_pb2 import OpenLeaseRequest
+
+_MAX_KEPT = 4096  # Idle mappings and views. Linux allows a process 65,530 mappings by default.
+_MAX_UNWANTED = 4096
+
+sessions: "Registry[Session]" = Registry()
+
+
+class Session:
+    def __init__(self, address: Path, dialler: Dialler, hello: Hello) -> None:
+        self.address = address
+        self.inherited = False
+        self.forks = 0
+        self.successors: list[Session] = []
+        self.heaps: dict[object, Any] = {}
+        self.mappings: Registry[Any] = Registry()
+        self.views: Registry[Any] = Registry()
+        self.kept: dict[int, object] = {}  # By hold, until the daemon asks or there are too many.
+        self.on_ask: dict[int, Callable[[], object]] = {}  # By hold.
+
+        self._closed = False
+        self._unwanted: dict[int, None] = {}
+        self.line = line = Line(dialler, hello)
+        self.call, self.obtain = line.call, line.obtain
+        try:
+            self._counters = _map_counters(line)
+        except BaseException:
+            line.drop()
+            raise
+        self.devices = {device.id: device for device in line.welcome.devices}
+        self.agent = Agent()
+        line.listen(self.agent, self._answer)
+        sessions[id(self)] = self
+
+    @property
+    def usable(self) -> bool:
+        return self.line.usable
+
+    def counter(self, device_id: str) -> int:
+        """The address where the daemon reads this device's live bytes."""
+        return self._counters + 8 * list(self.devices).index(device_id)
+
+    def release(self, holds: list[GivenUp]) -> None:
+        """Returns once they are off the books."""
+        with Interruption():  # One that never fires: this memory is unmapped already.
+            self.line.release(holds)
+
+    def release_soon(self, hold_id: int, direct: bool = False) -> None:
+        """Never blocks."""
+        self.line.release_soon([GivenUp(hold_id, direct=direct)])
+
+    # Holds
+
+    def when_asked(self, hold_id: int, action: Callable[[], object]) -> None:
+        """`action` must not block."""
+        self.on_ask[hold_id] = action
+        self._catch_up(hold_id)
+
+    def _catch_up(self, hold_id: int) -> None:
+        """A Reclaim can overtake the response that granted the hold."""
+        if hold_id in self._unwanted or self._closed:
+            self._give_up(hold_id)
+
+    def _give_up(self, hold_id: int) -> None:
+        self.kept.pop(hold_id, None)
+        if action := self.on_ask.pop(hold_id, None):
+            action()
+
+    def keep(self, hold_id: int, thing: object) -> None:
+        self.kept[hold_id] = thing
+        self._catch_up(hold_id)
+        if len(self.kept) > _MAX_KEPT:
+            for oldest in list(self.kept)[: _MAX_KEPT // 8]:
+                self.kept.pop(oldest, None)
+
+    def trim(self, device_id: str | None, wanted: int = 2**63) -> list[GivenUp]:
+        """Unmaps idle heap memory. It is the caller's to release."""
+        holds: list[GivenUp] = []
+        for heap in list(self.heaps.values()):
+            if wanted > 0 and device_id in (None, heap.device_id):
+                before = heap.backed_bytes
+                holds += heap.trim(wanted)
+                wanted -= max(before - heap.backed_bytes, 0)
+        return holds
+
+    def _answer(self, reclaim: Reclaim, stream: Stream) -> None:
+        try:
+            self._let_go(reclaim.hold_ids)
+            self.agent.catch_up()
+            for device_id, wanted in reclaim.heap_bytes.items():
+                self.line.release_soon(self.trim(device_id, wanted))
+        finally:
+            # As a job, so that it follows those that letting go has just submitted.
+            answer = OpenLeaseRequest(answered_reclaim_id=reclaim.id)
+            self.agent.submit(lambda: stream.send(answer, wait=True))
+
+    def _let_go(self, hold_ids: Iterable[int]) -> None:
+        for hold_id in hold_ids:
+            self._unwanted[hold_id] = None
+            self._give_up(hold_id)
+        for oldest in list(self._unwanted)[:-_MAX_UNWANTED]:
+            del self._unwanted[oldest]
+
+    # Ending
+
+    def close(self) -> None:
+        """Ends the lease now. Arrays that are alive stay valid, and views go on holding."""
+        if self._closed or self.inherited:
+            return
+        self._closed = True
+        self.line.usable = False
+        self.kept.clear()
+        try:
+            self.release(self.trim(None))
+            self.line.close()
+        finally:
+            for heap in list(self.heaps.values()):
+                heap.retire()
+            self.heaps.clear()
+            self.on_ask.clear()
+            self.agent.submit(self._hang_up)
+
+    def close_when_unused(self) -> None:
+        """Its client has been collected. Never blocks."""
+
+        def close() -> None:
+            self.kept.clear()
+            if self.views or any(heap.live_bytes for heap in list(self.heaps.values())):
+                raise Later
+            self.close()
+
+        if not self._closed and not self.inherited:
+            self.agent.submit(close)
+
+    def _hang_up(self) -> None:
+        self.agent.catch_up()
+        if self.agent.watches or not self.line.hang_up():
+            raise Later
+        pages.unmap(self._counters, COUNTER_PAGE_BYTES)
+        self.agent.stop()
+
+
+def _map_counters(line: Line) -> int:
+    if (fd := line.ledger.descriptor(COUNTER_PAGE)) is None:
+        raise out_of_descriptors()
+    try:
+        return pages.map_shared(fd, COUNTER_PAGE_BYTES, writable=True)
+    finally:
+        os.close(fd)
+
+
+def _count_fork() -> None:
+    for session in sessions.alive():
+        session.forks += 1
+
+
+def _disinherit() -> None:
+    for session in sessions.alive():
+        session.inherited = True
+        session.line.end()
+        session.successors = []
+        session.kept.clear()  # Or the child would pin memory that it has no use for.
+
+
+os.register_at_fork(before=_count_fork, after_in_child=_disinherit)
