@@ -3,6 +3,7 @@
 #include <structmember.h>
 
 #include <cstddef>
+#include <stdexcept>
 #include <utility>
 
 namespace memlease {
@@ -13,7 +14,7 @@ struct Block {
   PyObject* owner;
   PyObject* weakrefs;
   ProcessHeap* heap;
-  Heap::Chunk* chunk;  // Null for memory that is not a heap's, and once it is given back.
+  Chunk* chunk;  // Null for memory that is not a heap's, and once it is given back.
   unsigned long long address;
   unsigned long long size;
   unsigned long long stream;
@@ -26,7 +27,7 @@ struct Block {
 Block* as_block(PyObject* object) { return reinterpret_cast<Block*>(object); }
 
 void give_back(Block* block) {
-  Heap::Chunk* chunk = std::exchange(block->chunk, nullptr);
+  Chunk* chunk = std::exchange(block->chunk, nullptr);
   if (chunk && !block->heap->inherited()) block->heap->free(chunk, block->stream);
 }
 
@@ -142,9 +143,18 @@ PyType_Spec spec = {
 
 PyObject* make_block_type() { return PyType_FromSpec(&spec); }
 
-PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Heap::Chunk* chunk,
+void untrack_blocks(PyTypeObject* type) {
+  if (type->tp_base->tp_dealloc != block_dealloc || type->tp_basicsize != sizeof(Block) ||
+      type->tp_dictoffset) {
+    throw std::invalid_argument("this is no plain subclass of Block");
+  }
+  type->tp_flags &= ~Py_TPFLAGS_HAVE_GC;
+  type->tp_dealloc = block_dealloc;
+  type->tp_free = PyObject_Free;
+}
+
+PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Chunk* chunk,
                      Size size, Stream stream, bool on_host) {
-  // This may collect garbage, and so free other blocks: the heap's mutex is not held here.
   PyObject* self = type->tp_alloc(type, 0);
   if (!self) {
     if (chunk) heap->free(chunk, stream);

@@ -30,8 +30,12 @@ class ProcessHeap : public Heap {
 // Returns a new reference to the type, or null with an exception set.
 PyObject* make_block_type();
 
+// Takes a subclass out of the collector's sight, where `class` puts it. It must add no fields, and
+// have no instance yet.
+void untrack_blocks(PyTypeObject* type);
+
 // Wraps `chunk` in an instance of `type`, which keeps `owner` alive, and `heap` through it.
-PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Heap::Chunk* chunk,
+PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Chunk* chunk,
                      Size size, Stream stream, bool on_host);
 
 Address address_of_block(PyObject* block);
@@ -39,7 +43,7 @@ Address address_of_block(PyObject* block);
 // A chunk, and the heap that it must be given back to.
 struct Held {
   ProcessHeap* heap = nullptr;
-  Heap::Chunk* chunk = nullptr;
+  Chunk* chunk = nullptr;
 };
 
 // Takes the chunk out of a block that nobody else has seen.

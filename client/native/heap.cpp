@@ -7,28 +7,7 @@
 
 namespace memlease {
 
-struct Heap::Chunk {
-  Address address;
-  Size size;
-  State state;
-  Stream stream = kIdle;
-  std::uint64_t freed_at = 0;
-  Size requested = 0;
-  void* owner = nullptr;
-  bool starts_island = false;
-  Chunk* prev = nullptr;
-  Chunk* next = nullptr;
-  FreeIndex::iterator entry = {};
-
-  Address end() const { return address + size; }
-};
-
 namespace {
-
-// Units are powers of two.
-Size round_down(Size size, Size unit) { return size & ~(unit - 1); }
-Size round_up(Size size, Size unit) { return round_down(size + unit - 1, unit); }
-bool is_power_of_two(Size unit) { return unit != 0 && (unit & (unit - 1)) == 0; }
 
 void expect(bool holds, const char* what) {
   if (!holds) throw std::logic_error(std::string("heap invariant broken: ") + what);
@@ -69,7 +48,7 @@ Heap::Heap(Backing backing, Size alignment, Size granule, std::atomic<std::int64
 }
 
 Heap::~Heap() {
-  delete spare_chunk_;
+  while (spares_) delete std::exchange(spares_, spares_->prev);
   while (last_) delete std::exchange(last_, last_->prev);
 }
 
@@ -81,22 +60,18 @@ std::unique_lock<std::mutex> Heap::guard() const {
 
 // Blocks
 
-Heap::Chunk* Heap::allocate(Size size, Stream stream) {
+Chunk* Heap::allocate(Size size, Stream stream) {
   const auto lock = guard();
   return allocate_locked(size, stream, Log::Reused);
 }
 
-Heap::Chunk* Heap::allocate_locked(Size size, Stream stream, Log::Kind kind) {
+Chunk* Heap::allocate_locked(Size size, Stream stream, Log::Kind kind) {
   const Size aligned = footprint(size);
-  Chunk* chunk = best_fit(aligned, stream);
-  if (stream != kIdle) {
-    Chunk* idle = best_fit(aligned, kIdle);
-    if (idle && (!chunk || idle->size < chunk->size)) chunk = idle;
-  }
+  Chunk* chunk = free_.best_fit(aligned, stream);
   if (!chunk || suspended_) return nullptr;
 
-  unindex(chunk);
-  if (chunk->size > aligned) index(split(chunk, aligned));
+  free_.erase(chunk);
+  if (chunk->size > aligned) free_.insert(split(chunk, aligned));
   chunk->state = State::Live;
   chunk->stream = stream;
   chunk->requested = 0;
@@ -122,7 +97,7 @@ bool Heap::resize(Chunk* chunk, Size size) {
 
   count_live(chunk, 0);
   if (aligned > chunk->size) {
-    unindex(chunk->next);
+    free_.erase(chunk->next);
     absorb_next(chunk);
   }
   if (chunk->size > aligned) {
@@ -158,199 +133,9 @@ std::vector<void*> Heap::owners() const {
   return found;
 }
 
-Heap::Chunk* Heap::best_fit(Size size, Stream stream) const {
-  const auto found = free_.lower_bound({stream, size, 0, nullptr});
-  return found != free_.end() && found->stream == stream ? found->chunk : nullptr;
-}
-
-// Growing
-
-void Heap::add_range(Range range) {
-  const auto lock = guard();
-  auto* chunk = new Chunk{range.address, range.size, State::Unbacked};
-  chunk->prev = last_;
-  if (last_) last_->next = chunk;
-  last_ = chunk;
-  holes_[chunk->address] = chunk;
-}
-
-std::optional<Heap::Claim> Heap::claim(Size size, Size preferred, Stream stream, bool extend) {
-  const auto lock = guard();
-  size = footprint(size);
-  extend = extend && backing_ != Backing::Islands;
-
-  Chunk* best = nullptr;
-  Size least = 0;
-  for (const auto& [address, hole] : holes_) {
-    const bool before = extend && hole->prev && hole->prev->end() == address;
-    const bool after = extend && hole->next && hole->next->address == hole->end();
-    const Size left = before ? usable_beside(hole->prev, stream) : 0;
-    const Size right = after ? usable_beside(hole->next, stream) : 0;
-    if (left + hole->size + right < size) continue;
-    const Size missing = size > left ? size - left : 1;
-    const Size needed = std::min(round_up(missing, granule_), hole->size);
-    if (!best || needed < least) std::tie(best, least) = std::pair(hole, needed);
-  }
-  if (!best) return std::nullopt;
-
-  const Size claimed = std::clamp(round_up(preferred, granule_), least, best->size);
-  holes_.erase(best->address);
-  if (claimed < best->size) holes_[best->address + claimed] = split(best, claimed);
-  make_busy(best);
-  return Claim{best->address, least, claimed};
-}
-
 Size Heap::usable_beside(const Chunk* neighbour, Stream stream) const {
   const bool ours = neighbour->stream == stream || neighbour->stream == kIdle;
   return neighbour->state == State::Free && ours ? neighbour->size : 0;
-}
-
-Heap::Chunk* Heap::commit(const std::vector<Segment>& segments, Size size, Stream stream) {
-  const auto lock = guard();
-  if (segments.empty()) throw std::invalid_argument("a commit needs a segment");
-  Chunk* chunk = pop_busy(segments.front().address);
-  const Size total = segments.back().address + segments.back().size - chunk->address;
-  expect(total <= chunk->size, "the segments overrun their claim");
-  if (total < chunk->size) make_unbacked(split(chunk, total));
-
-  for (const Segment& segment : segments) segments_[segment.address] = segment;
-  count_backed({chunk->address, total}, Log::Backed);
-  chunk->stream = stream;  // Were it idle, it could join another stream's chunk.
-  chunk->freed_at = 0;
-  chunk->starts_island = backing_ == Backing::Islands;
-  make_free(chunk);
-  return size ? allocate_locked(size, stream, Log::Allocated) : nullptr;
-}
-
-void Heap::forget(Address address) {
-  const auto lock = guard();
-  make_unbacked(pop_busy(address));
-}
-
-// Shrinking
-
-std::vector<Segment> Heap::take_idle(Size wanted, std::optional<Address> around, bool whole) {
-  const auto lock = guard();
-  return suspended_ ? std::vector<Segment>() : take_idle_locked(wanted, around, whole);
-}
-
-std::vector<Segment> Heap::take_idle_locked(Size wanted, std::optional<Address> around,
-                                            bool whole) {
-  std::vector<Segment> taken;
-  for (Chunk* chunk = last_; chunk && wanted > 0; chunk = chunk->prev) {
-    if (chunk->state != State::Free) continue;
-
-    // Neighbours that different streams freed are separate chunks, yet one idle run.
-    const Address end = chunk->end();
-    while (chunk->prev && chunk->prev->state == State::Free &&
-           chunk->prev->end() == chunk->address) {
-      chunk = chunk->prev;
-    }
-    if (around && (*around < chunk->address || *around >= end)) continue;
-
-    const std::size_t first = taken.size();
-    idle_segments_in({chunk->address, end - chunk->address}, whole, wanted, taken);
-    Chunk* from = chunk;
-    for (std::size_t i = taken.size(); i > first; --i) {
-      from = carve(from, {taken[i - 1].address, taken[i - 1].size});
-    }
-  }
-  return taken;
-}
-
-// Moves backing that lies wholly in `run` from the table to `found`, highest first.
-void Heap::idle_segments_in(Range run, bool only_whole, Size& wanted, std::vector<Segment>& found) {
-  const Address low = round_up(run.address, granule_);
-  Address high = round_down(run.address + run.size, granule_);
-  while (wanted > 0 && high > low) {
-    const Segment whole = std::prev(segments_.lower_bound(high))->second;
-    const Address end = whole.address + whole.size;
-    Segment part = whole;
-    if (backing_ == Backing::Pages && !only_whole) {
-      part.size = high - std::max(low, whole.address);
-      if (wanted < part.size) part.size = round_up(wanted, granule_);
-      part.address = high - part.size;
-    } else if (whole.address < low || end > high) {
-      high = whole.address;
-      continue;
-    }
-
-    segments_.erase(whole.address);
-    if (whole.address < part.address) {
-      segments_[whole.address] = {whole.address, part.address - whole.address, whole.hold};
-    }
-    if (high < end) segments_[high] = {high, end - high, whole.hold};
-    count_backed({part.address, part.size}, Log::Unbacked);
-    wanted -= std::min(wanted, part.size);
-    found.push_back(part);
-    high = part.address;
-  }
-}
-
-// Makes one busy chunk of `range`, which is free and starts at or after `chunk`.
-Heap::Chunk* Heap::carve(Chunk* chunk, Range range) {
-  while (chunk->end() <= range.address) chunk = chunk->next;
-  unindex(chunk);
-  if (chunk->address < range.address) {
-    Chunk* rest = split(chunk, range.address - chunk->address);
-    index(std::exchange(chunk, rest));
-  }
-  while (chunk->size < range.size) {
-    unindex(chunk->next);
-    chunk->stream = chunk->next->stream;  // What is split off below keeps its own stream.
-    chunk->freed_at = chunk->next->freed_at;
-    absorb_next(chunk);
-  }
-  if (chunk->size > range.size) index(split(chunk, range.size));
-  make_busy(chunk);
-  return chunk;
-}
-
-std::optional<Segment> Heap::segment_at(Address address) const {
-  const auto lock = guard();
-  const auto after = segments_.upper_bound(address);
-  if (after == segments_.begin()) return std::nullopt;
-  const Segment& segment = std::prev(after)->second;
-  if (address >= segment.address + segment.size) return std::nullopt;
-  return segment;
-}
-
-// Sleeping
-
-Heap::Snapshot Heap::suspend(Size unit) {
-  const auto lock = guard();
-  if (suspended_ || !is_power_of_two(unit)) throw std::invalid_argument("cannot suspend");
-  Snapshot snapshot;
-  for (const auto& entry : segments_) snapshot.segments.push_back(entry.second);
-
-  std::map<Address, Address> ends;
-  for (const Chunk* chunk = last_; chunk; chunk = chunk->prev) {
-    if (chunk->state != State::Live) continue;
-    Address& end = ends[round_down(chunk->address, unit)];
-    end = std::max(end, round_up(chunk->end(), unit));
-  }
-  auto& live = snapshot.live;
-  for (const auto& [start, end] : ends) {
-    if (live.empty() || start > live.back().address + live.back().size) live.push_back({start, 0});
-    live.back().size = std::max(live.back().size, end - live.back().address);
-  }
-  count_presence(-1);
-  suspended_ = true;
-  return snapshot;
-}
-
-void Heap::resume(const std::vector<std::int64_t>& holds) {
-  const auto lock = guard();
-  if (suspended_ && holds.empty() && live_ == 0) {
-    for (const Segment& segment : take_idle_locked(backed_, std::nullopt, false)) {
-      make_unbacked(pop_busy(segment.address));
-    }
-  }
-  if (!suspended_ || holds.size() != segments_.size()) throw std::invalid_argument("cannot resume");
-  auto hold = holds.begin();
-  for (auto& entry : segments_) entry.second.hold = *hold++;
-  count_presence(+1);
-  suspended_ = false;
 }
 
 // Streams
@@ -362,14 +147,12 @@ std::uint64_t Heap::clock() const {
 
 void Heap::settle(std::optional<Stream> stream, std::uint64_t clock) {
   const auto lock = guard();
-  std::vector<Chunk*> done;
-  auto key = free_.lower_bound({stream.value_or(kIdle + 1), 0, 0, nullptr});
-  for (; key != free_.end() && key->stream == stream.value_or(key->stream); ++key) {
-    if (key->stream != kIdle && key->chunk->freed_at <= clock) done.push_back(key->chunk);
-  }
+  auto done = free_.on_streams(std::max(stream.value_or(kIdle), kIdle + 1), stream.value_or(kMany));
+  const auto is_later = [clock](const Chunk* chunk) { return chunk->freed_at > clock; };
+  done.erase(std::remove_if(done.begin(), done.end(), is_later), done.end());
   // All are set aside first, so that none joins another while that still has its stream.
   for (Chunk* chunk : done) {
-    unindex(chunk);
+    free_.erase(chunk);
     chunk->state = State::Busy;
     chunk->stream = kIdle;
   }
@@ -406,64 +189,22 @@ void Heap::make_free(Chunk* chunk) {
     absorb_next(left);
   };
   while (may_join(chunk, chunk->next)) {
-    unindex(chunk->next);
+    free_.erase(chunk->next);
     join(chunk);
   }
   while (may_join(chunk->prev, chunk)) {
     chunk = chunk->prev;
-    unindex(chunk);
+    free_.erase(chunk);
     join(chunk);
   }
-  index(chunk);
+  free_.insert(chunk);
 }
 
-void Heap::make_unbacked(Chunk* chunk) {
-  chunk->state = State::Unbacked;
-  chunk->stream = kIdle;
-  chunk->starts_island = false;
-  if (may_join(chunk, chunk->next)) {
-    holes_.erase(chunk->next->address);
-    absorb_next(chunk);
-  }
-  if (may_join(chunk->prev, chunk)) {
-    absorb_next(chunk->prev);
-  } else {
-    holes_[chunk->address] = chunk;
-  }
-}
-
-void Heap::make_busy(Chunk* chunk) {
-  chunk->state = State::Busy;
-  busy_[chunk->address] = chunk;
-}
-
-Heap::Chunk* Heap::pop_busy(Address address) {
-  const auto node = busy_.extract(address);
-  if (!node) throw std::invalid_argument("no claim starts at this address");
-  return node.mapped();
-}
-
-// The list and the index
-
-void Heap::index(Chunk* chunk) {
-  const FreeKey key{chunk->stream, chunk->size, chunk->address, chunk};
-  if (spare_node_) {
-    // A chunk that was only trimmed or grown mostly goes back where it was.
-    spare_node_.value() = key;
-    chunk->entry = free_.insert(hint_, std::move(spare_node_));
-  } else {
-    chunk->entry = free_.insert(key).first;
-  }
-}
-
-void Heap::unindex(Chunk* chunk) {
-  hint_ = std::next(chunk->entry);
-  spare_node_ = free_.extract(chunk->entry);
-}
+// The list
 
 // Leaves `size` bytes in `chunk`, and returns the rest as a chunk like it.
-Heap::Chunk* Heap::split(Chunk* chunk, Size size) {
-  Chunk* rest = spare_chunk_ ? std::exchange(spare_chunk_, nullptr) : new Chunk{};
+Chunk* Heap::split(Chunk* chunk, Size size) {
+  Chunk* rest = spares_ ? std::exchange(spares_, spares_->prev) : new Chunk{};
   *rest = *chunk;
   rest->address += size;
   rest->size -= size;
@@ -480,7 +221,7 @@ void Heap::absorb_next(Chunk* chunk) {
   chunk->size += next->size;
   chunk->next = next->next;
   (next->next ? next->next->prev : last_) = chunk;
-  delete std::exchange(spare_chunk_, next);
+  next->prev = std::exchange(spares_, next);
 }
 
 // Totals
@@ -538,10 +279,7 @@ void Heap::validate() const {
     ++count[chunk->state];
     expect(chunk->size > 0 && chunk->address % alignment_ == 0, "an empty or misaligned chunk");
     expect((chunk->next ? chunk->next->prev : last_) == chunk, "the links disagree");
-    if (chunk->state == State::Free) {
-      const auto found = free_.find({chunk->stream, chunk->size, chunk->address, nullptr});
-      expect(found == chunk->entry && found->chunk == chunk, "a free chunk is not indexed");
-    }
+    if (chunk->state == State::Free) expect(free_.contains(chunk), "a free chunk is not indexed");
     if (chunk->state == State::Free || chunk->state == State::Unbacked) {
       expect(!may_join(chunk, chunk->next), "neighbours were not joined");
     }
@@ -549,7 +287,7 @@ void Heap::validate() const {
     if (chunk->state == State::Live) live += chunk->requested;
   }
   for (const auto& entry : segments_) in_segments += entry.second.size;
-  expect(count[State::Free] == free_.size(), "the free index has strays");
+  expect(count[State::Free] == free_.on_streams(kIdle, kMany).size(), "the free index has strays");
   expect(count[State::Unbacked] == holes_.size(), "the holes are miscounted");
   expect(count[State::Busy] == busy_.size(), "the claims are miscounted");
   expect(backed == backed_ && in_segments == backed_, "backed bytes are miscounted");

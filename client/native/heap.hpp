@@ -12,28 +12,19 @@
 //
 // A free chunk carries the stream that last used it, and is handed out only on that stream
 // until settle() says that its work is done. To the heap a stream is only a number.
+//
+// heap.cpp has the blocks and the chunks, and heap_backing.cpp the memory behind them.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <map>
 #include <optional>
-#include <set>
-#include <tuple>
 #include <vector>
 
-#include "ledger.hpp"
+#include "free_index.hpp"
 
 namespace memlease {
-
-using Stream = std::uint64_t;
-
-// Marks memory with no work pending, which any stream may have. All host memory is so.
-inline constexpr Stream kIdle = 0;
-// The numbers below this are the handles of streams. Those from here on are not:
-inline constexpr Stream kFirstFence = Stream{1} << 62;  // Plus a count: see tensors.hpp.
-inline constexpr Stream kPerThread = Stream{1} << 63;   // Plus a thread's id: its default stream.
-inline constexpr Stream kMany = ~Stream{0};             // Any stream may have work on it.
 
 struct Range {
   Address address;
@@ -65,8 +56,6 @@ struct Rounding {
 
 class Heap {
  public:
-  struct Chunk;
-
   // `live_counter` follows the requested bytes of live blocks. Several heaps may share one.
   // A heap that only divides another's blocks has no `slot`, and so is in no ledger.
   Heap(Backing backing, Size alignment, Size granule, std::atomic<std::int64_t>* live_counter,
@@ -140,23 +129,9 @@ class Heap {
   void leave_ledger();
 
  private:
-  enum class State { Unbacked, Busy, Free, Live };
-
-  struct FreeKey {
-    Stream stream;
-    Size size;
-    Address address;
-    Chunk* chunk;
-    bool operator<(const FreeKey& other) const {
-      return std::tie(stream, size, address) < std::tie(other.stream, other.size, other.address);
-    }
-  };
-  using FreeIndex = std::set<FreeKey>;
-
   std::unique_lock<std::mutex> guard() const;
   Chunk* allocate_locked(Size size, Stream stream, Log::Kind kind);
   std::vector<Segment> take_idle_locked(Size wanted, std::optional<Address> around, bool whole);
-  Chunk* best_fit(Size size, Stream stream) const;
   Size usable_beside(const Chunk* neighbour, Stream stream) const;
   bool may_join(const Chunk* left, const Chunk* right) const;
   void make_free(Chunk* chunk);
@@ -166,8 +141,6 @@ class Heap {
   void idle_segments_in(Range run, bool whole, Size& wanted, std::vector<Segment>& found);
   Chunk* carve(Chunk* run_start, Range range);
 
-  void index(Chunk* chunk);
-  void unindex(Chunk* chunk);
   Chunk* split(Chunk* chunk, Size size);
   void absorb_next(Chunk* chunk);
   void count_live(Chunk* chunk, Size requested, Log::Kind kind = Log::Reused);
@@ -182,7 +155,6 @@ class Heap {
   const Rounding rounding_;
 
   Chunk* last_ = nullptr;
-  FreeIndex free_;
   std::map<Address, Chunk*> holes_;
   std::map<Address, Chunk*> busy_;
   std::map<Address, Segment> segments_;
@@ -190,11 +162,8 @@ class Heap {
   Size backed_ = 0;
   Size live_ = 0;
   bool suspended_ = false;
-
-  // An allocation splits a chunk and its free joins one. These spare both a trip to malloc.
-  Chunk* spare_chunk_ = nullptr;
-  FreeIndex::node_type spare_node_;
-  FreeIndex::iterator hint_ = free_.end();
+  Chunk* spares_ = nullptr;  // Linked by `prev`. They save a split and a join a trip to malloc.
+  FreeIndex free_;
 };
 
 }  // namespace memlease

@@ -215,6 +215,9 @@ NB_MODULE(_core, m) {
   m.attr("FIRST_GPU") = kFirstGpu;
   m.attr("Block") = checked(make_block_type());
   if (PyModule_AddFunctions(m.ptr(), functions) < 0) throw nb::python_error();
+  m.def("untrack_blocks", [](nb::type_object type) {
+    untrack_blocks(reinterpret_cast<PyTypeObject*>(type.ptr()));
+  });
   m.def("route_alloc", route_alloc);
   m.def("set_in_region", [](bool inside) { this_thread = {inside}; });
   m.def("reset_routes", reset_routes);

@@ -36,7 +36,7 @@ const Handler* original = nullptr;
 PyObject* serve = nullptr;  // Null while the hook is off.
 auto& arrays = *new AddressMap<Held>;
 
-void* pointer_to(const Heap::Chunk* chunk) {
+void* pointer_to(const Chunk* chunk) {
   return reinterpret_cast<void*>(Heap::address_of(chunk));
 }
 
@@ -44,10 +44,10 @@ void* pointer_to(const Heap::Chunk* chunk) {
 // too, and best fit alone cannot match it. The books count them as free.
 class Spares {
  public:
-  [[gnu::flatten]] Heap::Chunk* take(const Heap* from, Size size) {
+  [[gnu::flatten]] Chunk* take(const Heap* from, Size size) {
     if (!from || from != heap_ || size > kLargest || !bin_of(size).count) return nullptr;
     Bin& bin = bin_of(size);
-    Heap::Chunk* chunk = bin.chunks[--bin.count];
+    Chunk* chunk = bin.chunks[--bin.count];
     heap_->recount(chunk, size);
     return chunk;
   }
@@ -66,7 +66,7 @@ class Spares {
   void switch_to(PythonHeap* next) {
     for (Bin& bin : bins_) {
       while (bin.count) {
-        Heap::Chunk* chunk = bin.chunks[--bin.count];
+        Chunk* chunk = bin.chunks[--bin.count];
         arrays.extract(Heap::address_of(chunk));
         if (!heap_->inherited()) heap_->free(chunk, kIdle);
       }
@@ -83,7 +83,7 @@ class Spares {
   static constexpr int kDepth = 3;
   struct Bin {
     int count;
-    Heap::Chunk* chunks[kDepth];
+    Chunk* chunks[kDepth];
   };
   Bin& bin_of(Size size) { return bins_[(size - 1) / kStep]; }
 
@@ -118,7 +118,7 @@ bool is_on() { return serve && !python_is_exiting(); }
 }
 
 void* allocate(void*, std::size_t size) {
-  Heap::Chunk* chunk = serve && size ? spares.take(this_thread.to(kCpu), size) : nullptr;
+  Chunk* chunk = serve && size ? spares.take(this_thread.to(kCpu), size) : nullptr;
   return chunk ? pointer_to(chunk) : allocate_anew(size);
 }
 

@@ -21,13 +21,13 @@ void erase_if(Container& container, Predicate predicate) {
 Address Tensors::allocate(Heap& heap, const Request& request) {
   while (!fences_.empty() && try_to_lower(fences_.front())) fences_.pop_front();
   if (const auto arena = arena_for(heap, request)) {
-    if (Heap::Chunk* chunk = arena->heap.allocate(request.size, request.stream)) {
+    if (Chunk* chunk = arena->heap.allocate(request.size, request.stream)) {
       return note(arena->heap, chunk, request, arena);
     }
-    Heap::Chunk* piece = heap.allocate(size_to_ask_for(request), request.stream);
+    Chunk* piece = heap.allocate(size_to_ask_for(request), request.stream);
     return piece ? adopt(heap, piece, request) : 0;
   }
-  Heap::Chunk* chunk = heap.allocate(request.size, request.stream);
+  Chunk* chunk = heap.allocate(request.size, request.stream);
   if (!chunk && fences_.size() > 1) {  // One slow stream may be holding up the line.
     erase_if(fences_, [this](Fence& fence) { return try_to_lower(fence); });
     chunk = heap.allocate(request.size, request.stream);
@@ -39,7 +39,7 @@ Size Tensors::size_to_ask_for(const Request& request) {
   return pool_for(request) ? std::max(request.size, kLeastPiece) : request.size;
 }
 
-Address Tensors::adopt(Heap& heap, Heap::Chunk* chunk, const Request& request) {
+Address Tensors::adopt(Heap& heap, Chunk* chunk, const Request& request) {
   const auto arena = arena_for(heap, request);
   if (!arena) return note(heap, chunk, request, nullptr);
 
@@ -48,11 +48,11 @@ Address Tensors::adopt(Heap& heap, Heap::Chunk* chunk, const Request& request) {
   arena->pieces[address] = chunk;
   arena->heap.add_range({address, size});
   arena->heap.claim(size, size, request.stream, false);
-  Heap::Chunk* part = arena->heap.commit({{address, size, 0}}, request.size, request.stream);
+  Chunk* part = arena->heap.commit({{address, size, 0}}, request.size, request.stream);
   return note(arena->heap, part, request, arena);
 }
 
-Address Tensors::note(Heap& heap, Heap::Chunk* chunk, const Request& request,
+Address Tensors::note(Heap& heap, Chunk* chunk, const Request& request,
                       std::shared_ptr<Arena> arena) {
   blocks_.insert(Heap::address_of(chunk), Block{&heap, chunk, request, std::move(arena), {}});
   count(request, +1);
@@ -170,7 +170,7 @@ void Tensors::release_pool(int device, PoolId id) {
   for (const auto& entry : found->second.arenas) {
     Arena& arena = *entry.second;
     arena.released = true;
-    for (Heap::Chunk* chunk : arena.shelved) arena.heap.free(chunk, kMany);
+    for (Chunk* chunk : arena.shelved) arena.heap.free(chunk, kMany);
     give_back_idle_pieces(arena);
   }
   pools_.erase(found);

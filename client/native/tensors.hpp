@@ -35,7 +35,7 @@ class Tensors {
   // Zero if the heap has no room. Then get a block of `size_to_ask_for`, and `adopt` it.
   Address allocate(Heap& heap, const Request& request);
   Size size_to_ask_for(const Request& request);
-  Address adopt(Heap& heap, Heap::Chunk* chunk, const Request& request);
+  Address adopt(Heap& heap, Chunk* chunk, const Request& request);
 
   // Both ignore an address that is not a block's.
   void free(Address address);
@@ -63,8 +63,8 @@ class Tensors {
     Heap& parent;
     std::atomic<std::int64_t> live_bytes{0};
     Heap heap;
-    std::map<Address, Heap::Chunk*> pieces;
-    std::vector<Heap::Chunk*> shelved;  // Freed after other streams used them, so never reused.
+    std::map<Address, Chunk*> pieces;
+    std::vector<Chunk*> shelved;  // Freed after other streams used them, so never reused.
     bool released = false;
   };
   struct Pool {
@@ -78,7 +78,7 @@ class Tensors {
   };
   struct Block {
     Heap* heap;
-    Heap::Chunk* chunk;
+    Chunk* chunk;
     Request request;
     std::shared_ptr<Arena> arena;
     std::vector<driver::StreamHandle> users;  // Beside the stream that it was allocated on.
@@ -92,7 +92,7 @@ class Tensors {
 
   std::shared_ptr<Arena> arena_for(Heap& heap, const Request& request);
   Pool* pool_for(const Request& request);
-  Address note(Heap& heap, Heap::Chunk* chunk, const Request& request, std::shared_ptr<Arena> arena);
+  Address note(Heap& heap, Chunk* chunk, const Request& request, std::shared_ptr<Arena> arena);
   void count(const Request& request, int sign);
   static void give_back_idle_pieces(Arena& arena);
   Stream raise_fence(Block& block);

@@ -20,7 +20,7 @@ constexpr int kThreads = 4;
 constexpr int kSteps = 20000;
 
 struct Held {
-  Heap::Chunk* chunk;
+  Chunk* chunk;
   Size size;
   Stream stream;
   unsigned char mark;
@@ -34,8 +34,8 @@ void require(bool holds, const char* fault) {
   std::abort();
 }
 
-Heap::Chunk* allocate(Heap& heap, Backing backing, Size size, Stream stream) {
-  Heap::Chunk* chunk = heap.allocate(size, stream);
+Chunk* allocate(Heap& heap, Backing backing, Size size, Stream stream) {
+  Chunk* chunk = heap.allocate(size, stream);
   for (bool extend = true; !chunk; extend = false) {
     const auto claim = heap.claim(size, 4 * kGranule, stream, extend);
     require(claim.has_value(), "the address range is used up");

@@ -94,3 +94,6 @@ class Block(_core.Block):
     def __repr__(self) -> str:
         where = "freed" if self._freed else f"at {self._address:#x}"
         return f"<memlease.Block of {self.size} bytes on {self.device}, {where}>"
+
+
+_core.untrack_blocks(Block)  # That would be a quarter of a warm allocation's time.
