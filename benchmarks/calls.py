@@ -18,7 +18,7 @@ _PACKET = 1 << 16
 
 
 def run(quick: bool) -> Findings:
-    count, rounds = (20, 1) if quick else (1000, 21)
+    count, rounds = (20, 1) if quick else (300, 21)
     with contextlib.ExitStack() as stack:
         address = stack.enter_context(rig.daemon()).address
         local, remote = (
@@ -92,9 +92,7 @@ async def _serve(kind: str, path: str) -> None:
         await server.start()
     elif kind == "looped":
         sock = _accept(path)
-        asyncio.get_running_loop().add_reader(
-            sock, lambda: sock.send(sock.recv(_PACKET) or sys.exit())
-        )
+        asyncio.get_running_loop().add_reader(sock, lambda: sock.send(sock.recv(_PACKET)))
     else:
         sock = _accept(path)
         while message := sock.recv(_PACKET):

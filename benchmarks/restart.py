@@ -6,6 +6,7 @@ import random
 import signal
 import statistics
 import time
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import psutil
@@ -48,6 +49,15 @@ def _under_load(kills: int) -> list[Figure]:
 
 
 def _recovery(buffers: int, rounds: int) -> Figure:
+    with recovery(buffers) as once:
+        times = [once() for _ in range(rounds)]
+    what = f"from the kill to a worker's next put, with {buffers:,} buffers"
+    return Figure(what, statistics.median(times), "s", ("under", 1), f"at most {max(times):.2f} s")
+
+
+@contextlib.contextmanager
+def recovery(buffers: int) -> Iterator[Callable[[], float]]:
+    """Yields what kills the daemon, and times a worker's next put."""
     with rig.daemon(supervise=True) as daemon, ml.Client(daemon.address) as client:
         for number in range(buffers):
             client.put(str(number), np.full(1024, number))
@@ -58,10 +68,8 @@ def _recovery(buffers: int, rounds: int) -> Figure:
             client.put("after", b"1", replace=True)
             return time.perf_counter() - start
 
-        times = [once() for _ in range(rounds)]
+        yield once
         assert all((client.get(str(number)) == number).all() for number in range(buffers))
-    what = f"from the kill to a worker's next put, with {buffers:,} buffers"
-    return Figure(what, statistics.median(times), "s", ("under", 1), f"at most {max(times):.2f} s")
 
 
 def _kill(daemon: rig.Daemon) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.timeout(900)  # The first test waits for all of them.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # The first test waits for all of them.
 
 RUN = Path(__file__).parents[1] / "benchmarks" / "run.py"
 
@@ -27,7 +27,10 @@ SHAPES = {
     "soak": (5, 5),
     "gpu": (13, 0),
     "frameworks": (6, 6),
-    "operators": (3, 2),
+    "entry_points": (4, 4),
+    "calls": (3, 2),
+    "tenfold": (8, 0),
+    "operators": (4, 2),
 }
 
 
@@ -112,10 +115,9 @@ def test_an_unknown_name_gets_the_list_of_names():
     assert all(name in result.stderr for name in SHAPES)
 
 
-@pytest.mark.slow
 def test_the_benchmarks_of_groups_work(tmp_path, need):
     need("etcd")
     result = run("barriers", "cluster", "--json", tmp_path / "figures.json")
     assert result.returncode == 0, result.stdout + result.stderr
     found = None, json.loads((tmp_path / "figures.json").read_text())
-    assert (len(figures(found, "barriers")), len(figures(found, "cluster"))) == (6, 8)
+    assert (len(figures(found, "barriers")), len(figures(found, "cluster"))) == (7, 8)
