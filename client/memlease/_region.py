@@ -12,7 +12,7 @@ from typing import Self
 from memlease import _core
 from memlease._connection import Connection
 from memlease.common.errors import Error, InUseError, InvalidArgumentError, quote
-from memlease.common.shield import Interruption, check_interruption, shielded
+from memlease.common.shield import check_interruption, shielded, uninterrupted
 from memlease.common.units import parse_seconds
 from memlease.heap.growth import Heap
 from memlease.heap.plans import Plan
@@ -286,7 +286,7 @@ class Region:
         request = MarkRegionRequest(
             device=self._heap.device_id, size_bytes=size, use=use, replaces_hold_id=self._mark
         )
-        with Interruption():  # One that never fires, so that both sides agree on the mark.
+        with uninterrupted():  # So that both sides agree on the mark.
             response: MarkRegionResponse = self._session.call("MarkRegion", request)
         self._session.on_ask.pop(self._mark, None)
         self._mark, self._parked = response.hold_id, use == REGION_USE_PARKED

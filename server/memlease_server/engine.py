@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -36,6 +37,11 @@ _THREADS = 4  # For each pool, and as many again for its copies.
 
 def keeper_name(segment_id: int) -> str:
     return f"{segment_id:x}"
+
+
+def epoch() -> float:
+    """What turns the scheduler's time into seconds since 1970."""
+    return time.time() - time.monotonic()
 
 
 class Engine:

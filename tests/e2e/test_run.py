@@ -94,3 +94,12 @@ def test_a_python_that_has_no_memlease_says_so_and_runs(box):
 def test_mistakes(box, arguments, status, message):
     result = box.cli("run", *arguments)
     assert (result.returncode, message in result.stderr) == (status, True)
+
+
+def test_the_daemon_has_no_blas_threads_and_a_program_keeps_its_own(box):
+    env = box.env()
+    del env["OPENBLAS_NUM_THREADS"]
+    count = "import memlease_server, numpy, os; print(len(os.listdir('/proc/self/task')))"
+    assert subprocess.check_output([sys.executable, "-c", count], env=env) == b"1\n"
+    shown = subprocess.check_output([*MEMLEASE, "run", "--", "env"], env=env)
+    assert b"OPENBLAS_NUM_THREADS" not in shown

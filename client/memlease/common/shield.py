@@ -54,6 +54,11 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
+def uninterrupted() -> Interruption:
+    """For a block whose calls go on, though the work that it is part of is interrupted."""
+    return Interruption()
+
+
 def check_interruption() -> None:
     """For a wait that is not a call to the daemon."""
     if this_thread.interruption and this_thread.interruption.fired:

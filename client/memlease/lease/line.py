@@ -9,7 +9,7 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from google.protobuf.message import Message
@@ -118,17 +118,14 @@ class Line:
 
     def release(self, holds: list[GivenUp]) -> None:
         """Returns once they are off the books. With no daemon, they will be when one is back."""
-        said = self.ledger.give_up(holds)
-        for start in range(0, len(said), BATCH):
-            request = ReleaseRequest(holds=said[start : start + BATCH], if_held=True)
+        for request in self._releases(holds, if_held=True):
             if not self._try("Release", request):
                 self._post(request)
 
     def release_soon(self, holds: list[GivenUp]) -> None:
         """Never blocks."""
-        said = self.ledger.give_up(holds)
-        for start in range(0, len(said), BATCH):
-            self._post(ReleaseRequest(holds=said[start : start + BATCH]))
+        for request in self._releases(holds, if_held=False):
+            self._post(request)
 
     def wait(self, old: _Run | None = None, since: float | None = None) -> _Run:
         """For a daemon that has the lease, and is not the one that `old` was with."""
@@ -192,6 +189,11 @@ class Line:
             self._unstated.append(undo)
         self._post(undo)
         return undo
+
+    def _releases(self, holds: list[GivenUp], *, if_held: bool) -> Iterator[ReleaseRequest]:
+        said = self.ledger.give_up(holds)
+        for start in range(0, len(said), BATCH):
+            yield ReleaseRequest(holds=said[start : start + BATCH], if_held=if_held)
 
     def _post(self, release: ReleaseRequest) -> None:
         request = OpenLeaseRequest(release=release)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from memlease.common.registry import Registry
-from memlease.common.shield import Interruption
+from memlease.common.shield import uninterrupted
 from memlease.common.wire import COUNTER_PAGE_BYTES, out_of_descriptors
 from memlease.drivers import pages
 from memlease.lease.agent import Agent, Later
@@ -58,7 +58,7 @@ class Session:
 
     def release(self, holds: list[GivenUp]) -> None:
         """Returns once they are off the books."""
-        with Interruption():  # One that never fires: this memory is unmapped already.
+        with uninterrupted():  # This memory is unmapped already.
             self.line.release(holds)
 
     def release_soon(self, hold_id: int, direct: bool = False) -> None:

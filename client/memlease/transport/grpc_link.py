@@ -37,7 +37,9 @@ class GrpcLink:
     def call(
         self, method: str, request: Message, fds: list[int], token: str = "", request_id: int = 0
     ) -> Any:
-        metadata = (wire.LEASE_KEY, token), (wire.REQUEST_KEY, str(request_id))
+        metadata = [(wire.LEASE_KEY, token)]
+        if request_id:
+            metadata.append((wire.REQUEST_KEY, str(request_id)))
         try:
             with self._own_channel() as channel:
                 response = channel.call(method, request, alone=True, metadata=metadata)

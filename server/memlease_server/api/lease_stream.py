@@ -56,7 +56,6 @@ class LeaseStream:
         self._pidfd: int | None = None
 
     def receive(self, body: bytes) -> None:
-        self._service.requests += 1
         self._submit(self._receive(body))
 
     def identify(self, pid: int, pidfd: int | None) -> None:
@@ -103,6 +102,7 @@ class LeaseStream:
     async def _receive(self, body: bytes) -> None:
         request = OpenLeaseRequest.FromString(body)
         kind, lease = request.WhichOneof("message"), self._lease
+        self._service.requests += kind != "goodbye"
         if kind == "hello" and not self._greeted:
             self._greeted = True
             await self._greet(request.hello)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,6 +9,7 @@ from memlease.common.units import MAX_SIZE
 from memlease.v1 import stats_pb2
 from memlease.v1.group_pb2 import GroupStats
 from memlease_server.core.model import Caller, Node, Pool
+from memlease_server.engine import epoch
 from memlease_server.tenants import show_tenant
 
 
@@ -41,12 +41,12 @@ class StatsHandlers:
         response = stats_pb2.WatchResponse(
             last_sequence=batch[-1].sequence, missed_count=batch[0].sequence - after - 1
         )
-        epoch = time.time() - time.monotonic()
+        offset = epoch()
         for event in batch:
             may_know = caller.peer.admin or caller.peer.uid == event.tenant.uid
             response.events.add(
                 sequence=event.sequence,
-                time_seconds=event.at + epoch,
+                time_seconds=event.at + offset,
                 kind=f"EVENT_KIND_{event.kind.name}",
                 tenant=show_tenant(str(event.tenant), event.tenant.uid, shared=self._node.shared),
                 pid=event.pid,

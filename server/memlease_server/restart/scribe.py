@@ -19,7 +19,7 @@ from memlease_server.core import leases, quotas, records
 from memlease_server.core.model import MISSING, Node, Segment
 from memlease_server.core.records import Record
 from memlease_server.core.recovery import Restorer
-from memlease_server.engine import Engine, keeper_name
+from memlease_server.engine import Engine, epoch, keeper_name
 from memlease_server.restart.catalogue import Catalogue
 from memlease_server.restart.keeper import Keeper
 
@@ -54,7 +54,7 @@ class Scribe:
         self._catalogue.records, self.key = [], new_key
         behind = bool(os.fstat(self._lock).st_size)
         before: dict[str, Any] = {}
-        restorer = Restorer(node, _epoch())
+        restorer = Restorer(node, epoch())
         try:
             if found and found[0].id == _NODE:
                 _, _, before, self.key = found.pop(0)
@@ -147,7 +147,7 @@ class Scribe:
                 log.warning("%s has %s in use, which is its capacity for this run", pool.name, size)
 
     def _write(self, *, everything: bool) -> None:
-        node, epoch = self._node, _epoch()
+        node, offset = self._node, epoch()
         things = [None, *records.everything(node)] if everything else node.changed
         node.changed = {}
         written, gone = self._dormant.copy() if everything else [], []
@@ -155,7 +155,7 @@ class Scribe:
             if thing is None:
                 fields = self._place | {"quotas": quotas.record(node)}
                 written.append(Record(_NODE, "node", fields, self.key))
-            elif record := records.record(node, thing, self._describe, epoch):
+            elif record := records.record(node, thing, self._describe, offset):
                 written.append(record)
             else:
                 gone.append(thing.id)
@@ -169,7 +169,3 @@ class Scribe:
             return self._missing.get(segment, "")
         description: str = self._engine.backends[segment.pool].describe(segment.handle)
         return description
-
-
-def _epoch() -> float:
-    return time.time() - time.monotonic()
