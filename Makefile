@@ -5,16 +5,27 @@ BIN := $(VENV)/bin
 TORCH_CUDA := .venv-torch-cuda
 NATIVE := $(shell find client/native -type f)
 PROTOS := $(wildcard proto/memlease/v1/*.proto)
+# One job more than there are cores, since tests also wait. To collect tests/training loads PyTorch.
+JOBS ?= $(shell nproc | awk '{print ($$1 < 8 ? $$1 + 1 : 8)}')
+QUICKLY := -n $(JOBS) --dist worksteal --ignore tests/training
 # The extra that suits this machine's driver, if it has one.
 CUDA_EXTRA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (1[23]).*/[cuda\1]/p')
 
-.PHONY: demo test test-torch-cuda test-numpy test-slow test-systemd fuzz sanitize lint proto check-proto reference dist test-dist bench soak gpu-check gpu-wheels clean
+.PHONY: demo test test-operations test-pytorch mutants test-torch-cuda test-numpy test-slow test-systemd fuzz sanitize lint proto check-proto reference dist test-dist bench soak gpu-check gpu-wheels clean
 
 demo: $(VENV)/.product
 	$(BIN)/memlease demo
 
 test: $(VENV)/.tests
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(QUICKLY) -m 'not (alone or operations or pytorch)' $(ARGS)
+	$(BIN)/pytest tests/e2e -m alone $(ARGS)
+
+test-operations: $(VENV)/.tests
+	$(BIN)/pytest $(QUICKLY) -m operations $(ARGS)
+
+test-pytorch: $(VENV)/.tests
+	$(BIN)/pytest $(QUICKLY) -m pytorch $(ARGS)
+	$(BIN)/pytest tests/training $(ARGS)
 
 test-numpy: $(VENV)/.tests
 	$(BIN)/pytest -m numpy_suite $(ARGS)
@@ -34,11 +45,14 @@ fuzz: $(VENV)/.tests
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python tests/fuzz.py -max_total_time=120 -max_len=70000 $(ARGS)
 
+mutants: $(VENV)/.tests
+	$(BIN)/python tests/mutants.py $(ARGS)
+
 sanitize:
 	mkdir -p build
 	for checks in address,undefined thread; do \
 	  $(CXX) -std=c++17 -O1 -g -Wall -Wextra -Werror -pthread -fsanitize=$$checks \
-	    -fno-sanitize-recover=all -Iclient/native client/native/heap.cpp client/native/ledger.cpp \
+	    -fno-sanitize-recover=all -Iclient/native client/native/heap*.cpp client/native/ledger.cpp \
 	    tests/native/heap_stress.cpp -o build/heap_stress && setarch -R build/heap_stress || exit 1; \
 	done
 

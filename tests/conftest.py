@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -23,8 +24,13 @@ def pytest_configure():
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every worker would compile PyTorch.
     for name in [name for name in os.environ if name.startswith("MEMLEASE_")]:
         del os.environ[name]  # No test may find the user's own daemon.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads would be a third of a worker's start.
     # A shell's background job ignores Ctrl-C, and every worker would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every test ends with a collection, which need not look at the modules.
 
 
 def parameters_of(item):

@@ -31,7 +31,7 @@ def isolated(body=None, *, complaint=None):
             observed = process.call(_run, body.__module__, body.__name__, parameters, real)
             assert process.finish() == 0
         for name, value in observed:
-            record_property(name, value)
+            record_property(name, str(value))
         if gpus:
             _check_complaints(gpus.complaints(), complaint)
 

@@ -9,6 +9,8 @@ import pytest
 import memlease as ml
 from harness import MiB
 
+pytestmark = pytest.mark.pytorch
+
 
 def build():
     import torch

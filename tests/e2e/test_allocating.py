@@ -160,6 +160,7 @@ def test_a_gpu_block_goes_to_cupy_by_either_protocol(box):
     assert box.worker()(check) == (True, True)
 
 
+@pytest.mark.pytorch
 def test_host_tensors_lie_on_the_heap(box):
     def check():
         import torch

@@ -76,6 +76,7 @@ def test_pools_and_executors_write_to_the_senders_memory_and_send_their_own(box,
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.pytorch
 def test_a_data_loader_passes_batches_by_reference(box, method):
     address = str(box.daemon.address)
 
@@ -236,6 +237,7 @@ def test_slices_keep_their_strides_and_their_flags(box):
     ]
 
 
+@pytest.mark.pytorch
 def test_a_tensor_keeps_its_strides_and_can_be_passed_on(box):
     worker, go_between = box.worker(), box.worker()
 
@@ -251,6 +253,7 @@ def test_a_tensor_keeps_its_strides_and_can_be_passed_on(box):
     assert worker(lambda: held("tensor").tolist()) == [[0] * 6] * 2 + [[0, 2, 0, 1, 0, 1]] * 2
 
 
+@pytest.mark.pytorch
 def test_other_arrays_and_other_picklers_copy_as_ever(box):
     def check():
         import torch
@@ -287,6 +290,7 @@ def test_a_freed_block_cannot_be_sent_but_its_array_can(box):
     assert box.worker()(check)
 
 
+@pytest.mark.pytorch
 def test_sending_a_tensor_neither_changes_it_nor_takes_it_off_its_buffer(box):
     def run():
         import torch

@@ -21,6 +21,8 @@ from harness import PATIENCE, MiB, wait_until
 from harness.inside import fill, has_pattern, held, hold, pattern
 from memlease_server import config
 
+pytestmark = pytest.mark.operations
+
 DEPLOY = Path(__file__).parents[2] / "deploy"
 BIN = Path(sys.executable).parent
 PATH = f"{BIN}:{os.environ['PATH']}"

@@ -13,6 +13,8 @@ import pytest
 from harness import MiB, wait_until
 from memlease_server import config
 
+pytestmark = pytest.mark.operations
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 

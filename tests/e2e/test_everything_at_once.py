@@ -13,6 +13,8 @@ from harness import MiB, wait_until
 from harness.inside import drop, fill, has_pattern, held, hold, pattern
 from memlease.v1.memory_pb2 import SetQuotaRequest
 
+pytestmark = pytest.mark.operations
+
 # Each driver call of a move, in the daemon and in the worker. On the host, what fails in their
 # place is making or writing a large file.
 IN_DAEMON = ["cuMemCreate", "cuMemAddressReserve", "cuMemMap", "cuMemSetAccess", "cuStreamCreate"]

@@ -16,6 +16,8 @@ import memlease as ml
 from harness import PATIENCE, wait_until
 from harness.meeting import HOST, free_ports
 
+pytestmark = pytest.mark.operations
+
 ROOT = Path(__file__).parents[2]
 # Over the stand-in, PyTorch can compute nothing.
 places = pytest.mark.parametrize(

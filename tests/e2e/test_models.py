@@ -9,6 +9,8 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import held, hold
 
+pytestmark = pytest.mark.pytorch
+
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Workers cannot import this file.
 
 

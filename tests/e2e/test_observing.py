@@ -22,6 +22,8 @@ from memlease.v1 import stats_pb2 as pb
 from memlease_server.core.events import Events, Kind
 from memlease_server.core.scheduler import Scheduler
 
+pytestmark = pytest.mark.operations
+
 RULES = Path(__file__).parents[2] / "deploy/prometheus"
 NASTY = '[red]\x1b[2J"\n'
 

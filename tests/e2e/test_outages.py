@@ -11,6 +11,8 @@ from harness import MiB, wait_until
 from harness.inside import drop, fill, has_pattern, held, hold, in_child, pattern
 from memlease.lease.line import Line
 
+pytestmark = pytest.mark.operations
+
 
 def serve(box, **flags):
     return box.serve(**({} if box.device == "gpu0" else {"gpu_capacity": 0}), **flags)

@@ -221,6 +221,7 @@ def test_workers_forked_while_a_thread_is_in_a_call_get_leases_of_their_own(box,
     assert box.worker(fresh=True)(run) == ([0] * 8, None, b"yes")
 
 
+@pytest.mark.pytorch
 def test_a_parent_can_fork_a_data_loader(box, transport):
     def run():
         import torch

@@ -24,6 +24,8 @@ from memlease.v1.memory_pb2 import OpenLeaseRequest, SetQuotaRequest
 from memlease_server import linux
 from memlease_server.restart.catalogue import path_in
 
+pytestmark = pytest.mark.operations
+
 
 def serve(box, **flags):
     return box.serve(**({} if box.device == "gpu0" else {"gpu_capacity": 0}), **flags)

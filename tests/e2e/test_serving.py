@@ -22,6 +22,8 @@ from harness.inside import hold
 from memlease.common import runtime
 from memlease.v1 import memory_pb2, memory_pb2_grpc, stats_pb2, stats_pb2_grpc
 
+pytestmark = pytest.mark.operations
+
 
 def test_the_demo_runs_on_the_gpu_if_there_is_one_and_says_which(box, device):
     result = cli("demo", env=box.env(**({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})))

@@ -22,6 +22,8 @@ from memlease.drivers import pages
 from memlease.transport.local import LocalLink
 from memlease.v1 import memory_pb2 as pb
 
+pytestmark = pytest.mark.operations
+
 MEMBERS, TEAM, ADMINS = 61000, 61010, 61020
 ANNA, BEN, CARL, OPERATOR, OUTSIDER = 61001, 61002, 61003, 61004, 61005
 GROUPS = {

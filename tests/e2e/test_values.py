@@ -235,6 +235,7 @@ def test_a_reader_refuses_a_dtype_that_is_not_plain_data_of_the_right_size(box, 
 # PyTorch on the host
 
 
+@pytest.mark.pytorch
 def test_what_numpy_put_torch_gets_and_the_reverse(box):
     client, worker, value = box.client(), box.worker(), samples(EVERYWHERE + FP8)
     client.put("arrays", value)
@@ -248,6 +249,7 @@ def test_what_numpy_put_torch_gets_and_the_reverse(box):
     assert_same(client.get("tensors", like="numpy"), value)
 
 
+@pytest.mark.pytorch
 def test_tensors_that_are_not_plain_memory_come_back_equal(box):
     def check():
         import torch
@@ -272,6 +274,7 @@ def test_tensors_that_are_not_plain_memory_come_back_equal(box):
     assert box.worker()(check) == []
 
 
+@pytest.mark.pytorch
 def test_tensors_with_no_dense_memory_and_dtypes_that_torch_lacks_are_refused(box):
     def check():
         import torch
@@ -288,6 +291,7 @@ def test_tensors_with_no_dense_memory_and_dtypes_that_torch_lacks_are_refused(bo
     box.worker()(check)
 
 
+@pytest.mark.pytorch
 def test_a_host_tensor_is_copied_on_write_for_that_call_alone(box, transport):
     def check():
         import torch
@@ -303,6 +307,7 @@ def test_a_host_tensor_is_copied_on_write_for_that_call_alone(box, transport):
     assert box.worker()(check) == ([100_000, 0, 0], 200_000)
 
 
+@pytest.mark.pytorch
 def test_each_array_of_a_dict_keeps_its_kind_and_each_tensor_has_its_own_storage(box):
     def check():
         import torch

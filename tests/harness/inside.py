@@ -76,6 +76,8 @@ def start_afresh():
     drop()
     if client := _default.connected():
         client.close()
+    gc.collect()
+    gc.freeze()  # The next collection need not look at CuPy and PyTorch again.
 
 
 def serve(fd):
