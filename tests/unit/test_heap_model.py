@@ -164,6 +164,49 @@ def test_settling_spares_what_was_freed_after_the_clock_was_read():
     assert heap.take(GRANULE, 2).ptr == address
 
 
+def heap_of_blocks(*sizes):
+    """A full GPU heap, whose blocks are stream 1's and lie in this order."""
+    heap, counter = new_heap(_core.Backing.SEGMENTS)
+    address, needed, _ = heap.claim(sum(sizes), 0, 1, True)
+    starts = range(address, address + needed, GRANULE)
+    heap.commit([(start, GRANULE, start) for start in starts], 0, 1)
+    return heap, counter, [heap.take(size, 1) for size in sizes]
+
+
+@pytest.mark.parametrize(
+    ("idle", "own", "best"), [(4096, 4160, "idle"), (4160, 4096, "own"), (4096, 4096, "own")]
+)
+def test_the_best_fit_is_among_idle_blocks_and_the_streams_own(idle, own, best):
+    heap, _counter, blocks = heap_of_blocks(idle, UNIT, own, UNIT)
+    addresses = {"idle": blocks[0].ptr, "own": blocks[2].ptr}
+    blocks[0]._free()
+    heap.settle(1, heap.clock())
+    blocks[2]._free()
+    assert heap.take(4096, 1).ptr == addresses[best]
+    blocks.clear()
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_joined_blocks_wait_for_the_later_free(first):
+    heap, _counter, blocks = heap_of_blocks(GRANULE, GRANULE)
+    blocks[first]._free()
+    clock = heap.clock()
+    blocks[1 - first]._free()
+    heap.settle(1, clock)
+    assert heap.take(2 * GRANULE, 2) is None
+
+
+def test_what_a_trim_leaves_keeps_its_stream():
+    heap, _counter, blocks = heap_of_blocks(UNIT, GRANULE, GRANULE - 2 * UNIT, UNIT)
+    blocks[1]._stream = 2
+    blocks[0]._free()
+    blocks[1]._free()
+    assert [segment[:2] for segment in heap.take_idle(GRANULE)] == [(BASE, GRANULE)]
+    assert heap.take(UNIT, 1) is None
+    assert heap.take(UNIT, 2).ptr == BASE + GRANULE
+    blocks.clear()
+
+
 def test_an_unknown_claim_is_refused():
     heap, _counter = new_heap()
     with pytest.raises(ValueError, match="no claim"):
