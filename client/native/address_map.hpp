@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "ledger.hpp"
+#include "chunk.hpp"
 
 namespace memlease {
 

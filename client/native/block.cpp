@@ -164,11 +164,11 @@ PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Chu
   block->owner = Py_NewRef(owner);
   block->heap = heap;
   block->chunk = chunk;
-  block->address = chunk ? Heap::address_of(chunk) : 0;
+  block->address = chunk ? chunk->address : 0;
   block->size = size;
   block->stream = stream;
   block->on_host = on_host;
-  if (chunk) Heap::set_owner(chunk, self);
+  if (chunk) chunk->owner = self;
   return self;
 }
 
@@ -177,7 +177,7 @@ Address address_of_block(PyObject* block) { return as_block(block)->address; }
 Held unwrap_chunk(PyObject* object) {
   Block* block = as_block(object);
   block->freed = true;
-  Heap::set_owner(block->chunk, nullptr);
+  block->chunk->owner = nullptr;
   return {block->heap, std::exchange(block->chunk, nullptr)};
 }
 

@@ -1,10 +1,12 @@
 // A run of a heap's addresses that are all in one state. heap.hpp draws the states.
 #pragma once
 
-#include "ledger.hpp"
+#include <cstdint>
 
 namespace memlease {
 
+using Address = std::uint64_t;
+using Size = std::uint64_t;
 using Stream = std::uint64_t;
 
 // Marks memory with no work pending, which any stream may have. All host memory is so.
@@ -24,7 +26,7 @@ struct Chunk {
   Stream stream = kIdle;
   std::uint64_t freed_at = 0;
   Size requested = 0;
-  void* owner = nullptr;
+  void* owner = nullptr;  // For the caller, while it is live.
   Chunk* prev = nullptr;
   Chunk* next = nullptr;
   Chunk* children[2] = {};  // In the free index: those before it, and those after,

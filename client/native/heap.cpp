@@ -118,12 +118,6 @@ Size Heap::footprint(Size size) const {
   return round_up(rounding_.page ? rounding_.apply(size) : size, alignment_);
 }
 
-Address Heap::address_of(const Chunk* chunk) { return chunk->address; }
-
-Size Heap::size_of(const Chunk* chunk) { return chunk->requested; }
-
-void Heap::set_owner(Chunk* chunk, void* owner) { chunk->owner = owner; }
-
 std::vector<void*> Heap::owners() const {
   const auto lock = guard();
   std::vector<void*> found;

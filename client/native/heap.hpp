@@ -1,6 +1,6 @@
 // The books of one heap: best fit with coalescing, over addresses that it never touches.
 //
-// Every reserved byte is in exactly one chunk, and chunks are linked in address order:
+// Every reserved byte is in exactly one chunk. A range's chunks are linked in address order:
 //
 //             claim()          commit()         allocate()
 //   Unbacked --------> Busy  ----------> Free  ----------> Live
@@ -23,6 +23,7 @@
 #include <vector>
 
 #include "free_index.hpp"
+#include "ledger.hpp"
 
 namespace memlease {
 
@@ -73,13 +74,10 @@ class Heap {
   void recount(Chunk* chunk, Size size) noexcept;
   // The bytes that a block of this size takes up.
   Size footprint(Size size) const;
-  static Address address_of(const Chunk* chunk);
-  static Size size_of(const Chunk* chunk);
-  // A live chunk can carry a pointer for its caller.
-  static void set_owner(Chunk* chunk, void* owner);
+  // Of the live chunks.
   std::vector<void*> owners() const;
 
-  // Adds reserved addresses. They must not touch a range that was added before.
+  // Adds reserved addresses. Only an island may touch a range that was added before.
   void add_range(Range range);
 
   struct Claim {
@@ -96,7 +94,7 @@ class Heap {
   // Ends a claim, or a segment from take_idle(), with nothing backing it.
   void forget(Address address);
 
-  // Takes backing that holds no live block until it has `wanted` bytes, highest address first.
+  // Takes backing that holds no live block until it has `wanted` bytes, from the last chunk back.
   // With `around`, looks only at the free space that this address lies in. With `whole`, it
   // takes no part of a segment, whatever the backing allows.
   std::vector<Segment> take_idle(Size wanted, std::optional<Address> around, bool whole = false);

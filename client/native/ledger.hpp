@@ -7,10 +7,9 @@
 #include <tuple>
 #include <vector>
 
-namespace memlease {
+#include "chunk.hpp"
 
-using Address = std::uint64_t;
-using Size = std::uint64_t;
+namespace memlease {
 
 // Guards the GPUs' heaps and ledgers, and the log. With one lock, a fork has only one to take.
 inline std::mutex books_mutex;

@@ -37,7 +37,7 @@ PyObject* serve = nullptr;  // Null while the hook is off.
 auto& arrays = *new AddressMap<Held>;
 
 void* pointer_to(const Chunk* chunk) {
-  return reinterpret_cast<void*>(Heap::address_of(chunk));
+  return reinterpret_cast<void*>(chunk->address);
 }
 
 // A few freed blocks of each small size, of one heap that is not a region's. NumPy has such a cache
@@ -53,7 +53,7 @@ class Spares {
   }
 
   [[gnu::flatten]] bool keep(const Held& held) {
-    const Size size = Heap::size_of(held.chunk);
+    const Size size = held.chunk->requested;
     if (held.heap != heap_ || size > kLargest || bin_of(size).count == kDepth) return false;
     if (!heap_->is_pooled) return false;
     Bin& bin = bin_of(size);
@@ -67,7 +67,7 @@ class Spares {
     for (Bin& bin : bins_) {
       while (bin.count) {
         Chunk* chunk = bin.chunks[--bin.count];
-        arrays.extract(Heap::address_of(chunk));
+        arrays.extract(chunk->address);
         if (!heap_->inherited()) heap_->free(chunk, kIdle);
       }
     }
@@ -109,7 +109,7 @@ bool is_on() { return serve && !python_is_exiting(); }
     if (held.heap != spares.heap() && !this_thread.in_region) {
       spares.switch_to(static_cast<PythonHeap*>(held.heap));
     }
-    arrays.insert(Heap::address_of(held.chunk), held);
+    arrays.insert(held.chunk->address, held);
     return pointer_to(held.chunk);
   } catch (const std::bad_alloc&) {
     if (held.chunk) held.heap->free(held.chunk, kIdle);
@@ -168,7 +168,7 @@ void* reallocate_with_gil(void* pointer, std::size_t size) {
   }
   void* moved = allocate(nullptr, size);
   if (!moved) return nullptr;
-  std::memcpy(moved, pointer, std::min<Size>(size, Heap::size_of(held.chunk)));
+  std::memcpy(moved, pointer, std::min<Size>(size, held.chunk->requested));
   release(nullptr, pointer, 0);
   return moved;
 }

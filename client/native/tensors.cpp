@@ -43,8 +43,8 @@ Address Tensors::adopt(Heap& heap, Chunk* chunk, const Request& request) {
   const auto arena = arena_for(heap, request);
   if (!arena) return note(heap, chunk, request, nullptr);
 
-  const Address address = Heap::address_of(chunk);
-  const Size size = arena->heap.footprint(Heap::size_of(chunk));
+  const Address address = chunk->address;
+  const Size size = arena->heap.footprint(chunk->requested);
   arena->pieces[address] = chunk;
   arena->heap.add_range({address, size});
   arena->heap.claim(size, size, request.stream, false);
@@ -54,9 +54,9 @@ Address Tensors::adopt(Heap& heap, Chunk* chunk, const Request& request) {
 
 Address Tensors::note(Heap& heap, Chunk* chunk, const Request& request,
                       std::shared_ptr<Arena> arena) {
-  blocks_.insert(Heap::address_of(chunk), Block{&heap, chunk, request, std::move(arena), {}});
+  blocks_.insert(chunk->address, Block{&heap, chunk, request, std::move(arena), {}});
   count(request, +1);
-  return Heap::address_of(chunk);
+  return chunk->address;
 }
 
 void Tensors::count(const Request& request, int sign) {

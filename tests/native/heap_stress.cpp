@@ -25,7 +25,7 @@ struct Held {
   Stream stream;
   unsigned char mark;
 
-  unsigned char* bytes() const { return reinterpret_cast<unsigned char*>(Heap::address_of(chunk)); }
+  unsigned char* bytes() const { return reinterpret_cast<unsigned char*>(chunk->address); }
 };
 
 void require(bool holds, const char* fault) {

@@ -74,7 +74,6 @@ NB_MODULE(_futex, module) {
       .def("release", &Page::release)
       .def("expect", &Page::expect)
       .def("ticket", &Page::ticket)
-      .def("wake_relay", &Page::wake_relay)
       .def("set_status", &Page::set_status)
       .def("generation", &Page::generation)
       .def("call", &Page::call)

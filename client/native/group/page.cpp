@@ -294,8 +294,6 @@ void Page::pause(std::uint32_t ticket, double seconds) {
   }
 }
 
-void Page::wake_relay() { header_->relay.ring(); }
-
 void Page::set_status(int index, int status) {
   seat(index).status = status;
   (index_ == size_ ? header_->ranks : header_->relay).ring();

@@ -64,7 +64,6 @@ class Page {
   // To wait for anything else: take a ticket, look, and pause until the ticket is out of date.
   std::uint32_t ticket() const;
   void pause(std::uint32_t ticket, double seconds);
-  void wake_relay();
   void set_status(int index, int status);
 
   std::uint64_t generation() const;
