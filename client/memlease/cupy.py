@@ -1,6 +1,7 @@
 """CuPy's device and pinned memory on memlease's heaps."""
 
 import functools
+import gc
 import weakref
 from contextlib import AbstractContextManager
 from typing import Any
@@ -45,7 +46,11 @@ def uninstall() -> None:
 
 def _serve(slot: int, size: int, handle: int) -> Block:
     try:
-        block = serving.serve(slot, size, handle)
+        try:
+            block = serving.serve(slot, size, handle)
+        except OutOfMemoryError:
+            gc.collect()  # As CuPy's own pool does, since cycles may hold arrays.
+            block = serving.serve(slot, size, handle)
     except OutOfMemoryError as error:
         raise _error_type(pinned=slot == _core.PINNED)(error) from None
     if gpu := block._owner.gpu:

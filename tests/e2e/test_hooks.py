@@ -1,6 +1,7 @@
 """The hooks of CuPy and NumPy, and what all three share. PyTorch's is in test_torch_hook.py."""
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -150,6 +151,18 @@ def test_cupys_out_of_memory_is_ours_too_and_names_the_holder(box, hooked):
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.cause, error.requested_bytes) == ("quota", 5 * MiB)
     assert error.holders[0].pid == worker.pid
+
+
+@cupy_only
+def test_cupy_collects_garbage_before_it_runs_out(hooked):
+    def check():
+        cycle = [empty("cupy", 6 * MiB)]
+        cycle.append(cycle)
+        gc.collect()  # It is old now, so it will not be collected by chance.
+        del cycle
+        return empty("cupy", 6 * MiB).size
+
+    assert hooked(quota=8 * MiB)(check) == 6 * MiB
 
 
 @numpy_only

@@ -36,6 +36,7 @@ def churn(make, address, threads=4, steps=400):
     thresholds = gc.get_threshold()
     gc.set_threshold(5, 1, 1)
     gc.freeze()  # Or each collection would go through all of the framework.
+    gc.collect()  # Python puts off full collections by the number of objects that the last one saw.
     try:
         with ThreadPoolExecutor(threads) as pool:
             return sum(map(len, list(pool.map(work, range(threads)))))
