@@ -21,6 +21,7 @@ from memlease.common.wire import check_name
 from memlease.drivers import streams
 from memlease.drivers.cuda import device_id
 from memlease.heap.block import Block
+from memlease.heap.growth import Heap
 from memlease.lease.session import Session
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.stats_pb2 import GetStatsRequest
@@ -141,9 +142,9 @@ class Client:
         self, size: int, device: object, timeout: float, like: str | None = None
     ) -> Block:
         heap = self._heaps.get(device)  # It may serve even when the daemon is gone.
-        if heap is not None and (block := innermost(heap).take_for(like, size)) is not None:
+        if heap is not None and (block := _or_region(heap).take_for(like, size)) is not None:
             return block
-        heap = innermost(self._connection.heap(device))
+        heap = _or_region(self._connection.heap(device))
         if heap.device == "cpu_shared":
             from memlease.buffers.handoff import send_arrays_by_reference
 
@@ -273,6 +274,10 @@ class Client:
         """Handles on this tenant's published buffers, in order of name."""
         session = self._connection.session()
         return [Buffer(self._connection, info, False) for info in list_all(session.call)]
+
+
+def _or_region(heap: Heap) -> Heap:
+    return innermost(heap.backing.slot) or heap
 
 
 def _owner(owner: int | str | None) -> str:

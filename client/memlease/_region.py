@@ -46,7 +46,7 @@ class Region:
     def __init__(self, connection: Connection, name: str, heap: Heap) -> None:
         self._connection, self._name, self._heap = connection, name, heap
         self._session = heap.session
-        heap.plan = Plan()  # It reserves nothing ahead.
+        heap.plan, heap.is_region = Plan(), True  # It reserves nothing ahead.
         self._lock = threading.RLock()
         self._changing = False
         self._sleep: Sleep | None = None
@@ -299,9 +299,9 @@ class Region:
             self._session.release_soon(mark)
 
 
-def innermost(heap: Heap) -> Heap:
-    """Where this thread's allocations go, that would otherwise go to `heap`."""
+def innermost(slot: int) -> Heap | None:
+    """The heap of the region that takes this thread's allocations on a device, of any client."""
     for region, _ in reversed(this_thread.entered):
-        if region._session is heap.session and region.device == heap.device:
+        if region._heap.backing.slot == slot and not region._heap.inherited:
             return region._heap
-    return heap
+    return None

@@ -6,7 +6,9 @@ import os
 import random
 import signal
 import threading
+from unittest import mock
 
+import psutil
 import pytest
 
 import memlease as ml
@@ -439,3 +441,35 @@ def test_a_captured_graph_replays_after_a_wake(box):
             return set(counter.get().tolist())
 
     assert box.worker()(run) == {2}
+
+
+def test_a_region_takes_the_allocations_of_any_client(box, device):
+    def check(address):
+        with ml.Client(address) as other, ml.region("model", device):
+            block = other.alloc(MiB, device)
+            assert region()._heap.live_bytes == block.size
+
+    box.worker()(check, box.daemon.address)
+
+
+def test_many_regions_leave_the_process_its_addresses(box):
+    def make():
+        for number in range(100):
+            with ml.region(str(number), "cpu"):
+                ml.alloc(16, "cpu")
+        return psutil.Process().memory_info().vms
+
+    box.serve(cpu_capacity="64GiB")
+    assert box.worker(fresh=True)(make) < 200 << 30
+
+
+def test_a_region_that_has_outgrown_its_addresses_sleeps_and_wakes(box, device):
+    def check():
+        with mock.patch("memlease.heap.growth._LEAST_SPAN", 0):
+            load(device, 1, 3 * MiB, 77, 40 * MiB + 5, 9 * MiB)
+        assert len(region()._heap.backing._ranges) > 1
+        region().sleep()
+        region().wake()
+        return intact()
+
+    assert box.worker()(check)

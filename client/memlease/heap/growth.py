@@ -22,6 +22,7 @@ from memlease.v1.stats_pb2 import GetStatsRequest
 # A heap grows by at least this share of itself: few messages, and 3% of slack at the most.
 _GROWTH = 32
 _MAX_SPARE = 256 << 20
+_LEAST_SPAN = 1 << 30
 
 
 class Heap(_core.Heap[Block]):
@@ -37,7 +38,7 @@ class Heap(_core.Heap[Block]):
         )
         self.plan = plans.get(backing.kind) or Plan()
         self._reservation = 0  # What the plan asked for when it was last followed.
-        self._retired = False
+        self._retired = self.is_region = False
         # The temporaries of CuPy's graphs, by stream and size. See memlease/cupy.py.
         self.graph_blocks: dict[tuple[int, int], list[Block]] = {}
         super().__init__(
@@ -239,9 +240,11 @@ class Heap(_core.Heap[Block]):
         )
 
     def _reserve(self, size: int) -> None:
-        """Addresses cost nothing, so take twice the capacity, unless they are limited."""
-        least = round_up(size, self._granule)
-        span = round_up(min(2 * self._capacity, 1 << 42), self._granule)
+        """Addresses are cheap, so take twice the capacity, unless they are limited."""
+        least, span = round_up(size, self._granule), min(2 * self._capacity, 1 << 42)
+        if self.is_region:  # Thousands of those would use up the address space.
+            span = min(span, max(8 * (self.backed_bytes + least), _LEAST_SPAN))
+        span = round_up(span, self._granule)
         while True:
             span = max(span, least)
             try:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from memlease import _core, _default
-from memlease._region import this_thread
+from memlease._region import innermost
 from memlease.common.errors import Error, OutOfMemoryError
 from memlease.heap.block import Block
 from memlease.heap.growth import Heap
@@ -19,9 +19,8 @@ def name_of(slot: int) -> str:
 
 def heap_for(slot: int, *, to_grow: bool = True) -> Heap:
     """That of this thread's innermost region on the device, or else the default client's."""
-    for region, _ in reversed(this_thread.entered):
-        if region._heap.backing.slot == slot and not region._heap.inherited:
-            return region._heap
+    if heap := innermost(slot):
+        return heap
     device = _ON_HOST.get(slot) or f"cuda:{slot - _core.FIRST_GPU}"
     connection = _default.default()._connection
     heap = None if to_grow else connection.heaps.get(device)  # It serves with no daemon too.
