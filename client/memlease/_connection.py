@@ -38,7 +38,7 @@ class Connection:
         self,
         address: runtime.Address | None,
         transport: str,
-        tenant: str | None,
+        tenant: str,
         priority: int,
         quota: int | str | None,
     ) -> None:
@@ -47,7 +47,7 @@ class Connection:
         if not -(2**31) <= priority < 2**31:
             raise InvalidArgumentError(f"a priority is a 32-bit integer, not {quote(priority)}")
         limit = None if quota is None else min(parse_size(quota), MAX_SIZE)
-        label = own_label_or_tenant(tenant or "")
+        label = own_label_or_tenant(tenant)
         self._hello = Hello(tenant=label, priority=priority, quota_bytes=limit)
         self._given, self._transport = runtime.given_address(address), transport
         self.closed = False

@@ -110,6 +110,8 @@ PARSERS: dict[str, Callable[[str], Any]] = {
 
 def load(file: Path | None, flags: Mapping[str, str | None], env: Mapping[str, str]) -> Settings:
     given: dict[str, Given] = {}
+    if address := env.get("MEMLEASE_ADDRESS", "").strip():  # Where the clients will look.
+        given["runtime_dir"] = _parse("runtime_dir", address, "MEMLEASE_ADDRESS")
     if file := file or (_path(env["MEMLEASE_CONFIG"]) if env.get("MEMLEASE_CONFIG") else None):
         has_group = bool(flags.get("group") or env.get("MEMLEASE_GROUP", "").strip())
         for key, (value, where) in _read(file, shared=has_group):

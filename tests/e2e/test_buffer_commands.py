@@ -263,3 +263,22 @@ def test_the_grpcurl_commands_in_the_docs_work(box, need):
 
     box.worker()(lambda: exec(put_frame, {}))
     assert f"`{shell(export).strip()}`" in page
+
+
+def test_every_command_means_the_tenant_of_the_environment(box, run, monkeypatch):
+    plain, blue = box.client(), box.client(tenant="blue")
+    for client in plain, blue:
+        client.put("w", b"1")
+    assert run("ls")[1].endswith("--tenant lists the buffers of: blue\n")
+
+    monkeypatch.setenv("MEMLEASE_TENANT", "blue")
+    assert run("swap", "out", "w")[0] == 0
+    assert (plain.open("w").state, blue.open("w").state) == ("resident", "disk")
+    assert " disk " in run("ls")[1] and " resident " in run("ls", "--tenant", "")[1]
+    assert run("rm", "w")[0] == 0
+    assert (len(plain.list_buffers()), blue.list_buffers()) == (1, [])
+    assert len(box.client(tenant="").list_buffers()) == 1
+
+
+def test_the_version_is_the_daemons(box, run):
+    assert run("--version") == (0, f"memlease {box.daemon.stats()['version']}\n")

@@ -91,7 +91,7 @@ def test_over_grpc_and_for_the_tenant_with_no_label(box, daemon):
     client._connection.session().call("SetQuota", request)
     assert client.alloc(2 * MiB, "cpu", failsafe=True) is None
     uid = client.stats()["leases"][0]["tenant"]
-    assert re.search(rf"{uid} +cpu0 +0 B +1 MiB", box.cli("quota").stdout)
+    assert re.search(rf"{uid} +cpu0 +0 B +1 MiB", box.cli("quota", uid).stdout)
     box.cli("quota", uid, "cpu", "2MiB")
     assert client.alloc(2 * MiB, "cpu").size == 2 * MiB
 

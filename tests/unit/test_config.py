@@ -147,3 +147,10 @@ def test_tenants_rules_for_single_devices_come_last(load):
 def test_a_mistake_in_a_tenant_is_named(load, line, complaint):
     with pytest.raises(ValueError, match=f"line 7: '{line.split()[0]}' has a .*{complaint}"):
         load(f"{CLEAN}[tenants.other]\nquota = 1\n[tenants.team]\n{line}")
+
+
+def test_with_no_runtime_directory_it_serves_where_clients_look(tmp_path):
+    env, file = {"MEMLEASE_ADDRESS": "/clients"}, tmp_path / "memlease.toml"
+    file.write_text('runtime_dir = "/own"')
+    found = [str(config.load(each, {}, env).runtime_dir) for each in (None, file)]
+    assert found == ["/clients", "/own"]

@@ -41,15 +41,19 @@ def given_address(address: Address | None = None) -> Path | None:
     return Path(os.path.abspath(os.path.expanduser(text))) if text else None
 
 
+def given_tenant(tenant: str | None) -> str:
+    return os.environ.get("MEMLEASE_TENANT", "").strip() if tenant is None else tenant
+
+
 def with_environment(
     tenant: str | None, priority: int, quota: int | str | None
-) -> tuple[str | None, int, int | None]:
+) -> tuple[str, int, int | None]:
     """A client's options, with those that `memlease run` passes down."""
     limits = [] if quota is None else [parse_size(quota)]
     if (limit := read_variable(os.environ, "MEMLEASE_QUOTA", parse_size)) is not None:
         limits.append(limit)
     return (
-        tenant or read_variable(os.environ, "MEMLEASE_TENANT", str),
+        given_tenant(tenant),
         priority or read_variable(os.environ, "MEMLEASE_PRIORITY", int) or 0,
         min(limits, default=None),
     )

@@ -1,6 +1,8 @@
 """The `memlease` command."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -47,6 +49,21 @@ for command in (
 ):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"memlease {metadata.version('memlease')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the release.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

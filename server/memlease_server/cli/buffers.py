@@ -1,5 +1,7 @@
 """Listing, loading, saving and deleting buffers."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +23,7 @@ _File = Annotated[Path, typer.Argument(help="A .safetensors or .npy file.")]
 
 def ls(
     runtime_dir: Directory = None,
-    tenant: Tenant = "",
+    tenant: Tenant = None,
     json: Json = False,
     lost: Annotated[bool, typer.Option("--lost", help="List what a restart has lost.")] = False,
 ) -> None:
@@ -31,7 +33,8 @@ def ls(
     if json:
         print_json(pb.ListBuffersResponse(buffers=found))
         return
-    names = {each.uuid: each.name for each in daemon.call("GetStats", GetStatsRequest()).devices}
+    stats = daemon.call("GetStats", GetStatsRequest())
+    names = {each.uuid: each.name for each in stats.devices}
     print_table(
         "NAME SIZE DEVICE STATE LASTS",
         (
@@ -39,6 +42,9 @@ def ls(
             for b in found
         ),
     )
+    labels = {each.tenant for each in stats.tenants if each.uid == os.geteuid()}
+    if others := sorted(labels - {daemon.tenant, str(os.geteuid())}):
+        print(f"--tenant lists the buffers of: {plain(', '.join(others))}", file=sys.stderr)
 
 
 def _lasts(buffer: Buffer) -> str:
@@ -47,7 +53,7 @@ def _lasts(buffer: Buffer) -> str:
     return "until deleted" if buffer.persistent else "with its creator"
 
 
-def rm(names: list[str], runtime_dir: Directory = None, tenant: Tenant = "") -> None:
+def rm(names: list[str], runtime_dir: Directory = None, tenant: Tenant = None) -> None:
     """Delete buffers. Processes that have a view keep its bytes."""
     daemon = Daemon(runtime_dir, tenant)
     missing = []
@@ -66,7 +72,7 @@ def put(
     device: Annotated[str, typer.Option(help="Where it goes, such as gpu0.")] = "cpu",
     replace: Annotated[bool, typer.Option("--replace", help="Take the name over.")] = False,
     runtime_dir: Directory = None,
-    tenant: Tenant = "",
+    tenant: Tenant = None,
 ) -> None:
     """Load a file into a new buffer."""
     from memlease.buffers import sharing
@@ -83,7 +89,7 @@ def put(
     print(f"put {format_size(buffer.size)} on {buffer.device} as {plain(name)}")
 
 
-def get(name: str, file: _File, runtime_dir: Directory = None, tenant: Tenant = "") -> None:
+def get(name: str, file: _File, runtime_dir: Directory = None, tenant: Tenant = None) -> None:
     """Save a buffer to a file: a dict of arrays as .safetensors, or an array as either."""
     from memlease.buffers import sharing
     from memlease_server.cli import files

@@ -21,9 +21,11 @@ Directory = Annotated[
     ),
 ]
 Tenant = Annotated[
-    str,
+    str | None,
     typer.Option(
-        metavar="LABEL", help="Whose names are meant. An administrator may say USER/ or USER/LABEL."
+        metavar="LABEL",
+        help="Whose names are meant; by default MEMLEASE_TENANT. "
+        "An administrator may say USER/ or USER/LABEL.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print protobuf JSON.")]
@@ -41,9 +43,9 @@ def locate(directory: str | None) -> Path:
 class Daemon:
     """Calls that need no lease."""
 
-    def __init__(self, directory: str | None, tenant: str = "") -> None:
-        self.directory = locate(directory)
-        self.link = LocalLink(self.directory, own_label_or_tenant(tenant))
+    def __init__(self, directory: str | None, tenant: str | None = "") -> None:
+        self.directory, self.tenant = locate(directory), runtime.given_tenant(tenant)
+        self.link = LocalLink(self.directory, own_label_or_tenant(self.tenant))
         self.link.reach(self.link.patience if runtime.is_locked(self.directory) else 0)
 
     def call(self, method: str, request: Message) -> Any:

@@ -30,6 +30,7 @@ def quota(
     shared = daemon.call("GetStats", GetStatsRequest()).shared
     if tenant is not None:
         tenant = tenants.parse_tenant(tenant, shared=shared)
+    if tenant is not None and (device, priority) != (None, None):
         if device is None or (size is None and priority is None):
             raise InvalidArgumentError("give TENANT DEVICE and then SIZE, --priority N, or both")
         _change(daemon, tenant, tenants.parse_devices(device), size, priority)

@@ -17,7 +17,7 @@ class Direction(enum.Enum):
 
 
 def swap(
-    direction: Direction, name: str, runtime_dir: Directory = None, tenant: Tenant = ""
+    direction: Direction, name: str, runtime_dir: Directory = None, tenant: Tenant = None
 ) -> None:
     """Move a buffer to the first tier with room, or back to its device."""
     daemon = Daemon(runtime_dir, tenant)
