@@ -23,6 +23,7 @@ _Model = TypeVar("_Model", bound="torch.nn.Module")
 
 # Beside the tensors: what a model's outputs depend on, and a dict of arrays cannot say.
 _NOTES = "__memlease__"
+_FORMAT = 1  # Of those notes: see docs/formats.md.
 _ALIGNMENT = 512
 _MAX_DEPTH = 8  # Of lists and dicts within a module's attribute.
 
@@ -248,13 +249,17 @@ def _take_apart(model: Any) -> dict[str, Any]:
             "tied_to": first_paths.setdefault(id(tensor), path),
         }
     training = [path for path, module in model.named_modules() if module.training]
-    text = json.dumps({"tensors": notes, "training": training})
+    text = json.dumps({"format": _FORMAT, "tensors": notes, "training": training})
     tensors[_NOTES] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
     return tensors
 
 
 def _fill(model: Any, tensors: dict[str, Any], name: str) -> None:
     notes = json.loads(tensors.pop(_NOTES).cpu().numpy().tobytes())
+    if notes["format"] > _FORMAT:
+        raise InvalidArgumentError(
+            f"a later release stored the shared model {quote(name)}: upgrade, or delete the buffer"
+        )
     paths = {path for path, _, _ in _slots(model, tensors)}
     _require_same(name, "is in only one of them", paths ^ tensors.keys())
 

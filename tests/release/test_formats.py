@@ -5,10 +5,12 @@ on disk, a quota, and a worker that had a heap, a view, a draft and a sleeping r
 """
 
 import hashlib
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import memlease as ml
 from harness import MiB
@@ -47,3 +49,22 @@ def test_a_daemon_opens_format_1(box):
         for client in blue, red:
             for buffer in client.list_buffers():
                 client.delete(buffer.name)
+
+
+@pytest.mark.pytorch
+def test_a_shared_model_of_format_1_opens_and_a_later_one_is_refused(box):
+    note = {"order": [1, 0], "grad": False, "host": True, "tied_to": "weight"}
+
+    def attach(number):
+        import torch
+
+        text = json.dumps({"format": number, "tensors": {"weight": note}, "training": []})
+        notes = torch.tensor(list(text.encode()), dtype=torch.uint8)
+        ml.put(str(number), {"weight": torch.arange(2.0).view(2, 1), "__memlease__": notes})
+        model = ml.torch.shared_model(str(number), None, lambda: torch.nn.Linear(2, 1, bias=False))
+        return model.weight.tolist(), model.weight.requires_grad, model.training
+
+    worker = box.worker()
+    assert worker(attach, 1) == ([[0, 1]], False, False)
+    with pytest.raises(ValueError, match="a later release"):
+        worker(attach, 1000)
