@@ -13,19 +13,15 @@ from typing import NamedTuple
 import typer
 
 import memlease as ml
-from memlease._profile import Profile
-from memlease.common.devices import Locator
-from memlease.common.errors import Holder
-from memlease.training.ledger import Report
 from memlease_server import config
 from memlease_server.cli import app
 
 ROOT = Path(__file__).parents[1]
 PIN = ROOT / "tests/release/surface.txt"
 MODULES = [ml, *(getattr(ml, name) for name in ml._ON_DEMAND)]
-RESULTS = [Holder, Locator, Profile, Report]  # Calls give these, and no module exports them.
-CONSTRUCTED = [ml.Client, ml.Group, ml.lms.DummyScheduler, Holder, Locator]  # Others are private.
-PROTOCOLS = ["__enter__", "__cuda_array_interface__", "__dlpack__"]
+# Other classes' constructors are private.
+CONSTRUCTED = [ml.Client, ml.Group, ml.Holder, ml.device.Locator, ml.lms.DummyScheduler]
+PROTOCOLS = ["__enter__", "__cuda_array_interface__", "__dlpack__", "__dlpack_device__"]
 PROTOS = ["memory", "lease", "buffer", "region", "barrier", "group", "stats", "local"]
 HEADERS = {
     "service": "\n| call | request | response | meaning |\n|---|---|---|---|\n",
@@ -136,7 +132,6 @@ def python_surface() -> dict[str, list[Entry]]:
         things.sort(key=lambda pair: (inspect.isclass(pair[1]), is_error(pair[1]), pair[0]))
         title = f"## {prefix}" + f"\n\n{inspect.getdoc(module)}" * (module is not ml)
         sections[title] = [entry for pair in things for entry in describe(*pair)]
-    sections["## What calls give"] = [e for each in RESULTS for e in describe(each.__name__, each)]
     return sections
 
 
@@ -160,7 +155,9 @@ def python_page() -> Iterator[str]:
 
 
 def commands() -> Iterator[str]:
-    for name, command in sorted(typer.main.get_command(app).commands.items()):
+    program = typer.main.get_command(app)
+    yield from (f"memlease {each.opts[0]}" for each in program.params)
+    for name, command in sorted(program.commands.items()):
         arguments = [each for each in command.params if each.param_type_name == "argument"]
         words = [
             (each.name.upper() + "..." * (each.nargs < 0), each.required) for each in arguments
@@ -175,10 +172,18 @@ def commands() -> Iterator[str]:
                 yield f"memlease {name} {'/'.join(each.opts + each.secondary_opts)}{value}{default}"
 
 
+def variables() -> list[str]:
+    """The client's. The daemon's are its settings."""
+    source = "".join(each.read_text() for each in ROOT.glob("client/memlease/**/*.py"))
+    names = set(re.findall(r"MEMLEASE_\w*[A-Z]\b", source)) - {"MEMLEASE_HOOKS"}
+    return [f"variable {name}" for name in sorted(names)]
+
+
 def surface() -> list[str]:
     entries = [entry for section in python_surface().values() for entry in section]
     settings = [f"setting {key}" for key in sorted(config.PARSERS)]
-    return [*sorted(entry.name + entry.form for entry in entries), *commands(), *settings]
+    python = sorted(entry.name + entry.form for entry in entries)
+    return [*python, *commands(), *settings, *variables()]
 
 
 def rpc_page() -> Iterator[str]:

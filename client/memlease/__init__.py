@@ -13,7 +13,7 @@ from memlease._client import Client
 from memlease._core import alloc
 from memlease._default import connect
 from memlease._default import on_default as _on_default
-from memlease._profile import profile
+from memlease._profile import Profile, profile
 from memlease._region import Region
 from memlease.buffers import handoff as _handoff  # noqa: F401  It teaches pickle about buffers.
 from memlease.buffers import lifelines as _lifelines  # noqa: F401  It hooks fork.
@@ -24,6 +24,7 @@ from memlease.common.errors import (
     DaemonUnavailableError,
     DataLossError,
     Error,
+    Holder,
     InUseError,
     NotFoundError,
     OutOfMemoryError,
@@ -56,10 +57,12 @@ __all__ = [
     "DataLossError",
     "Error",
     "Group",
+    "Holder",
     "InUseError",
     "NotFoundError",
     "OutOfMemoryError",
     "PermissionDeniedError",
+    "Profile",
     "Region",
     "alloc",
     "connect",

@@ -25,6 +25,7 @@ from memlease.heap.plans import Chunks, Plan, plans
 
 __all__ = [
     "DeviceType",
+    "Locator",
     "coalesce_free_memory",
     "create_mm_server",
     "get_allocated_memory",

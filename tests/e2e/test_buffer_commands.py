@@ -198,7 +198,8 @@ def test_ls_lists_a_tenants_buffers_and_rm_deletes_them(box, run):
     client.put("timed", b"", ttl=3600)
     box.client(tenant="red").put("other", b"", persistent=False)
 
-    titles, brief, kept, timed = (" ".join(row.split()) for row in run("ls")[1].splitlines())
+    titles, brief, kept, timed, hint = (" ".join(row.split()) for row in run("ls")[1].splitlines())
+    assert re.match(r"--tenant lists the buffers of: .*\bred\b", hint)
     assert titles == "NAME SIZE DEVICE STATE LASTS"
     assert kept == "kept 1 MiB cpu0 resident until deleted"
     assert brief.endswith("with its creator") and timed.endswith(" s more")
@@ -269,7 +270,6 @@ def test_every_command_means_the_tenant_of_the_environment(box, run, monkeypatch
     plain, blue = box.client(), box.client(tenant="blue")
     for client in plain, blue:
         client.put("w", b"1")
-    assert run("ls")[1].endswith("--tenant lists the buffers of: blue\n")
 
     monkeypatch.setenv("MEMLEASE_TENANT", "blue")
     assert run("swap", "out", "w")[0] == 0

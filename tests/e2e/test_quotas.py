@@ -98,7 +98,7 @@ def test_over_grpc_and_for_the_tenant_with_no_label(box, daemon):
 
 def test_mistakes_on_the_command_line(box):
     for arguments, complaint in [
-        (["team"], "give TENANT DEVICE"),
+        (["team", "cpu"], "give TENANT DEVICE"),
         (["team", "cpu", "lots"], "is not a size"),
         (["team", "gpu63", "1"], "has no device gpu63"),
         (["a team", "cpu", "1"], "cannot be a tenant"),

@@ -28,8 +28,12 @@ def security() -> Security:
     token = os.environ.get(TOKEN, "").strip()
     if len(token) > _MAX_TOKEN or not (token.isascii() and token.isprintable()):
         raise InvalidArgumentError(f"{TOKEN} is up to {_MAX_TOKEN} printable ASCII characters")
-    files = ("CA", "CERTIFICATE"), ("CERT", "CERTIFICATE"), ("KEY", "PRIVATE KEY")
-    found = Security(token, *(_pem(f"MEMLEASE_TLS_{name}", kind) for name, kind in files))
+    found = Security(
+        token,
+        _pem("MEMLEASE_TLS_CA", "CERTIFICATE"),
+        _pem("MEMLEASE_TLS_CERT", "CERTIFICATE"),
+        _pem("MEMLEASE_TLS_KEY", "PRIVATE KEY"),
+    )
     if bool(found.certificate) != bool(found.key):
         raise InvalidArgumentError("MEMLEASE_TLS_CERT and MEMLEASE_TLS_KEY go together: set both")
     return found
