@@ -88,18 +88,19 @@ def _barrier(size: int) -> Case:
 
         def once() -> float:
             for rank in ranks:
-                rank.send(None)
+                rank.send(True)
             return max(rank.recv() for rank in ranks)
 
         yield once
+        for rank in ranks:
+            rank.send(False)
 
 
 def _meet(rank: int, orders: Connection, size: int, folder: Path) -> None:
     os.environ["MEMLEASE_ADDRESS"] = str(folder)
     with ml.Group("tenfold", size, rank) as group:
         timed = rig.repeated("barrier()", 500, barrier=group.barrier)
-        while True:
-            orders.recv()
+        while orders.recv():
             group.barrier()
             orders.send(timed())
 

@@ -13,6 +13,7 @@ from standin import StandIn
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+hypothesis.settings.register_profile("unshrunk", phases=[hypothesis.Phase.generate])  # For mutants.
 
 
 def pytest_addoption(parser):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 MUTANTS = tomllib.loads((ROOT / "tests" / "mutants.toml").read_text())
+OPTIONS = "-qx", "--tb=no", "--timeout=120", "--hypothesis-profile=unshrunk"
 # The quickest first, since the first failure ends a run.
 SUITES = [
     ["tests/unit/test_heap_model.py", "tests/unit", "--ignore=tests/unit/test_mutants.py"],
@@ -39,7 +40,7 @@ class Copy:
 
     def first_failure(self, suites):
         for suite in suites:
-            command = self._python, "-m", "pytest", "-qx", "--tb=no", "--timeout=120", *suite
+            command = self._python, "-m", "pytest", *OPTIONS, *suite
             result = run(*command, cwd=self.folder, check=False)
             if failed := re.search(r"^(?:FAILED|ERROR) (\S+::\S+)", result.stdout, re.MULTILINE):
                 return failed[1]

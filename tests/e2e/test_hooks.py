@@ -385,6 +385,7 @@ def test_linked_gpus_reach_each_others_arrays(hooked):
 
 def test_threads_the_collector_and_pressure(box, framework, hooked):
     worker, neighbour = hooked(), box.worker()
+    worker(lambda: hold("something", empty(framework, 1)))
     worker.start(lambda: hazards.churn(lambda size: empty(framework, size), address))
     hazards.press(neighbour, DEVICES[framework], until=worker)
     assert worker.result() > 0

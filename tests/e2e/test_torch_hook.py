@@ -337,6 +337,7 @@ def test_threads_the_collector_and_pressure(box, hooked):
         return empty(size)
 
     worker, neighbour = hooked(), box.worker()
+    worker(lambda: hold("something", empty(1)))
     worker.start(lambda: hazards.churn(make, lambda tensor: tensor.data_ptr()))
     hazards.press(neighbour, "gpu0", until=worker)
     assert worker.result() > 0

@@ -46,10 +46,13 @@ def churn(make, address, threads=4, steps=400):
 
 
 def press(neighbour, device, until):
-    """For the test's own process: has the daemon ask for memory until a worker's call is done."""
+    """For the test's own process: has the daemon ask for memory until a worker's call is done.
+
+    The worker must hold something throughout, or the neighbour would get the whole device.
+    """
     capacity = neighbour(lambda: ml.device.get_mem_status_bytes(device)[0])
-    while not until.done:  # It cannot be granted while the worker has anything, so it takes none.
-        neighbour(lambda: ml.alloc(capacity, device, failsafe=True) is None)
+    while not until.done:
+        assert neighbour(lambda: ml.alloc(capacity, device, failsafe=True) is None)
 
 
 @contextlib.contextmanager

@@ -45,6 +45,18 @@ def test_a_segment_that_was_not_let_go_cleanly_is_destroyed(world, ending):
     assert world.host.cached == 0
 
 
+@pytest.mark.parametrize("deleted_first", [False, True])
+def test_a_segment_that_a_dead_reader_had_mapped_is_destroyed(world, deleted_first):
+    buffer, reader = world.put(world.lease(), "x", 2), world.lease()
+    memory = buffer.memory.handle
+    world.release(world.view(reader, buffer).hold)  # The mapping stays.
+    steps = [lambda: leases.end(world.node, reader), lambda: names.delete(world.node, buffer)]
+    for step in reversed(steps) if deleted_first else steps:
+        step()
+        world.drain()
+    assert (memory.destroyed, world.host.cached) == (True, 0)
+
+
 def test_the_cache_gives_back_what_has_lain_too_long(world):
     world.release(world.heap(world.lease(), 2))
     world.drain(29)
