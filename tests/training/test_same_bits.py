@@ -109,6 +109,40 @@ def test_tensors_that_are_more_than_a_storage(limit):
     check(mlp(48), step, limit, 0.7)
 
 
+def with_tangents(model, _):
+    """Those of the weights are zeros with no memory, and autograd saves them."""
+    result, tangent = torch.func.jvp(model, (batch(),), (batch(),))
+    return backward((result * tangent).sum())
+
+
+def with_batched_gradients(model, _):
+    x = batch().requires_grad_()
+    return torch.autograd.grad(model(x).sum(0), x, torch.eye(32)[:2], is_grads_batched=True)
+
+
+def with_gradients_under_vmap(model, _):
+    y = model(x := batch().requires_grad_()).sum(0)
+    return torch.vmap(lambda row: torch.autograd.grad(y, x, row))(torch.eye(32)[:2])
+
+
+def backward_in_inference_mode(model, _):
+    loss = model(batch()).sum()
+    with torch.inference_mode():
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize(
+    "step",
+    [with_tangents, with_batched_gradients, with_gradients_under_vmap, backward_in_inference_mode],
+)
+def test_other_ways_of_differentiating(limit, step):
+    model = mlp(12)
+    for layer in list(model[::2]):
+        model.extend([torch.nn.Dropout(0.1), layer])
+    check(model, step, limit, 0.5)
+
+
 def unseen(tensor):
     tensor.detach().numpy()[::2] += 1
 

@@ -21,6 +21,10 @@ from memlease.training.torch_storages import (
 
 _Tensor = torch.Tensor
 _has_storage = torch._C._has_storage
+# Batched gradients run the backward pass under one of these, and they refuse random operators.
+_VMAP = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode")).add(
+    torch._C._parse_dispatch_key("FuncTorchVmapMode")
+)
 
 # An input that is too large to copy: where it is, itself, its version, and whether it is learned.
 _Guard = tuple[int, Any, int, bool]
@@ -64,11 +68,13 @@ class Call:
         def tensor(each: _Input) -> Any:
             return tensor_over(data[each[0]], each[1])
 
-        # As it was recorded: below autocast, and with gradients on, which some kernels look at.
+        # As it was recorded: below autocast and vmap, and with gradients on, which kernels look at.
         with (
             unwatched(),
             torch._C.DisableTorchFunction(),
             torch._C._DisableAutocast(),
+            torch._C._DisableFuncTorch(),
+            torch._C._ExcludeDispatchKeyGuard(_VMAP),
             torch.enable_grad(),
             self.random.again() if self.random else contextlib.nullcontext(),
             torch.cuda.StreamContext(home) if (home := self._storages.home) else unwatched(),

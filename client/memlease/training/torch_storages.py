@@ -12,7 +12,12 @@ from memlease.training.scope import HOST
 unwatched = torch._C._DisableTorchDispatch
 use_count = torch._C._storage_Use_Count
 
-_NO_DATA = torch.empty(0, device="cpu")
+# What is made in inference mode has no version counter, nor has a tensor that is given its data.
+_with_versions = functools.partial(torch._C._InferenceMode, False)
+
+with _with_versions():
+    _NO_DATA = torch.empty(0, device="cpu")
+
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
@@ -80,7 +85,11 @@ def tensor_over(storage: Any, layout: Layout) -> Any:
 def is_plain(tensor: Any) -> bool:
     """Whether it is no more than a `Layout` of its storage, if it has one."""
     return type(tensor) in _PLAIN_TYPES and not (
-        tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized
+        tensor.is_conj()
+        or tensor.is_neg()
+        or tensor.is_nested
+        or tensor.is_quantized
+        or tensor._is_zerotensor()  # Forward-mode AD makes these. Their address is null.
     )
 
 
@@ -143,7 +152,9 @@ class Evictable(Held):
             # With the original's version counter, since a double backward pass saves it again.
             tensor = alias.detach()
             if keep := self._keep:
-                tensor.data = tensor_over(self._ledger.fetch(keep), self._layout)
+                storage = self._ledger.fetch(keep)
+                with _with_versions():
+                    tensor.data = tensor_over(storage, self._layout)
                 if keep.cell:
                     keep.cell.writes = max(keep.cell.writes, self._version)
             return tensor
