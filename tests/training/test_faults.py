@@ -110,6 +110,32 @@ def test_a_parameter_that_changes_unseen_is_not_recomputed_from():
         loss.backward()
 
 
+def test_a_saved_tensor_whose_storage_was_freed_is_not_swapped(limit):
+    def step(model, _):
+        with torch.no_grad():
+            x = batch(500) + 1
+        _unused = model[0](x)
+        x.untyped_storage().resize_(0)
+        del x
+        return plain_step(model)
+
+    check(mlp(), step, limit)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_an_input_whose_storage_was_freed_is_not_recomputed_from(gradients):
+    """With gradients on, it has a recipe of its own."""
+    model = mlp()
+    with ml.dtr.budget(SIZE):
+        with torch.set_grad_enabled(gradients):
+            x = batch() + 1
+        loss = model(x + model[0].bias).sum()
+        x.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match=r"needed to recompute.*has been resized"):
+            loss.backward()
+    assert not x.untyped_storage().nbytes()
+
+
 class Doubled(torch.autograd.Function):
     """As a custom kernel does, it writes where PyTorch does not see."""
 

@@ -298,7 +298,10 @@ class Ledger(abc.ABC):
     # Swapping
 
     def _can_swap(self, keep: Keep) -> bool:
-        return self.tier is not None and not self._tier_failure and keep.size >= self.tier.least
+        if self.tier is None or self._tier_failure:
+            return False
+        # A framework may let a program shrink an array unseen, and the tier would read past it.
+        return self.tier.least <= keep.size <= keep.kind.size(keep.data)
 
     def _start_out(self, keep: Keep) -> Move:
         assert self.tier

@@ -66,7 +66,13 @@ class Call:
                 )
 
         def tensor(each: _Input) -> Any:
-            return tensor_over(data[each[0]], each[1])
+            storage, layout = data[each[0]], each[1]
+            if storage.nbytes() < _extent(layout):  # PyTorch would grow it, with any bytes.
+                raise RuntimeError(
+                    "the storage of an input that is needed to recompute a saved tensor has been "
+                    "resized: do that after the backward pass"
+                )
+            return tensor_over(storage, layout)
 
         # As it was recorded: below autocast and vmap, and with gradients on, which kernels look at.
         with (
@@ -200,6 +206,13 @@ class Scribe:
                 self._call.guards.append((len(self._inputs), base, base._version, learned))
         self._roots.append(keep)
         return keep.value  # type: ignore[no-any-return]
+
+
+def _extent(layout: Layout) -> int:
+    """The bytes that it needs of its storage."""
+    dtype, offset, shape, strides = layout
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return int((last + 1) * dtype.itemsize) if all(shape) else 0
 
 
 def _base_of(tensor: Any) -> Any:
