@@ -27,6 +27,7 @@ from memlease.training.tier import tier_for
 __all__ = [
     "Budget",
     "Recomputable",
+    "Report",
     "array",
     "budget",
     "disable",

@@ -17,14 +17,14 @@ from memlease.training.scope import HOST, Scope, heap_of
 from memlease.training.swapper import Schedule, Swapper
 from memlease.training.tier import Tier, tier_for
 
-__all__ = ["DummyScheduler", "Swappable", "lms_scheduler", "schedule_scope"]
+__all__ = ["DummyScheduler", "Report", "Scheduler", "Swappable", "lms_scheduler", "schedule_scope"]
 __dir__ = __all__.copy
 
 _SMALLEST_SHARE = 1 << 12  # A tensor that is a smaller part of the budget is not worth a move.
 
 
-class DummyScheduler:
-    """The base of all schedulers, for which each `with` is one step. It moves nothing itself."""
+class Scheduler:
+    """What `lms_scheduler` gives. Each `with` is one step."""
 
     def start_scheduling(self) -> None:
         """Begins a step."""
@@ -62,9 +62,11 @@ class DummyScheduler:
         self.end_scheduling()
 
 
-class _Scheduler(DummyScheduler):
-    """Each `with` is one step. See `lms_scheduler`."""
+class DummyScheduler(Scheduler):
+    """One that moves nothing, and needs no daemon."""
 
+
+class _Scheduler(Scheduler):
     def __init__(self, device: object, size: int, window: int | None) -> None:
         gpu = _default.default()._connection.place(device)[1]
         self._device = managed = gpu.ordinal if gpu else HOST
@@ -112,7 +114,7 @@ def lms_scheduler(
     use_lms: bool = True,
     gpu_memory_size: int | str = "8GiB",
     window_length: int | str | None = None,
-) -> DummyScheduler:
+) -> Scheduler:
     """Holds each step's tensors on `device`, which may be the host, to `gpu_memory_size` bytes.
 
     At most `window_length` bytes are fetched ahead of their use: by default 1.5 times the budget
@@ -125,7 +127,7 @@ def lms_scheduler(
     return _Scheduler(device, size, window) if use_lms else DummyScheduler()
 
 
-_S = TypeVar("_S", bound=DummyScheduler)
+_S = TypeVar("_S", bound=Scheduler)
 
 
 @contextlib.contextmanager
