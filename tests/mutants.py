@@ -14,7 +14,9 @@ MUTANTS = tomllib.loads((ROOT / "tests" / "mutants.toml").read_text())
 OPTIONS = "-qx", "--tb=no", "--timeout=120", "--hypothesis-profile=unshrunk"
 # The quickest first, since the first failure ends a run.
 SUITES = [
-    ["tests/unit/test_heap_model.py", "tests/unit", "--ignore=tests/unit/test_mutants.py"],
+    [f"tests/unit/test_{name}.py" for name in ("core_names", "core_decisions", "heap_model")],
+    ["tests/unit", "--ignore=tests/unit/test_mutants.py"],
+    ["tests/e2e/test_hooks.py", "tests/e2e/test_group_barrier.py"],
     ["tests/e2e", "-n", "3", "-m", "not (alone or pytorch)"],
 ]
 
@@ -72,7 +74,7 @@ def main(names):
     unnoticed = 0
     with tempfile.TemporaryDirectory() as folder:
         copy = Copy(Path(folder))
-        if failure := copy.first_failure(SUITES[:1]):
+        if failure := copy.first_failure(SUITES[:2]):
             sys.exit(f"{failure} fails with nothing broken.")
         for name in names or MUTANTS:
             failure = copy.noticed_by(*MUTANTS[name])

@@ -197,6 +197,11 @@ def test_a_request_is_served_if_the_line_clears_while_it_asks_around(world):
     assert request.result
 
 
+def test_a_heap_gets_no_spare_beyond_its_quota(world):
+    lease = world.lease(quota=3 * GRANULE)
+    assert world.heap(lease, 1, preferred=4 * GRANULE).target.size == GRANULE
+
+
 def test_a_waiter_at_its_own_quota_holds_up_nobody(world):
     capped, other = world.lease(quota=6 * GRANULE), world.lease()
     world.heap(capped, 4)
