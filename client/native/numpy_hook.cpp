@@ -94,7 +94,7 @@ class Spares {
 bool is_on() { return serve && !python_is_exiting(); }
 
 // Kept out of line, so that the path to a spare block saves no registers.
-[[gnu::noinline]] void* allocate_anew(std::size_t size) {
+[[gnu::noinline, gnu::flatten]] void* allocate_anew(std::size_t size) {
   if (!is_on()) return original->malloc(original->context, size);
   if (size > kMaxSize) return nullptr;
   size = std::max<Size>(size, 1);
@@ -122,7 +122,7 @@ void* allocate(void*, std::size_t size) {
   return chunk ? pointer_to(chunk) : allocate_anew(size);
 }
 
-void release(void*, void* pointer, std::size_t size) {
+[[gnu::flatten]] void release(void*, void* pointer, std::size_t size) {
   const Held* found = arrays.find(reinterpret_cast<Address>(pointer));
   if (!found) return original->free(original->context, pointer, size);
   const Held held = *found;
