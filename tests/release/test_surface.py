@@ -68,3 +68,8 @@ def test_every_counterpart_of_an_older_librarys_name_exists():
         name, _, arguments = each.partition("(")
         keywords = "".join(rf".*\b{word}\b" for word in re.findall(r"(\w+)=", arguments))
         assert re.search(rf"^(setting )?{re.escape(name)}\b{keywords}", pinned, re.MULTILINE), each
+
+
+def test_the_charts_are_drawn_from_the_results():
+    for name, picture in runpy.run_path(str(ROOT / "docs/pictures/charts.py"))["charts"]().items():
+        assert (ROOT / "docs/pictures" / name).read_text() == picture, "run charts.py"
