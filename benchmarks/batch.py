@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import memlease as ml
 import rig
 from figures import Figure, Findings, size_text
-from steps import Step, measure
+from steps import Step, measure, trimming
 
 _PLAIN_BATCH = 8
 _BUDGETED = "DTR", "LMS"
@@ -110,7 +110,8 @@ def _checkpointing(model: Any) -> Iterator[None]:
     for block in blocks:
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     try:
-        yield
+        with trimming(child for block in blocks for child in block.children()):
+            yield
     finally:
         for block in blocks:
             del block.forward

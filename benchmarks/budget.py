@@ -12,7 +12,7 @@ import transformers
 import memlease as ml
 import rig
 from figures import Figure, Findings, ratio, size_text
-from steps import measure
+from steps import measure, trimming
 
 _SHARE = 0.4
 _ROUNDS, _SECONDS = 3, 240  # A slow machine gets fewer rounds.
@@ -32,7 +32,8 @@ def run(quick: bool) -> Findings:
     @contextlib.contextmanager
     def checkpointing() -> Iterator[None]:
         model.activation_checkpointing_enable({"use_reentrant": False})
-        yield
+        with trimming(model.transformer.h):
+            yield
         model.activation_checkpointing_disable()
 
     with rig.daemon() as daemon, ml.connect(daemon.address):

@@ -61,7 +61,7 @@ def _figures(size: int, times: dict[str, float]) -> Iterator[Figure]:
     title, large = size_text(size), size == stores.LARGEST
     best = min(times.keys() - {*OURS, FLOOR}, key=times.__getitem__)
     for ours in OURS:
-        target = ("at most" if large else "under", 1)
+        target = ("at most", 1 if large else 0.5)
         yield ratio(f"{title}: {ours} / best peer ({best})", times[ours], times[best], target)
         if large:
             yield ratio(f"{title}: {ours} / {FLOOR}", times[ours], times[FLOOR], ("at most", 1.25))

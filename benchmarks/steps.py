@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Step(NamedTuple):
 def measure(model: torch.nn.Module, loss: Callable[[], Any], context: Any = None) -> Step:
     model.zero_grad()
     torch.manual_seed(0)
-    ctypes.CDLL(None).malloc_trim(0)
+    _trim()
     (_PROCESS / "clear_refs").write_text("5")  # Forgets the peak so far.
     before, start = _status("VmRSS"), time.perf_counter()
     with context or contextlib.nullcontext():
@@ -33,6 +33,19 @@ def measure(model: torch.nn.Module, loss: Callable[[], Any], context: Any = None
     for parameter in model.parameters():
         digest.update(parameter.grad.contiguous().numpy())
     return Step(seconds, rise, digest.hexdigest())
+
+
+@contextlib.contextmanager
+def trimming(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """For a peer. A budget hands back what `malloc` has kept, which would count against it."""
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(_trim))
+        yield
+
+
+def _trim(*_: object) -> None:
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _status(field: str) -> int:

@@ -12,7 +12,6 @@ RUN useradd --uid 10001 --user-group --no-create-home memlease \
     && install -d -o memlease -g memlease -m 0750 /run/memlease /var/lib/memlease
 ENV PATH=/opt/memlease/bin:$PATH \
     MEMLEASE_ADDRESS=/run/memlease \
-    MEMLEASE_RUNTIME_DIR=/run/memlease \
     MEMLEASE_SWAP_DIR=/var/lib/memlease \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001

@@ -289,5 +289,7 @@ def _as_dict(message: Message) -> dict[str, Any]:
     for field in message.DESCRIPTOR.fields:
         if not field.has_presence or message.HasField(field.name):
             value = getattr(message, field.name)
+            if field.enum_type and (known := field.enum_type.values_by_number.get(value)):
+                value = known.name
             found[field.json_name] = list(map(_as_dict, value)) if field.message_type else value
     return found

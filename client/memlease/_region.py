@@ -302,6 +302,7 @@ class Region:
 def innermost(slot: int) -> Heap | None:
     """The heap of the region that takes this thread's allocations on a device, of any client."""
     for region, _ in reversed(this_thread.entered):
-        if region._heap.backing.slot == slot and not region._heap.inherited:
-            return region._heap
+        heap = region._heap
+        if heap.backing.slot == slot and not (heap.inherited or region._connection.closed):
+            return heap
     return None

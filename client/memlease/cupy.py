@@ -1,7 +1,6 @@
 """CuPy's device and pinned memory on memlease's heaps."""
 
 import functools
-import gc
 import weakref
 from contextlib import AbstractContextManager
 from typing import Any
@@ -46,11 +45,7 @@ def uninstall() -> None:
 
 def _serve(slot: int, size: int, handle: int) -> Block:
     try:
-        try:
-            block = serving.serve(slot, size, handle)
-        except OutOfMemoryError:
-            gc.collect()  # As CuPy's own pool does, since cycles may hold arrays.
-            block = serving.serve(slot, size, handle)
+        block = serving.serve(slot, size, handle, collect=True)
     except OutOfMemoryError as error:
         raise _error_type(pinned=slot == _core.PINNED)(error) from None
     if gpu := block._owner.gpu:

@@ -154,15 +154,22 @@ def test_cupys_out_of_memory_is_ours_too_and_names_the_holder(box, hooked):
 
 
 @cupy_only
-def test_cupy_collects_garbage_before_it_runs_out(hooked):
+@pytest.mark.parametrize("way", ["cupy.empty", "ml.empty"])
+def test_cupys_garbage_is_collected_before_a_neighbours_memory_moves(box, hooked, way):
+    size = CAPACITY * 3 // 8
+
+    def make():
+        return ml.empty(size, "u1", "gpu0") if way == "ml.empty" else empty("cupy", size)
+
     def check():
-        cycle = [empty("cupy", 6 * MiB)]
+        neighbours = ml.put("idle", bytes(size), device="gpu0")
+        cycle = [make()]
         cycle.append(cycle)
         gc.collect()  # It is old now, so it will not be collected by chance.
         del cycle
-        return empty("cupy", 6 * MiB).size
+        return make().size, neighbours.state
 
-    assert hooked(quota=8 * MiB)(check) == 6 * MiB
+    assert hooked()(check) == (size, "resident")
 
 
 @numpy_only

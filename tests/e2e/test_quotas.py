@@ -1,5 +1,6 @@
 """Tenants' quotas and priorities, from the config file and changed live."""
 
+import os
 import re
 
 import pytest
@@ -62,7 +63,7 @@ def test_lowering_takes_back_what_is_idle_refuses_growth_and_kills_nobody(box, d
     worker(lambda: ml.put("x", pattern(20 * MiB), device=device, persistent=False) and None)
     worker(lambda: ml.alloc(40 * MiB, device).free())
 
-    shown = box.cli("quota", "team", device, "10MiB").stdout
+    shown = box.cli("quota", f"{os.geteuid()}/team", device, "10MiB").stdout
     assert re.search(r"team +\wpu0 +20 MiB +10 MiB +0", shown)
     assert box.used() == 20 * MiB
     assert worker(lambda: has_pattern(held("array")))
@@ -98,6 +99,7 @@ def test_over_grpc_and_for_the_tenant_with_no_label(box, daemon):
 
 def test_mistakes_on_the_command_line(box):
     for arguments, complaint in [
+        (["nobody"], "has no memory or quota"),
         (["team", "cpu"], "give TENANT DEVICE"),
         (["team", "cpu", "lots"], "is not a size"),
         (["team", "gpu63", "1"], "has no device gpu63"),

@@ -452,6 +452,16 @@ def test_a_region_takes_the_allocations_of_any_client(box, device):
     box.worker()(check, box.daemon.address)
 
 
+def test_a_closed_clients_region_takes_nothing(box, device):
+    def check(address):
+        other = ml.Client(address)
+        with other.region("model", device):
+            other.close()
+            return ml.alloc(MiB, device).size
+
+    assert box.worker()(check, box.daemon.address) == MiB
+
+
 def test_many_regions_leave_the_process_its_addresses(box):
     def make():
         for number in range(100):

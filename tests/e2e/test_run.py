@@ -103,3 +103,10 @@ def test_the_daemon_has_no_blas_threads_and_a_program_keeps_its_own(box):
     assert subprocess.check_output([sys.executable, "-c", count], env=env) == b"1\n"
     shown = subprocess.check_output([*MEMLEASE, "run", "--", "env"], env=env)
     assert b"OPENBLAS_NUM_THREADS" not in shown
+
+
+def test_a_runtime_directory_may_start_with_a_tilde(box):
+    address = box.daemon.address
+    command = [*MEMLEASE, "run", f"--runtime-dir=~/{address.name}", "printenv", "MEMLEASE_ADDRESS"]
+    printed = subprocess.check_output(command, env=box.env(HOME=str(address.parent)), text=True)
+    assert printed == f"{address}\n"

@@ -221,3 +221,9 @@ def test_grpcurl_prints_an_errors_details(box, need):
     )
     assert result.returncode == 64 + grpc.StatusCode.NOT_FOUND.value[0]
     assert '"reason": "NOT_FOUND"' in result.stderr
+
+
+def test_stats_name_the_kinds_of_event_as_the_command_does(box):
+    both = box.client().stats(), json.loads(box.cli("stats", "--json").stdout)
+    ours, printed = ({each["kind"] for each in stats["eventTotals"]} for stats in both)
+    assert ours == printed >= {"EVENT_KIND_LEASE_OPENED"}

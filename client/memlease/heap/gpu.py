@@ -34,7 +34,7 @@ class GpuHeap(Heap):
 
     def allocate(self, size: int, timeout: float, like: str | None) -> Block:
         handle, owner = streams.current(self.gpu, like)
-        block = self.allocate_on(_core.tag_of(handle), size, timeout)
+        block = self.allocate_on(_core.tag_of(handle), size, timeout, collect=like == "cupy")
         self.note_stream(handle, owner)
         return block
 

@@ -1,6 +1,7 @@
 """A heap's slow paths: growing from the daemon, and giving idle memory back."""
 
 import contextlib
+import gc
 import os
 import weakref
 from collections.abc import Iterator
@@ -59,7 +60,8 @@ class Heap(_core.Heap[Block]):
     def allocate(self, size: int, timeout: float, like: str | None) -> Block:
         return self.allocate_on(_core.IDLE, size, timeout)
 
-    def allocate_on(self, stream: int, size: int, timeout: float) -> Block:
+    def allocate_on(self, stream: int, size: int, timeout: float, collect: bool = False) -> Block:
+        """With `collect`, garbage goes before anyone else's memory, as CuPy's programs expect."""
         if not size:
             return Block._over(self, 0, 0, not self.gpu, False)
         if (taken := self.footprint(min(size, MAX_SIZE))) > self._capacity:
@@ -68,7 +70,7 @@ class Heap(_core.Heap[Block]):
 
         def find_room() -> Block:
             _core.set_log_scope(scope)  # This may be another thread.
-            return self._find_room(size, timeout, stream)
+            return self._find_room(size, timeout, stream, collect)
 
         return shielded(find_room)
 
@@ -134,13 +136,16 @@ class Heap(_core.Heap[Block]):
         if self.session.usable:
             shielded(lambda: self.session.release(self.trim(around=address)))
 
-    def _find_room(self, size: int, timeout: float, stream: int) -> Block:
+    def _find_room(self, size: int, timeout: float, stream: int, collect: bool) -> Block:
         self.follow_plan()
         block = self._take_or_wait(size, stream)
         if block is None:
             self._keep_reserve_free(size)
             with contextlib.suppress(OutOfMemoryError):
                 block = self._grow_ahead(size, stream)
+        if block is None and collect:
+            gc.collect()
+            block = self.take(size, stream)
         if block is None:
             self.session.release(self.session.trim(self.device_id))
             block = self.take(size, stream)

@@ -31,12 +31,12 @@ def heap_for(slot: int, *, to_grow: bool = True) -> Heap:
     return heap
 
 
-def serve(slot: int, size: int, handle: int) -> Block:
+def serve(slot: int, size: int, handle: int, *, collect: bool = False) -> Block:
     stream = _core.tag_of(handle) if slot >= _core.FIRST_GPU else _core.IDLE
     if (block := heap_for(slot, to_grow=False).take(size, stream)) is not None:
         return block
     try:
-        return heap_for(slot).allocate_on(stream, size, 0)
+        return heap_for(slot).allocate_on(stream, size, 0, collect=collect)
     except OutOfMemoryError as error:
         error.requested_bytes = size
         raise

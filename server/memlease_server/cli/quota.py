@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from memlease.common.errors import InvalidArgumentError, NotFoundError
+from memlease.common.errors import InvalidArgumentError, NotFoundError, quote
 from memlease.common.units import format_size
 from memlease.v1.memory_pb2 import SetQuotaRequest
 from memlease.v1.stats_pb2 import GetStatsRequest, TenantStats
@@ -38,8 +38,10 @@ def quota(
         (name, row)
         for row in daemon.call("GetStats", GetStatsRequest()).tenants
         for name in [tenants.show_tenant(row.tenant, row.uid, shared=shared)]
-        if tenant is None or tenant.removesuffix("/") == name
+        if tenant is None or tenant.removesuffix("/") in (name, f"{row.uid}/{row.tenant}")
     ]
+    if tenant is not None and not rows and device is None:
+        raise NotFoundError(f"tenant {quote(tenant)} has no memory or quota: see `memlease quota`")
     print_table(
         "TENANT DEVICE USED QUOTA PRIORITY",
         ((name, row.device, row.used_bytes, _limit(row), str(row.priority)) for name, row in rows),

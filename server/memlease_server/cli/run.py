@@ -10,6 +10,7 @@ import typer
 
 import memlease
 from memlease.common.errors import quote
+from memlease.common.runtime import given_address
 from memlease.common.units import parse_size
 from memlease_server.cli.daemons import Directory
 
@@ -37,7 +38,7 @@ def run(
     settings = {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "MEMLEASE_HOOKS": "cupy,torch,numpy" if numpy else "cupy,torch",
-        "MEMLEASE_ADDRESS": runtime_dir and os.path.abspath(runtime_dir),
+        "MEMLEASE_ADDRESS": given_address(runtime_dir),
         "MEMLEASE_QUOTA": min(map(parse_size, limits), default=None),
         "MEMLEASE_TENANT": tenant,
         "MEMLEASE_PRIORITY": priority,
