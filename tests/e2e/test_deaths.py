@@ -101,10 +101,11 @@ def test_no_ending_leaves_files_and_the_directory_serves_again(box, number):
 
     assert daemon.stop(number) == (0 if number == signal.SIGTERM else -number)
     daemon.start()
-    with box.client() as client:
-        assert has_pattern(client.get("swapped"))
-        client.delete("swapped")
-    wait_until(lambda: not daemon.stats()["bufferCount"] and not daemon.used("cpu0"))
+    reader = box.worker(fresh=True)
+    assert reader(lambda: has_pattern(ml.get("swapped")))
+    reader(ml.delete, "swapped")
+    reader.kill()  # A closed client says goodbye later, and until then the catalogue is needed.
+    wait_until(lambda: not daemon.stats()["leases"] and not daemon.used("cpu0"))
     assert daemon.stop() == 0
     assert os.listdir(daemon.address) == ["lock"]
     assert not os.listdir(daemon.swap_dir)
