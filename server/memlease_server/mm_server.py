@@ -7,6 +7,9 @@ import asyncio
 import os
 import sys
 
+from memlease_server import no_blas  # noqa: F401
+
+# isort: split
 from memlease.common.errors import Error
 from memlease.v1.stats_pb2 import GetStatsResponse
 from memlease_server.api.barrier import BarrierHandlers

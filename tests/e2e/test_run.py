@@ -96,10 +96,11 @@ def test_mistakes(box, arguments, status, message):
     assert (result.returncode, message in result.stderr) == (status, True)
 
 
-def test_the_daemon_has_no_blas_threads_and_a_program_keeps_its_own(box):
+@pytest.mark.parametrize("entry", ["cli", "mm_server"])
+def test_the_daemon_has_no_blas_threads_and_a_program_keeps_its_own(box, entry):
     env = box.env()
     del env["OPENBLAS_NUM_THREADS"]
-    count = "import memlease_server, numpy, os; print(len(os.listdir('/proc/self/task')))"
+    count = f"import memlease_server.{entry}, numpy, os; print(len(os.listdir('/proc/self/task')))"
     assert subprocess.check_output([sys.executable, "-c", count], env=env) == b"1\n"
     shown = subprocess.check_output([*MEMLEASE, "run", "--", "env"], env=env)
     assert b"OPENBLAS_NUM_THREADS" not in shown
@@ -110,3 +111,8 @@ def test_a_runtime_directory_may_start_with_a_tilde(box):
     command = [*MEMLEASE, "run", f"--runtime-dir=~/{address.name}", "printenv", "MEMLEASE_ADDRESS"]
     printed = subprocess.check_output(command, env=box.env(HOME=str(address.parent)), text=True)
     assert printed == f"{address}\n"
+
+
+def test_a_relay_starts_without_numpy():
+    program = "import sys, memlease_server.relay.__main__; assert 'numpy' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -6,6 +6,9 @@ from typing import Annotated
 
 import typer
 
+from memlease_server import no_blas  # noqa: F401
+
+# isort: split
 from memlease.common.errors import Error, InvalidArgumentError
 from memlease_server.cli import (
     buffers,
