@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, overload
 
 from google.protobuf.message import Message
 
-from memlease._connection import Connection, new_heap
+from memlease._connection import Connection
 from memlease._region import Region, innermost, this_thread
 from memlease.buffers import arrays, dtypes, sharing
 from memlease.buffers.buffer import Buffer, forget_views, list_all
@@ -22,6 +22,7 @@ from memlease.drivers import streams
 from memlease.drivers.cuda import device_id
 from memlease.heap.block import Block
 from memlease.heap.growth import Heap
+from memlease.heap.kinds import new_heap
 from memlease.lease.session import Session
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.stats_pb2 import GetStatsRequest

@@ -7,7 +7,7 @@ import weakref
 from pathlib import Path
 
 from memlease.common import runtime
-from memlease.common.devices import HOST, ByName, Kind, placement
+from memlease.common.devices import ByName, Kind, placement
 from memlease.common.errors import (
     DaemonSilentError,
     DaemonUnavailableError,
@@ -19,9 +19,8 @@ from memlease.common.units import MAX_SIZE, parse_size
 from memlease.common.users import own_label_or_tenant
 from memlease.drivers import cuda
 from memlease.drivers.cuda import Gpu
-from memlease.heap import backings
-from memlease.heap.gpu import GpuHeap
 from memlease.heap.growth import Heap
+from memlease.heap.kinds import new_heap
 from memlease.lease.session import Session
 from memlease.transport import Link, claim_grpc
 from memlease.transport.local import LocalLink
@@ -179,12 +178,3 @@ def _reach_or_start(directory: Path, link: LocalLink) -> None:
     log = directory / "log"
     last = log.read_text(errors="replace").strip().splitlines()[-1:] if log.exists() else []
     raise DaemonUnavailableError(f"the private daemon did not start: {''.join(last)}. See {log}")
-
-
-def new_heap(session: Session, kind: Kind, gpu: Gpu | None) -> Heap:
-    if gpu:
-        return GpuHeap(session, gpu)
-    if kind is Kind.PINNED:
-        # A context costs 500 MiB, so only the GPU that the thread is on gets one for this.
-        return Heap(session, HOST, backings.Pinned(cuda.current_gpu()))
-    return Heap(session, HOST, backings.Shared() if kind is Kind.SHARED else backings.Backing())
