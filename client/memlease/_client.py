@@ -34,8 +34,9 @@ class Client:
     `address` is a runtime directory. With none, and no MEMLEASE_ADDRESS, it finds the system's or
     the user's daemon, or starts a private one. `transport` is "auto", "local" or "grpc". `tenant`
     is a label for a set of names. Buffers of a higher `priority` are swapped out later. `quota`
-    caps this lease on each device. MEMLEASE_TENANT, MEMLEASE_PRIORITY and MEMLEASE_QUOTA supply
-    those three, and a quota can only be tightened.
+    caps this lease on each device or, written as "gpu=8GiB,cpu=32GiB", on those that it names.
+    MEMLEASE_TENANT, MEMLEASE_PRIORITY and MEMLEASE_QUOTA supply those three, and a quota can only
+    be tightened.
     """
 
     def __init__(

@@ -13,11 +13,12 @@ from memlease.common.errors import (
     DaemonUnavailableError,
     InvalidArgumentError,
     NotFoundError,
+    explained,
     quote,
 )
-from memlease.common.units import MAX_SIZE, parse_size
+from memlease.common.quota import EVERY_DEVICE, Quota, is_wire_key, tightest
 from memlease.common.users import own_label_or_tenant
-from memlease.drivers import cuda
+from memlease.drivers import cuda, probe
 from memlease.drivers.cuda import Gpu
 from memlease.heap.growth import Heap
 from memlease.heap.kinds import new_heap
@@ -39,15 +40,18 @@ class Connection:
         transport: str,
         tenant: str,
         priority: int,
-        quota: int | str | None,
+        quota: Quota,
     ) -> None:
         if transport not in _TRANSPORTS:
             raise InvalidArgumentError(f"transport is one of {_TRANSPORTS}, not {quote(transport)}")
         if not -(2**31) <= priority < 2**31:
             raise InvalidArgumentError(f"a priority is a 32-bit integer, not {quote(priority)}")
-        limit = None if quota is None else min(parse_size(quota), MAX_SIZE)
+        caps = by_uuid(quota)
         label = own_label_or_tenant(tenant)
-        self._hello = Hello(tenant=label, priority=priority, quota_bytes=limit)
+        self._hello = Hello(
+            tenant=label, priority=priority, quota_bytes=caps.pop(EVERY_DEVICE, None)
+        )
+        self._hello.device_quota_bytes.update(caps)
         self._given, self._transport = runtime.given_address(address), transport
         self.closed = False
         self.heaps: dict[object, Heap] = ByName()  # By whatever the user called the device.
@@ -140,6 +144,24 @@ class Connection:
                     raise
             time.sleep(0.01)
             dialler.revive()
+
+
+def by_uuid(quota: Quota) -> Quota:
+    """Replaces this process's GPU numbers, and leaves CUDA uninitialised."""
+
+    def identify(device: str) -> str:
+        if device == EVERY_DEVICE or is_wire_key(device):
+            return device
+        with explained("list the GPUs"):
+            uuids = {f"gpu{ordinal}": uuid for ordinal, (uuid, _) in enumerate(probe.cards())}
+        if device not in uuids:
+            raise InvalidArgumentError(
+                f"the quota names {device}, and this process sees {len(uuids)} GPUs: "
+                "count from gpu0, or write gpu= for each of them"
+            )
+        return uuids[device]
+
+    return tightest(*({identify(device): size} for device, size in quota.items()))
 
 
 class _Dialler:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from memlease.common.errors import DataLossError, Error
 from memlease_server.backends.base import copy
 from memlease_server.core.actions import (
+    CheckRoom,
     Clear,
     Copy,
     Create,
@@ -185,6 +186,8 @@ class Engine:
                 return segment.pool, size, lambda: read(segment.handle, offset, size)
             case Create(pool, _, sizes):
                 return pool, sum(sizes), lambda: self._create(action)
+            case CheckRoom(pool, size):
+                return pool, size, lambda: backends[pool].check_room(size)
             case Destroy(segment):
                 return segment.pool, segment.size, lambda: self._destroy(segment)
             case Clear(segment, start):
@@ -232,7 +235,7 @@ def _touched(action: Action[Any]) -> list[Segment]:
         ends = action.source, action.target
         lists = [[end] if isinstance(end, Segment) else [e.segment for e in end] for end in ends]
         return lists[0] + lists[1]
-    return [] if isinstance(action, Create) else [action.segment]  # type: ignore[attr-defined]
+    return [] if isinstance(action, Create | CheckRoom) else [action.segment]  # type: ignore[attr-defined]
 
 
 def _lost() -> DataLossError:

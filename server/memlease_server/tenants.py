@@ -4,13 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from memlease.common.devices import HOST, Kind, parse_device
 from memlease.common.errors import InvalidArgumentError, nearest, quote
+from memlease.common.quota import EVERY_DEVICE, EVERY_GPU, parse_devices
 from memlease.common.units import MAX_SIZE, parse_size
 from memlease.common.users import own_label_or_tenant, tenant_of
 from memlease.common.wire import check_tenant
-
-_EVERY_DEVICE, _EVERY_GPU = "all", "gpu"
 
 
 class Rule(NamedTuple):
@@ -20,18 +18,8 @@ class Rule(NamedTuple):
     value: int
 
 
-def parse_devices(text: str) -> str:
-    """Gives "all", "gpu" for every GPU, or one device by the daemon's name for it or by UUID."""
-    if (word := text.strip().lower()) in (_EVERY_DEVICE, _EVERY_GPU):
-        return word
-    name = parse_device(text)
-    if name.kind is Kind.ANY:
-        raise InvalidArgumentError(f"{quote(text)} could be either kind: say cpu or gpu0")
-    return name.uuid or (f"gpu{name.ordinal}" if name.kind is Kind.GPU else HOST)
-
-
 def matches(devices: str, name: str, uuid: str) -> bool:
-    return devices in (_EVERY_DEVICE, name, uuid) or (devices == _EVERY_GPU and bool(uuid))
+    return devices in (EVERY_DEVICE, name, uuid) or (devices == EVERY_GPU and bool(uuid))
 
 
 def parse_tenant(text: str, *, shared: bool) -> str:
@@ -63,9 +51,9 @@ def read_rules(label: str, table: Any) -> Iterator[Rule]:
             raise InvalidArgumentError(
                 f"a tenant has a quota and a priority: did you mean {nearest(key, parsers)}?"
             )
-        given = value.items() if isinstance(value, dict) else [(_EVERY_DEVICE, value)]
+        given = value.items() if isinstance(value, dict) else [(EVERY_DEVICE, value)]
         rules = [
             Rule(label, key, parse_devices(device), parsers[key](str(each)))
             for device, each in given
         ]
-        yield from sorted(rules, key=lambda r: (r.device != _EVERY_DEVICE, r.device != _EVERY_GPU))
+        yield from sorted(rules, key=lambda r: (r.device != EVERY_DEVICE, r.device != EVERY_GPU))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from memlease.common.policy import Policy, Strategy
 from memlease_server.core import asks, audit, buffers, holds, leases, records, recovery
-from memlease_server.core.actions import Clear, Copy, Create, Destroy, Read, Tell, Write
+from memlease_server.core.actions import CheckRoom, Clear, Copy, Create, Destroy, Read, Tell, Write
 from memlease_server.core.model import MISSING, Buffer, Caller, Node, Pool, PoolKind, Tenant
 from memlease_server.core.scheduler import Scheduler
 
@@ -120,6 +120,8 @@ class Simulation:
             zero = action.pool is self.host
             self.memories += [Memory(b"\0" if zero else b"?") for _ in action.sizes]
             return self.memories[-len(action.sizes) :]
+        if isinstance(action, CheckRoom):
+            return None
         if isinstance(action, Copy):
             ends = action.source, action.target
             source, target = (end[0].segment if isinstance(end, list) else end for end in ends)

@@ -82,7 +82,7 @@ class CoreMachine(RuleBasedStateMachine):
     @rule(who=index, size=granules, gpu=flag, budget=flag, timeout=timeout)
     def allocate(self, who, size, gpu, budget, timeout):
         pool, size = self.world.gpu if gpu else self.world.host, size * GRANULE
-        how = {"budget": budget and not gpu, "timeout": timeout, "preferred": size + GRANULE}
+        how = {"budget": budget, "timeout": timeout, "preferred": size + GRANULE}
         self.call(leases.allocate(self.node, self.caller(who), pool, size, **how))
 
     @with_leases

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from memlease.common.errors import InvalidArgumentError, PermissionDeniedError, quote
-from memlease.common.units import parse_seconds, parse_size, read_variable
+from memlease.common.quota import Quota, parse_quota, tightest
+from memlease.common.units import parse_seconds, read_variable
 from memlease.common.wire import LOCAL_SOCKET
 
 if TYPE_CHECKING:
@@ -45,17 +46,20 @@ def given_tenant(tenant: str | None) -> str:
     return os.environ.get("MEMLEASE_TENANT", "").strip() if tenant is None else tenant
 
 
+def given_quota(quota: int | str | None) -> Quota:
+    """A program can only tighten the quota that `memlease run` passes down."""
+    inherited = read_variable(os.environ, "MEMLEASE_QUOTA", parse_quota) or {}
+    return tightest(inherited, {} if quota is None else parse_quota(quota))
+
+
 def with_environment(
     tenant: str | None, priority: int, quota: int | str | None
-) -> tuple[str, int, int | None]:
+) -> tuple[str, int, Quota]:
     """A client's options, with those that `memlease run` passes down."""
-    limits = [] if quota is None else [parse_size(quota)]
-    if (limit := read_variable(os.environ, "MEMLEASE_QUOTA", parse_size)) is not None:
-        limits.append(limit)
     return (
         given_tenant(tenant),
         priority or read_variable(os.environ, "MEMLEASE_PRIORITY", int) or 0,
-        min(limits, default=None),
+        given_quota(quota),
     )
 
 

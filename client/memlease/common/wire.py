@@ -18,7 +18,7 @@ from memlease.v1 import barrier_pb2, memory_pb2, stats_pb2
 LOCAL_SOCKET = "local.sock"
 GRPC_SOCKET = "grpc.sock"
 
-REVISION = 1  # Of the API.
+REVISION = 2  # Of the API.
 MAX_MESSAGE = 8 << 20
 MAX_DATA = 2 << 20  # In one read or write.
 MAX_DESCRIPTORS = 64  # In one response.

@@ -6,7 +6,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Hello(_message.Message):
-    __slots__ = ("tenant", "priority", "quota_bytes", "pid", "key", "resume", "least_revision")
+    __slots__ = ("tenant", "priority", "quota_bytes", "pid", "key", "resume", "least_revision", "device_quota_bytes")
+    class DeviceQuotaBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     TENANT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -14,6 +21,7 @@ class Hello(_message.Message):
     KEY_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
     LEAST_REVISION_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     priority: int
     quota_bytes: int
@@ -21,7 +29,8 @@ class Hello(_message.Message):
     key: bytes
     resume: bool
     least_revision: int
-    def __init__(self, tenant: _Optional[str] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pid: _Optional[int] = ..., key: _Optional[bytes] = ..., resume: bool = ..., least_revision: _Optional[int] = ...) -> None: ...
+    device_quota_bytes: _containers.ScalarMap[str, int]
+    def __init__(self, tenant: _Optional[str] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pid: _Optional[int] = ..., key: _Optional[bytes] = ..., resume: bool = ..., least_revision: _Optional[int] = ..., device_quota_bytes: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("lease_id", "lease_token", "devices", "revision")

@@ -117,7 +117,7 @@ class GetStatsResponse(_message.Message):
     def __init__(self, daemon_pid: _Optional[int] = ..., leases: _Optional[_Iterable[_Union[LeaseStats, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., buffer_count: _Optional[int] = ..., request_count: _Optional[int] = ..., tenants: _Optional[_Iterable[_Union[TenantStats, _Mapping]]] = ..., shared: bool = ..., version: _Optional[str] = ..., lost_buffer_count: _Optional[int] = ..., event_totals: _Optional[_Iterable[_Union[EventTotal, _Mapping]]] = ..., descriptors_left: _Optional[int] = ..., kept: bool = ..., catalogue_error: _Optional[str] = ..., swap_files: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., groups: _Optional[_Iterable[_Union[_group_pb2.GroupStats, _Mapping]]] = ...) -> None: ...
 
 class LeaseStats(_message.Message):
-    __slots__ = ("id", "pid", "tenant", "reserved_bytes", "live_bytes", "priority", "quota_bytes", "pinned_host_bytes", "disk_bytes", "uid", "absent", "uses")
+    __slots__ = ("id", "pid", "tenant", "reserved_bytes", "live_bytes", "priority", "quota_bytes", "pinned_host_bytes", "disk_bytes", "uid", "absent", "uses", "quotas")
     ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +130,7 @@ class LeaseStats(_message.Message):
     UID_FIELD_NUMBER: _ClassVar[int]
     ABSENT_FIELD_NUMBER: _ClassVar[int]
     USES_FIELD_NUMBER: _ClassVar[int]
+    QUOTAS_FIELD_NUMBER: _ClassVar[int]
     id: int
     pid: int
     tenant: str
@@ -142,7 +143,16 @@ class LeaseStats(_message.Message):
     uid: int
     absent: bool
     uses: _containers.RepeatedCompositeFieldContainer[LeaseUse]
-    def __init__(self, id: _Optional[int] = ..., pid: _Optional[int] = ..., tenant: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., live_bytes: _Optional[int] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pinned_host_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., uid: _Optional[int] = ..., absent: bool = ..., uses: _Optional[_Iterable[_Union[LeaseUse, _Mapping]]] = ...) -> None: ...
+    quotas: _containers.RepeatedCompositeFieldContainer[LeaseQuota]
+    def __init__(self, id: _Optional[int] = ..., pid: _Optional[int] = ..., tenant: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., live_bytes: _Optional[int] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pinned_host_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., uid: _Optional[int] = ..., absent: bool = ..., uses: _Optional[_Iterable[_Union[LeaseUse, _Mapping]]] = ..., quotas: _Optional[_Iterable[_Union[LeaseQuota, _Mapping]]] = ...) -> None: ...
+
+class LeaseQuota(_message.Message):
+    __slots__ = ("device", "quota_bytes")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    quota_bytes: int
+    def __init__(self, device: _Optional[str] = ..., quota_bytes: _Optional[int] = ...) -> None: ...
 
 class LeaseUse(_message.Message):
     __slots__ = ("device", "reserved_bytes")

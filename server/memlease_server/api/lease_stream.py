@@ -145,7 +145,9 @@ class LeaseStream:
         tenant = self._service.access.tenant(self.peer, hello.tenant)
         quota = hello.quota_bytes if hello.HasField("quota_bytes") else None
         pid = hello.pid if self._pid is None else self._pid
-        lease = await leases.open_lease(self._node, tenant, pid, hello.priority, quota, self.peer)
+        lease = await leases.open_lease(
+            self._node, tenant, pid, hello.priority, quota, self.peer, hello.device_quota_bytes
+        )
         lease.key = hello.key
         self._attach(lease)
         if self._ended:

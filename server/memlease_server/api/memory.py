@@ -58,6 +58,7 @@ class MemoryHandlers:
             shown_size=request.block_size_bytes,
             budget=request.budget,
             only_if_free=request.only_if_free,
+            will_retry=request.will_retry,
             timeout=parse_seconds(request.timeout_seconds),
             exactly=request.segment_sizes,
             turn_id=request.turn_hold_id,

@@ -90,6 +90,11 @@ class StatsHandlers:
             if lease.open:
                 in_heaps = sum(node.live_heap(lease, pool) for pool in devices)
                 in_buffers = sum(b.size for b in lease.buffers if b.segment and b.resident)
+                quotas = [
+                    stats_pb2.LeaseQuota(device=pool.name, quota_bytes=quota)
+                    for pool in devices
+                    if (quota := lease.quota_on(pool)) is not None
+                ]
                 response.leases.add(
                     id=lease.id,
                     pid=lease.pid,
@@ -98,7 +103,8 @@ class StatsHandlers:
                     reserved_bytes=sum(lease.charged[pool] for pool in devices),
                     live_bytes=in_heaps + in_buffers,
                     priority=lease.priority,
-                    quota_bytes=lease.quota,
+                    quota_bytes=min((each.quota_bytes for each in quotas), default=None),
+                    quotas=quotas,
                     absent=lease.absent,
                     uses=[
                         stats_pb2.LeaseUse(device=pool.name, reserved_bytes=lease.charged[pool])

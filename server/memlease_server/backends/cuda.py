@@ -71,11 +71,11 @@ class CudaBackend(DeviceBackend[Vmm | Legacy]):
         try:
             return super().create_all(sizes, legacy=legacy)
         except OutOfMemoryError:
-            free, _ = self.gpu.memory()
-            raise OutOfMemoryError(
-                f"the driver refused with {format_size(free)} free (see nvidia-smi for the rest)",
-                free_bytes=free,
-            ) from None
+            raise _driver_is_full(self.gpu.memory()[0]) from None
+
+    def check_room(self, size: int) -> None:
+        if (free := self.gpu.memory()[0]) < size:
+            raise _driver_is_full(free)
 
     def destroy(self, handle: Vmm | Legacy) -> None:
         if isinstance(handle, Legacy):
@@ -142,3 +142,10 @@ class CudaBackend(DeviceBackend[Vmm | Legacy]):
     def write(self, handle: Vmm | Legacy, offset: int, data: bytes) -> None:
         with self.open(handle, handle.size, writable=True) as mapped:
             mapped.write(offset, memoryview(bytearray(data)))
+
+
+def _driver_is_full(free: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"the driver refused with {format_size(free)} free (see nvidia-smi for the rest)",
+        free_bytes=free,
+    )

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from memlease.common.errors import InvalidArgumentError, NotFoundError, quote
+from memlease.common.quota import parse_devices
 from memlease.common.units import format_size
 from memlease.v1.memory_pb2 import SetQuotaRequest
 from memlease.v1.stats_pb2 import GetStatsRequest, TenantStats
@@ -33,7 +34,7 @@ def quota(
     if tenant is not None and (device, priority) != (None, None):
         if device is None or (size is None and priority is None):
             raise InvalidArgumentError("give TENANT DEVICE and then SIZE, --priority N, or both")
-        _change(daemon, tenant, tenants.parse_devices(device), size, priority)
+        _change(daemon, tenant, parse_devices(device), size, priority)
     rows = [
         (name, row)
         for row in daemon.call("GetStats", GetStatsRequest()).tenants

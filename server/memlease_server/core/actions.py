@@ -18,6 +18,14 @@ class Create(Action[list[Any]]):
 
 
 @dataclass
+class CheckRoom(Action[None]):
+    """Raises `OutOfMemoryError` unless a GPU's driver has this many bytes free."""
+
+    pool: Pool
+    size: int
+
+
+@dataclass
 class Destroy(Action[None]):
     segment: Segment
 

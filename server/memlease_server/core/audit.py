@@ -84,8 +84,8 @@ def _lease(node: Node, lease: Lease) -> None:
     _expect(lease.heap == _totals((s.pool, s.size) for s in heap), "a lease's heap")
     _expect(all(s.state is Life.USED and s.lease is lease for s in heap), "a heap's segment")
     _expect(all(buffer.creator is lease for buffer in lease.buffers), "a lease's buffers")
-    if lease.quota is not None:
-        _expect(all(lease.charged[p] <= lease.quota for p in node.devices.values()), "a quota")
+    for pool in node.devices.values():
+        _expect((quota := lease.quota_on(pool)) is None or lease.charged[pool] <= quota, "a quota")
     for hold in lease.holds.values():
         if hold.kind in (HoldKind.VIEW, HoldKind.KEEP):
             _expect(hold in hold.target.holds and hold.target.id in node.buffers, "a hold's buffer")

@@ -1,8 +1,10 @@
 """Opening and ending leases, and granting memory to their heaps."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
+from memlease.common.devices import HOST
 from memlease.common.errors import InvalidArgumentError, OutOfMemoryError
+from memlease.common.quota import EVERY_GPU, MAX_DEVICES, is_wire_key
 from memlease.common.units import round_up
 from memlease.common.wire import MAX_DESCRIPTORS
 from memlease_server.core import asks, holds, moves, names, pressure, segments
@@ -36,10 +38,21 @@ _LARGEST_PIECE = 64 << 20
 
 
 async def open_lease(
-    node: Node, tenant: Tenant, pid: int, priority: int, quota: int | None, peer: Peer = NOBODY
+    node: Node,
+    tenant: Tenant,
+    pid: int,
+    priority: int,
+    quota: int | None,
+    peer: Peer = NOBODY,
+    device_quotas: Mapping[str, int] | None = None,
 ) -> Lease:
-    if quota is not None and quota < 0:
-        raise InvalidArgumentError(f"a quota cannot be {quota} bytes: give 0 or more, or none")
+    caps = dict(device_quotas or {})
+    if (least := min([quota or 0, *caps.values()])) < 0:
+        raise InvalidArgumentError(f"a quota cannot be {least} bytes: give 0 or more, or none")
+    if len(caps) > MAX_DEVICES or not all(map(is_wire_key, caps)):
+        raise InvalidArgumentError(
+            f"a lease has up to {MAX_DEVICES} quotas, each for {HOST}, {EVERY_GPU} or a GPU's UUID"
+        )
     await segments.free_descriptors(node, tenant.uid, DESCRIPTORS_PER_LEASE)
     full = node.descriptors_left(tenant.uid) < DESCRIPTORS_PER_LEASE
     if full or node.room(MAX_LEASES, node.lease_counts, tenant.uid) < 1:
@@ -49,7 +62,7 @@ async def open_lease(
             "Close a client, delete buffers, or raise the daemon's `ulimit -Hn`",
             "descriptors",
         )
-    lease = Lease(next(node.lease_ids), tenant, pid, priority, quota, peer)
+    lease = Lease(next(node.lease_ids), tenant, pid, priority, quota, peer, caps)
     enter(node, lease)
     node.touch(lease)
     node.events.note(Kind.LEASE_OPENED, tenant, pid=pid)
@@ -145,6 +158,7 @@ async def allocate(
     shown_size: int = 0,
     budget: bool = False,
     only_if_free: bool = False,
+    will_retry: bool = False,
     timeout: float = 0.0,
     exactly: Sequence[int] = (),
     turn_id: int = 0,
@@ -156,19 +170,18 @@ async def allocate(
     size = sum(exactly) or size
     if size <= 0:
         raise InvalidArgumentError(f"a heap cannot grow by {size} bytes: ask for 1 or more")
-    if budget and pool.kind is not PoolKind.HOST:
-        raise InvalidArgumentError(f"{pool.name} is a GPU, and only the host grants budgets")
     request = Request(
         caller,
         pool,
         Backing.BUDGET if budget else Backing.SHARED,
         lease.tenant,
         lease,
-        sizes=list(exactly) or _pieces(pool, size),
-        preferred=list(exactly) or _pieces(pool, max(size, preferred)),
+        sizes=list(exactly) or _pieces(pool, size, budget),
+        preferred=list(exactly) or _pieces(pool, max(size, preferred), budget),
         shown_size=shown_size if shown_size > 0 else size,
         deadline=node.scheduler.now + timeout,
         only_if_free=only_if_free,
+        will_retry=will_retry,
         turn=holds.find(lease, turn_id) if turn_id else None,
     )
     taken = await pressure.obtain(node, request)
@@ -192,10 +205,10 @@ async def export(node: Node, caller: Caller, hold_ids: Sequence[int]) -> None:
             await Export(segment, True, caller.descriptors)
 
 
-def _pieces(pool: Pool, size: int) -> list[int]:
+def _pieces(pool: Pool, size: int, budget: bool) -> list[int]:
     """A GPU segment goes back only whole, so one small block could pin a large one."""
     size = pool.exact(size)
-    if pool.kind is not PoolKind.GPU:
+    if budget or pool.kind is not PoolKind.GPU:
         return [size]
     usual = min(pool.capacity // 128, _LARGEST_PIECE)
     piece = pool.exact(max(usual, round_up(size, MAX_DESCRIPTORS) // MAX_DESCRIPTORS))

@@ -19,6 +19,7 @@ from memlease.common.errors import (
     quote,
 )
 from memlease.common.policy import Policy
+from memlease.common.quota import EVERY_GPU
 from memlease.common.units import round_up
 from memlease_server.core.events import Events
 from memlease_server.core.scheduler import Cancelled, Scheduler
@@ -32,7 +33,7 @@ class PoolKind(enum.Enum):
 
 
 class Backing(enum.Enum):
-    BUDGET = enum.auto()  # Leave to use private pages. The daemon makes nothing.
+    BUDGET = enum.auto()  # The client allocates the memory itself. The daemon makes nothing.
     SHARED = enum.auto()  # A memfd, a VMM handle or a swap file.
     LEGACY = enum.auto()  # A cuMemAlloc block.
 
@@ -297,6 +298,7 @@ class Lease:
     priority: int = 0
     quota: int | None = None
     peer: Peer = NOBODY
+    device_quotas: dict[str, int] = field(default_factory=dict)  # By a device's id, or EVERY_GPU.
     counters: Sequence[int] = ()  # Live heap bytes by device, which the client keeps up to date.
 
     key: bytes = b""  # By which its client takes it up after a restart.
@@ -317,6 +319,13 @@ class Lease:
     answered: int = 0
     asked_at: float = 0.0
     next_ask: Ask | None = None
+
+    def quota_on(self, pool: Pool) -> int | None:
+        if not self.device_quotas:
+            return self.quota
+        keys = (pool.id, EVERY_GPU) if pool.kind is PoolKind.GPU else (pool.id,)
+        caps = self.quota, *map(self.device_quotas.get, keys)
+        return min((cap for cap in caps if cap is not None), default=None)
 
 
 Thing = Lease | Buffer | Hold | Receipt  # What the catalogue has a record of.

@@ -139,7 +139,7 @@ def _explain(node: Node, request: Request, ring: list[Lease] | None = None) -> O
 
     silent = [lease.pid for lease in request.silent if asks.is_silent(node, lease)]
     asker, lease = request.caller.tenant, request.caller.lease
-    if not request.only_if_free:
+    if not (request.only_if_free or request.will_retry):
         what = {"device": pool.name, "size": request.shown_size, "detail": cause}
         node.events.note(Kind.OUT_OF_MEMORY, asker, pid=lease.pid if lease else 0, **what)
     return out_of_memory(node, pool, asker, cause, request.shown_size, free, text, silent)

@@ -60,6 +60,7 @@ def _lease(lease: Lease) -> Record:
         "birth": lease.birth,
         "priority": lease.priority,
         "quota": lease.quota,
+        "device_quotas": lease.device_quotas,
         "uid": lease.peer.uid,
         "open": lease.open,
     }

@@ -73,6 +73,7 @@ class Restorer:
             fields["priority"],
             fields["quota"],
             Peer(fields["uid"]),
+            fields.get("device_quotas", {}),
             key=key,
             birth=fields["birth"],
             open=fields["open"],

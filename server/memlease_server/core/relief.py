@@ -34,8 +34,8 @@ async def trim_heaps(node: Node, request: Request) -> bool:
     helps = not request.sizes or all(shortage.can_be_met for shortage in shortages)
     # The first time, even those with nothing to give are asked: one may be dying, or have a
     # release on its way. It also means that all who are silent cost one second together.
-    asked = [lease for lease in idle if not request.has_asked or (helps and idle[lease])]
-    request.has_asked = True
+    first, request.has_asked = not request.has_asked, True
+    asked = [lease for lease in idle if first or (helps and idle[lease])]
     own = [lease for lease in asked if lease is request.caller.lease and idle[lease]]
     for group in own, [lease for lease in asked if lease not in own]:
         if (wanted := start + size - pool.freed_ever) > 0:
@@ -43,6 +43,9 @@ async def trim_heaps(node: Node, request: Request) -> bool:
                 asks.want_heap(node, lease, pool, wanted if helps and idle[lease] else 0)
             await asks.hear_from(node, group, lambda: pool.freed_ever >= start + size)
     _note_silent(request, asked)
+    # A client counts what is idle in a framework's cache when it is asked.
+    if first and pool.freed_ever == start and any(_idle(node, e, pool) > idle[e] for e in asked):
+        return await trim_heaps(node, request)
     return pool.freed_ever > start
 
 
@@ -86,7 +89,7 @@ def _shortages(node: Node, request: Request) -> list[_Shortage]:
 def _shortage(node: Node, request: Request, limit: Limit, size: int) -> _Shortage:
     pool = request.pool
     idle = {
-        lease: lease.heap[pool] - node.live_heap(lease, pool)
+        lease: _idle(node, lease, pool)
         for lease in node.leases.values()
         if (lease.holds or lease.charged[pool]) and limit.covers(lease.tenant, lease)
     }
@@ -108,6 +111,10 @@ def _shortage(node: Node, request: Request, limit: Limit, size: int) -> _Shortag
     if len(movables) < len(found) and not request.refusal:
         request.refusal = OutOfMemoryError(_NO_TIER, "tier")
     return _Shortage(size, idle, sorted(movables, key=lambda each: _rank(pool, each)))
+
+
+def _idle(node: Node, lease: Lease, pool: Pool) -> int:
+    return lease.heap[pool] - node.live_heap(lease, pool)
 
 
 def _size(movable: Movable) -> int:

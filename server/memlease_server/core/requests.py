@@ -41,6 +41,7 @@ class Request:
     shown_size: int  # What the user asked for.
     deadline: float
     only_if_free: bool = False
+    will_retry: bool = False
     turn: Hold | None = None  # The mark of a region that waits only while others have their turn.
 
     ceiling: int = 0  # The capacity, or less if the driver turns out to have less.
@@ -53,8 +54,8 @@ class Request:
 
     def quotas(self) -> list[Limit]:
         pool, lease, found = self.pool, self.lease, []
-        if lease and lease.quota is not None:
-            found.append(Limit(lease, lease.quota, lease.charged[pool]))
+        if lease and (quota := lease.quota_on(pool)) is not None:
+            found.append(Limit(lease, quota, lease.charged[pool]))
         for tenant in self.tenant.lineage() if pool.quotas else ():
             if tenant in pool.quotas:
                 found.append(Limit(tenant, pool.quotas[tenant], pool.by_tenant[tenant]))

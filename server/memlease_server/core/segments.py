@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from memlease_server.core import asks
-from memlease_server.core.actions import Create, Destroy
+from memlease_server.core.actions import CheckRoom, Create, Destroy
 from memlease_server.core.model import (
     Backing,
     Lease,
     Life,
     Node,
     Pool,
+    PoolKind,
     Segment,
     Tenant,
     advance,
@@ -52,15 +53,18 @@ async def take(
     fresh = [segment for segment in taken if not segment.recycled]
     if fresh and pool.free * 100 < pool.capacity * pool.policy.reserve:
         empty_cache(node, pool)
-    if fresh and backing is not Backing.BUDGET:
-        try:
+    try:
+        if fresh and backing is not Backing.BUDGET:
             handles = await Create(pool, backing, [s.size for s in fresh], [s.id for s in fresh])
-        except BaseException:
-            for segment in taken:
-                free(node, segment)
-            raise
-        for segment, handle in zip(fresh, handles, strict=True):
-            segment.handle = handle
+            for segment, handle in zip(fresh, handles, strict=True):
+                segment.handle = handle
+        elif fresh and pool.kind is PoolKind.GPU:
+            # Contexts and other programs use the GPU too, and only the daemon can make room.
+            await CheckRoom(pool, sum(sizes))
+    except BaseException:
+        for segment in taken:
+            free(node, segment)
+        raise
     return taken
 
 
