@@ -119,6 +119,31 @@ def test_copies_span_adjacent_mappings_and_a_remap_keeps_the_address():
     assert gpu.read(address + size - 3, 6) == b"bridge"
 
 
+@isolated
+def test_what_expandable_segments_ask_of_the_driver():
+    gpu.start()
+    size = gpu.granularity()
+    address, legacy = gpu.reserve(3 * size), gpu.allocate(size)
+    for index in range(3):
+        gpu.map_new(size, at=address + index * size)
+
+    start, length = check(cu.cuMemGetAddressRange(legacy + 5))
+    assert (int(start), length) == (legacy, size)
+    code, start, length = cu.cuMemGetAddressRange(address + size + 5)
+    found = (int(start) - address, length) if code == OK else code
+    observe("the range around a mapped address", found, standin=(size, size))
+
+    gpu.unmap(address, 2 * size)
+    gpu.map_new(2 * size, at=address)
+    gpu.write(address + 2 * size - 3, b"bridge")
+
+    attribute = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED
+    observe("fabric handles", cu.cuDeviceGetAttribute(attribute, 0)[1], standin=0)
+    fabric = gpu.properties(handle_type=cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC)
+    created = status(cu.cuMemCreate(size, fabric, 0))
+    observe("create with a fabric handle", created, standin=Status.CUDA_ERROR_NOT_SUPPORTED)
+
+
 def time_import(size):
     gpu.start()
     fd = receive_fd()

@@ -67,3 +67,13 @@ CUresult cuPointerGetAttribute(void* out, CUpointer_attribute attribute, CUdevic
     }
   });
 }
+
+// For VMM memory the range is one mapping.
+CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* size, CUdeviceptr address) {
+  return enter(__func__, Needs::context, [&] {
+    const Mapping* mapping = find_at(mappings, address);
+    require(mapping != nullptr, CUDA_ERROR_NOT_FOUND);
+    if (start) *start = mapping->range.start;
+    if (size) *size = mapping->range.size;
+  });
+}

@@ -29,8 +29,6 @@ int card_at(const CUmemLocation& location) {
 
 int card_for(const CUmemAllocationProp* properties) {
   require(properties != nullptr && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED);
-  require(properties->requestedHandleTypes <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-          CUDA_ERROR_NOT_SUPPORTED);
   return card_at(properties->location);
 }
 
@@ -65,7 +63,11 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
                      const CUmemAllocationProp* properties, unsigned long long flags) {
   return enter(__func__, Needs::health, [&] {
     require(handle != nullptr && flags == 0 && is_whole_granules(size));
-    auto physical = Physical::create(card_for(properties), size);
+    const int card = card_for(properties);
+    // Libraries try a fabric handle first, and go on without one.
+    require(properties->requestedHandleTypes <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+            CUDA_ERROR_NOT_SUPPORTED);
+    auto physical = Physical::create(card, size);
     *handle = add_handle(physical, properties->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE);
   });
 }
@@ -148,9 +150,8 @@ CUresult cuMemSetAccess(CUdeviceptr start, size_t size, const CUmemAccessDesc* e
 
 CUresult cuMemUnmap(CUdeviceptr start, size_t size) {
   return enter(__func__, Needs::health, [&] {
-    // One mapping at a time, since nothing promises more.
-    require(mappings_tiling({start, size}).size() == 1);
+    const std::vector<Mapping*> tiles = mappings_tiling({start, size});
     if (has_work_on({start, size})) complain("cuMemUnmap of %#llx with work queued on it", start);
-    mappings.erase(start);
+    for (const Mapping* tile : tiles) mappings.erase(CUdeviceptr{tile->range.start});
   });
 }
