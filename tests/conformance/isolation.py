@@ -26,7 +26,8 @@ def isolated(body=None, *, complaint=None):
     @functools.wraps(body)
     def test(request, tmp_path, record_property, **parameters):
         real = request.config.getoption("--real-gpu", default=False)
-        gpus = None if real else StandIn(tmp_path, [CAPACITY] * 2, context_bytes=CONTEXT_BYTES)
+        options = {"context_bytes": CONTEXT_BYTES, "peers": (0, 1)}
+        gpus = None if real else StandIn(tmp_path, [CAPACITY] * 2, **options)
         with Process(gpus and gpus.env()) as process:
             observed = process.call(_run, body.__module__, body.__name__, parameters, real)
             assert process.finish() == 0

@@ -11,6 +11,8 @@ class Card(ctypes.Structure):
         ("uuid", ctypes.c_uint8 * 16),
         ("capacity", ctypes.c_uint64),
         ("booked", ctypes.c_uint64),
+        ("linked", ctypes.c_uint64),
+        ("exclusive", ctypes.c_uint64),
     )
 
 

@@ -19,10 +19,19 @@ class StandIn:
     """A machine with one fake GPU for each capacity. Its state lives in `folder`.
 
     New memory is full of `POISON`, or of zeros if `sparse`. Either way it costs the host nothing
-    until it is touched. Each primary context takes `context_bytes` of its device.
+    until it is touched. Each primary context takes `context_bytes` of its device. The GPUs whose
+    indices are in `peers` can address each other. Those in `exclusive` take one process's context.
     """
 
-    def __init__(self, folder, capacities=(256 << 20, 256 << 20), sparse=False, context_bytes=0):
+    def __init__(
+        self,
+        folder,
+        capacities=(256 << 20, 256 << 20),
+        sparse=False,
+        context_bytes=0,
+        peers=(2, 3),
+        exclusive=(),
+    ):
         if len(capacities) > layout.MAX_DEVICES:
             raise ValueError(f"a machine has at most {layout.MAX_DEVICES} devices")
         self.folder = Path(folder).resolve()
@@ -34,9 +43,11 @@ class StandIn:
         self._shared.poison = 0 if sparse else POISON
         self._shared.context_bytes = context_bytes
         self._shared.card_count = len(capacities)
-        for card, identity, size in zip(self._shared.cards, identities, capacities, strict=False):
+        for index, identity in enumerate(identities):
+            card = self._shared.cards[index]
             card.uuid[:] = identity.bytes
-            card.capacity = size
+            card.capacity = capacities[index]
+            card.linked, card.exclusive = index in peers, index in exclusive
 
     def env(self):
         """The variables to add to a process's environment to put it on this machine."""

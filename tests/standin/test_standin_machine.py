@@ -12,13 +12,14 @@ from cuda.bindings import driver as cu
 
 from conformance import gpu
 from conformance.gpu import MIB, OK, Status, check, status
-from conformance.process import receive_fd, send_fd
+from conformance.process import RemoteError, receive_fd, send_fd
 
 from . import StandIn
 from .machine import POISON
 
 pytestmark = pytest.mark.standin
 SIZE = 2 * MIB
+ILLEGAL = Status.CUDA_ERROR_ILLEGAL_ADDRESS
 
 
 def visible_uuids():
@@ -82,6 +83,49 @@ def test_a_context_is_charged_until_its_last_release(tmp_path, spawn):
     assert gpus.used_bytes(0) == 5 * MIB + SIZE
     process.call(cu.cuDevicePrimaryCtxRelease, 0)
     assert gpus.used_bytes(0) == 0
+
+
+def test_a_gpu_in_exclusive_mode_takes_one_context_at_a_time(tmp_path, spawn):
+    gpus = StandIn(tmp_path / "exclusive", exclusive=[0])
+    first, second = spawn(gpus), spawn(gpus)
+    first.call(gpu.start, 0)
+    second.call(gpu.start, 1)
+    with pytest.raises(RemoteError, match="CUDA_ERROR_DEVICE_UNAVAILABLE"):
+        second.call(gpu.start, 0)
+    first.kill()
+    second.call(gpu.start, 0)
+
+
+def reach_across(legacy, ask):
+    """The statuses of asking for access to another GPU's memory, and of a copy and a set."""
+    owner = gpu.start(0)
+    address = gpu.allocate(SIZE) if legacy else gpu.map_new(SIZE)
+    gpu.start(1)
+    asked = None
+    if ask and legacy:
+        asked = status(cu.cuCtxEnablePeerAccess(owner, 0))
+    elif ask:
+        asked = status(cu.cuMemSetAccess(address, SIZE, gpu.access(gpu.READ_WRITE, 1), 1))
+    copied = status(cu.cuMemcpyDtoD(gpu.allocate(SIZE), address, SIZE))
+    return asked, copied, status(cu.cuMemsetD8(address, 0, SIZE))
+
+
+@pytest.mark.parametrize(
+    ("peers", "legacy", "ask", "expected"),
+    [
+        ((0, 1), False, True, (OK, OK, OK)),
+        ((0, 1), True, True, (OK, OK, OK)),
+        ((0, 1), False, False, (None, ILLEGAL, ILLEGAL)),
+        ((0, 1), True, False, (None, OK, ILLEGAL)),
+        ((), False, True, (Status.CUDA_ERROR_INVALID_DEVICE, ILLEGAL, ILLEGAL)),
+        ((), True, True, (Status.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, OK, ILLEGAL)),
+    ],
+)
+def test_a_gpu_reaches_anothers_memory_only_with_access(
+    tmp_path, spawn, peers, legacy, ask, expected
+):
+    process = spawn(StandIn(tmp_path / "linked", peers=peers))
+    assert process.call(reach_across, legacy, ask) == expected
 
 
 def new_bytes():

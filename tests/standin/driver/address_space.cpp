@@ -16,14 +16,18 @@ struct Piece {
   size_t size;
 };
 
+bool allows(const Mapping& mapping, CUdevice device, CUmemAccess_flags wanted) {
+  const Context* owner = mapping.context;
+  if (owner) return owner->device == device || owner->open_to.count(device);
+  return (mapping.access[device] & wanted) == wanted;
+}
+
 template <class Visit>
 void for_each_piece(Range range, CUdevice device, CUmemAccess_flags wanted, Visit visit) {
   for (size_t position = 0; position < range.size;) {
     const CUdeviceptr address = range.start + position;
     Mapping* mapping = find_at(mappings, address);
-    if (!mapping || (mapping->access[device] & wanted) != wanted) {
-      raise_sticky(CUDA_ERROR_ILLEGAL_ADDRESS);
-    }
+    if (!mapping || !allows(*mapping, device, wanted)) raise_sticky(CUDA_ERROR_ILLEGAL_ADDRESS);
     if (mapping->origin == Origin::opened && kill(mapping->exporter, 0) != 0 && errno == ESRCH) {
       complain("legacy IPC memory at %#llx was used after its exporter had died", address);
     }
@@ -58,7 +62,6 @@ Mapping& add_legacy_mapping(std::shared_ptr<Physical> physical, size_t size, Ori
   // The spare byte makes sure that an overrun meets a hole, and never a neighbour.
   const CUdeviceptr start = reserve_addresses(round_up(size + 1, granularity), granularity, origin);
   Mapping& mapping = mappings[start] = {{start, size}, origin, std::move(physical)};
-  mapping.access.fill(CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
   mapping.context = &current_context();
   return mapping;
 }

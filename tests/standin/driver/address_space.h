@@ -46,7 +46,10 @@ struct Mapping {
   Range range;
   Origin origin;
   std::shared_ptr<Physical> physical;
+
+  // For VMM memory only.
   std::array<CUmemAccess_flags, max_devices> access{};  // by device
+  bool exportable = false;
 
   // For legacy memory only.
   Context* context = nullptr;

@@ -1,5 +1,11 @@
 #include "contexts.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <utility>
+
 #include "address_space.h"
 #include "capture.h"
 #include "devices.h"
@@ -34,12 +40,23 @@ void push_context(CUcontext handle) {
   context_stack[context_depth++] = handle;
 }
 
+// Gives a descriptor that keeps other processes off the card for as long as it is open.
+int lock_card(int card) {
+  const std::string path = machine_path("context-" + std::to_string(card));
+  const int fd = open(path.c_str(), O_RDONLY | O_CREAT | O_CLOEXEC, 0644);
+  if (flock(fd, LOCK_EX | LOCK_NB) == 0) return fd;
+  close(fd);
+  throw CUDA_ERROR_DEVICE_UNAVAILABLE;
+}
+
 void destroy_context(Context& context) {
   discard_work(context);
   destroy_streams(context);
   drop_legacy_mappings(context);
   drop_pinned_ranges(context);
   context.overhead.reset();
+  context.open_to.clear();
+  if (context.exclusive_lock >= 0) close(std::exchange(context.exclusive_lock, -1));
 }
 
 void synchronize_context(Context& context) {
@@ -68,6 +85,9 @@ using namespace standin;
 CUresult cuDevicePrimaryCtxRetain(CUcontext* handle, CUdevice device) {
   return enter(__func__, Needs::init, [&] {
     Context& context = primary_context(device);
+    if (context.exclusive_lock < 0 && machine()->cards[card_of(device)].exclusive) {
+      context.exclusive_lock = lock_card(card_of(device));
+    }
     if (context.references == 0 && machine()->context_bytes > 0) {
       context.overhead = Physical::create(card_of(device), machine()->context_bytes);
     }
@@ -127,6 +147,17 @@ CUresult cuCtxSynchronize_v2(CUcontext handle) {
 }
 
 CUresult cuCtxSynchronize() { return cuCtxSynchronize_v2(nullptr); }
+
+// This says nothing about VMM memory, which has cuMemSetAccess.
+CUresult cuCtxEnablePeerAccess(CUcontext handle, unsigned flags) {
+  return enter(__func__, Needs::context, [&] {
+    Context& owner = context_of(handle);
+    const CUdevice device = current_context().device;
+    require(flags == 0);
+    require(are_peers(device, owner.device), CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    require(owner.open_to.insert(device).second, CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
+  });
+}
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   return enter(__func__, Needs::context, [&] {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 
 #include "entry.h"
 #include "physical.h"
@@ -12,6 +13,8 @@ struct Context {
   CUdevice device = 0;
   int references = 0;
   std::shared_ptr<Physical> overhead;
+  std::set<CUdevice> open_to;  // the peers that may address its legacy memory
+  int exclusive_lock = -1;
 };
 
 // Both throw unless the context is alive.

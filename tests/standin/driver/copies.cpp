@@ -24,7 +24,7 @@ enum class Form { synchronous, asynchronous };
 struct End {
   Place place;
   Range range;
-  std::optional<CUdevice> accessor = std::nullopt;  // the stream's device, unless given
+  std::optional<CUdevice> accessor = std::nullopt;  // see accessor_of, unless given
 
   uint8_t* host() const { return reinterpret_cast<uint8_t*>(range.start); }
 };
@@ -49,6 +49,12 @@ End anywhere(CUdeviceptr start, size_t size) {
 
 End on_peer(CUdeviceptr start, size_t size, CUcontext context) {
   return {Place::device, {start, size}, context_of(context).device};
+}
+
+// The driver copies legacy memory between any two devices, through the host if it must.
+CUdevice accessor_of(const End& end, const Stream& stream) {
+  const Mapping* mapping = find_at(mappings, end.range.start);
+  return (mapping && mapping->context ? mapping->context : stream.context)->device;
 }
 
 void check_end(const End& end, CUmemAccess_flags wanted) {
@@ -97,7 +103,8 @@ Work staged_upload(const End& to, const End& from) {
 void copy(End to, End from, CUstream handle, Form form) {
   Stream& stream = stream_of(handle);
   if (to.range.size == 0) return;
-  if (!to.accessor) to.accessor = from.accessor = stream.context->device;
+  if (!to.accessor) to.accessor = accessor_of(to, stream);
+  if (!from.accessor) from.accessor = accessor_of(from, stream);
   check_end(from, CU_MEM_ACCESS_FLAGS_PROT_READ);
   check_end(to, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
 

@@ -65,6 +65,8 @@ int attribute_value(CUdevice_attribute attribute, int card) {
       return 32;
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
       return 1024;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE:
+      return machine()->cards[card].exclusive ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS : 0;
     case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
       return card + 1;
     default:
@@ -95,6 +97,11 @@ CUdevice device_of(int card) {
   return found - visible_cards.begin();
 }
 
+bool are_peers(CUdevice device, CUdevice other) {
+  const Card* cards = machine()->cards;
+  return cards[card_of(device)].linked && cards[card_of(other)].linked && device != other;
+}
+
 }  // namespace standin
 
 using namespace standin;
@@ -111,12 +118,8 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   return enter(__func__, Needs::init, [&] { store(uuid, machine()->cards[card_of(device)].uuid); });
 }
 
-// Only the third and fourth cards are linked.
 CUresult cuDeviceCanAccessPeer(int* can_access, CUdevice device, CUdevice peer) {
-  return enter(__func__, Needs::init, [&] {
-    const int card = card_of(device), other = card_of(peer);
-    store(can_access, std::min(card, other) == 2 && std::max(card, other) == 3);
-  });
+  return enter(__func__, Needs::init, [&] { store(can_access, are_peers(device, peer)); });
 }
 
 CUresult cuDeviceGetName(char* name, int length, CUdevice device) {

@@ -12,4 +12,6 @@ void discover_devices();
 int card_of(CUdevice device);
 CUdevice device_of(int card);
 
+bool are_peers(CUdevice device, CUdevice other);
+
 }  // namespace standin

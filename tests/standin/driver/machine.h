@@ -16,6 +16,8 @@ struct Card {
   CUuuid uuid;
   uint64_t capacity;
   uint64_t booked;  // at least what is in use; see physical.cpp
+  uint64_t linked;  // the cards that are linked are each other's peers
+  uint64_t exclusive;  // its compute mode is EXCLUSIVE_PROCESS
 };
 
 // A test's order to fail or to stall calls of one function.

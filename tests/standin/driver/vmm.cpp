@@ -101,6 +101,14 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, vo
   });
 }
 
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* address) {
+  return enter(__func__, Needs::health, [&] {
+    const Mapping* mapping = find_at(mappings, reinterpret_cast<CUdeviceptr>(address));
+    require(handle != nullptr && mapping && mapping->origin == Origin::vmm);
+    *handle = add_handle(mapping->physical, mapping->exportable);
+  });
+}
+
 // The address is only a hint, so it is never taken.
 CUresult cuMemAddressReserve(CUdeviceptr* start, size_t size, size_t alignment, CUdeviceptr,
                              unsigned long long flags) {
@@ -123,7 +131,7 @@ CUresult cuMemAddressFree(CUdeviceptr start, size_t size) {
 CUresult cuMemMap(CUdeviceptr start, size_t size, size_t offset,
                   CUmemGenericAllocationHandle handle, unsigned long long flags) {
   return enter(__func__, Needs::health, [&] {
-    const auto& physical = lookup(handles, handle, CUDA_ERROR_INVALID_VALUE).physical;
+    const auto& [physical, exportable] = lookup(handles, handle, CUDA_ERROR_INVALID_VALUE);
     require(flags == 0 && start % granularity == 0 && is_whole_granules(size));
     require(size <= physical->id.size);
     require(offset == 0 && size == physical->id.size, CUDA_ERROR_NOT_SUPPORTED);
@@ -133,6 +141,7 @@ CUresult cuMemMap(CUdeviceptr start, size_t size, size_t offset,
     require(reservation && reservation->origin == Origin::vmm);
     require(reservation->range.contains(range) && !any_overlap(mappings, range));
     mappings[start] = {range, Origin::vmm, physical};
+    mappings[start].exportable = exportable;
   });
 }
 
@@ -143,7 +152,11 @@ CUresult cuMemSetAccess(CUdeviceptr start, size_t size, const CUmemAccessDesc* e
     const std::vector<Mapping*> tiles = mappings_tiling({start, size});
     for (const CUmemAccessDesc* entry = entries; entry != entries + count; ++entry) {
       const CUdevice device = device_of(card_at(entry->location));
-      for (Mapping* mapping : tiles) mapping->access[device] = entry->flags;
+      for (Mapping* mapping : tiles) {
+        const CUdevice owner = device_of(mapping->physical->id.card);
+        require(device == owner || are_peers(device, owner), CUDA_ERROR_INVALID_DEVICE);
+        mapping->access[device] = entry->flags;
+      }
     }
   });
 }

@@ -44,6 +44,12 @@ PyObject* status_of(Function query, Handle handle) {
   return PyLong_FromLong(runtime::call(query, handle));
 }
 
+CUresult enable_peer_access(int peer) {
+  CUcontext context;
+  TRY(runtime::primary_context(&context, peer));
+  return cuCtxEnablePeerAccess(context, 0);
+}
+
 // How Cython passes one optional argument.
 struct OptionalInt {
   int given;
@@ -87,7 +93,19 @@ int cupy_deviceGetAttribute(int attribute, int device) {
   return succeeds(runtime::device_attribute, &value, attribute, device) ? value : -1;
 }
 
-int cupy_deviceCanAccessPeer() { return 0; }
+int cupy_deviceCanAccessPeer(int device, int peer) {
+  int can_access;
+  return succeeds_in_context(cuDeviceCanAccessPeer, &can_access, device, peer) ? can_access : -1;
+}
+
+PyObject* cupy_deviceEnablePeerAccess(int peer) { return perform(enable_peer_access, peer); }
+
+PyObject* cupy__deviceEnsurePeerAccess(int peer) {
+  return perform([peer] {
+    const CUresult status = enable_peer_access(peer);
+    return status == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED ? CUDA_SUCCESS : status;
+  });
+}
 
 // Memory
 
