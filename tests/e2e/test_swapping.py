@@ -1,6 +1,7 @@
 """Moving buffers to a tier and back. A move completes or changes nothing."""
 
 import asyncio
+import contextlib
 import math
 import os
 import re
@@ -8,6 +9,7 @@ import stat
 import subprocess
 import tempfile
 import threading
+from unittest import mock
 
 import pytest
 
@@ -15,6 +17,7 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.daemon import MEMLEASE
 from harness.inside import drop, fill, has_pattern, held, hold, pattern
+from memlease_server.backends import host
 
 SIZE = 20 * MiB + 123  # Several chunks, and a ragged end.
 
@@ -171,6 +174,46 @@ def test_no_request_waits_for_pinning_and_a_failed_pin_loses_nothing(box):
     assert worker(swap_out, "unpinned") == "pinned_host"
     wait_until(lambda: "stays pageable" in daemon.log)
     assert worker(lambda: has_pattern(ml.get("x")) and has_pattern(ml.get("unpinned")))
+
+
+@pytest.mark.standin
+def test_a_large_copy_is_pinned_in_pieces_and_comes_back_across_them(box):
+    def make():
+        with ml.region("model", "gpu0"):
+            hold("array", ml.empty(260 * MiB, "uint8", "gpu0"))
+        fill(held("array")[250 * MiB :])
+        ml.region("model").sleep()
+
+    daemon = box.serve(gpu_capacity=512 * MiB)
+    worker = box.worker()
+    with box.gpus.stall("cuMemHostRegister", skip=1, pid=daemon.pid) as second_piece:
+        worker(make)
+        second_piece.wait_until_entered()
+    assert worker(lambda: ml.region("model").wake() or has_pattern(held("array")[250 * MiB :]))
+
+
+def test_a_copy_waits_for_one_piece_to_be_pinned_and_not_for_the_rest():
+    def pin(address, size):
+        steps.append(size)
+        if len(steps) == 1:
+            copier.start()
+            wait_until(lambda: handle.copies)
+
+    def copy():
+        with backend.open(handle, MiB, writable=False):
+            steps.append("copy")
+
+    steps, copier, gpu = [], threading.Thread(target=copy), mock.Mock(pin=pin)
+    backend = host.PinnedBackend(gpu)
+    with mock.patch.object(host, "_PIECE", 2 * MiB), contextlib.closing(backend):
+        handle = backend.create(5 * MiB, legacy=False)
+        backend.pin(handle)
+        copier.join()
+        wait_until(lambda: handle.settled)
+        backend.destroy(handle)
+    assert steps == [2 * MiB, "copy", 2 * MiB, MiB]
+    unpinned = [call.args[0] - handle.address for call in gpu.unpin.call_args_list]
+    assert unpinned == [0, 2 * MiB, 4 * MiB]
 
 
 def test_the_pinned_tier_reuses_its_segments_and_gives_them_back_when_idle(box):

@@ -24,6 +24,10 @@ _SEALS = linux.F_SEAL_SHRINK | linux.F_SEAL_GROW | linux.F_SEAL_SEAL
 # From here on, huge pages make a segment several times quicker to fill and to free.
 _LARGE = 16 * pages.HUGE_PAGE
 
+# What one call pins. A CUDA copy must lie within one registration, so this is a multiple of the
+# size of a GPU's chunks.
+_PIECE = 256 << 20
+
 
 class Memfd(NamedTuple):
     fd: int
@@ -113,15 +117,17 @@ class HostBackend(DeviceBackend[Memfd]):
 class Pinned:
     memfd: Memfd
     address: int
-    registered: bool = False
-    settled: bool = False  # Pinning has been tried, or the memory is gone.
+    registered: int = 0  # Bytes, from the start.
+    settled: bool = False  # It is all pinned, or pinning has failed, or the memory is gone.
+    copies: list[None] = field(default_factory=list)  # One for each that has the lock or wants it.
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class PinnedBackend(Backend[Pinned]):
     """Pinning is many times slower than a copy, so no request waits for it.
 
-    A new segment takes its first copy as pageable memory, and is pinned afterwards.
+    A new segment takes its first copy as pageable memory, and is pinned afterwards, piece by piece.
+    A copy that comes meanwhile waits for one piece, and the pinning goes on after it.
     """
 
     def __init__(self, gpu: Gpu) -> None:
@@ -149,29 +155,39 @@ class PinnedBackend(Backend[Pinned]):
             raise
 
     def pin(self, handle: Pinned) -> None:
-        with handle.lock:
-            if handle.settled:
-                return
+        while not (handle.settled or handle.copies):
+            with handle.lock:
+                if not handle.settled:
+                    self._pin_piece(handle)
+
+    def _pin_piece(self, handle: Pinned) -> None:
+        size = min(_PIECE, handle.memfd.size - handle.registered)
+        try:
+            self._gpu.pin(handle.address + handle.registered, size)
+        except Error as error:
             handle.settled = True
-            try:
-                self._gpu.pin(handle.address, handle.memfd.size)
-            except Error as error:
-                logging.getLogger("memlease").warning("a tier's memory stays pageable: %s", error)
-            else:
-                handle.registered = True
+            logging.getLogger("memlease").warning("a tier's memory stays pageable: %s", error)
+        else:
+            handle.registered += size
+            if handle.registered == handle.memfd.size:
+                handle.settled = True
 
     def destroy(self, handle: Pinned) -> None:
+        handle.settled = True  # Before the lock, so that no further piece is begun.
         with handle.lock:
-            handle.settled = True
-            if handle.registered:
-                self._gpu.unpin(handle.address)
+            for offset in range(0, handle.registered, _PIECE):
+                self._gpu.unpin(handle.address + offset)
             pages.unmap(handle.address, handle.memfd.size)
             os.close(handle.memfd.fd)
 
     @contextlib.contextmanager
     def open(self, handle: Pinned, size: int, *, writable: bool) -> Iterator[memoryview]:
-        with handle.lock:
-            yield pages.window(handle.address, size)
+        handle.copies.append(None)
+        try:
+            with handle.lock:
+                yield pages.window(handle.address, size)
+        finally:
+            handle.copies.pop()
         if not handle.settled:
             self._pinner.submit(self.pin, handle)
 
