@@ -5,6 +5,7 @@ import gc
 import os
 import random
 import signal
+import subprocess
 import threading
 from unittest import mock
 
@@ -15,6 +16,7 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import drop, fill, has_pattern, held, hold, in_child, on_host
 from harness.worker import WorkerDied
+from memlease.heap.nccl import turn_off_graph_registration
 
 
 def region():
@@ -36,6 +38,17 @@ def state():
 
 def tier_of(device):
     return "disk" if device == "cpu" else "pinned_host"
+
+
+@pytest.mark.parametrize(("given", "expected"), [("", "0"), ("0", "0"), ("1", "1")])
+def test_nccl_registers_no_graphs_buffers_unless_the_user_insists(box, given, expected):
+    def check():
+        with mock.patch("logging.Logger.warning") as warning:
+            turn_off_graph_registration()
+        return subprocess.check_output(["printenv", "NCCL_GRAPH_REGISTER"]), warning.called
+
+    worker = box.worker(env={"NCCL_GRAPH_REGISTER": given})
+    assert worker(check) == (f"{expected}\n".encode(), expected == "1")
 
 
 def test_sleep_frees_the_device_and_wake_restores_every_array(box, device, transport):
