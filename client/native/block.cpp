@@ -22,6 +22,7 @@ struct Block {
   bool readonly;
   bool exported;
   bool freed;
+  bool expects_copies;
 };
 
 Block* as_block(PyObject* object) { return reinterpret_cast<Block*>(object); }
@@ -34,6 +35,11 @@ void give_back(Block* block) {
 bool check_not_freed(const Block* block) {
   if (block->freed) PyErr_SetString(PyExc_ValueError, "this block has been freed");
   return !block->freed;
+}
+
+// Whoever has a pinned block's address can queue a copy of it, on any stream.
+void reveal_address(Block* block) {
+  if (block->expects_copies) block->stream = kMany;
 }
 
 PyObject* block_over(PyObject* type, PyObject* args) {
@@ -74,6 +80,7 @@ PyObject* block_free(PyObject* self, PyObject*) {
 
 PyObject* block_ptr(PyObject* self, void*) {
   if (!check_not_freed(as_block(self))) return nullptr;
+  reveal_address(as_block(self));
   return PyLong_FromUnsignedLongLong(as_block(self)->address);
 }
 
@@ -93,6 +100,7 @@ int block_get_buffer(PyObject* self, Py_buffer* view, int flags) {
     return -1;
   }
   block->exported = true;
+  reveal_address(block);
   static char nothing;  // Consumers take a null pointer for failure, even with no bytes.
   void* data = block->size ? reinterpret_cast<void*>(block->address) : &nothing;
   return PyBuffer_FillInfo(view, self, data, static_cast<Py_ssize_t>(block->size),
@@ -168,11 +176,14 @@ PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Chu
   block->size = size;
   block->stream = stream;
   block->on_host = on_host;
+  block->expects_copies = heap && heap->expects_copies;
   if (chunk) chunk->owner = self;
   return self;
 }
 
 Address address_of_block(PyObject* block) { return as_block(block)->address; }
+
+void expect_no_copies(PyObject* block) { as_block(block)->expects_copies = false; }
 
 Held unwrap_chunk(PyObject* object) {
   Block* block = as_block(object);

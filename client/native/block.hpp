@@ -20,6 +20,9 @@ class ProcessHeap : public Heap {
   }
   bool inherited() const { return forks_at_birth_ != forks; }
 
+  // Its blocks are pinned, so a GPU may go on copying one after it has been freed.
+  bool expects_copies = false;
+
   // How many forks lie between the process that loaded this module and this one.
   static inline unsigned forks = 0;
 
@@ -39,6 +42,9 @@ PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Chu
                      Size size, Stream stream, bool on_host);
 
 Address address_of_block(PyObject* block);
+
+// For a pinned block whose user keeps it until its copies are done. It is reused with no wait.
+void expect_no_copies(PyObject* block);
 
 // A chunk, and the heap that it must be given back to.
 struct Held {

@@ -4,6 +4,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "python_heap.hpp"
+
 namespace memlease {
 namespace {
 
@@ -62,6 +64,7 @@ void bind_streams(nb::module_& module) {
   module.def("stream_in_torch", as_pair<stream_in_torch>);
   module.def("stream_in_either", as_pair<stream_in_either>);
   module.def("tag_of", tag_of);
+  module.def("expect_copies", [](PythonHeap& heap) { heap.expects_copies = true; });
 }
 
 }  // namespace memlease

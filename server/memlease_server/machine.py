@@ -77,6 +77,11 @@ def _find_gpus(settings: Settings) -> dict[Pool, CudaBackend]:
         try:
             if not gpu.can_share:
                 raise Error("its driver cannot share virtual memory by descriptor")
+            if gpu.is_restricted:
+                raise Error(
+                    "its compute mode is EXCLUSIVE_PROCESS or PROHIBITED, and the daemon and its "
+                    "workers each need a context: run `nvidia-smi -c DEFAULT`, or use MPS"
+                )
             # This makes the daemon's context, which could not be done once the GPU is full.
             _, total = gpu.memory()
         except Error as error:

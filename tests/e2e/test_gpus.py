@@ -8,6 +8,7 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import fill, has_pattern, held, hold, on_host, pattern
 from memlease.drivers.cuda import gpus
+from standin import StandIn
 
 
 def used_by_uuid(box):
@@ -58,6 +59,23 @@ def test_a_buffer_on_a_gpu_that_the_reader_lacks_names_it_and_the_remedy(box):
     reader(lambda: ml.open("far").swap_out())  # The failed call holds nothing.
 
 
+@pytest.mark.standin
+def test_the_daemon_leaves_a_gpu_in_exclusive_mode_to_the_workers(box):
+    def use_without_memlease():
+        import cupy
+
+        return has_pattern(fill(cupy.empty(100, "uint8")))
+
+    machine = StandIn(box.folder / "gpus", exclusive=[0])
+    daemon = box.serve(machine.env())
+    worker = box.worker(env=machine.env())
+    assert worker(use_without_memlease)
+    assert "compute mode is EXCLUSIVE_PROCESS" in daemon.log
+    with pytest.raises(ml.NotFoundError, match="does not serve gpu0"):
+        worker(ml.alloc, 1, "gpu0")
+    assert worker(lambda: ml.alloc(1, "gpu1").device) == "gpu1"
+
+
 def test_a_daemon_with_a_driver_and_no_bindings_says_what_to_install(box):
     (box.folder / "cuda.py").touch()  # It hides the package of that name.
     daemon = box.serve({"PYTHONPATH": f"{box.folder}:{box.env().get('PYTHONPATH', '')}"})
@@ -65,7 +83,7 @@ def test_a_daemon_with_a_driver_and_no_bindings_says_what_to_install(box):
     assert [device["name"] for device in daemon.stats()["devices"]] == ["cpu0"]
 
 
-def test_a_block_is_reused_at_once_on_its_own_stream_and_later_on_another(box):
+def test_a_block_is_reused_at_once_on_its_own_stream_and_not_on_another(box):
     def check():
         import cupy
 
@@ -75,7 +93,7 @@ def test_a_block_is_reused_at_once_on_its_own_stream_and_later_on_another(box):
             same_stream = ml.alloc(8 * MiB, "gpu0").ptr
         first.synchronize()
         with second:
-            return address == same_stream == ml.alloc(8 * MiB, "gpu0").ptr
+            return address == same_stream != ml.alloc(8 * MiB, "gpu0").ptr
 
     assert box.worker()(check)
 

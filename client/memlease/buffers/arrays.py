@@ -11,6 +11,7 @@ from memlease import _core
 from memlease.buffers import dtypes
 from memlease.common.errors import InvalidArgumentError, quote
 from memlease.common.layout import MAX_DIMENSIONS
+from memlease.drivers import streams
 from memlease.drivers.cuda import INSTALL_ADVICE, Gpu
 from memlease.heap.block import Block
 
@@ -58,6 +59,7 @@ def over(block: Block, like: str, dtype: Any, shape: Shape, offset: int = 0) -> 
     gpu = block._owner.gpu
     if like == "cupy":
         cupy = import_cupy()
+        streams.watch_captures()
         memory = cupy.cuda.UnownedMemory(block._export() + offset, size, block, gpu.ordinal)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
@@ -67,6 +69,7 @@ def over(block: Block, like: str, dtype: Any, shape: Shape, offset: int = 0) -> 
         return torch.empty(shape, dtype=dtype, device=f"cuda:{gpu.ordinal}" if gpu else "cpu")
     # A storage of its own, so that saving one tensor does not save its neighbours.
     if gpu:
+        streams.watch_captures()
         capsule = _core.cuda_capsule(block, block._export() + offset, size, gpu.ordinal)
         flat = torch.from_dlpack(capsule)
     else:

@@ -19,7 +19,6 @@ LEGACY_STREAM = 1
 PER_THREAD_STREAM = 2
 
 _OUT_OF_MEMORY = 2
-_NOT_READY = 600
 _IPC_HANDLE_BYTES = 64
 _HOST_REGISTER_PORTABLE = 1
 _IPC_LAZY_ENABLE_PEER_ACCESS = 1
@@ -139,6 +138,28 @@ class Gpu:
             "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED"
         )
 
+    @property
+    def is_restricted(self) -> bool:
+        """Whether its compute mode keeps out a second process, as it does not under MPS."""
+        return self._has("COMPUTE_MODE") and not self._has("MPS_ENABLED")
+
+    @functools.cached_property
+    def peers(self) -> tuple["Gpu", ...]:
+        """The other GPUs whose kernels can address this one's memory."""
+        others = (gpu for gpu in gpus() if gpu is not self)
+        return tuple(
+            gpu for gpu in others if _call("cuDeviceCanAccessPeer", gpu._device, self._device)
+        )
+
+    def has_context(self) -> bool:
+        """Whether anything in this process has made one. Asking makes none."""
+        _, active = _call("cuDevicePrimaryCtxGetState", self._device)
+        return bool(active)
+
+    def users(self) -> list["Gpu"]:
+        """The GPUs that may have work on this one's memory."""
+        return [self, *(peer for peer in self.peers if peer.has_context())]
+
     @functools.cached_property
     def granule(self) -> int:
         least = _driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
@@ -213,15 +234,6 @@ class Gpu:
                 _driver().cuMemUnmap(address, size)
                 raise
 
-    def can_address(self, other: "Gpu") -> bool:
-        return self is not other and bool(
-            _call("cuDeviceCanAccessPeer", self._device, other._device)
-        )
-
-    def open_to(self, peer: "Gpu", address: int, size: int) -> None:
-        """Lets another GPU's kernels use one of this one's segments."""
-        self._run("cuMemSetAccess", address, size, [peer._access(writable=True)], 1)
-
     def _access(self, writable: bool) -> Any:
         driver = _driver()
         flags = driver.CUmemAccess_flags
@@ -236,11 +248,15 @@ class Gpu:
         return access
 
     def map_fd(self, address: int, size: int, fd: int, *, writable: bool) -> None:
+        """For this GPU and its peers, since the frameworks' kernels reach wherever they can."""
         handle = self.import_fd(fd)
         try:
             self.map(address, size, handle, writable=writable)
         finally:
             self.release(handle)  # The mapping holds the memory.
+        for peer in self.peers:
+            with contextlib.suppress(Error):  # Some machines allow a GPU only eight peers.
+                self._run("cuMemSetAccess", address, size, [peer._access(writable)], 1)
 
     def unmap(self, address: int, size: int) -> None:
         """Unmaps one whole segment. The driver does not wait for work that uses it."""
@@ -319,17 +335,6 @@ class Gpu:
         with self._current():
             status, capture = _driver().cuStreamIsCapturing(stream)
         return status.name == "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT" or bool(capture)
-
-    def is_idle(self, stream: int) -> bool:
-        if self.is_capturing(stream):
-            return False
-        try:
-            self._run("cuStreamQuery", stream)
-        except CudaError as error:
-            if error.code == _NOT_READY:
-                return False
-            raise
-        return True
 
 
 def _fd_handle() -> Any:

@@ -5,7 +5,7 @@ import contextlib
 from memlease import _core
 from memlease.common.devices import Kind
 from memlease.drivers import pages, streams
-from memlease.drivers.cuda import CudaError, Gpu
+from memlease.drivers.cuda import Gpu, gpus
 from memlease.lease.agent import Later
 
 
@@ -27,8 +27,8 @@ class Backing:
         self._ranges: list[tuple[int, int]] = []
 
     def users(self) -> list[Gpu]:
-        """That GPU, and any other that can address the memory."""
-        return [self.busy_gpu] if self.busy_gpu else []
+        """That GPU, and any other that may have work on the memory."""
+        return self.busy_gpu.users() if self.busy_gpu else []
 
     def is_capturing(self) -> bool:
         return any(map(streams.is_capturing, self.users()))
@@ -78,6 +78,9 @@ class Pinned(Backing):
         self.busy_gpu = gpu
         self._pinned: set[int] = set()
 
+    def users(self) -> list[Gpu]:
+        return [gpu for gpu in gpus() if gpu.has_context()] if self.busy_gpu else []
+
     def map(self, address: int, size: int, fd: int) -> None:
         super().map(address, size, fd)
         if self.busy_gpu:
@@ -95,6 +98,8 @@ class Pinned(Backing):
         super().unmap(address, size)
 
     def dismantle(self) -> None:
+        if self._pinned and not streams.wait_for(self.users()):
+            raise Later
         while self.busy_gpu and self._pinned:
             self.busy_gpu.unpin(self._pinned.pop())
         super().dismantle()
@@ -113,10 +118,6 @@ class OnGpu(Backing):
         self.device, self.gpu, self.busy_gpu = gpu.name, gpu, gpu
         self.slot = _core.FIRST_GPU + gpu.ordinal
         self._mapped: dict[int, int] = {}
-        self._peers: set[Gpu] = set()
-
-    def users(self) -> list[Gpu]:
-        return [self.gpu, *self._peers.copy()]
 
     def reserve(self, size: int) -> int:
         address = self.gpu.reserve(size)
@@ -126,27 +127,12 @@ class OnGpu(Backing):
     def map(self, address: int, size: int, fd: int) -> None:
         self.gpu.map_fd(address, size, fd, writable=True)
         self._mapped[address] = size
-        for peer in self._peers.copy():
-            self._open(peer, address, size)
-
-    def open_to(self, peer: Gpu) -> None:
-        """The frameworks' kernels reach across GPUs wherever the hardware allows it."""
-        if peer not in self._peers and peer.can_address(self.gpu):
-            self._peers.add(peer)
-            for address, size in self._mapped.copy().items():
-                self._open(peer, address, size)
-
-    def _open(self, peer: Gpu, address: int, size: int) -> None:
-        with contextlib.suppress(CudaError):  # Another thread may just have unmapped it.
-            self.gpu.open_to(peer, address, size)
 
     def unmap(self, address: int, size: int) -> None:
         self.gpu.unmap(address, size)
         del self._mapped[address]
 
     def dismantle(self) -> None:
-        if self._mapped and not all(map(streams.quiesce, self._peers.copy())):
-            raise Later
         for address, size in self._mapped.items():
             self.gpu.unmap(address, size)
         for address, size in self._ranges:

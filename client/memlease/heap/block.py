@@ -69,6 +69,7 @@ class Block(_core.Block):
             return numpy.frombuffer(self, numpy.uint8).__dlpack__(stream=stream, **options)
         if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
             raise BufferError("a block is exported where it is: copy the array afterwards")
+        streams.watch_captures()  # The consumer may have been imported only now.
         address = self._export()
         if stream != -1:
             consumer = stream or LEGACY_STREAM

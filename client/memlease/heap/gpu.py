@@ -1,28 +1,26 @@
-"""What a GPU's heap adds: streams, and other GPUs."""
+"""What a GPU's heap adds: streams."""
 
 from memlease import _core
 from memlease.drivers import streams
-from memlease.drivers.cuda import LEGACY_STREAM, PER_THREAD_STREAM, Gpu
+from memlease.drivers.cuda import PER_THREAD_STREAM, Gpu
 from memlease.heap.backings import OnGpu
 from memlease.heap.block import Block
-from memlease.heap.growth import Heap
+from memlease.heap.reuse import WaitingHeap
 from memlease.lease.session import Session
 
 
-class GpuHeap(Heap):
-    """A block is reused at once on the stream that it was allocated on. Another stream gets it
-    only when that stream's work is done; until then the heap grows, and waits only if it must.
-    """
+class GpuHeap(WaitingHeap):
+    """A block is reused at once on the stream that it was allocated on."""
 
     gpu: Gpu
     backing: OnGpu
+    least_limit = 256 << 20
+    peak_factor = 8
 
     def __init__(self, session: Session, gpu: Gpu) -> None:
         super().__init__(session, gpu.uuid, OnGpu(gpu))
         streams.users[id(self)] = self
-        for other in streams.users.alive():
-            self.backing.open_to(other.gpu)
-            other.backing.open_to(gpu)
+        streams.watch_captures()
 
     def take_for(self, like: str | None, size: object) -> Block | None:
         if like is None or self.inherited:
@@ -55,22 +53,9 @@ class GpuHeap(Heap):
             if owner and type(owner).__name__ != "ExternalStream"
         }
 
-    def _take_or_wait(self, size: int, stream: int) -> Block | None:
-        if (block := self.take(size, stream)) is not None:
-            return block
-        noted, known, clock = list(self.known_streams), self.streams_to_ask(), self.clock()
-        free_bytes = self.streams()
-        unknown = 0
-        for tag, free in free_bytes.items():
-            if tag == stream or not free or _core.FIRST_FENCE <= tag < _core.PER_THREAD:
-                continue  # A fence is lowered by the hook that raised it.
-            if tag != LEGACY_STREAM and tag not in known:
-                unknown += free
-            elif self.gpu.is_idle(tag):
-                self.settle(tag, clock)
-        for handle in set(noted) - free_bytes.keys():
+    def _should_wait(self, size: int) -> bool:
+        noted, free_bytes = list(self.known_streams), self.streams()
+        for handle in set(noted) - free_bytes.keys():  # Let go of the streams that have no chunk.
             self.known_streams.pop(handle, None)
-        # Nothing but a wait would ever bring this memory back.
-        if unknown >= size and streams.quiesce(self.gpu):
-            self.settle(None, clock)
-        return self.take(size, stream)
+        # No stream can reuse a block that several have used, so growing would not help.
+        return super()._should_wait(size) or free_bytes.get(_core.MANY, 0) >= size
