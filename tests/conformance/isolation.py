@@ -49,6 +49,10 @@ def observe(name, value, *, standin=ANYTHING):
     _observations.append((name, value.name if isinstance(value, enum.Enum) else value))
 
 
+def is_real():
+    return _on_real_gpu
+
+
 def seconds_until(condition, timeout=10):
     start = time.monotonic()
     while not condition():

@@ -60,3 +60,28 @@ def test_waiting_for_a_capturing_stream_fails_even_in_a_relaxed_thread():
         observe(name, code, standin=Status.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
         observe(f"capture after a {name}", outcome, standin=INVALIDATED)
     gpu.synchronize()  # none of it is sticky
+
+
+@isolated
+def test_a_relaxed_thread_may_grow_a_heap_during_a_capture():
+    gpu.start()
+    size = gpu.granularity()
+    fd, pages = gpu.export(gpu.create(size)), gpu.memfd_pages(size)
+
+    def grow(_):
+        handle = gpu.import_and_close(fd)
+        gpu.map_handle(handle, size)
+        gpu.release(handle)
+        gpu.pin(pages)
+        return cu.cuDevicePrimaryCtxGetState(0)
+
+    assert capture_while(grow, relaxed=True) == (OK, OK)
+
+
+@isolated
+def test_the_legacy_stream_tells_of_a_capture_on_a_blocking_stream_and_does_not_ruin_it():
+    gpu.start()
+    stream = gpu.new_stream(blocking=True)
+    check(cu.cuStreamBeginCapture(stream, Mode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    assert status(cu.cuStreamIsCapturing(1)) == Status.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+    assert status(cu.cuStreamEndCapture(stream)) == OK

@@ -4,6 +4,8 @@ import os
 
 from cuda.bindings import driver as cu
 
+from memlease.drivers.probe import uuid_of
+
 from . import gpu
 from .gpu import MIB, OK, Status, check, status
 from .isolation import CONTEXT_BYTES, isolated, observe, seconds_taken
@@ -90,3 +92,28 @@ def test_a_forked_child_cannot_use_cuda_and_leaves_its_parent_unharmed():
     assert code != 0
     observe("cuMemAlloc after a fork", code, standin=Status.CUDA_ERROR_NOT_INITIALIZED)
     assert gpu.read(address, 6) == b"parent"
+
+
+def try_to_make_a_context():
+    gpu.init()
+    return status(cu.cuDevicePrimaryCtxRetain(0))
+
+
+@isolated
+def test_the_attributes_say_whether_a_second_process_can_have_a_context():
+    def attribute(name):
+        return check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, name), 0))
+
+    with Process() as second:
+        gpu.start()
+        outcome = second.call(try_to_make_a_context)
+    mode = attribute("CU_DEVICE_ATTRIBUTE_COMPUTE_MODE")
+    mps = attribute("CU_DEVICE_ATTRIBUTE_MPS_ENABLED")
+    assert (outcome == OK) == (not mode or bool(mps)), (outcome, mode, mps)
+    observe("compute mode", cu.CUcomputemode(mode))
+    observe("MPS", bool(mps), standin=False)
+    observe("MIG", b" MIG " in check(cu.cuDeviceGetName(128, 0)), standin=False)
+
+    # Under MIG, instances of one card must not share a name on the wire.
+    count = check(cu.cuDeviceGetCount())
+    assert len(set(map(uuid_of, range(count)))) == count

@@ -40,6 +40,29 @@ def test_another_process_opens_a_handle_and_closes_it_as_often():
         observe("open a freed allocation", stale, standin=Status.CUDA_ERROR_INVALID_HANDLE)
 
 
+def share_among_virtual_memory():
+    """Two handles of one allocation, from before and after other memory has come and gone."""
+    address, before = allocate_and_share(b"kept")
+    size = gpu.granularity()
+    gpu.unmap(gpu.map_new(size), size)
+    free(gpu.allocate(SIZE))
+    gpu.map_new(size)
+    return before, gpu.ipc_handle(address)
+
+
+@isolated
+def test_legacy_memory_keeps_its_handle_beside_virtual_memory():
+    with Process() as exporter:
+        exporter.start(share_among_virtual_memory)
+        gpu.start()
+        before, after = exporter.result()
+        observe("the handle's bytes stay the same", before == after, standin=True)
+        for handle in before, after:
+            address = int(check(gpu.ipc_open(handle)))
+            assert gpu.read(address, 4) == b"kept"
+            check(cu.cuIpcCloseMemHandle(address))
+
+
 @isolated
 def test_a_handle_is_neither_for_virtual_memory_nor_for_its_own_process():
     legacy, handle = allocate_and_share(b"mine")

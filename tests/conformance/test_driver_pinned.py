@@ -50,3 +50,42 @@ def test_a_range_is_registered_once_and_unregistered_by_its_base():
     assert status(cu.cuMemHostUnregister(host + mmap.PAGESIZE)) != OK
     check(cu.cuMemHostUnregister(host))
     assert status(cu.cuMemHostUnregister(host)) != OK
+
+
+@isolated
+def test_each_piece_of_one_mapping_is_pinned_and_copied_by_itself():
+    gpu.start()
+    pages, address, stream = gpu.memfd_pages(6 * MIB), gpu.map_new(6 * MIB), gpu.new_stream()
+    host = gpu.address_of(pages)
+    pages[:] = sent = os.urandom(6 * MIB)
+    for offset in 0, 2 * MIB:  # The third stays pageable.
+        check(cu.cuMemHostRegister(host + offset, 2 * MIB, cu.CU_MEMHOSTREGISTER_PORTABLE))
+    for offset in 0, 2 * MIB, 4 * MIB:
+        check(cu.cuMemcpyAsync(address + offset, host + offset, 2 * MIB, stream))
+    check(cu.cuStreamSynchronize(stream))
+    assert gpu.read(address, 6 * MIB) == sent
+
+
+@isolated
+def test_a_fork_leaves_private_pinned_pages_with_the_parent_and_copies_them_for_the_child():
+    gpu.start()
+    pages = mmap.mmap(-1, 2 * MIB, mmap.MAP_PRIVATE)
+    host, address = gpu.address_of(gpu.pin(pages)), gpu.map_new(2 * MIB)
+    pages[:6] = b"before"
+    hold, release = os.pipe()
+    if (child := os.fork()) == 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.close(release)
+        os.read(hold, 1)
+        os._exit(pages[:6] != b"before")
+
+    # Were these pages copied on this write, the GPU would go on using the child's.
+    pages[:6] = b"parent"
+    check(cu.cuMemcpyHtoD(address, host, 6))
+    assert gpu.read(address, 6) == b"parent"
+    gpu.write(address, b"device")
+    check(cu.cuMemcpyDtoH(host, address, 6))
+    assert pages[:6] == b"device"
+
+    os.close(release)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0, "the child lacks its copy"

@@ -3,8 +3,10 @@
 import os
 import socket
 
+from cuda.bindings import driver as cu
+
 from . import gpu
-from .gpu import MIB
+from .gpu import MIB, Status, check, status
 from .isolation import isolated, observe, seconds_until
 from .process import Process, receive_fd, send_fd
 
@@ -97,3 +99,56 @@ def test_mappings_and_descriptors_outlive_their_exporter():
     assert gpu.read(address, 5) == b"alive"
     # This is how a restarted daemon gets its memory back.
     assert gpu.read(gpu.map_handle(gpu.import_and_close(spare), SIZE), 5) == b"alive"
+
+
+def send_a_copy(fd):
+    send_fd(os.dup(fd))
+
+
+def read_and_export_again():
+    """What is in the memory, and the status of exporting the handle that its mapping retains."""
+    address = keep_a_mapping()
+    code, handle = cu.cuMemRetainAllocationHandle(address)
+    exported = code or status(cu.cuMemExportToShareableHandle(handle, gpu.POSIX_FD, 0))
+    return gpu.read(address, 5), code, exported
+
+
+@isolated
+def test_a_store_with_no_cuda_keeps_memory_for_one_importer_after_another():
+    with Process() as exporter, Process() as store, Process() as first:
+        exporter.call(export_twice, b"alive")
+        store.send_fd(exporter.receive_fd())
+        stored = store.call(keep_the_descriptor)
+        os.close(exporter.receive_fd())
+        exporter.kill()
+
+        store.call(send_a_copy, stored)
+        first.send_fd(store.receive_fd())
+        found, retained, exported = first.call(read_and_export_again)
+        assert found == b"alive"
+        observe("retain an imported handle", retained, standin=Status.CUDA_SUCCESS)
+        observe("export it again", exported, standin=Status.CUDA_ERROR_INVALID_VALUE)
+        first.kill()
+
+        store.call(send_a_copy, stored)
+        gpu.start()
+        address = gpu.map_handle(gpu.import_and_close(store.receive_fd()), SIZE)
+        assert gpu.read(address, 5) == b"alive"
+
+
+def free(address):
+    check(cu.cuMemFree(address))
+
+
+@isolated
+def test_another_process_can_have_legacy_memory_as_soon_as_it_is_freed():
+    with Process() as holder:
+        holder.start(gpu.start)
+        gpu.start()
+        holder.result()
+        for _ in range(5):
+            address = holder.call(gpu.allocate, 4 * SIZE)
+            holder.call(gpu.write, address, b"used")
+            while_held = gpu.free_bytes()
+            holder.call(free, address)
+            assert gpu.free_bytes() > while_held + 3 * SIZE

@@ -7,7 +7,7 @@ from cuda.bindings import driver as cu
 
 from . import gpu
 from .gpu import LEGACY_STREAM, MIB, OK, PER_THREAD_STREAM, Status, check, status
-from .isolation import isolated, observe
+from .isolation import is_real, isolated, observe
 
 NOT_READY = Status.CUDA_ERROR_NOT_READY
 SIZE = 2 * MIB
@@ -116,3 +116,22 @@ def test_unified_copies_find_their_own_direction():
         check(cu.cuMemcpyAsync(to, source, 4, stream))
     check(cu.cuStreamSynchronize(stream))
     assert pages[:8] == b"triptrip"
+
+
+@isolated
+def test_a_stream_that_only_waits_for_an_event_and_a_wait_for_the_whole_context():
+    size = 256 * MIB
+    gpu.start()
+    address, busy, waiting = gpu.map_new(size), gpu.new_stream(), gpu.new_stream()
+    for _ in range(500 if is_real() else 1):  # Some tens of milliseconds.
+        check(cu.cuMemsetD8Async(address, 0, size, busy))
+    event = gpu.record_event(busy)
+    check(cu.cuStreamWaitEvent(waiting, event, 0))
+    answer = status(cu.cuStreamQuery(waiting))
+    observe("query of a stream that only waits", answer, standin=NOT_READY)
+    observe("its event meanwhile", status(cu.cuEventQuery(event)), standin=NOT_READY)
+
+    # This wait alone is what lets a block go to another stream.
+    check(cu.cuStreamDestroy(busy))
+    gpu.synchronize()
+    assert (status(cu.cuEventQuery(event)), status(cu.cuStreamQuery(waiting))) == (OK, OK)
