@@ -26,7 +26,8 @@ def isolated(body=None, *, complaint=None):
     @functools.wraps(body)
     def test(request, tmp_path, record_property, **parameters):
         real = request.config.getoption("--real-gpu", default=False)
-        gpus = None if real else StandIn(tmp_path, [CAPACITY] * 2, context_bytes=CONTEXT_BYTES)
+        options = {"context_bytes": CONTEXT_BYTES, "peers": (0, 1)}
+        gpus = None if real else StandIn(tmp_path, [CAPACITY] * 2, **options)
         with Process(gpus and gpus.env()) as process:
             observed = process.call(_run, body.__module__, body.__name__, parameters, real)
             assert process.finish() == 0
@@ -46,6 +47,10 @@ def observe(name, value, *, standin=ANYTHING):
     if standin is not ANYTHING and not _on_real_gpu:
         assert value == standin, f"{name}: the stand-in gave {value!r}, not {standin!r}"
     _observations.append((name, value.name if isinstance(value, enum.Enum) else value))
+
+
+def is_real():
+    return _on_real_gpu
 
 
 def seconds_until(condition, timeout=10):
