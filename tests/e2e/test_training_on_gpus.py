@@ -51,6 +51,21 @@ def test_cupy_arrays_are_recomputed(box):
     assert report.recomputations and report.peak_bytes <= 4 * SIZE
 
 
+def test_a_view_of_a_cupy_array_keeps_it_on_the_device(box):
+    def crowd():
+        scheduler = ml.lms.lms_scheduler("gpu0", gpu_memory_size=3 * SIZE)
+        first = scheduler.put(pattern(SIZE))
+        view = first.get(writable=True)[:][:]
+        others = [scheduler.put(pattern(SIZE)) for _ in range(4)]
+        assert first.resident
+        fill(view, seed=1)
+        del view
+        others += [scheduler.put(pattern(SIZE)) for _ in range(4)]
+        return not first.resident and has_pattern(first.get(), 1)
+
+    assert box.worker()(crowd)
+
+
 def copying_step(layers):
     """Gives how many layers found their saved tensor intact."""
     import torch

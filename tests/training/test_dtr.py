@@ -136,6 +136,7 @@ def test_what_is_slow_to_compute_is_swapped_and_the_rest_recomputed(daemon, swap
 
 def test_arrays_of_any_form_come_back_the_same():
     functions = [np.sin, np.transpose, lambda x: x[::2, ::-1], lambda x: x, np.float32, np.sum]
+    functions += [lambda x: np.full(3, x, "f4,f8"), lambda x: x[:0]]
     source = np.random.default_rng(0).random((64, 128))
     with ml.dtr.budget(4 * source.nbytes) as step:
         arrays, expected = [ml.dtr.array(np.copy, source)], [source]

@@ -58,6 +58,19 @@ def test_every_way_of_reading_a_tensor_gives_its_data(limit):
     check(mlp(48), step, limit)
 
 
+def test_a_storage_that_is_held_without_its_tensor_stays(limit):
+    def step(model, _):
+        early = model[:2](batch())
+        storage, node = early.untyped_storage(), early.grad_fn
+        loss = model[2:](early).sum()
+        del early
+        other = model(batch()).sum()
+        assert node._saved_result.untyped_storage() is storage
+        return backward(loss + other)
+
+    check(mlp(8), step, limit)
+
+
 @pytest.mark.parametrize("rows", [1, 512])
 def test_a_change_to_a_saved_tensor_is_caught(limit, rows):
     model = mlp()

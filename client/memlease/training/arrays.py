@@ -2,6 +2,7 @@
 
 import sys
 import time
+import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import numpy
 from memlease.common.errors import InvalidArgumentError
 from memlease.drivers import streams
 from memlease.drivers.cuda import find_gpu
-from memlease.training.ledger import Keep, Ledger
+from memlease.training.ledger import Keep, Ledger, Pin
 from memlease.training.recipes import Recipe
 from memlease.training.remat import Rematerialiser
 from memlease.training.scope import HOST, Scope
@@ -20,7 +21,7 @@ _last_sizes: weakref.WeakKeyDictionary[Ledger, int] = weakref.WeakKeyDictionary(
 
 
 class _Arrays:
-    """The data of an array is one that owns its memory, in C order. Every view refers to that."""
+    """The data of an array is our own copy, in C order. A program gets only views of that."""
 
     def __init__(self, device: int) -> None:
         self._device = device
@@ -34,7 +35,12 @@ class _Arrays:
         return int(data.nbytes)
 
     def clone(self, data: Any) -> Any:
-        return data.copy(order="C")
+        if self._device == HOST:
+            return numpy.array(data, order="C")
+        cupy = sys.modules["cupy"]
+        with cupy.cuda.Device(self._device):
+            cupy.copyto(copy := cupy.empty(data.shape, data.dtype), data)
+        return copy
 
     def address(self, data: Any) -> int:
         return int(data.ctypes.data if self._device == HOST else data.data.ptr)
@@ -78,7 +84,8 @@ class Recomputable(Array):
     def get(self) -> Any:
         """The array, to read. It stays on the device while it or a view of it is referred to."""
         with self._ledger.lock:
-            return _view(self._ledger.fetch(self._keep), self.dtype, self.shape, writable=False)
+            data = self._ledger.fetch(self._keep)
+            return _view(data, self.dtype, self.shape, self._keep.pin(), writable=False)
 
 
 class Swappable(Array):
@@ -92,7 +99,7 @@ class Swappable(Array):
                 if self._keep.copy:
                     self._keep.copy.wait()
                 self._keep.copy = None
-            return _view(data, self.dtype, self.shape, writable=writable)
+            return _view(data, self.dtype, self.shape, self._keep.pin(), writable=writable)
 
 
 def swappable(ledger: Ledger, place: int | None, array: Any) -> Swappable:
@@ -128,9 +135,9 @@ def recomputable(
     call, keeps = _Call(function, inputs), [each._keep for each in handles]
     with ledger.lock:
         data = ledger.fetch_all(keeps)
-        # Its size is known only afterwards, so this much is made free if it can be.
+        # Its size is known only afterwards, so room is made for this much and its copy.
         guess = max((keep.size for keep in keeps), default=_last_sizes.get(ledger, 0))
-        ledger.make_room(0, guess)
+        ledger.make_room(0, 2 * guess)
         began = _clock(device)
         (result,) = ledger.attempt(guess, lambda: call(data))
         cost = _clock(device) - began
@@ -143,7 +150,7 @@ def recomputable(
         kind, _interest = _Arrays(device), ledger.interest()
         cell = ledger.track(result, result.nbytes)
         roots = [keep for keep in keeps if keep.value.recipe is None]
-        recipe = Recipe(call, kind, [keep.value for keep in keeps], roots)
+        recipe = Recipe(call, kind, [keep.value for keep in keeps], roots, spare=cell.size)
         ledger.record(recipe, [cell], cost, cell.size)
         _last_sizes[ledger] = result.nbytes
         ledger.recheck()
@@ -165,12 +172,11 @@ class _Call:
     def __call__(self, data: list[Any]) -> list[Any]:
         arguments = self._constants.copy()
         for (at, layout), each in zip(self._layouts.items(), data, strict=True):
-            arguments[at] = _view(each, *layout, writable=False)
+            arguments[at] = _view(each, *layout, None, writable=False)
         result = self._function(*arguments)
         result = numpy.asarray(result) if isinstance(result, numpy.generic) else result
-        _device_of(result)
-        own = result.base is None and result.flags.c_contiguous and sys.getrefcount(result) <= 2
-        return [result if own else result.copy(order="C")]
+        # The function may have kept its result, and may write to it again.
+        return [_Arrays(_device_of(result)).clone(result)]
 
 
 def _clock(device: int) -> float:
@@ -190,8 +196,17 @@ def _device_of(array: Any) -> int:
     return HOST if isinstance(array, numpy.ndarray) else int(array.device.id)
 
 
-def _view(data: Any, dtype: Any, shape: tuple[int, ...], *, writable: bool) -> Any:
-    view = data.reshape(-1).view(dtype).reshape(shape)
-    if isinstance(view, numpy.ndarray):  # CuPy has no read-only arrays.
-        view.flags.writeable = writable
-    return view
+def _view(data: Any, dtype: Any, shape: tuple[int, ...], pin: Pin | None, *, writable: bool) -> Any:
+    """It holds the data and the pin, and so does every view of it. CuPy's are never read-only."""
+    owner = types.SimpleNamespace(data=data, pin=pin)
+    if isinstance(data, numpy.ndarray):
+        owner.__array_interface__ = {
+            "version": 3,
+            "data": (data.ctypes.data, not writable),
+            "shape": (data.nbytes,),
+            "typestr": "|u1",
+        }
+        return numpy.ndarray(shape, dtype, numpy.asarray(owner))
+    cupy = sys.modules["cupy"]
+    memory = cupy.cuda.UnownedMemory(data.data.ptr, data.nbytes, owner, data.device.id)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))

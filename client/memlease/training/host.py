@@ -3,7 +3,10 @@
 import contextlib
 import ctypes
 import mmap
-import sys
+import weakref
+from typing import Any
+
+import numpy
 
 from memlease.common.errors import DaemonUnavailableError, explained
 from memlease.common.units import MAX_SIZE, round_up
@@ -20,7 +23,7 @@ class Mappings:
     """Memory to swap into. A dead array's serves the next, since new pages have to be cleared."""
 
     def __init__(self) -> None:
-        self._all: list[mmap.mmap] = []
+        self._all: dict[mmap.mmap, weakref.ref[Any]] = {}  # With the array that was put there.
         self._next: mmap.mmap | None = None
 
     @property
@@ -29,12 +32,13 @@ class Mappings:
 
     def reserve(self, size: int) -> None:
         """Chooses what the next `take` grows from, so that it is not dropped to make room."""
-        sizes = {at: len(self._all[at]) for at in self._idle() if len(self._all[at]) <= 2 * size}
+        fitting = [pages for pages in self._idle() if len(pages) <= 2 * size]
         self._next = None
-        if sizes:
-            at = min(sizes, key=lambda at: abs(sizes[at] - size))
-            self._next = self._all.pop(at)
-            self._next.resize(min(sizes[at], size + PAGE))
+        if fitting:
+            pages = min(fitting, key=lambda pages: abs(len(pages) - size))
+            del self._all[pages]
+            pages.resize(min(len(pages), size + PAGE))
+            self._next = pages
 
     def take(self, size: int, offset: int) -> memoryview:
         """It begins at `offset` in a page."""
@@ -46,23 +50,25 @@ class Mappings:
             pages.madvise(mmap.MADV_HUGEPAGE)
             # The ledger counts it from now, so it would hide as much that `malloc` has kept.
             pages.madvise(_MADV_POPULATE_WRITE)
-        self._all.append(pages)
-        return memoryview(pages)[offset : offset + size]
+        array = numpy.frombuffer(pages, numpy.uint8, size, offset)
+        self._all[pages] = weakref.ref(array)
+        return array.data
 
     def drop(self, wanted: int) -> int:
         """Gives how many bytes have gone."""
         dropped = 0
-        for at in reversed(self._idle()):
+        for pages in reversed(self._idle()):
             if dropped < wanted:
-                dropped += len(self._all.pop(at))
+                dropped += len(pages)
+                del self._all[pages]
         return dropped
 
     def forget(self) -> None:
         """Those that are in use now go with their arrays."""
-        self._all, self._next = [], None
+        self._all, self._next = {}, None
 
-    def _idle(self) -> list[int]:
-        return [at for at in range(len(self._all)) if sys.getrefcount(self._all[at]) == 2]
+    def _idle(self) -> list[mmap.mmap]:
+        return [pages for pages, array in self._all.items() if array() is None]
 
 
 class Footprint:

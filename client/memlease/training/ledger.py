@@ -2,7 +2,6 @@
 
 import abc
 import collections
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -41,7 +40,7 @@ class Kind(Frame, Protocol):
     """What the cores need of a framework, on one device."""
 
     def has_users(self, data: Any) -> bool:
-        """Whether anything refers to it that Python's reference count does not show."""
+        """Whether the framework has an array over it."""
 
     def is_exposed(self, data: Any) -> bool:
         """Whether it has been lent to something that can write to it unseen."""
@@ -64,6 +63,16 @@ class Cell(weakref.ref[Any]):
     idle: bool
 
 
+class Pin:
+    """An array stays where it is for as long as this lives."""
+
+
+class Fetched(list[Any]):
+    """Arrays that stay for as long as this list lives."""
+
+    pins: list[Pin]
+
+
 class Keep:
     """The one strong reference to an array that will be needed again, shared by all who will."""
 
@@ -77,6 +86,7 @@ class Keep:
         "kind",
         "listed",
         "name",
+        "pinned",
         "size",
         "value",
     )
@@ -89,14 +99,19 @@ class Keep:
         self.value: Any = None
         self.name: int | None = None
         self.listed = False
+        self.pinned: Callable[[], Pin | None] = nothing
         self.aids: list[Keep] = []  # What would make it cheaper to recompute.
 
     @property
     def is_idle(self) -> bool:
-        """Whether it is here, and dropping it would free it."""
-        if self.data is None or sys.getrefcount(self.data) > 2:
-            return False
-        return not self.kind.has_users(self.data)
+        """Whether it is here, and nothing is known to be using it."""
+        return not (self.data is None or self.pinned() or self.kind.has_users(self.data))
+
+    def pin(self) -> Pin:
+        pin = self.pinned()
+        if pin is None:
+            self.pinned = weakref.ref(pin := Pin())
+        return pin
 
 
 class Ledger(abc.ABC):
@@ -123,6 +138,7 @@ class Ledger(abc.ABC):
         self._ceiling = MAX_SIZE  # Where the device or the quota was found to run out.
         self._unseen = 0
         self._tier_failure = ""
+        self._survivors: list[Pin] = []  # Of arrays that did not go when they were dropped.
 
     def begin(self, report: Report) -> None:
         """Starts a step. Of the earlier ones' arrays, only those that are kept go on counting."""
@@ -174,7 +190,7 @@ class Ledger(abc.ABC):
             keep.copy = None
 
     def fetch(self, keep: Keep) -> Any:
-        """The array, which stays for as long as the caller refers to it."""
+        """The array. To hold it across another call, pin it."""
         if keep.data is None:
             arrival = keep.arrival or self._start_in(keep)
             try:
@@ -186,8 +202,10 @@ class Ledger(abc.ABC):
         return keep.data
 
     def fetch_all(self, keeps: list[Keep]) -> list[Any]:
-        _here = [keep.data for keep in keeps]  # Bringing one back must not evict another.
-        return [self.fetch(keep) for keep in keeps]
+        fetched = Fetched()
+        fetched.pins = [keep.pin() for keep in keeps]  # Bringing one back must not evict another.
+        fetched.extend(map(self.fetch, keeps))
+        return fetched
 
     def make_room(self, size: int, spare: int = 0) -> None:
         """For `size` more bytes and, as far as evictions allow, for a kernel's `spare` ones."""
@@ -230,6 +248,17 @@ class Ledger(abc.ABC):
     def _evict(self) -> bool:
         """Takes a step towards freeing memory, or says that none is left to take."""
 
+    def _drop(self, keep: Keep) -> bool:
+        """Gives whether it has gone. One that something else still refers to is taken back."""
+        remains = weakref.ref(keep.data)
+        keep.data = None
+        keep.data = remains()
+        if keep.data is None:
+            self.report.evictions += 1
+        else:
+            self._survivors.append(keep.pin())
+        return keep.data is None
+
     def _forget(self, cell: Cell) -> None:
         self.used -= cell.size
 
@@ -251,6 +280,7 @@ class Ledger(abc.ABC):
                 self._forget(cell)
 
     def _shed(self, target: int) -> None:
+        self._survivors.clear()
         self._sweep()
         while self.used > target and self._evict():
             self._sweep()
@@ -317,8 +347,7 @@ class Ledger(abc.ABC):
         except Error as error:
             keep.copy, self._tier_failure = None, f" (swapping failed: {error})"
         if keep.copy is move and keep.is_idle:
-            keep.data = None
-            self.report.evictions += 1
+            self._drop(keep)
 
     def _start_in(self, keep: Keep, spare: int = 0) -> Move:
         assert keep.copy

@@ -177,6 +177,7 @@ class Rematerialiser(Ledger):
 
     def _copy_for_consumers(self, old: Value, keep: Keep) -> None:
         if consumers := [recipe for each in old.consumers if (recipe := each())]:
+            _pin = keep.pin()
             copy = self._clone(keep.data, keep.kind)
             old.size, old.data, old.keeper = copy.size, copy.value.data, copy.value.keeper
             assert copy.cell
@@ -307,9 +308,8 @@ class Rematerialiser(Ledger):
         keep, by_swapping = choice
         if by_swapping:
             self._finish_out(keep, self._start_out(keep))
-        elif not self._distrust(keep.value, keep.kind):
-            keep.data = keep.copy = None
-            self.report.evictions += 1
+        elif not self._distrust(keep.value, keep.kind) and self._drop(keep):
+            keep.copy = None
         return True
 
     def _sample(self, count: int) -> list[Keep]:

@@ -70,13 +70,14 @@ class Swapper(Ledger):
 
     def fetch(self, keep: Keep) -> Any:
         assert keep.name is not None
+        _pin = keep.pin()
         if (idle := self._idle.pop(keep.name, None)) and self._recording:
             self._recording.gaps.append(Gap(keep.name, keep.size, idle[0], self._clock))
         self._mark(keep, idle=False)
         self._busy.pop(keep.name, None)
         try:
             away = keep.data is None and keep.arrival is None
-            self._tick(Tick(keep.name, keep.size), keep.size if away else 0, keep.data)
+            self._tick(Tick(keep.name, keep.size), keep.size if away else 0)
             data = super().fetch(keep)
         finally:
             self._busy[keep.name] = None
@@ -130,7 +131,7 @@ class Swapper(Ledger):
             gaps.append(Gap(name, size, start, count + returns * first_uses.get(name, 0), returns))
         return Recording(recording.ticks, recording.floors, gaps)
 
-    def _tick(self, tick: Tick, coming: int, _in_use: object = None) -> None:
+    def _tick(self, tick: Tick, coming: int) -> None:
         while self._moves and self._moves[0][1].done:
             self._finish_oldest()
         self._note_idle()
