@@ -7,6 +7,7 @@ Public are the names in `__all__`, and the modules `aio`, `cupy`, `device`, `dtr
 # Our own modules load now, not on first use: a child forked while another thread is importing
 # one would wait for that import for ever.
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 from memlease._client import Client
@@ -33,6 +34,13 @@ from memlease.common.errors import (
 from memlease.groups.barrier import create_mm_server, group_barrier
 from memlease.groups.group import Group
 from memlease.heap.block import Block
+
+# The native modules have turned the GIL on by now, unless that was forbidden.
+if not getattr(_sys, "_is_gil_enabled", lambda: True)():
+    raise ImportError(
+        "memlease needs the GIL, which guards its host heaps: "
+        "start Python without PYTHON_GIL=0 or -X gil=0"
+    )
 
 stats = _on_default(Client.stats)
 empty = _on_default(Client.empty)

@@ -139,8 +139,10 @@ def test_ctrl_c_interrupts_a_wait_and_leaks_nothing(box, transport):
         lambda: ml.alloc(50 * MiB, "cpu", timeout=math.inf),
         lambda: ml.get("x", timeout=99),
     ):
-        before = box.daemon.stats()["requestCount"]
-        worker.start(wait)
+        before, begun = box.daemon.stats()["requestCount"], box.folder / "begun"
+        begun.unlink(missing_ok=True)
+        worker.start(lambda begun, wait: begun.touch() or wait(), begun, wait)
+        wait_until(begun.exists)  # Undoing the last call counts as a request too.
         wait_until(lambda before=before: box.daemon.stats()["requestCount"] > before)
         worker.process.send_signal(signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):

@@ -78,8 +78,24 @@ def use(folder):
 def test_it_runs_on_each_python(folder, python):
     tools = oldest(PROJECT["build-system"]["requires"]) if python == PYTHONS[-1] else []
     (folder / "tools.txt").write_text("\n".join(tools))
-    install(folder, python, "--build-constraints", "tools.txt")
+    install(folder, python, "--build-constraints", "tools.txt", "pytest")
     use(folder)
+    shutil.copy(
+        ROOT / "tests/unit/test_arrays.py", folder
+    )  # Each Python refers to objects its way.
+    run(".venv/bin/pytest", "test_arrays.py", cwd=folder)
+
+
+def test_it_refuses_to_run_without_the_gil(folder):
+    """gRPC has no wheel for a free-threaded Python, so this is the client alone."""
+    (source,) = ROOT.glob("dist/*.tar.gz")
+    run(*UV, "venv", "--python", f"{PYTHONS[-1]}t", cwd=folder)
+    packages = [source, "hpack", "ml-dtypes", "numpy", "protobuf", "xxhash"]
+    run(*UV, "pip", "install", "--python", ".venv", "--no-deps", *packages, cwd=folder)
+    program = "import memlease, sys; print(sys._is_gil_enabled())"
+    assert run(".venv/bin/python", "-c", program, cwd=folder) == "True\n"
+    with pytest.raises(AssertionError, match="ImportError: memlease needs the GIL"):
+        run(".venv/bin/python", "-X", "gil=0", "-c", program, cwd=folder)
 
 
 def test_it_runs_with_the_oldest_dependencies(folder):
