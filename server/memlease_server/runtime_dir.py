@@ -1,8 +1,10 @@
 """The daemon's hold on its runtime directory."""
 
 import contextlib
+import errno
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from memlease.common.errors import AlreadyExistsError, Error, explained, quote
 from memlease.common.runtime import WHOLE_FILE_LOCK, require_own_directory
 from memlease.groups import folder
 from memlease_server.restart.keeper import Keeper
+
+_TRIES = 500
 
 
 @contextlib.contextmanager
@@ -52,12 +56,30 @@ def locked(directory: Path, group: int | None, keeper: Keeper) -> Iterator[int]:
 
 def _take(fd: int, directory: Path) -> None:
     try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, WHOLE_FILE_LOCK)
+        _lock(fd)
     except BlockingIOError:
         raise AlreadyExistsError(
             f"a daemon is running at {quote(str(directory))} already: "
             "use it, end it with `memlease stop`, or choose another --runtime-dir"
         ) from None
+
+
+def _lock(fd: int) -> None:
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, WHOLE_FILE_LOCK)
+        return
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # An older gVisor has only flock.
+            raise
+    # Whoever looks at that shares it for a moment. Only a daemon keeps it from being shared.
+    for _ in range(_TRIES):
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(fd, fcntl.LOCK_UN)
+        time.sleep(0.01)
+    raise BlockingIOError
 
 
 def open_to(socket_path: str, group: int | None) -> None:

@@ -202,5 +202,12 @@ def _let_the_daemon_read(path: Path, fd: int) -> None:
 
 
 @functools.cache
+def boot_id() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except FileNotFoundError:  # An older gVisor has only the time of its start.
+        return f"{int(Path('/proc/stat').read_text().partition('btime')[2].split()[0]):08x}"
+
+
 def _boot() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    return boot_id()[:8]

@@ -1,6 +1,5 @@
 """One lease's stream, through either door. The lease ends with the stream or with the process."""
 
-import asyncio
 import contextlib
 import logging
 import mmap
@@ -18,7 +17,8 @@ from memlease_server.core import asks, holds, leases
 from memlease_server.core.actions import Tell
 from memlease_server.core.model import MISSING, Backing, Lease, Node, Peer
 from memlease_server.core.scheduler import Operation
-from memlease_server.restart.absentees import Absentees, birth_of
+from memlease_server.restart.absentees import Absentees
+from memlease_server.restart.exits import ExitWatch, birth_of
 
 log = logging.getLogger("memlease")
 
@@ -53,18 +53,17 @@ class LeaseStream:
         self._lease: Lease | None = None
         self._greeted = self._ended = False
         self._pid: int | None = None
-        self._pidfd: int | None = None
+        self._watch: ExitWatch | None = None
 
     def receive(self, body: bytes) -> None:
         self._submit(self._receive(body))
 
     def identify(self, pid: int, pidfd: int | None) -> None:
         """Says which process this is, as the kernel tells it. It takes `pidfd` over."""
-        self._pid, self._pidfd = pid, pidfd
+        self._pid = pid
+        # A forked child can keep a dead parent's socket open.
+        self._watch = ExitWatch(pid, self.end, pidfd)
         self._record_process()
-        if pidfd is not None:
-            # A forked child can keep a dead parent's socket open.
-            asyncio.get_running_loop().add_reader(pidfd, self.end)
 
     @property
     def identified(self) -> bool:
@@ -74,9 +73,8 @@ class LeaseStream:
         if self._ended:
             return
         self._ended = True
-        if self._pidfd is not None:
-            asyncio.get_running_loop().remove_reader(self._pidfd)
-            os.close(self._pidfd)
+        if self._watch:
+            self._watch.cancel()
         self._submit(self._end())
         self._on_end(self)
 
@@ -161,8 +159,8 @@ class LeaseStream:
 
     def _resume(self, lease: Lease) -> None:
         lease.peer = self.peer
-        if (pidfd := self._absentees.claim(lease)) is not None:
-            os.close(pidfd) if self.identified else self.identify(lease.pid, pidfd)
+        if self._absentees.claim(lease) and not self.identified:
+            self.identify(lease.pid, None)
         self._attach(lease)
         self._welcome(lease, [])
         # What is on its way to a borrower is no longer the lender's to release.

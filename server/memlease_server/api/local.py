@@ -10,10 +10,14 @@ from collections.abc import Callable
 from google.protobuf.message import DecodeError, Message
 
 from memlease.common import wire
-from memlease.common.errors import Error, InvalidArgumentError, OutOfMemoryError
+from memlease.common.errors import (
+    Error,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    PermissionDeniedError,
+)
 from memlease.v1.local_pb2 import LocalRequest, LocalResponse
 from memlease.v1.memory_pb2 import ExportSegmentsRequest
-from memlease_server import linux
 from memlease_server.api.lease_stream import LeaseStream, Streams
 from memlease_server.api.service import as_error
 from memlease_server.api.tickets import Tickets
@@ -109,7 +113,8 @@ class _Connection:
         self._task: Task | None = None
         self._stream: LeaseStream | None = None
         self._pid, self._peer = door.service.access.of_socket(sock)
-        self.party = self._peer.uid if door.node.shared else self._pid
+        self._known = self._pid != os.getpid()  # An older gVisor describes whoever asks.
+        self.party = self._peer.uid if door.node.shared else self._pid * self._known
         door.connections.add(self)
         tally(door.counts, self.party, 1)
         door.loop.add_reader(sock, self._read)
@@ -162,18 +167,22 @@ class _Connection:
 
     def _handle(self, request: LocalRequest, fds: list[int]) -> None:
         door, method = self._door, request.method
+        if door.node.shared and not self._known:
+            raise PermissionDeniedError(
+                "this kernel does not say which user is calling: run a daemon for each user, "
+                "without --group"
+            )
         if self._in_call:
             raise InvalidArgumentError("a connection carries one call at a time: open another")
         if self._stream:
             self._stream.receive(request.body)
         elif method == "OpenLease":
             self._stream = LeaseStream(door.streams, self._peer, self._send, lambda _: self.close())
-            self._stream.identify(self._pid, self._pidfd())
+            self._identify(self._stream)
             self._stream.receive(request.body)
         elif method == wire.FETCH_DESCRIPTORS:
             stream, descriptors = door.tickets.redeem(request.body.decode(errors="replace"))
-            if not stream.identified:
-                stream.identify(self._pid, self._pidfd())
+            self._identify(stream)
             self._queue(LocalResponse(body=b"").SerializeToString(), descriptors)
         elif method == wire.RETURN_DESCRIPTORS:
             hold_ids = ExportSegmentsRequest.FromString(request.body).hold_ids
@@ -196,12 +205,12 @@ class _Connection:
             if self._in_call and not self._closed:
                 door.keep_waiting(self)
 
-    def _pidfd(self) -> int | None:
-        with contextlib.suppress(OSError):  # Linux 6.5 and later.
-            return self._sock.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
-        with contextlib.suppress(OSError):
-            return linux.pidfd_open(self._pid)
-        return None
+    def _identify(self, stream: LeaseStream) -> None:
+        if self._known and not stream.identified:
+            pidfd = None
+            with contextlib.suppress(OSError):  # Linux 6.5 and later.
+                pidfd = self._sock.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
+            stream.identify(self._pid, pidfd)
 
     def _answer(self, outcome: Message | Error, descriptors: list[int]) -> None:
         self._in_call = False

@@ -1,6 +1,7 @@
 """Starting the daemon, checking it, and stopping it."""
 
 import contextlib
+import glob
 import logging
 import os
 import signal
@@ -112,10 +113,20 @@ def token(runtime_dir: Directory = None) -> None:
     print(Daemon(runtime_dir).link.issue_token())
 
 
+def _pid_of(daemon: Daemon) -> int:
+    """Zero if it is in a namespace that this process cannot see."""
+    if (pid := daemon.link.peer_pid()) != os.getpid():
+        return pid
+    # An older gVisor describes whoever asks. The daemon's word holds if that pid has its lock.
+    pid = daemon.link.call("GetStats", GetStatsRequest(), []).daemon_pid
+    opened = map(os.path.realpath, glob.glob(f"/proc/{pid}/fd/*"))
+    return pid if os.path.realpath(daemon.directory / "lock") in opened else 0
+
+
 def stop(runtime_dir: Directory = None) -> None:
     """Stop the daemon, and wait until it has gone. Memory that workers have mapped stays valid."""
     daemon = Daemon(runtime_dir)
-    pid = daemon.link.peer_pid()
+    pid = _pid_of(daemon)
     if not pid:
         raise Error("the daemon is in another PID namespace: send it SIGTERM there")
     try:

@@ -1,15 +1,12 @@
 """The leases of an earlier daemon, until their clients come back or their processes end."""
 
-import asyncio
 import logging
-import os
-from pathlib import Path
 
 from memlease.common.errors import quote
-from memlease_server import linux
 from memlease_server.core import leases, recovery
 from memlease_server.core.model import Lease, Life, Node, Peer
 from memlease_server.engine import Engine
+from memlease_server.restart.exits import ExitWatch, has_exited
 from memlease_server.restart.scribe import Scribe
 
 log = logging.getLogger("memlease")
@@ -19,21 +16,12 @@ _GRACE_SECONDS = 60.0  # For a lease whose process cannot be watched, or that ha
 _NAMES_SHOWN = 1000
 
 
-def birth_of(pid: int) -> int:
-    """When a process started, in ticks since boot. Zero if this process cannot tell."""
-    try:
-        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
-    except OSError:
-        return 0
-
-
 class Absentees:
     def __init__(self, engine: Engine, node: Node, scribe: Scribe) -> None:
         self._engine, self._node, self._scribe = engine, node, scribe
-        self._loop = asyncio.get_running_loop()
         self._unclaimed = {lease.key: lease for lease in node.leases.values()}
         self._awaited = {lease for lease in node.leases.values() if lease.holds or lease.buffers}
-        self._pidfds: dict[Lease, int] = {}
+        self._watches: dict[Lease, ExitWatch] = {}
         self._unsettled = len(node.leases)
         engine.recovering = True
 
@@ -57,19 +45,19 @@ class Absentees:
         if self._unclaimed:
             await scheduler.wait(None, scheduler.now + _GRACE_SECONDS)
         for lease in list(self._unclaimed.values()):
-            if not (lease in self._pidfds and lease.open and (lease.holds or lease.buffers)):
+            if not (lease in self._watches and lease.open and (lease.holds or lease.buffers)):
                 self.end(lease)
 
     def find(self, key: bytes, peer: Peer) -> Lease | None:
         lease = self._unclaimed.get(key)
         return lease if lease and lease.peer.uid == peer.uid else None
 
-    def claim(self, lease: Lease) -> int | None:
-        """A stream looks after it from now on. Gives the pidfd of its process, if there is one."""
+    def claim(self, lease: Lease) -> bool:
+        """A stream looks after it from now on. Gives whether its process was being watched."""
         self._unclaimed.pop(lease.key, None)
-        if (pidfd := self._pidfds.pop(lease, None)) is not None:
-            self._loop.remove_reader(pidfd)
-        return pidfd
+        if watch := self._watches.pop(lease, None):
+            watch.cancel()
+        return watch is not None
 
     def take_back(self, lease: Lease, hold_id: int, fd: int) -> None:
         hold = lease.holds.get(hold_id)
@@ -92,8 +80,8 @@ class Absentees:
 
     def end(self, lease: Lease) -> None:
         """Of any lease."""
-        if lease.absent and (pidfd := self.claim(lease)) is not None:
-            os.close(pidfd)
+        if lease.absent:
+            self.claim(lease)
         leases.end(self._node, lease)
         self.settle(lease)
         self._engine.commit()
@@ -102,17 +90,9 @@ class Absentees:
         async def ended() -> None:
             self.end(lease)
 
-        if not (self._scribe.same_pids and lease.birth):
-            return
-        try:
-            self._pidfds[lease] = pidfd = linux.pidfd_open(lease.pid)
-        except ProcessLookupError:
-            self.end(lease)
-        except OSError:
-            pass  # Then it has its grace.
-        else:
-            self._loop.add_reader(pidfd, lambda: self._engine.spawn(ended()))
-            if birth_of(lease.pid) not in (0, lease.birth):
+        if self._scribe.same_pids and lease.birth:  # Or else it has its grace.
+            self._watches[lease] = ExitWatch(lease.pid, lambda: self._engine.spawn(ended()))
+            if has_exited(lease.pid, lease.birth):
                 self.end(lease)
 
     def _write_off(self) -> None:

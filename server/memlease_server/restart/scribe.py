@@ -9,11 +9,11 @@ import logging
 import os
 import sqlite3
 import time
-from pathlib import Path
 from typing import Any
 
 from memlease.common.errors import Error
 from memlease.common.units import format_size
+from memlease.groups.folder import boot_id
 from memlease_server.backends.disk import DiskBackend
 from memlease_server.core import leases, quotas, records
 from memlease_server.core.model import MISSING, Node, Segment
@@ -44,7 +44,7 @@ class Scribe:
         self._missing: dict[Segment, str] = {}  # What each was known by.
         self._retry_at = 0.0
         self._place = {
-            "boot": Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+            "boot": boot_id(),
             "devices": list(node.devices),
             "pids": os.stat("/proc/self/ns/pid").st_ino,
         }
