@@ -2,7 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-TORCH_CUDA := .venv-torch-cuda
+UV := build/uv/bin/uv --quiet --no-python-downloads
+NEWEST_TORCH := 2.14.1
+TORCH ?= $(NEWEST_TORCH)
+TORCH_CUDA := .venv-torch-cuda$(addprefix -,$(filter-out $(NEWEST_TORCH),$(TORCH)))
+# A typical GPU machine: its packages, its Python and its PyTorch.
+MACHINE := .venv-gpu-machine
+MACHINE_PYTHON := 3.12
+MACHINE_SITE := lib/python$(MACHINE_PYTHON)/site-packages
+MACHINE_TORCH := $(shell sed -n 's/^torch==//p' requirements/gpu-machine.txt)
 NATIVE := $(shell find client/native -type f)
 PROTOS := $(wildcard proto/memlease/v1/*.proto)
 # One job more than there are cores, since tests also wait. To collect tests/training loads PyTorch.
@@ -11,7 +19,7 @@ QUICKLY := -n $(JOBS) --dist worksteal --ignore tests/training
 # The extra that suits this machine's driver, if it has one.
 CUDA_EXTRA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (1[23]).*/[cuda\1]/p')
 
-.PHONY: demo test test-operations test-pytorch mutants test-torch-cuda test-numpy test-slow test-systemd fuzz sanitize lint proto check-proto reference dist test-dist bench soak gpu-check gpu-wheels clean
+.PHONY: demo test test-operations test-pytorch mutants test-torch-cuda test-numpy test-slow test-systemd fuzz sanitize lint proto check-proto reference dist test-dist bench soak gpu-check gpu-wheels gpu-rehearsal clean
 
 demo: $(VENV)/.product
 	$(BIN)/memlease demo
@@ -30,9 +38,9 @@ test-pytorch: $(VENV)/.tests
 test-numpy: $(VENV)/.tests
 	$(BIN)/pytest -m numpy_suite $(ARGS)
 
-# PyTorch's CUDA build takes 6 GB, so it has an environment of its own.
+# PyTorch's CUDA build takes 6 GB, so each version has an environment of its own.
 test-torch-cuda: $(TORCH_CUDA)/.tests
-	$(TORCH_CUDA)/bin/pytest -m torch_cuda $(ARGS)
+	$(TORCH_CUDA)/bin/python -m pytest -m torch_cuda $(ARGS)
 
 test-slow: $(VENV)/.tests
 	$(BIN)/pytest -m slow $(ARGS)
@@ -80,9 +88,9 @@ reference: $(VENV)/.tests
 
 # The wheel is built from the source distribution, which proves that complete.
 dist: build/uv/.ready
-	rm -rf dist && build/uv/bin/uv build --quiet --no-python-downloads --python build/uv/bin/python
+	rm -rf dist && $(UV) build --python build/uv/bin/python
 
-# It needs Python 3.11, 3.12 and 3.13 on the PATH.
+# It needs Python 3.11 to 3.14 and 3.14t on the PATH.
 test-dist: dist $(VENV)/.tests
 	$(BIN)/pytest -m dist tests/release $(ARGS)
 
@@ -98,11 +106,17 @@ gpu-check:
 
 # Run this where there is a network, for what such a machine often lacks.
 gpu-wheels:
-	$(PYTHON) -m pip download --no-deps --only-binary=:all: --dest build/wheels \
-	  --requirement requirements/gpu-check.txt
+	rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest build/wheels \
+	  --python-version $(MACHINE_PYTHON) --implementation cp --requirement requirements/gpu-check.txt \
+	  $(foreach glibc,2014 _2_17 _2_27 _2_28,--platform manylinux$(glibc)_x86_64)
+
+# As root, with gVisor's runsc on the PATH.
+gpu-rehearsal: $(MACHINE)/.ready gpu-wheels
+	tests/gpu_rehearsal.sh $(MACHINE) $(ARGS)
 
 clean:
-	rm -rf build $(VENV) $(TORCH_CUDA)
+	rm -rf build $(VENV) .venv-torch-cuda* $(MACHINE)
 
 $(VENV)/.product: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
@@ -113,9 +127,24 @@ $(VENV)/.tests: $(VENV)/.product $(wildcard requirements/*)
 	$(BIN)/pip install --quiet --requirement requirements/dev.txt
 	touch $@
 
-$(TORCH_CUDA)/.tests: pyproject.toml $(NATIVE) $(wildcard requirements/*)
+$(TORCH_CUDA)/.tests: pyproject.toml $(NATIVE) $(wildcard requirements/*) $(TORCH_CUDA)/pyvenv.cfg
+	$(TORCH_CUDA)/bin/pip install --quiet --requirement requirements/tests.txt torch==$(TORCH) \
+	  --editable .
+	touch $@
+
+ifeq ($(TORCH),$(MACHINE_TORCH))
+# It borrows the GPU machine's packages, and adds to them only here.
+$(TORCH_CUDA)/pyvenv.cfg: $(MACHINE)/.ready
+	$(MACHINE)/bin/python -m venv $(TORCH_CUDA)
+	echo $(abspath $(MACHINE))/$(MACHINE_SITE) > $(TORCH_CUDA)/$(MACHINE_SITE)/machine.pth
+else
+$(TORCH_CUDA)/pyvenv.cfg:
 	$(PYTHON) -m venv $(TORCH_CUDA)
-	$(TORCH_CUDA)/bin/pip install --quiet --requirement requirements/torch-cuda.txt --editable .
+endif
+
+$(MACHINE)/.ready: requirements/gpu-machine.txt | build/uv/.ready
+	$(UV) venv --clear --python $(MACHINE_PYTHON) $(MACHINE)
+	$(UV) pip install --python $(MACHINE) --requirement $<
 	touch $@
 
 build/uv/.ready:

@@ -7,6 +7,7 @@ import cloudpickle
 import hypothesis
 import pytest
 
+from gpu_stages import Stage
 from harness import scratch_directory
 from harness.box import Box, Pool, RealGpus
 from standin import StandIn
@@ -19,9 +20,19 @@ hypothesis.settings.register_profile("unshrunk", phases=[hypothesis.Phase.genera
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="use the machine's own driver")
     parser.addoption("--optional", action="append", default=[], help="skip what lacks this package")
+    parser.addoption("--stage", help="run one stage of the GPU check")
+    parser.addoption("--results", help="where that stage writes down each result")
 
 
-def pytest_configure():
+def is_gpu_check(config):
+    """Over the stand-in too, it runs what it would run on a GPU."""
+    return config.getoption("--real-gpu") or config.getoption("--stage")
+
+
+def pytest_configure(config):
+    if stage := config.getoption("--stage"):
+        results = None if hasattr(config, "workerinput") else config.getoption("--results")
+        config.pluginmanager.register(Stage(stage, results))
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every worker would compile PyTorch.
     for name in [name for name in os.environ if name.startswith("MEMLEASE_")]:
         del os.environ[name]  # No test may find the user's own daemon.
@@ -39,9 +50,9 @@ def parameters_of(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    real = config.getoption("--real-gpu")
-    left_out = {"standin"} if real else set()
-    if not real and "torch_cuda" not in config.getoption("markexpr"):
+    real, check = config.getoption("--real-gpu"), is_gpu_check(config)
+    left_out = {"standin"} if check else set()
+    if not check and "torch_cuda" not in config.getoption("markexpr"):
         left_out.add("torch_cuda")
     on_request = "slow", "numpy_suite", "systemd", "dist"
     left_out |= {mark for mark in on_request if mark not in config.getoption("markexpr")}
@@ -51,12 +62,10 @@ def pytest_collection_modifyitems(config, items):
         item
         for item in items
         if any(map(item.get_closest_marker, left_out))
-        or (real and parameters_of(item).get("device") == "cpu")
+        or (check and parameters_of(item).get("device") == "cpu")
     ]
     config.hook.pytest_deselected(items=deselected)
     items[:] = [item for item in items if item not in deselected]
-    if real:  # Time may run out, so what can run nowhere else goes first.
-        items.sort(key=lambda item: not item.get_closest_marker("real_gpu"))
     for item in items:
         if item.get_closest_marker("real_gpu") and not real:
             item.add_marker(pytest.mark.skip(reason="needs a real GPU: run `make gpu-check`"))
@@ -81,7 +90,7 @@ def need(pytestconfig):
 
     def check(what, present=None):
         if not (shutil.which(what) if present is None else present):
-            strict = os.environ.get("CI") and not pytestconfig.getoption("--real-gpu")
+            strict = os.environ.get("CI") and not is_gpu_check(pytestconfig)
             (pytest.fail if strict else pytest.skip)(f"needs {what}")
 
     return check

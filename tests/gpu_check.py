@@ -1,4 +1,4 @@
-"""Builds memlease, checks it against this machine's GPU, and writes one report.
+"""Builds memlease, checks it against this machine's GPU, and writes a report as it goes.
 
 It needs no network. It uses the packages that this Python has, and takes those that are missing
 from build/wheels, which `make gpu-wheels` fills on a machine that has a network.
@@ -8,6 +8,8 @@ import argparse
 import collections
 import contextlib
 import importlib.metadata
+import importlib.util
+import json
 import os
 import platform
 import re
@@ -18,7 +20,6 @@ import sys
 import time
 import tomllib
 from pathlib import Path
-from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / "build" / "wheels"
@@ -28,16 +29,19 @@ SITE = WORK / "site"
 # Beside what pyproject.toml names. CuPy goes by several names, so any that starts so will do.
 ALSO_NEEDED = [
     *["cloudpickle", "cuda-bindings", "cupy", "googleapis-common-protos", "hypothesis"],
-    *["pip", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"],
+    *["pip", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist>=3.2"],
 ]
 OPTIONAL = ["accelerate", "torch", "transformers"]  # A test that lacks one is skipped.
 # These say little or nothing about a GPU, and need time, programs and packages of their own.
-LEFT_OUT = "coordinators deploying group* launchers lockstep models observing"
+LEFT_OUT = "coordinators deploying group* launchers lockstep models observing torch_host"
+LONG = ROOT / "tests/e2e/test_fine_tuning.py"
+PLUGINS = ["pytest_asyncio.plugin", "pytest_timeout", "xdist.plugin"]  # Whatever else is there.
 
-TOTAL_SECONDS = 450
-STEP_SHARE = 0.25  # Of the total, for each step but the last, which gets all that is left.
-GRACE_SECONDS = 10
-INTERRUPTED, NO_TESTS = None, 5  # Statuses. The second is pytest's.
+TOTAL_SECONDS = 405
+FIRST_SHARE = 0.75  # Of the total, by which the first tests must have ended.
+BENCHMARK_SHARE = 0.15  # Of the total, for each.
+GRACE_SECONDS = 5
+NO_TESTS = 5  # A status of pytest's.
 
 # An editable install's finder comes before PYTHONPATH, so every process has to drop it.
 SITECUSTOMIZE = """\
@@ -59,140 +63,261 @@ class CannotGoOn(Exception):
     """Its text is for the report."""
 
 
+class Note:
+    """A section of the report that is complete."""
+
+    unfinished = False
+
+    def __init__(self, title, *parts, failed=False):
+        self.title, self.failed, self._parts = title, failed, parts
+
+    def parts(self):
+        return self._parts
+
+
+class Step:
+    """A run of this Python, which is a section of the report from its start."""
+
+    def __init__(self, title, *arguments, required=True):
+        """It is a failure to run out of time for one that is `required`."""
+        self.title, self.arguments, self.required = title, arguments, required
+        self.log = WORK / f"{canonical(title.replace(': ', '-'))}.log"
+        self.log.touch()
+        self.process = self.status = None
+        self.out_of_time = False
+        self.seconds = 0
+
+    def start(self, env):
+        self._began = time.monotonic()
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, *map(str, self.arguments)],
+                cwd=ROOT,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=0,
+            )
+
+    def update(self):
+        if self.process and self.status is None:
+            self.status, self.seconds = self.process.poll(), time.monotonic() - self._began
+
+    def interrupt(self):
+        if self.process:
+            self.process.send_signal(signal.SIGINT)
+
+    def stop(self, deadline):
+        """Nothing of its process group is left afterwards."""
+        if self.process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(max(deadline - time.monotonic(), 0))
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace").strip()
+
+    @property
+    def unfinished(self):
+        return self.status is None
+
+    @property
+    def failed(self):
+        return bool(self.status) or (self.required and self.out_of_time)
+
+    def parts(self):
+        if self.status is not None:
+            return [self.output if self.status == 0 else self.explain()]
+        if not self.process:
+            return ["Not reached."]
+        return [self.explain()]
+
+    def explain(self):
+        how = "It has not ended" if self.status is None else f"It ended with status {self.status}"
+        how = "It ran out of time" if self.out_of_time else how
+        return f"{how} after {self.seconds:.0f} s. Its last lines:\n\n{last_lines(self.output)}"
+
+
+class Tests(Step):
+    """One stage of tests/gpu_stages.py."""
+
+    def __init__(self, stage, *arguments, required=True):
+        self._results = WORK / f"{stage}.jsonl"
+        self._results.touch()
+        self.tests = {}  # The state of each, its text and its recorded values.
+        pytest = ["-m", "pytest", "-q", f"--stage={stage}", f"--results={self._results}"]
+        super().__init__(f"Tests: {stage}", *pytest, *arguments, required=required)
+
+    def update(self):
+        super().update()
+        self.status = 0 if self.status == NO_TESTS else self.status
+        self.tests = {}
+        for line in self._results.read_text().split("\n")[:-1]:  # The last may be half written.
+            test, *result = json.loads(line)
+            if self.tests.get(test, [""])[0] != "failed":
+                self.tests[test] = result
+
+    def having(self, state):
+        return {test: text for test, (found, text, _) in self.tests.items() if found == state}
+
+    @property
+    def failed(self):
+        return super().failed or bool(self.having("failed"))
+
+    def parts(self):
+        counts = collections.Counter(state for state, _, _ in self.tests.values())
+        if not counts:
+            return ["No test was selected."] if self.status == 0 else super().parts()
+        parts = [", ".join(f"{n} {state}" for state, n in counts.items())]
+        parts[0] += f", in {self.seconds:.0f} s."
+        if self.status and not counts["failed"]:
+            parts.append(self.explain())
+        for test, text in self.having("failed").items():
+            parts.append(f"### Failed: `{test}`\n\n{last_lines(text)}")
+        values = [
+            [test.rpartition("::")[2], name, f"`{value}`"]
+            for test, (_, _, recorded) in self.tests.items()
+            for name, value in recorded
+        ]
+        if values:
+            parts += ["### Recorded values", table(["test", "what", "value"], values)]
+        rows = [
+            [f"`{test}`", f"{state} ({text})" if state == "skipped" else state]
+            for test, (state, text, _) in self.tests.items()
+        ]
+        return [*parts, "### Each test", table(["test", "result"], rows)]
+
+
 class Check:
     def __init__(self, options):
         self.options = options
-        self.sections, self.failed = [], []
+        self.sections = []
+        self.finished = False
         self.start = time.monotonic()
         self.env = os.environ | {
             "PYTHONPATH": prepend(SITE, "PYTHONPATH"),
             "PATH": prepend(SITE / "bin", "PATH"),
             "HF_HUB_OFFLINE": "1",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
 
     def run_all(self):
         shutil.rmtree(WORK, ignore_errors=True)
         SITE.mkdir(parents=True)
-        try:
-            self.add("GPU", "None: the stand-in." if self.options.stand_in else find_gpus())
-            self.install()
-        except CannotGoOn as reason:
-            self.add("Setting up", str(reason), failed=True)
-            return
-        ran = self.test("conformance")
-        for name in "gpu", "frameworks":
-            self.benchmark(name)
+        self.write()
+        gpus = "None: the stand-in." if self.options.stand_in else find_gpus()
+        self.sections.append(Note("GPU", gpus))
+        self.install()
+
         # Every worker makes a CUDA context, so one test at a time would take too long.
-        ran += self.test("e2e", "-m", "alone", title="e2e-alone")
-        jobs = str(min(max(len(os.sched_getaffinity(0)) // 2, 2), 8))
-        ran += self.test("e2e", "-m", "not alone", "-n", jobs, share=1)
-        if not ran:
-            self.add("Tests", "Not one test ran.", failed=True)
+        jobs = min(max(len(os.sched_getaffinity(0)) // 2, 2), 8)
+        suites = "tests/conformance", "tests/e2e"
+        first = [self.tests("long", 2, LONG)] if LONG.exists() else []
+        first.append(self.tests("first", jobs, *suites))
+        alone = self.tests("alone", 1, *suites)
+        benchmarks = [self.benchmark(name) for name in ("gpu", "frameworks")]
+        rest = self.tests("rest", jobs, "tests/e2e", required=False)
+        self.sections += [*first, alone, *benchmarks, rest]
+
+        self.run(*first, until=FIRST_SHARE)
+        self.run(alone)
+        for benchmark in benchmarks:
+            self.run(benchmark, until=self.elapsed / self.options.time_limit + BENCHMARK_SHARE)
+        self.run(rest)
+        if not any(each.having("passed") for each in [*first, alone, rest]):
+            self.sections.append(Note("Tests", "Not one test passed.", failed=True))
 
     def install(self):
         pip = ["-m", "pip", "install", "--no-build-isolation", "--no-deps", "--no-index"]
-        pip += ["--target", SITE]
+        pip += ["--upgrade", "--target", SITE]
         if wheels := wheels_for(missing_packages()):
-            self.require("wheels", *pip, *wheels)
-        self.require("build", *pip, ROOT)
+            self.require(Step("Wheels", *pip, *wheels))
+        self.require(Step("Build", *pip, ROOT))
         (SITE / "sitecustomize.py").write_text(SITECUSTOMIZE)
-        files = re.findall(r"^/.*\.(?:py|so)$", self.require("import", "-c", WHERE_FROM), re.M)
+        output = self.require(Step("Import", "-c", WHERE_FROM))
+        files = re.findall(r"^/.*\.(?:py|so)$", output, re.M)
         if not files or not all(Path(file).is_relative_to(SITE) for file in files):
             raise CannotGoOn(f"Another copy of memlease hides the one just built: {files}")
-        self.add("Versions", versions())
+        self.sections.append(Note("Versions", versions(), f"Set up in {self.elapsed:.0f} s."))
 
-    def test(self, suite, *selection, title=None, share=STEP_SHARE):
-        """Gives the number of tests that ran."""
-        title = title or suite
-        junit = WORK / f"{title}.xml"
-        command = ["-m", "pytest", f"tests/{suite}", "-q", f"--junitxml={junit}", *selection]
+    def require(self, step):
+        """Gives its output. It stays in the report only if it fails."""
+        self.sections.append(step)
+        self.run(step)
+        if step.failed:
+            raise CannotGoOn("No test can run.")
+        return self.sections.pop().output
+
+    def tests(self, stage, jobs, *paths, required=True):
+        command = [*paths, f"-n{jobs}", "--maxschedchunk=1", "--continue-on-collection-errors"]
+        command += [f"-p{name}" for name in PLUGINS]
         command += [f"--ignore-glob=tests/e2e/test_{name}.py" for name in LEFT_OUT.split()]
         command += [f"--optional={name}" for name in OPTIONAL]
+        command += [] if has_cuda_torch() else ["-m", "not torch_cuda"]
         command += [] if self.options.stand_in else ["--real-gpu"]
         command += ["-k", self.options.k] if self.options.k else []
-        status, output = self.python(title, *command, share=share)
-
-        cases = read_cases(junit)
-        counts = collections.Counter(map(outcome, cases))
-        summary = ", ".join(f"{count} {name}" for name, count in counts.items()) or "No test ran"
-        parts = [f"{summary}.", *failures(cases), *skips(cases), *recorded_values(cases)]
-        failed = status not in (0, NO_TESTS)
-        if status is INTERRUPTED or (failed and not counts["failed"]):
-            parts.insert(1, explain(status, output))
-        self.add(f"Tests: {title}", *parts, failed=failed)
-        return counts["passed"] + counts["failed"]
+        return Tests(stage, *command, required=required)
 
     def benchmark(self, name):
         command = ["benchmarks/run.py", name, "--json", WORK / f"benchmark-{name}.json"]
         command += ["--stand-in", "--quick"] if self.options.stand_in else []
-        status, output = self.python(f"benchmark-{name}", *command)
-        failed = status != 0
-        self.add(f"Benchmark: {name}", explain(status, output) if failed else output, failed=failed)
+        return Step(f"Benchmark: {name}", *command, required=False)
 
-    def require(self, step, *arguments):
-        status, output = self.python(step, *arguments)
-        if status != 0:
-            raise CannotGoOn(f"The step `{step}` failed. {explain(status, output)}")
-        return output
+    @property
+    def elapsed(self):
+        return time.monotonic() - self.start
 
-    def python(self, step, *arguments, share=STEP_SHARE):
-        """Runs this Python under a time limit. Gives the status and the output."""
-        total = self.options.time_limit
-        limit = min(share * total, self.start + total - time.monotonic())
-        log = WORK / f"{step}.log"
-        print(f"{step}: for up to {max(limit, 0):.0f} s, writing to {log}", flush=True)
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
-                cwd=ROOT,
-                env=self.env,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        return wait_for(process, limit), log.read_text(errors="replace").strip()
+    def run(self, *steps, until=1):
+        """Side by side, until they end or this share of the time limit has passed."""
+        limit = min(until, 1) * self.options.time_limit
+        try:
+            for step in steps if self.elapsed < limit else ():
+                print(f"{self.elapsed:3.0f} s: {step.title}, writing to {step.log}", flush=True)
+                step.start(self.env)
+            while self.elapsed < limit and any(step.unfinished for step in steps):
+                time.sleep(0.2)
+                for step in steps:
+                    step.update()
+                self.write()
+            for step in steps:
+                step.out_of_time = step.unfinished
+            self.write()
+        finally:  # What they say from here on is the interruption's doing, and is not read.
+            deadline = time.monotonic() + GRACE_SECONDS
+            for step in steps:
+                step.interrupt()
+            for step in steps:
+                step.stop(deadline)
 
-    def add(self, title, *parts, failed=False):
-        self.sections += [f"## {title}{': FAILED' if failed else ''}", *parts]
-        if failed:
-            self.failed.append(title)
-            print(*parts[:2], sep="\n", file=sys.stderr)
+    def failed(self):
+        return [each for each in self.sections if each.failed]
 
     def verdict(self):
-        result = f"FAILED ({', '.join(self.failed)})" if self.failed else "Passed"
-        return f"{result}, in {time.monotonic() - self.start:.0f} s."
+        result = "Passed" if self.finished else "Not finished"
+        if failed := ", ".join(each.title for each in self.failed()):
+            result = f"FAILED ({failed})" if self.finished else f"{result}, and FAILED ({failed})"
+        late = [each.title for each in self.sections if each.unfinished and not each.failed]
+        late = f" Not reached, in whole or in part: {', '.join(late)}." if late else ""
+        return f"{result}, in {self.elapsed:.0f} s.{late}"
 
-    def report(self):
-        top = ["# memlease GPU check"]
+    def write(self):
+        """All at once, so that a kill leaves a whole report."""
+        parts = ["# memlease GPU check"]
         if self.options.stand_in:
-            top.append("**This ran over the stand-in driver. It says nothing about a real GPU.**")
-        top.append(f"{self.verdict()} {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime())}.")
+            parts.append("**This ran over the stand-in driver. It says nothing about a real GPU.**")
+        parts.append(f"{self.verdict()} {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime())}.")
         if self.options.k:
-            top.append(f"Only the tests that match `{self.options.k}` were run.")
-        return "\n\n".join(top + self.sections) + "\n"
-
-
-# Processes
-
-
-def wait_for(process, limit):
-    """Gives its status. Nothing of its process group is left afterwards."""
-    try:
-        return process.wait(limit)
-    except subprocess.TimeoutExpired:
-        return INTERRUPTED
-    finally:
-        process.send_signal(signal.SIGINT)  # pytest then still writes down what it has.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(GRACE_SECONDS)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-
-def explain(status, output):
-    how = "It ran out of time" if status is INTERRUPTED else f"It ended with status {status}"
-    return f"{how}. Its last lines:\n\n{last_lines(output)}"
+            parts.append(f"Only the tests that match `{self.options.k}` were run.")
+        for each in self.sections:
+            parts += [f"## {each.title}{': FAILED' if each.failed else ''}", *each.parts()]
+        report = self.options.report
+        report.parent.mkdir(parents=True, exist_ok=True)
+        draft = report.with_name(f"{report.name}.new")
+        draft.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+        draft.replace(report)
 
 
 def prepend(path, variable):
@@ -216,10 +341,21 @@ def find_gpus():
     return table(columns, [line.split(", ") for line in answer.stdout.splitlines()])
 
 
+def has_cuda_torch():
+    found = importlib.util.find_spec("torch")
+    return bool(found) and (Path(found.origin).parent / "lib/libc10_cuda.so").exists()
+
+
 def needed_packages():
+    """The least version of each, by name."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     requirements = project["build-system"]["requires"] + project["project"]["dependencies"]
-    return sorted({canonical(re.match(r"[\w.-]+", each)[0]) for each in requirements + ALSO_NEEDED})
+    parts = (each.partition(">=") for each in requirements + ALSO_NEEDED)
+    return {canonical(name): numbers(least) for name, _, least in parts}
+
+
+def numbers(version):
+    return [int(each) for each in re.findall(r"\d+", version)]
 
 
 def installed_packages():
@@ -231,8 +367,9 @@ def installed_packages():
 
 
 def missing_packages():
-    present = set(map(family, installed_packages()))
-    return [name for name in needed_packages() if name not in present]
+    present = {family(name): numbers(version) for name, version in installed_packages().items()}
+    needed = needed_packages().items()
+    return [name for name, least in needed if name not in present or present[name] < least]
 
 
 def wheels_for(names):
@@ -261,48 +398,6 @@ def canonical(name):
 
 def family(name):
     return "cupy" if name.startswith("cupy") else canonical(name)
-
-
-# pytest's JUnit reports
-
-
-def read_cases(junit):
-    try:
-        # The test that an interrupt cut short is there too, with no name.
-        return ElementTree.parse(junit).findall(".//testcase[@name]")
-    except (OSError, ElementTree.ParseError):
-        return []
-
-
-def faults(case):
-    return case.findall("failure") + case.findall("error")
-
-
-def outcome(case):
-    return "failed" if faults(case) else "skipped" if case.findall("skipped") else "passed"
-
-
-def failures(cases):
-    return [
-        f"### Failed: `{case.get('classname')}::{case.get('name')}`\n\n{last_lines(fault.text)}"
-        for case in cases
-        for fault in faults(case)
-    ]
-
-
-def skips(cases):
-    reasons = [skip.get("message") for case in cases for skip in case.findall("skipped")]
-    rows = collections.Counter(reasons).items()
-    return [table(["skipped because", "tests"], rows)] if rows else []
-
-
-def recorded_values(cases):
-    rows = [
-        [case.get("name"), each.get("name"), f"`{each.get('value')}`"]
-        for case in cases
-        for each in case.iter("property")
-    ]
-    return ["### What the driver did", table(["test", "what", "value"], rows)] if rows else []
 
 
 # Markdown
@@ -335,14 +430,20 @@ def main():
     options = parser.parse_args()
 
     check = Check(options)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     try:
         check.run_all()
+    except CannotGoOn as reason:
+        check.sections.append(Note("Setting up", str(reason), failed=True))
     except KeyboardInterrupt:
-        check.add("Finishing", "It was interrupted.", failed=True)
-    options.report.parent.mkdir(parents=True, exist_ok=True)
-    options.report.write_text(check.report())
+        check.sections.append(Note("Finishing", "It was interrupted.", failed=True))
+    check.finished = True
+    check.write()
+    for each in check.failed():
+        print(each.title, *each.parts()[:2], sep="\n", file=sys.stderr)
     print(f"{check.verdict()} The report is {options.report}")
-    return 1 if check.failed else 0
+    return 1 if check.failed() else 0
 
 
 if __name__ == "__main__":

@@ -147,6 +147,7 @@ def test_on_a_gpu_an_optimizers_step_count_stays_on_the_host(box):
 
 @pytest.mark.torch_cuda
 @pytest.mark.parametrize("start", ["cpu", "cuda:0"])
+@pytest.mark.gpu_first
 def test_a_model_moves_into_a_gpus_region_from_either_side(box, start):
     def run():
         import torch

@@ -51,6 +51,7 @@ def test_a_worker_killed_at_any_step_of_an_allocation_leaks_nothing(box, device,
     wait_until(lambda: daemon.books(device)["cachedBytes"] == 0)
 
 
+@pytest.mark.gpu_first
 def test_a_replacement_gets_the_whole_device_straight_after_a_kill(box, device, transport):
     holder, replacement = box.worker(), box.worker()
     holder(lambda: hold("all", fill(ml.empty(CAPACITY, "uint8", device))))
@@ -144,6 +145,7 @@ def test_sixteen_workers_go_on_while_some_are_killed_or_stopped(box):
     box.wait_for_used(0)
 
 
+@pytest.mark.gpu_first
 def test_a_worker_outlives_its_daemon_and_finds_the_next(box, device, transport):
     daemon = box.serve()
     worker = box.worker(env={"MEMLEASE_TIMEOUT": "1"})

@@ -27,6 +27,7 @@ def export(box):
     return box.daemon.call("ExportIpcHandle", ExportIpcHandleRequest(name="frame"))
 
 
+@pytest.mark.gpu_first
 def test_the_example_opens_a_handle_without_importing_memlease(box, owner):
     run = subprocess.run(
         [sys.executable, "-X", "importtime", EXAMPLE],
@@ -41,6 +42,7 @@ def test_the_example_opens_a_handle_without_importing_memlease(box, owner):
     assert "cupy" in imported and "memlease" not in imported
 
 
+@pytest.mark.gpu_first
 def test_the_driver_api_opens_a_handle_to_read_and_write(box, transport, owner):
     handle, exported = owner(lambda: held("buffer").export_ipc_handle()), export(box)
     assert (len(handle), handle, exported.size_bytes) == (64, exported.handle, SIZE)

@@ -47,6 +47,7 @@ def start_and_fail(daemon):
     return result.stderr
 
 
+@pytest.mark.gpu_first
 def test_all_that_a_worker_holds_outlasts_two_daemons(box, device, transport):
     daemon, worker = serve(box), box.worker(quota="100MiB", tenant="a")
     daemon.call("SetQuota", SetQuotaRequest(tenant="a", device="cpu0", quota_bytes=90 * MiB))
@@ -83,6 +84,7 @@ def test_all_that_a_worker_holds_outlasts_two_daemons(box, device, transport):
     worker(lambda: ml.delete("viewed") or ml.delete("draft"))
 
 
+@pytest.mark.gpu_first
 def test_a_supervisor_keeps_what_nobody_holds(box, device):
     daemon, worker = serve(box, supervise=True), box.worker()
     supervisor = psutil.Process(daemon.process.pid)

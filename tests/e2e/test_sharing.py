@@ -36,6 +36,7 @@ def names(client):
     return [buffer.name for buffer in client.list_buffers()]
 
 
+@pytest.mark.gpu_first
 def test_a_value_outlives_its_creator_and_is_charged_once(box, device, transport):
     first, second = box.worker(), box.worker()
     second(lambda: ml.put("weights", pattern(4 * MiB), device=device) and None)
@@ -51,6 +52,7 @@ def test_a_value_outlives_its_creator_and_is_charged_once(box, device, transport
     assert box.used() == 4 * MiB
 
 
+@pytest.mark.gpu_first
 def test_put_copies_and_get_does_not(box, device, transport):
     owner, reader = box.worker(), box.worker()
 
@@ -250,6 +252,7 @@ def test_a_layout_may_be_larger_than_a_packet(box, transport):
 # create, publish, open and close
 
 
+@pytest.mark.gpu_first
 def test_a_created_buffer_is_zero_and_private_until_it_is_published(box, device, transport):
     creator, other = box.worker(), box.worker()
     creator(lambda: ml.put("dirty", pattern(2 * MiB), device=device) and ml.delete("dirty"))

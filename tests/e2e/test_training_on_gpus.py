@@ -10,6 +10,7 @@ SIZE = 3 * MiB + 5  # More than the block that it passes through, and not whole 
 
 
 @pytest.mark.parametrize("tier", ["pinned_host", "disk"])
+@pytest.mark.gpu_first
 def test_a_loop_over_more_cupy_arrays_than_fit(box, transport, tier):
     def loop():
         scheduler = ml.lms.lms_scheduler("gpu0", gpu_memory_size=5 * SIZE)
@@ -31,6 +32,7 @@ def test_a_loop_over_more_cupy_arrays_than_fit(box, transport, tier):
     box.wait_for_used(0, tier)
 
 
+@pytest.mark.gpu_first
 def test_cupy_arrays_are_recomputed(box):
     def chain():
         import cupy

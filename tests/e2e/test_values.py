@@ -159,6 +159,7 @@ def test_a_numpy_array_cannot_be_made_writable(box):
         array.flags.writeable = True
 
 
+@pytest.mark.gpu_first
 def test_a_readers_mapping_is_read_only(box, device):
     reader, writer = box.worker(), box.worker(fresh=True)
     reader(lambda: ml.put("name", pattern(MiB), device=device) and None)
