@@ -30,9 +30,8 @@ def is_gpu_check(config):
 
 
 def pytest_configure(config):
-    if stage := config.getoption("--stage"):
-        results = None if hasattr(config, "workerinput") else config.getoption("--results")
-        config.pluginmanager.register(Stage(stage, results))
+    if config.getoption("--stage"):
+        config.pluginmanager.register(Stage(config))
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every worker would compile PyTorch.
     for name in [name for name in os.environ if name.startswith("MEMLEASE_")]:
         del os.environ[name]  # No test may find the user's own daemon.

@@ -25,10 +25,12 @@ def stage_of(item):
 
 
 class Stage:
-    """A pytest plugin. It appends a line of JSON to `results` for each thing that happens."""
+    """A pytest plugin. It appends a line of JSON to --results for each thing that happens."""
 
-    def __init__(self, name, results):
-        self._name, self._results = name, results
+    def __init__(self, config):
+        self._name = config.getoption("--stage")
+        # A worker of xdist's passes its reports on, so only the controller writes.
+        self._results = None if hasattr(config, "workerinput") else config.getoption("--results")
 
     def _write(self, test, state, text="", values=()):
         if self._results:
