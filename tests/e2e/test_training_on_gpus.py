@@ -10,6 +10,7 @@ SIZE = 3 * MiB + 5  # More than the block that it passes through, and not whole 
 
 
 @pytest.mark.parametrize("tier", ["pinned_host", "disk"])
+@pytest.mark.gpu_first
 def test_a_loop_over_more_cupy_arrays_than_fit(box, transport, tier):
     def loop():
         scheduler = ml.lms.lms_scheduler("gpu0", gpu_memory_size=5 * SIZE)
@@ -31,6 +32,7 @@ def test_a_loop_over_more_cupy_arrays_than_fit(box, transport, tier):
     box.wait_for_used(0, tier)
 
 
+@pytest.mark.gpu_first
 def test_cupy_arrays_are_recomputed(box):
     def chain():
         import cupy
@@ -49,6 +51,21 @@ def test_cupy_arrays_are_recomputed(box):
 
     report = box.worker()(chain)
     assert report.recomputations and report.peak_bytes <= 4 * SIZE
+
+
+def test_a_view_of_a_cupy_array_keeps_it_on_the_device(box):
+    def crowd():
+        scheduler = ml.lms.lms_scheduler("gpu0", gpu_memory_size=3 * SIZE)
+        first = scheduler.put(pattern(SIZE))
+        view = first.get(writable=True)[:][:]
+        others = [scheduler.put(pattern(SIZE)) for _ in range(4)]
+        assert first.resident
+        fill(view, seed=1)
+        del view
+        others += [scheduler.put(pattern(SIZE)) for _ in range(4)]
+        return not first.resident and has_pattern(first.get(), 1)
+
+    assert box.worker()(crowd)
 
 
 def copying_step(layers):
