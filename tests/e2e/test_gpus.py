@@ -166,6 +166,7 @@ def test_a_capture_is_seen_on_a_stream_of_pytorchs_that_took_only_a_warm_block(b
 
         torch.cuda.init()
         kept = ml.alloc(100, "gpu0")
+        ml.alloc(8 * MiB, "gpu0").free(direct=True)  # That waits, so any stream may have the rest.
         with torch.cuda.Stream() as stream:
             before, block = ml.stats()["requestCount"], ml.alloc(100, "gpu0")
             assert ml.stats()["requestCount"] == before
