@@ -132,13 +132,13 @@ class Client:
         return self._array(shape, dtype, device, like, zero=True)
 
     def release_all(self, device: str | None = None) -> None:
-        """Gives idle heap memory back to the daemon: that of one device, or of all."""
+        """Gives back the idle memory of one device, or of all. A GPU's goes to the driver."""
         session = self._connection.session()
         chosen = None if device is None else device_id(self._connection.place(device)[1])
         for heap in list(session.heaps.values()):
             if chosen in (None, heap.device_id):
                 heap.graph_blocks.clear()
-        shielded(lambda: session.release(session.trim(chosen)))
+        shielded(lambda: session.release_idle(chosen))
 
     def _allocate(
         self, size: int, device: object, timeout: float, like: str | None = None

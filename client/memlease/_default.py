@@ -13,6 +13,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _current: Client | None = None
+listeners: list[Callable[[Client], None]] = []  # Each is told of a new default.
 
 
 def connect(
@@ -49,6 +50,8 @@ def _make_default(client: Client) -> None:
     _current = client
     _core.route_alloc(client._heaps, _alloc)
     _core.reset_routes()
+    for listener in listeners:
+        listener(client)
 
 
 def _alloc(*arguments: Any, **keywords: Any) -> Any:

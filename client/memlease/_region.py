@@ -15,6 +15,7 @@ from memlease.common.errors import Error, InUseError, InvalidArgumentError, quot
 from memlease.common.shield import check_interruption, shielded, uninterrupted
 from memlease.common.units import parse_seconds
 from memlease.heap.growth import Heap
+from memlease.heap.nccl import turn_off_graph_registration
 from memlease.heap.plans import Plan
 from memlease.heap.sleep import Sleep
 from memlease.lease.agent import warn
@@ -34,6 +35,7 @@ class _Thread(threading.local):
 
 
 this_thread = _Thread()
+listeners: list[Callable[[], None]] = []  # Called on a thread that has entered or left a region.
 
 
 class Region:
@@ -47,6 +49,8 @@ class Region:
         self._connection, self._name, self._heap = connection, name, heap
         self._session = heap.session
         heap.plan, heap.is_region = Plan(), True  # It reserves nothing ahead.
+        if heap.gpu:
+            turn_off_graph_registration()
         self._lock = threading.RLock()
         self._changing = False
         self._sleep: Sleep | None = None
@@ -121,14 +125,20 @@ class Region:
         use = self._in_use(lambda: self._wake_to_stay(0), 0)
         use.__enter__()
         this_thread.entered.append((self, use))
-        _core.set_in_region(True)
+        try:
+            _announce()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
         entered = this_thread.entered
         use = entered.pop(max(at for at, each in enumerate(entered) if each[0] is self))[1]
-        _core.set_in_region(bool(entered))
-        use.__exit__(None, None, None)
+        try:
+            _announce()
+        finally:
+            use.__exit__(None, None, None)
 
     def __repr__(self) -> str:
         return f"<memlease.Region {self._name!r} on {self.device}, {self.state}>"
@@ -297,6 +307,12 @@ class Region:
         if mark:
             self._session.on_ask.pop(mark, None)
             self._session.release_soon(mark)
+
+
+def _announce() -> None:
+    _core.set_in_region(bool(this_thread.entered))
+    for listener in listeners:
+        listener()
 
 
 def innermost(slot: int) -> Heap | None:

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,6 +15,8 @@ from memlease.hooks import serving
 
 __all__ = ["install", "uninstall"]
 __dir__ = __all__.copy
+
+_MemoryInfo = Callable[[], tuple[int, int]]
 
 _replaced: list[object] = []  # The allocator that CuPy had, while ours is in its place.
 
@@ -28,6 +31,8 @@ def install() -> AbstractContextManager[None]:
     cupy.cuda.set_allocator(_core.cupy_allocate)  # CuPy refuses this inside `using_allocator`.
     _replaced.append(earlier)
     cupy.cuda.set_pinned_memory_allocator(_core.cupy_allocate_pinned)
+    _report_memory_with(functools.partial(_memory_info, _driver_memory_info()))
+    streams.watch_captures()
     if probe.has_context():  # Nothing would use what its own pools have kept.
         cupy.get_default_memory_pool().free_all_blocks()
         cupy.get_default_pinned_memory_pool().free_all_blocks()
@@ -40,7 +45,30 @@ def uninstall() -> None:
         cupy = import_cupy()
         cupy.cuda.set_allocator(_replaced[0])
         _replaced.clear()
+        _report_memory_with(_driver_memory_info())
         cupy.cuda.set_pinned_memory_allocator(cupy.get_default_pinned_memory_pool().malloc)
+
+
+@functools.cache
+def _driver_memory_info() -> _MemoryInfo:
+    function: _MemoryInfo = import_cupy().cuda.runtime.memGetInfo
+    return function
+
+
+def _memory_info(ask_driver: _MemoryInfo) -> tuple[int, int]:
+    return serving.memory_info(lambda _: ask_driver(), import_cupy().cuda.get_device_id())
+
+
+def _report_memory_with(function: _MemoryInfo) -> None:
+    """For both of CuPy's ways to ask what is free."""
+    cuda = import_cupy().cuda
+
+    def mem_info(device: Any) -> tuple[int, int]:
+        with cuda.Device(device.id):
+            return function()
+
+    cuda.runtime.memGetInfo = function
+    _core.set_attribute(cuda.Device, "mem_info", property(mem_info))
 
 
 def _serve(slot: int, size: int, handle: int) -> Block:

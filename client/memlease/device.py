@@ -237,9 +237,8 @@ def _cards(warn: bool = False) -> probe.Cards:
 
 def get_mem_status_bytes(device: str | None = None) -> tuple[int, int]:
     """The daemon's capacity and what is free of it, this process's idle memory included."""
-    heap = _heap(device)
-    (live, *_), (backed, *_) = _core.read_ledger(heap.backing.slot, False)
-    capacity, free = heap.status()
+    (live, *_), (backed, *_) = _ledger(device)
+    capacity, free = _heap(device).status()
     return capacity, min(free + backed - live, capacity)
 
 
@@ -343,7 +342,10 @@ def _heap(device: str | None) -> Heap:
 
 
 def _ledger(device: str | None, reset_peaks: bool = False) -> tuple[tuple[int, ...], ...]:
-    return _core.read_ledger(_heap(device).backing.slot, reset_peaks)
+    heap = _heap(device)
+    if cache := heap.session.cache:
+        cache.refresh()
+    return _core.read_ledger(heap.backing.slot, reset_peaks)
 
 
 # Fork

@@ -14,9 +14,9 @@ from memlease._region import Region
 from memlease.buffers import arrays
 from memlease.common.errors import DataLossError, InvalidArgumentError, quote
 from memlease.common.units import parse_seconds, round_up
-from memlease.hooks.torch_allocator import install
+from memlease.hooks import torch_cuda, torch_host, torch_pools
 
-__all__ = ["adopt", "install", "shared_model"]
+__all__ = ["adopt", "install", "mem_pool", "shared_model"]
 __dir__ = __all__.copy
 
 _Model = TypeVar("_Model", bound="torch.nn.Module")
@@ -26,6 +26,34 @@ _NOTES = "__memlease__"
 _FORMAT = 1  # Of those notes: see docs/formats.md.
 _ALIGNMENT = 512
 _MAX_DEPTH = 8  # Of lists and dicts within a module's attribute.
+
+
+def install(device: str = "cuda") -> None:
+    """From now on memlease accounts for every thread's tensors on the GPUs, or on the "cpu".
+
+    Call it once for each. It cannot be undone. For the GPUs, call it before PyTorch first uses
+    CUDA; a PyTorch that is built without CUDA is left alone.
+    """
+    installers = {"cuda": torch_cuda.install, "gpu": torch_cuda.install, "cpu": torch_host.install}
+    if (name := str(device).strip().lower()) not in installers:
+        raise InvalidArgumentError(
+            f"install takes 'cuda', which means every GPU, or 'cpu', not {quote(device)}"
+        )
+    installers[name]()
+
+
+def mem_pool(region: Region) -> "torch.cuda.MemPool":
+    """A new `torch.cuda.MemPool` whose memory is a GPU region's. It needs no `install`.
+
+    Tensors that are made inside `torch.cuda.use_mem_pool(pool)` sleep and wake with the region,
+    which must be awake meanwhile. As with any pool, its idle memory goes back when it is dropped.
+    """
+    if not isinstance(region, Region) or not (gpu := region._heap.gpu):
+        raise InvalidArgumentError(
+            f"a MemPool needs a region on a GPU, not {quote(region)}: "
+            "make one with memlease.region(name, 'gpu0')"
+        )
+    return torch_pools.mem_pool(region._heap, gpu.ordinal)
 
 
 def shared_model(

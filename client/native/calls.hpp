@@ -25,6 +25,20 @@ auto trapping_exit(Work work) {
   return result;
 }
 
+// Runs `work` with the GIL released, if this thread has it.
+template <class Work>
+auto without_gil(Work work) {
+  struct Released {
+    PyThreadState* thread;
+    ~Released() noexcept(false) {
+      if (thread) trapping_exit([this] { return PyEval_RestoreThread(thread), 0; });
+    }
+  };
+  PyThreadState* const own = PyGILState_GetThisThreadState();
+  const Released released{own && own == _PyThreadState_UncheckedGet() ? PyEval_SaveThread() : nullptr};
+  return work();
+}
+
 inline nb::object checked(PyObject* object) {
   if (!object) throw nb::python_error();
   return nb::steal(object);

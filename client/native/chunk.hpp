@@ -12,9 +12,8 @@ using Stream = std::uint64_t;
 // Marks memory with no work pending, which any stream may have. All host memory is so.
 inline constexpr Stream kIdle = 0;
 // The numbers below this are the handles of streams. Those from here on are not:
-inline constexpr Stream kFirstFence = Stream{1} << 62;  // Plus a count: see tensors.hpp.
-inline constexpr Stream kPerThread = Stream{1} << 63;   // Plus a thread's id: its default stream.
-inline constexpr Stream kMany = ~Stream{0};             // Any stream may have work on it.
+inline constexpr Stream kPerThread = Stream{1} << 63;  // Plus a thread's id: its default stream.
+inline constexpr Stream kMany = ~Stream{0};            // Any stream may have work on it.
 
 enum class State : std::uint8_t { Unbacked, Busy, Free, Live };
 

@@ -41,7 +41,9 @@ nb::object allocate(nb::handle bytes) {
 }
 
 nb::object allocate_pinned(Size size) {
-  return call(cupy.pinned_pointer, take(kPinned, size, kIdle, 0), cupy.zero);
+  const nb::object block = take(kPinned, size, kIdle, 0);
+  expect_no_copies(block.ptr());  // CuPy keeps it until its copies are done.
+  return call(cupy.pinned_pointer, block, cupy.zero);
 }
 
 void prepare(nb::object serve, nb::object serve_graph, nb::handle cuda) {
@@ -52,10 +54,18 @@ void prepare(nb::object serve, nb::object serve_graph, nb::handle cuda) {
           keep(nb::int_(0))};
 }
 
+// Python refuses to set one on a compiled class.
+void set_attribute(nb::type_object type, const char* name, nb::handle value) {
+  auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());
+  nb::borrow(raw->tp_dict)[name] = value;
+  PyType_Modified(raw);
+}
+
 }  // namespace
 
 void bind_cupy_hook(nb::module_& module) {
   module.def("prepare_cupy", prepare);
+  module.def("set_attribute", set_attribute);
   module.def("cupy_allocate", allocate);
   module.def("cupy_allocate_pinned", allocate_pinned);
 }

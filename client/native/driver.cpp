@@ -9,7 +9,13 @@
 namespace memlease::driver {
 namespace {
 
-constexpr int kNotFound = 500, kEventDisableTiming = 2, kCaptureModeRelaxed = 2;
+// From cuda.h.
+constexpr int kNotFound = 500, kCaptureModeRelaxed = 2, kFileDescriptor = 1;
+constexpr int kMemoryType = 2, kIsManaged = 8, kDeviceMemory = 2;
+using Handle = unsigned long long;
+struct Access {
+  int location_type = 1, device, flags = 3;  // A device may read and write.
+};
 
 template <class... Arguments>
 class Function {
@@ -32,11 +38,14 @@ struct Api {
   Function<void**> pop_context{"cuCtxPopCurrent_v2"};
   Function<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
   Function<StreamHandle, int*> is_capturing{"cuStreamIsCapturing"};
-  Function<Event*, unsigned> create_event{"cuEventCreate"};
-  Function<Event, StreamHandle> record_event{"cuEventRecord"};
-  Function<Event> query_event{"cuEventQuery"};
-  Function<Event> destroy_event{"cuEventDestroy_v2"};
-  Function<void*, void*, const void*, void*, std::size_t, StreamHandle> copy{"cuMemcpyPeerAsync"};
+  Function<> synchronize{"cuCtxSynchronize"};
+  Function<void*, int, Address> get_attribute{"cuPointerGetAttribute"};
+  Function<Address*, Size, Size, Address, Handle> reserve{"cuMemAddressReserve"};
+  Function<Handle*, std::intptr_t, int> import{"cuMemImportFromShareableHandle"};
+  Function<Address, Size, Size, Handle, Handle> map{"cuMemMap"};
+  Function<Address, Size, const Access*, Size> set_access{"cuMemSetAccess"};
+  Function<Address, Size> unmap{"cuMemUnmap"};
+  Function<Handle> release{"cuMemRelease"};
 };
 
 const Api& api() {
@@ -78,30 +87,46 @@ bool is_capturing(StreamHandle stream) {
   return api().is_capturing(stream, &status) == 0 && status != 0;
 }
 
-Event record_event(int device, StreamHandle stream) {
-  const Current current(device);
-  Event event;
-  if (api().create_event(&event, kEventDisableTiming)) return nullptr;
-  if (api().record_event(event, stream) == 0) return event;
-  api().destroy_event(event);
-  return nullptr;
+bool is_capture_mode_relaxed() {
+  int mode = kCaptureModeRelaxed;
+  if (api().exchange_capture_mode(&mode)) return false;
+  const bool was_relaxed = mode == kCaptureModeRelaxed;
+  api().exchange_capture_mode(&mode);
+  return was_relaxed;
 }
 
-bool has_happened(int device, Event event) {
-  const Current current(device);
-  return api().query_event(event) == 0;
+bool is_on_device(Address address) {
+  unsigned type = 0, is_managed = 0;
+  api().get_attribute(&type, kMemoryType, address);
+  api().get_attribute(&is_managed, kIsManaged, address);
+  return type == kDeviceMemory && !is_managed;
 }
 
-void destroy_event(int device, Event event) {
+void synchronize(int device) {
   const Current current(device);
-  api().destroy_event(event);
+  api().synchronize();
 }
 
-int copy_between_gpus(void* target, int target_device, const void* source, int source_device,
-                      std::size_t size, StreamHandle stream) {
-  const Current current(source_device);
-  return api().copy(target, context_of(target_device), source, context_of(source_device), size,
-                    stream);
+Address reserve(int device, Size size, Size alignment) {
+  const Current current(device);
+  Address address;
+  return api().reserve(&address, size, alignment, 0, 0) == 0 ? address : 0;
+}
+
+int map(int device, const std::vector<int>& peers, Address address, Size size, int fd) {
+  const auto open_to = [&](int ordinal) {
+    Access access;
+    access.device = ordinal;
+    return api().set_access(address, size, &access, 1);
+  };
+  const Current current(device);
+  Handle handle;
+  if (const int status = api().import(&handle, fd, kFileDescriptor)) return status;
+  int status = api().map(address, size, 0, handle, 0);
+  if (status == 0 && (status = open_to(device)) != 0) api().unmap(address, size);
+  api().release(handle);  // The mapping holds the memory.
+  if (status == 0) std::for_each(peers.begin(), peers.end(), open_to);
+  return status;
 }
 
 }  // namespace memlease::driver

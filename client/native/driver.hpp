@@ -2,22 +2,23 @@
 // any thread. All others are in memlease/drivers/cuda.py.
 #pragma once
 
-#include <cstddef>
+#include <vector>
+
+#include "chunk.hpp"
 
 namespace memlease::driver {
 
-using Event = void*;
 using StreamHandle = void*;
 
 bool is_capturing(StreamHandle stream);
+bool is_capture_mode_relaxed();
+// False for host memory, and for managed memory, which the driver pages.
+bool is_on_device(Address address);
+void synchronize(int device);
 
-// Null if the driver refuses.
-Event record_event(int device, StreamHandle stream);
-bool has_happened(int device, Event event);
-void destroy_event(int device, Event event);
-
-// Gives the driver's status.
-int copy_between_gpus(void* target, int target_device, const void* source, int source_device,
-                      std::size_t size, StreamHandle stream);
+// Zero if the driver refuses.
+Address reserve(int device, Size size, Size alignment);
+// Maps a segment for its own GPU and for its peers. Gives the driver's status.
+int map(int device, const std::vector<int>& peers, Address address, Size size, int fd);
 
 }  // namespace memlease::driver

@@ -52,9 +52,9 @@ Heap::~Heap() {
   while (last_) delete std::exchange(last_, last_->prev);
 }
 
-// Only holders of the GIL use a host heap. They share nothing with other threads but the log.
+// Holders of the GIL that use a host heap share nothing with other threads but the log.
 std::unique_lock<std::mutex> Heap::guard() const {
-  if (slot_ && *slot_ < kFirstGpu && !allocation_log.open) return {};
+  if (slot_ && *slot_ < kFirstGpu && !(allocation_log.open | host_heaps_need_lock)) return {};
   return std::unique_lock(books_mutex);
 }
 
@@ -170,8 +170,7 @@ bool Heap::may_join(const Chunk* left, const Chunk* right) const {
   if (!left || !right || left->state != right->state) return false;
   if (left->end() != right->address || right->starts_island) return false;
   const auto [low, high] = std::minmax(left->stream, right->stream);
-  // Behind a fence, idle memory would be of use to no stream.
-  return low == high || (low == kIdle && (high < kFirstFence || high >= kPerThread));
+  return low == high || low == kIdle;
 }
 
 void Heap::make_free(Chunk* chunk) {
@@ -258,6 +257,11 @@ void Heap::leave_ledger() {
 Size Heap::backed_bytes() const {
   const auto lock = guard();
   return backed_;
+}
+
+bool Heap::is_suspended() const {
+  const auto lock = guard();
+  return suspended_;
 }
 
 Size Heap::live_bytes() const {

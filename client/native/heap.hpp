@@ -58,7 +58,7 @@ struct Rounding {
 class Heap {
  public:
   // `live_counter` follows the requested bytes of live blocks. Several heaps may share one.
-  // A heap that only divides another's blocks has no `slot`, and so is in no ledger.
+  // A heap with no `slot` is in no ledger.
   Heap(Backing backing, Size alignment, Size granule, std::atomic<std::int64_t>* live_counter,
        std::optional<Slot> slot = std::nullopt, Rounding rounding = {});
   ~Heap();
@@ -120,6 +120,9 @@ class Heap {
 
   Size backed_bytes() const;
   Size live_bytes() const;
+  bool is_suspended() const;
+  Size granule() const { return granule_; }
+  std::optional<Slot> slot() const { return slot_; }
   // Recomputes every index and total from the chunks. Throws std::logic_error if one differs.
   void validate() const;
 

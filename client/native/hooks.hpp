@@ -7,11 +7,16 @@ namespace memlease {
 
 void bind_cupy_hook(nb::module_& module);
 void bind_numpy_hook(nb::module_& module);
-void bind_torch_hook(nb::module_& module);
+void bind_torch_cuda_hook(nb::module_& module);
+void bind_torch_host_hook(nb::module_& module);
+void bind_torch_memory(nb::module_& module);
+void bind_lease(nb::module_& module);
 
+// Has Python connect for this thread's host tensors, if it has not and can.
+void connect_for_host_tensors() noexcept;
 // Frees the small blocks of this heap that NumPy's hook keeps at hand.
 void free_spare_arrays(const Heap& heap);
-// Makes PyTorch's hook forget a heap that is about to go.
-void drop_fences(const Heap& heap);
+// Makes PyTorch's pools forget a region that is about to go. The caller has `routes_mutex`.
+void forget_pluggable(const Heap& region);
 
 }  // namespace memlease

@@ -13,6 +13,8 @@ namespace memlease {
 
 // Guards the GPUs' heaps and ledgers, and the log. With one lock, a fork has only one to take.
 inline std::mutex books_mutex;
+// The GIL guards the host's heaps, until PyTorch's hook lets threads without it use them.
+inline bool host_heaps_need_lock = false;
 
 // A device as the native code knows it: a kind of host memory, or a GPU by its ordinal.
 using Slot = int;

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
@@ -117,11 +118,30 @@ std::vector<nb::object> blocks(const PythonHeap& heap) {
   return found;
 }
 
+auto as_tuples(const std::vector<Range>& ranges) {
+  std::vector<std::tuple<Address, Size>> tuples;
+  for (const Range& range : ranges) tuples.emplace_back(range.address, range.size);
+  return tuples;
+}
+
 auto suspend(PythonHeap& heap, Size unit) {
-  const Heap::Snapshot snapshot = heap.suspend(unit);
-  std::vector<std::tuple<Address, Size>> live;
-  for (const Range& range : snapshot.live) live.emplace_back(range.address, range.size);
-  return std::tuple(as_tuples(snapshot.segments), live);
+  const Heap::Snapshot snapshot = heap.fall_asleep(unit);
+  return std::tuple(as_tuples(snapshot.segments), as_tuples(snapshot.live));
+}
+
+auto take_additions(PythonHeap& heap) {
+  const auto [reserved, mapped] = heap.take_additions();
+  return std::tuple(as_tuples(reserved), as_tuples(mapped));
+}
+
+void set_source(PythonHeap& heap, const LeaseHandle& lease, std::string device, Size capacity,
+                std::vector<int> peers) {
+  heap.source = {lease, std::move(device), capacity, std::move(peers)};
+}
+
+// The GIL may be what guards a host heap.
+bool reserve(PythonHeap& heap, Size size) {
+  return heap.on_host ? heap.reserve(size) : without_gil([&] { return heap.reserve(size); });
 }
 
 std::optional<SegmentTuple> segment_at(const PythonHeap& heap, Address address) {
@@ -133,10 +153,14 @@ std::optional<SegmentTuple> segment_at(const PythonHeap& heap, Address address) 
 bool let_go(nb::pointer_and_handle<PythonHeap> self) {
   if (self.p->live_bytes()) return false;
   reset_routes();
-  if (self.p->live_bytes()) return false;  // A thread without the GIL was quicker.
+  std::unique_lock lock(routes_mutex);
+  // A thread without the GIL may have been quicker.
+  if (self.p->growing || self.p->live_bytes()) return false;
   free_spare_arrays(*self.p);
-  drop_fences(*self.p);
-  if (std::exchange(self.p->is_routed, false)) self.h.dec_ref();
+  forget_pluggable(*self.p);
+  const bool was_routed = std::exchange(self.p->is_routed, false);
+  lock.unlock();
+  if (was_routed) self.h.dec_ref();
   return true;
 }
 
@@ -206,13 +230,13 @@ NB_MODULE(_core, m) {
   pthread_atfork(before_fork, after_fork, start_child);
 
   m.attr("IDLE") = kIdle;
-  m.attr("FIRST_FENCE") = kFirstFence;
   m.attr("PER_THREAD") = kPerThread;
   m.attr("MANY") = kMany;
   m.attr("CPU") = kCpu;
   m.attr("PINNED") = kPinned;
   m.attr("SHARED") = kShared;
   m.attr("FIRST_GPU") = kFirstGpu;
+  m.attr("SLOTS") = kSlots;
   m.attr("Block") = checked(make_block_type());
   if (PyModule_AddFunctions(m.ptr(), functions) < 0) throw nb::python_error();
   m.def("untrack_blocks", [](nb::type_object type) {
@@ -229,7 +253,10 @@ NB_MODULE(_core, m) {
   bind_streams(m);
   bind_cupy_hook(m);
   bind_numpy_hook(m);
-  bind_torch_hook(m);
+  bind_lease(m);
+  bind_torch_cuda_hook(m);
+  bind_torch_host_hook(m);
+  bind_torch_memory(m);
   m.def("cuda_capsule", cuda_capsule, nb::rv_policy::reference);
 
   nb::enum_<Backing>(m, "Backing")
@@ -243,6 +270,10 @@ NB_MODULE(_core, m) {
       .def("footprint", &Heap::footprint)
       .def("let_go", let_go)
       .def("add_range", [](PythonHeap& self, Address at, Size size) { self.add_range({at, size}); })
+      .def("set_source", set_source)
+      .def("reserve", reserve)
+      .def("step", &GrowingHeap::step)
+      .def("take_additions", take_additions)
       .def("claim", claim)
       .def("commit", commit)
       .def("forget", &Heap::forget)
@@ -260,6 +291,7 @@ NB_MODULE(_core, m) {
       .def_prop_ro("live_bytes", &Heap::live_bytes)
       .def_ro("is_routed", &PythonHeap::is_routed)
       .def_ro("known_streams", &PythonHeap::known_streams)
+      .def_rw("is_region", &PythonHeap::is_region)
       .def_rw("is_pooled", &PythonHeap::is_pooled)
       .def_prop_ro("inherited", &ProcessHeap::inherited);
   heap.attr("take") =

@@ -1,15 +1,15 @@
 // A heap as a Python object. memlease/heap/growth.py derives from it, and adds the slow paths.
 #pragma once
 
-#include "block.hpp"
+#include "growth.hpp"
 #include "streams.hpp"
 
 namespace memlease {
 
-struct PythonHeap : ProcessHeap {
+struct PythonHeap : GrowingHeap {
   PythonHeap(Backing backing, Size alignment, Size granule, Address live_counter, Slot slot,
              std::tuple<Size, Size, bool> rounding, nb::type_object block_type)
-      : ProcessHeap(backing, alignment, granule,
+      : GrowingHeap(backing, alignment, granule,
                     reinterpret_cast<std::atomic<std::int64_t>*>(live_counter), slot,
                     {std::get<0>(rounding), std::get<1>(rounding), std::get<2>(rounding)}),
         on_host(slot < kFirstGpu),
@@ -45,6 +45,7 @@ struct PythonHeap : ProcessHeap {
   // A hook's block holds no reference to its heap, since it may be freed without the GIL. So from
   // when a route first leads here, the hooks together hold one.
   bool is_routed = false;
+  int growing = 0;             // Threads, under `routes_mutex`. They rely on that reference.
   PyObject* object = nullptr;  // Itself, once it is routed.
 };
 

@@ -46,7 +46,20 @@ PyObject* despite_signals(Call call) {
   return result;
 }
 
+// The version is that of the routes when Python was asked.
+void route(nb::handle heap, Slot slot, unsigned version) {
+  if (this_thread.version != version) this_thread = {this_thread.in_region, version};
+  this_thread.heaps[slot] = keep_for_hooks(heap);
+}
+
 }  // namespace
+
+PythonHeap* keep_for_hooks(nb::handle object) {
+  auto* heap = nb::inst_ptr<PythonHeap>(object);
+  heap->object = object.ptr();
+  if (!std::exchange(heap->is_routed, true)) object.inc_ref();
+  return heap;
+}
 
 void reset_routes() {
   const std::lock_guard lock(routes_mutex);
@@ -64,11 +77,8 @@ PyObject* serve_and_route(PyObject* serve, Slot slot, Size size, std::uint64_t s
     Py_DECREF(block);
     return nullptr;
   }
-  auto* heap = nb::inst_ptr<PythonHeap>(owner);
-  heap->object = owner;
-  if (std::exchange(heap->is_routed, true)) Py_DECREF(owner);
-  if (this_thread.version != version) this_thread = {this_thread.in_region, version};
-  this_thread.heaps[slot] = heap;
+  route(owner, slot, version);
+  Py_DECREF(owner);
   return block;
 }
 
@@ -91,15 +101,31 @@ Served serve_quietly(PyObject* serve, Slot slot, Size size, std::uint64_t stream
   return served;
 }
 
-Size ask_quietly(PyObject* function, Slot slot) {
-  Size size = 0;
-  if (python_is_exiting()) return size;
+std::string route_quietly(PyObject* find, Slot slot, bool reconnect) {
+  std::string why = "Python raised the exception that it has printed";
   with_gil([&] {
-    PyObject* answer = despite_signals([&] { return PyObject_CallFunction(function, "i", slot); });
-    if (answer && PyLong_Check(answer)) size = PyLong_AsUnsignedLongLongMask(answer);
-    Py_XDECREF(answer);
+    const unsigned version = routes_version;
+    PyObject* answer = despite_signals([&] { return PyObject_CallFunction(find, "i", reconnect); });
+    if (!answer) return;
+    why = PyBytes_Check(answer) ? PyBytes_AS_STRING(answer) : "";
+    if (!PyBytes_Check(answer)) route(answer, slot, version);
+    Py_DECREF(answer);
   });
-  return size;
+  return why;
+}
+
+Chunk* allocate_unlocked(PythonHeap& heap, Size size, std::unique_lock<std::mutex>& lock) {
+  struct Unlocked {
+    PythonHeap& heap;
+    std::unique_lock<std::mutex>& lock;
+    ~Unlocked() {
+      lock.lock();
+      --heap.growing;
+    }
+  } const unlocked{heap, lock};
+  ++heap.growing;
+  lock.unlock();
+  return heap.allocate_or_grow(size);
 }
 
 }  // namespace memlease

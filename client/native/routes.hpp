@@ -29,6 +29,9 @@ inline thread_local Routes this_thread;
 
 void reset_routes();
 
+// With the GIL: the hooks hold this heap from now on, until Python has them let go of it.
+PythonHeap* keep_for_hooks(nb::handle heap);
+
 // With the GIL: calls `serve(slot, size, handle)`, and routes this thread to the heap of the block
 // that it gives. Anything else that it gives is passed on, and null means that it raised.
 PyObject* serve_and_route(PyObject* serve, Slot slot, Size size, std::uint64_t stream);
@@ -41,7 +44,11 @@ struct Served : Held {
 };
 Served serve_quietly(PyObject* serve, Slot slot, Size size, std::uint64_t stream);
 
-// Likewise for `function(slot)`, which gives a size. A failure gives zero.
-Size ask_quietly(PyObject* function, Slot slot);
+// Likewise routes this thread to the heap that `find(reconnect)` gives. In place of a heap that
+// gives the reason as bytes, which is returned.
+std::string route_quietly(PyObject* find, Slot slot, bool reconnect);
+
+// As `heap.allocate_or_grow`, with the caller's lock on `routes_mutex` released meanwhile.
+Chunk* allocate_unlocked(PythonHeap& heap, Size size, std::unique_lock<std::mutex>& lock);
 
 }  // namespace memlease

@@ -6,6 +6,8 @@ import resource
 
 from cuda.bindings import driver as cu
 
+from memlease.drivers.pages import map_for_pinning
+
 from . import gpu
 from .gpu import MIB, OK, Status, check, status
 from .isolation import isolated, observe, seconds_taken
@@ -67,9 +69,10 @@ def test_each_piece_of_one_mapping_is_pinned_and_copied_by_itself():
 
 
 @isolated
-def test_a_fork_leaves_private_pinned_pages_with_the_parent_and_copies_them_for_the_child():
+def test_a_fork_leaves_a_heaps_pinned_pages_with_the_parent_and_the_child_can_read_them():
     gpu.start()
     pages = mmap.mmap(-1, 2 * MIB, mmap.MAP_PRIVATE)
+    map_for_pinning(gpu.address_of(pages), len(pages))
     host, address = gpu.address_of(gpu.pin(pages)), gpu.map_new(2 * MIB)
     pages[:6] = b"before"
     hold, release = os.pipe()
@@ -77,7 +80,7 @@ def test_a_fork_leaves_private_pinned_pages_with_the_parent_and_copies_them_for_
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.close(release)
         os.read(hold, 1)
-        os._exit(pages[:6] != b"before")
+        os._exit(pages[:6] not in (b"before", b"device"))  # An old kernel shares them.
 
     # Were these pages copied on this write, the GPU would go on using the child's.
     pages[:6] = b"parent"

@@ -231,7 +231,7 @@ def test_extreme_requests_leave_books_that_the_next_daemon_can_read(box):
     session, successes = box.client()._connection.session(), set()
     methods = [m for m in wire.METHODS.values() if m.service.endswith("MemoryService")]
     for method in chance.choices([m for m in methods if "Lease" not in m.name], k=4000):
-        request = extreme(method.request(), chance, [*session.line.ledger._sizes][-4:])
+        request = extreme(method.request(), chance, session.line.ledger.ids()[-4:])
         try:
             session.obtain(method.name, request, lambda *_: None)
             successes.add(method.name)

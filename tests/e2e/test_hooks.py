@@ -311,7 +311,7 @@ def test_the_hook_follows_the_default_client(box, framework, hooked):
 @pytest.mark.standin
 def test_another_stream_gets_a_block_only_when_its_work_is_done(hooked):
     def carelessly():
-        with mock.patch("memlease.drivers.cuda.Gpu.is_idle", return_value=True):
+        with mock.patch("memlease.drivers.cuda.Gpu.wait_for_all"):
             return check()[0]
 
     def check():
@@ -328,10 +328,23 @@ def test_another_stream_gets_a_block_only_when_its_work_is_done(hooked):
             array = fill(cupy.empty(2 * MiB, "u1"))
             second.synchronize()
             first.synchronize()
-            return has_pattern(array), address(cupy.empty(2 * MiB, "u1")) == was
+            return has_pattern(array), address(array) == was
 
-    assert hooked()(check) == (True, True)
-    assert not hooked()(carelessly)  # So a heap that got it wrong would be caught.
+    assert hooked(quota=2 * MiB)(check) == (True, True)
+    assert not hooked(quota=2 * MiB)(carelessly)  # So a heap that got it wrong would be caught.
+
+
+@cupy_only
+@pytest.mark.standin
+def test_cupys_own_pinned_memory_is_reused_with_no_wait(box, hooked):
+    def addresses():
+        import cupy
+
+        return {cupy.cuda.alloc_pinned_memory(3 * MiB).ptr for _ in range(20)}
+
+    worker = hooked(fresh=True)
+    wait = box.gpus.fail("cuCtxSynchronize", 999, pid=worker.pid)
+    assert (len(worker(addresses)), wait.hits) == (1, 0)
 
 
 @cupy_only

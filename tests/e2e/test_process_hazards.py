@@ -16,6 +16,7 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import drop, fill, has_pattern, held, hold, in_child, pattern
 from memlease.common.shield import Interruption
+from memlease.drivers.pages import can_pin_private_pages
 
 
 def test_threads_grow_trim_and_free_one_heap(box, device, transport):
@@ -155,7 +156,9 @@ def test_a_forked_child_leaves_its_parents_memory_and_lease_alone(box, transport
     kinds = ["cpu", "cpu_pinned", "cpu_shared", "gpu0"]
 
     def collect_everything():
-        held("cpu")[:] = held("cpu_pinned")[:] = 0
+        held("cpu")[:] = 0
+        if can_pin_private_pages():
+            held("cpu_pinned")[:] = 0
         held("cpu_shared")[:] = pattern(MiB, seed=1)
         drop()
         ml.release_all()

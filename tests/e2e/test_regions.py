@@ -16,7 +16,6 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import drop, fill, has_pattern, held, hold, in_child, on_host
 from harness.worker import WorkerDied
-from memlease.heap.nccl import turn_off_graph_registration
 
 
 def region():
@@ -44,7 +43,7 @@ def tier_of(device):
 def test_nccl_registers_no_graphs_buffers_unless_the_user_insists(box, given, expected):
     def check():
         with mock.patch("logging.Logger.warning") as warning:
-            turn_off_graph_registration()
+            ml.region("model", "gpu0")
         return subprocess.check_output(["printenv", "NCCL_GRAPH_REGISTER"]), warning.called
 
     worker = box.worker(env={"NCCL_GRAPH_REGISTER": given})

@@ -225,7 +225,7 @@ def test_a_call_whose_answer_is_lost_takes_effect_once(box):
 def test_nothing_is_gained_by_what_a_client_claims(box):
     daemon, owner, cheat = serve(box), box.worker(), box.worker(tenant="cheat")
     owner(lambda: hold("view", ml.put("secret", pattern(MiB)).view()))
-    secret = owner(lambda: [*_default.connected()._connection.session().line.ledger._sizes])
+    secret = owner(lambda: _default.connected()._connection.session().line.ledger.ids())
 
     def prepare():
         hold("view", ml.put("mine", pattern(MiB, 1)).view())
@@ -233,10 +233,10 @@ def test_nothing_is_gained_by_what_a_client_claims(box):
         ledger = _default.connected()._connection.session().line.ledger
         forged = linux.memfd_create("forged")
         os.ftruncate(forged, MiB)
-        for hold_id in [*ledger._sizes, *secret]:
+        for hold_id in [*ledger.ids(), *secret]:
             ledger.strike([hold_id])
-            ledger._sizes[hold_id] = 100 * MiB
-            ledger.keep(hold_id, forged)
+            ledger.add(hold_id, 100 * MiB)
+            ledger.keep(hold_id, forged, essential=True)
 
     cheat(prepare)
     used = box.used()

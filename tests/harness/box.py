@@ -103,8 +103,8 @@ class Box:
         self._clients.append(ml.Client(self.daemon.address, transport=self.transport, **options))
         return self._clients[-1]
 
-    def cli(self, *arguments):
-        return cli(*arguments, env=self.env())
+    def cli(self, *arguments, **variables):
+        return cli(*arguments, env=self.env(**variables))
 
     def used(self, device=None):
         return self.daemon.used(device or self.device)

@@ -32,9 +32,14 @@ def cupy_seam():
     return _seam("cupy", ["-isystem", sysconfig.get_path("include")])
 
 
-def torch_seam():
-    """Its headers come from the nvidia-cuda-crt wheel as well."""
-    return _seam("torch", [])
+def torch_seam(site_packages):
+    """Its headers come from the nvidia-cuda-crt wheel as well. CUDA 12 has other structures."""
+    cuda12 = site_packages / "nvidia" / "cuda_runtime" / "include"
+    return _seam("torch", [f"-I{cuda12}"] if cuda12.exists() else [])
+
+
+def nvml():
+    return _library("libnvidia-ml.so.1", [PACKAGE / "seams" / "nvml.cpp"], [])
 
 
 def _seam(name, options):

@@ -29,7 +29,7 @@ def _connection_to(address: str) -> Connection:
     if client and client._connection.address == Path(address):
         return client._connection
     if address not in _elsewhere:
-        _elsewhere.setdefault(address, Connection(address, "auto", "", 0, None))
+        _elsewhere.setdefault(address, Connection(address, "auto", "", 0, {}))
     return _elsewhere[address]
 
 

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+import re
 
 from memlease.common.errors import OutOfMemoryError
 from memlease.common.units import format_size, round_up
@@ -55,6 +56,18 @@ def reserve(size: int, address: int | None = None) -> int:
 def map_private(address: int, size: int) -> None:
     _mmap(address, size, _READ_WRITE, _ANONYMOUS)
     _libc.madvise(address, size, mmap.MADV_HUGEPAGE)  # Only advice, so it may be refused.
+
+
+def can_pin_private_pages() -> bool:
+    """Before Linux 5.9, and in gVisor, a fork parts private pages from those that a GPU uses."""
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 9)
+
+
+def map_for_pinning(address: int, size: int) -> None:
+    if can_pin_private_pages():
+        map_private(address, size)
+    else:
+        _mmap(address, size, _READ_WRITE, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS)
 
 
 def map_shared(

@@ -1,4 +1,4 @@
-"""How each kind of heap reserves addresses and puts memory behind them."""
+"""How each kind of heap puts memory behind its addresses, and takes it all down."""
 
 import contextlib
 
@@ -33,10 +33,9 @@ class Backing:
     def is_capturing(self) -> bool:
         return any(map(streams.is_capturing, self.users()))
 
-    def reserve(self, size: int) -> int:
-        address = pages.reserve(size)
-        self._ranges.append((address, size))
-        return address
+    def adopt(self, reserved: list[tuple[int, int]], mapped: list[tuple[int, int]]) -> None:
+        """Takes over what the native core has reserved, and what it has mapped on a GPU."""
+        self._ranges += reserved
 
     def map(self, address: int, size: int, fd: int) -> None:
         pages.map_private(address, size)
@@ -82,14 +81,16 @@ class Pinned(Backing):
         return [gpu for gpu in gpus() if gpu.has_context()] if self.busy_gpu else []
 
     def map(self, address: int, size: int, fd: int) -> None:
-        super().map(address, size, fd)
-        if self.busy_gpu:
-            try:
-                self.busy_gpu.pin(address, size)
-            except BaseException:
-                super().unmap(address, size)
-                raise
-            self._pinned.add(address)
+        if not self.busy_gpu:
+            super().map(address, size, fd)
+            return
+        pages.map_for_pinning(address, size)
+        try:
+            self.busy_gpu.pin(address, size)
+        except BaseException:
+            super().unmap(address, size)
+            raise
+        self._pinned.add(address)
 
     def unmap(self, address: int, size: int) -> None:
         if self.busy_gpu and address in self._pinned:
@@ -119,10 +120,9 @@ class OnGpu(Backing):
         self.slot = _core.FIRST_GPU + gpu.ordinal
         self._mapped: dict[int, int] = {}
 
-    def reserve(self, size: int) -> int:
-        address = self.gpu.reserve(size)
-        self._ranges.append((address, size))
-        return address
+    def adopt(self, reserved: list[tuple[int, int]], mapped: list[tuple[int, int]]) -> None:
+        super().adopt(reserved, mapped)
+        self._mapped.update(mapped)
 
     def map(self, address: int, size: int, fd: int) -> None:
         self.gpu.map_fd(address, size, fd, writable=True)
@@ -130,7 +130,7 @@ class OnGpu(Backing):
 
     def unmap(self, address: int, size: int) -> None:
         self.gpu.unmap(address, size)
-        del self._mapped[address]
+        self._mapped.pop(address, None)
 
     def dismantle(self) -> None:
         for address, size in self._mapped.items():

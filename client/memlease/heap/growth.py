@@ -5,12 +5,14 @@ import gc
 import os
 import weakref
 from collections.abc import Iterator
+from typing import Protocol
 
 from memlease import _core
 from memlease.common.errors import DaemonUnavailableError, OutOfMemoryError
 from memlease.common.policy import Policy, Strategy, workers_policy
 from memlease.common.shield import shielded
-from memlease.common.units import MAX_SIZE, round_up
+from memlease.common.units import MAX_SIZE, format_size
+from memlease.drivers import streams
 from memlease.heap.backings import Backing
 from memlease.heap.block import Block
 from memlease.heap.plans import Plan, plans
@@ -20,10 +22,15 @@ from memlease.lease.session import Session
 from memlease.v1.memory_pb2 import AllocateRequest, AllocateResponse, ExportSegmentsRequest
 from memlease.v1.stats_pb2 import GetStatsRequest
 
-# A heap grows by at least this share of itself: few messages, and 3% of slack at the most.
-_GROWTH = 32
-_MAX_SPARE = 256 << 20
-_LEAST_SPAN = 1 << 30
+
+class Pools(Protocol):
+    """A framework's pools, which take blocks of a heap and cache them."""
+
+    def empty(self) -> None:
+        """Frees the blocks that are idle."""
+
+    def close(self) -> None:
+        """The heap is retired."""
 
 
 class Heap(_core.Heap[Block]):
@@ -32,14 +39,15 @@ class Heap(_core.Heap[Block]):
         self.session, self.device_id = session, device_id
         self.device, self.gpu = backing.device, backing.gpu
         self.backing = backing
-        self._capacity, self._granule = device.capacity_bytes, device.granule_bytes
+        self._granule = device.granule_bytes
         self._forks_when_mapped: dict[int, int] = {}  # Of shared host segments, by hold.
         self._policy = policy = (
             workers_policy(backing.policy_name, os.environ) if backing.policy_name else None
         )
         self.plan = plans.get(backing.kind) or Plan()
         self._reservation = 0  # What the plan asked for when it was last followed.
-        self._retired = self.is_region = False
+        self._retired = False
+        self.pools: Pools | None = None
         # The temporaries of CuPy's graphs, by stream and size. See memlease/cupy.py.
         self.graph_blocks: dict[tuple[int, int], list[Block]] = {}
         super().__init__(
@@ -51,6 +59,7 @@ class Heap(_core.Heap[Block]):
             _rounding(policy),
             Block,
         )
+        self._set_capacity(device.capacity_bytes)
         session.agent.watch(backing, self, backing.dismantle, backing.busy_gpu)
 
     def take_for(self, like: str | None, size: object) -> Block | None:
@@ -97,9 +106,12 @@ class Heap(_core.Heap[Block]):
         def let_go() -> None:
             if not self.let_go():
                 raise Later
+            self.catch_up()
 
         self._retired = True
         self.graph_blocks.clear()
+        if self.pools:
+            self.pools.close()
         _core.reset_routes()
         if self.is_routed:
             self.session.agent.submit(let_go)
@@ -109,16 +121,24 @@ class Heap(_core.Heap[Block]):
     ) -> list[GivenUp]:
         """Unmaps idle memory, and gives the holds on it for the caller to release."""
         backing = self.backing
+        if self.pools and not self.inherited:
+            self.pools.empty()
         if self.inherited or self.backed_bytes - self.live_bytes < self._granule:
             return []
-        if backing.is_capturing():
-            return []
-        clock = self.clock()
-        idle = self.take_idle(min(wanted, MAX_SIZE), around, whole)
-        # Only now, when no thread can take these bytes any more, is it known who used them last.
-        for gpu in backing.users():
-            gpu.wait_for_all()
-        self.settle(None, clock)
+        with streams.no_capture(users := backing.users()) as clear:
+            clock = self.clock()
+            idle = self.take_idle(min(wanted, MAX_SIZE), around, whole) if clear else []
+            try:
+                # Only now, when no thread can take these bytes, is it known who used them last.
+                for gpu in users if idle else ():
+                    gpu.wait_for_all()
+            except BaseException:
+                for segment in idle:
+                    self.commit([segment], 0, _core.MANY)
+                raise
+        if idle:
+            self.settle(None, clock)
+        self.catch_up()
 
         holds = []
         for address, size, hold in idle:
@@ -131,6 +151,10 @@ class Heap(_core.Heap[Block]):
             part = size if backing.is_budget else 0
             holds.append(GivenUp(hold, part, direct))
         return holds
+
+    def catch_up(self) -> None:
+        """Tells the backing what the native core has reserved and mapped."""
+        self.backing.adopt(*self.take_additions())
 
     def return_to_system(self, address: int) -> None:
         if self.session.usable:
@@ -173,7 +197,7 @@ class Heap(_core.Heap[Block]):
 
     def _grow(self, size: int, stream: int, timeout: float | None, *, extend: bool) -> Block | None:
         """With no timeout, it takes only what the daemon has free."""
-        step = max(self.backing.least_step, min(self.backed_bytes // _GROWTH, _MAX_SPARE))
+        step = max(self.backing.least_step, self.step())
         if self.plan.chunks or not self.is_pooled:
             step = 0
         address, needed, claimed = self._claim(size, step, stream, extend)
@@ -197,11 +221,22 @@ class Heap(_core.Heap[Block]):
             self.session.release([GivenUp(each.hold_id) for each in response.segments])
 
         self.session.obtain("Allocate", request, give_back)
-        self._capacity = self.status()[0]
+        self._set_capacity(self.status()[0])
+
+    def _set_capacity(self, capacity: int) -> None:
+        self._capacity = capacity
+        peers = [peer.ordinal for peer in self.gpu.peers] if self.gpu else []
+        self.set_source(self.session.line.ledger, self.device_id, capacity, peers)
 
     def _claim(self, size: int, step: int, stream: int, extend: bool) -> tuple[int, int, int]:
         while (claim := self.claim(size, step, stream, extend)) is None:
-            self._reserve(self.footprint(size))
+            if not self.reserve(self.footprint(size)):
+                raise OutOfMemoryError(
+                    f"there are no addresses left for {format_size(size)}: check `ulimit -v`, "
+                    "vm.max_map_count and vm.overcommit_memory",
+                    requested_bytes=size,
+                )
+            self.catch_up()
         return claim
 
     def _back(self, address: int, request: AllocateRequest, size: int, stream: int) -> Block | None:
@@ -243,23 +278,6 @@ class Heap(_core.Heap[Block]):
             only_if_free=timeout is None,
             timeout_seconds=timeout or 0,
         )
-
-    def _reserve(self, size: int) -> None:
-        """Addresses are cheap, so take twice the capacity, unless they are limited."""
-        least, span = round_up(size, self._granule), min(2 * self._capacity, 1 << 42)
-        if self.is_region:  # Thousands of those would use up the address space.
-            span = min(span, max(8 * (self.backed_bytes + least), _LEAST_SPAN))
-        span = round_up(span, self._granule)
-        while True:
-            span = max(span, least)
-            try:
-                # The last granule stays out, so that no block spans two reservations.
-                self.add_range(self.backing.reserve(span + self._granule), span)
-                return
-            except OutOfMemoryError:
-                if span == least:
-                    raise
-                span = round_up(span // 8, self._granule)
 
 
 class _Drain:

@@ -38,6 +38,7 @@ class Sleep:
         self._copy: Hold | None = None
         self._file: tuple[Path, int] | None = None
         self._segments, live = heap.suspend(pages.PAGE)
+        heap.catch_up()
         try:
             self._parts = _split(_fewer(live), self._segments)
             self._live_size = sum(size for _, _, size in self._parts)

@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 from memlease import _core, _default
 from memlease._region import innermost
-from memlease.common.errors import Error, OutOfMemoryError
+from memlease.common.errors import DaemonUnavailableError, Error, OutOfMemoryError
+from memlease.drivers import probe
 from memlease.heap.block import Block
 from memlease.heap.growth import Heap
+from memlease.lease.room import room
 
 _ON_HOST = {_core.CPU: "cpu", _core.PINNED: "cpu_pinned", _core.SHARED: "cpu_shared"}
 
@@ -45,6 +47,19 @@ def serve(slot: int, size: int, handle: int, *, collect: bool = False) -> Block:
 def failure(error: Error) -> tuple[bool, bytes]:
     """How a hook that cannot raise is told of one. See `serve_quietly` in routes.hpp."""
     return isinstance(error, OutOfMemoryError), str(error).encode(errors="replace")
+
+
+def memory_info(ask_driver: Callable[[int], tuple[int, int]], ordinal: int) -> tuple[int, int]:
+    """A GPU's free and total bytes, as far as the default client may have them."""
+    free, total = ask_driver(ordinal)
+    connection, (uuid, _) = _default.default()._connection, probe.cards()[ordinal]
+    with contextlib.suppress(DaemonUnavailableError):
+        if uuid in (session := connection.session()).devices:
+            return room(session, uuid, free)[:2]
+    quota = connection.current_session().quota_on(uuid)
+    slot = _core.FIRST_GPU + ordinal
+    used = max(_core.budget_used(slot), _core.read_ledger(slot, False)[1][0])
+    return max(min(free, quota - used), 0), min(total, quota)
 
 
 class Installation(contextlib.AbstractContextManager[None]):

@@ -6,6 +6,7 @@ books with it. Calls wait for that, and are then made again so that they take ef
 
 import contextlib
 import itertools
+import os
 import threading
 import time
 from collections import deque
@@ -75,7 +76,8 @@ class Line:
         self._unstated: deque[ReleaseRequest] = deque(maxlen=64)
         self._lost_at = 0.0
         self._run, self.welcome = self._open()
-        self._settled: _Run | None = self._run
+        self._settled: _Run | None = None
+        self._use(self._run)
         self._bidden: _Run | None = None  # Goodbye.
 
     def listen(self, agent: Agent, answer: Callable[[Reclaim, Stream], object]) -> None:
@@ -218,11 +220,16 @@ class Line:
         fds: list[int] = []
         try:
             run, welcome = self._greet(fds)
-            self.ledger.keep(COUNTER_PAGE, fds[0])
+            self.ledger.keep(COUNTER_PAGE, fds[0], essential=True)
         finally:
             close_all(fds)
         self._hello.resume = True
         return run, welcome
+
+    def _use(self, run: _Run) -> None:
+        """Calls can be made from now on, the native core's too."""
+        self.ledger.connect(os.fsencode(run.local.path), run.token, run.local.patience)
+        self._settled = run
 
     def _listen(self) -> None:
         while not self._ended:
@@ -233,6 +240,7 @@ class Line:
             except Error:
                 if self._settled:
                     self._lost_at, self._settled = time.monotonic(), None
+            self.ledger.disconnect()
             run.close()
             self._resume()
 
@@ -274,7 +282,7 @@ class Line:
             for undo in list(self._unstated):
                 run.stream.send(OpenLeaseRequest(release=undo), wait=True)
             run.stream.send(OpenLeaseRequest(settled=True), wait=True)
-            self._settled = run
+            self._use(run)
             if self._closed:
                 self._try("CloseLease", CloseLeaseRequest())
 
@@ -300,4 +308,5 @@ class Line:
 
     def end(self) -> None:
         self._ended, self.usable = True, False
+        self.ledger.end()
         self.ledger.clear()

@@ -3,10 +3,13 @@
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from memlease.common.devices import HOST
+from memlease.common.quota import EVERY_GPU
 from memlease.common.registry import Registry
 from memlease.common.shield import uninterrupted
+from memlease.common.units import MAX_SIZE
 from memlease.common.wire import COUNTER_PAGE_BYTES, out_of_descriptors
 from memlease.drivers import pages
 from memlease.lease.agent import Agent, Later
@@ -22,6 +25,19 @@ _MAX_UNWANTED = 4096
 sessions: "Registry[Session]" = Registry()
 
 
+class Cache(Protocol):
+    """A framework's own cache, for which a lease pays."""
+
+    def refresh(self) -> None:
+        """Brings the count of live bytes up to date."""
+
+    def empty(self, device_id: str | None) -> None:
+        """Frees what is idle, and releases its budget."""
+
+    def close(self) -> None:
+        """The lease is ending."""
+
+
 class Session:
     def __init__(self, address: Path, dialler: Dialler, hello: Hello) -> None:
         self.address = address
@@ -29,11 +45,13 @@ class Session:
         self.forks = 0
         self.successors: list[Session] = []
         self.heaps: dict[object, Any] = {}
+        self.cache: Cache | None = None
         self.mappings: Registry[Any] = Registry()
         self.views: Registry[Any] = Registry()
         self.kept: dict[int, object] = {}  # By hold, until the daemon asks or there are too many.
         self.on_ask: dict[int, Callable[[], object]] = {}  # By hold.
 
+        self._hello = hello
         self._closed = False
         self._unwanted: dict[int, None] = {}
         self.line = line = Line(dialler, hello)
@@ -55,6 +73,12 @@ class Session:
     def counter(self, device_id: str) -> int:
         """The address where the daemon reads this device's live bytes."""
         return self._counters + 8 * list(self.devices).index(device_id)
+
+    def quota_on(self, device_id: str) -> int:
+        """The lease's own, without its tenant's."""
+        hello, keys = self._hello, (device_id, EVERY_GPU * (device_id != HOST))
+        caps = [cap for key, cap in hello.device_quota_bytes.items() if key in keys]
+        return min([hello.quota_bytes if hello.HasField("quota_bytes") else MAX_SIZE, *caps])
 
     def release(self, holds: list[GivenUp]) -> None:
         """Returns once they are off the books."""
@@ -97,12 +121,22 @@ class Session:
                 before = heap.backed_bytes
                 holds += heap.trim(wanted)
                 wanted -= max(before - heap.backed_bytes, 0)
+        if wanted > 0 and (cache := self.cache):
+            cache.empty(device_id)
         return holds
+
+    def release_idle(self, device_id: str | None) -> None:
+        """A GPU's memory goes on to the driver, since it may be meant for any program."""
+        for device in self.devices if device_id is None else [device_id]:
+            holds = self.trim(device)
+            self.release(holds if device == HOST else [h._replace(direct=True) for h in holds])
 
     def _answer(self, reclaim: Reclaim, stream: Stream) -> None:
         try:
             self._let_go(reclaim.hold_ids)
             self.agent.catch_up()
+            if cache := self.cache:
+                cache.refresh()
             for device_id, wanted in reclaim.heap_bytes.items():
                 self.line.release_soon(self.trim(device_id, wanted))
         finally:
@@ -130,6 +164,8 @@ class Session:
             self.release(self.trim(None))
             self.line.close()
         finally:
+            if cache := self.cache:
+                cache.close()
             for heap in list(self.heaps.values()):
                 heap.retire()
             self.heaps.clear()

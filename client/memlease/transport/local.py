@@ -75,7 +75,7 @@ class LocalLink:
     def __init__(self, directory: Path, tenant: str = "", seconds: float | None = None) -> None:
         self.patience = patience() if seconds is None else seconds
         self._directory, self._tenant = directory, tenant
-        self._path = wire.socket_path(directory)
+        self.path = wire.socket_path(directory)
         self._idle: list[_Connection] = []
         self._closed = False
 
@@ -185,7 +185,7 @@ class LocalLink:
         _sockets[id(sock)] = sock
         sock.settimeout(None if self.patience == math.inf else self.patience)
         try:
-            sock.connect(self._path)
+            sock.connect(self.path)
         except OSError as error:
             sock.close()
             where = quote(str(self._directory))

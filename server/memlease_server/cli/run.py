@@ -9,9 +9,20 @@ from typing import Annotated
 import typer
 
 import memlease
+from memlease._connection import by_uuid
+from memlease.common.devices import HOST
 from memlease.common.errors import quote
+from memlease.common.quota import (
+    EVERY_DEVICE,
+    EVERY_GPU,
+    Quota,
+    format_quota,
+    parse_quota,
+    tightest,
+)
 from memlease.common.runtime import given_address
-from memlease.common.units import parse_size
+from memlease.common.units import read_variable
+from memlease.lease.room import room
 from memlease_server.cli.daemons import Directory
 
 _SITE = Path(memlease.__file__).parent / "hooks" / "site"
@@ -20,26 +31,43 @@ _SITE = Path(memlease.__file__).parent / "hooks" / "site"
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
     quota: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="For each process, on each device.")
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Caps each process on each GPU or, with no GPU, on the host. "
+            "To name devices, write gpu=8GiB,cpu=32GiB.",
+        ),
     ] = None,
     tenant: Annotated[str | None, typer.Option(metavar="NAME")] = None,
     priority: Annotated[
         int | None, typer.Option(metavar="N", help="Higher moves out later.")
     ] = None,
-    numpy: Annotated[bool, typer.Option("--numpy", help="Serve NumPy's arrays too.")] = False,
+    numpy: Annotated[
+        bool, typer.Option("--numpy", help="Serve NumPy's arrays though the host is not capped.")
+    ] = False,
     runtime_dir: Directory = None,
 ) -> None:
-    """Run a Python program, and its children, with CuPy and PyTorch allocating from the daemon."""
+    """Run a Python program, and its children, with PyTorch, CuPy and NumPy under the daemon."""
     # A mistake is better shown here than at the program's first allocation.
-    memlease.Client(runtime_dir, tenant=tenant, priority=priority or 0, quota=quota).close()
+    has_gpu = memlease.device.is_cuda_available()
+    bare = EVERY_GPU if has_gpu else HOST
+    inherited = read_variable(os.environ, "MEMLEASE_QUOTA", lambda text: _read_quota(text, bare))
+    caps = by_uuid(tightest(inherited or {}, {} if quota is None else _read_quota(quota, bare)))
+    if caps:
+        os.environ["MEMLEASE_QUOTA"] = format_quota(caps)
+    with memlease.Client(runtime_dir, tenant=tenant, priority=priority or 0) as client:
+        host_is_capped = room(client._connection.session(), HOST).has_quota
 
-    limits = [each for each in (quota, os.environ.get("MEMLEASE_QUOTA", "").strip()) if each]
+    hooks = ["cupy", "torch"]
+    if host_is_capped or not has_gpu:
+        hooks += ["numpy", "torch_cpu"]
+    elif numpy:
+        hooks += ["numpy"]
     paths = [str(_SITE), os.environ.get("PYTHONPATH")]
     settings = {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "MEMLEASE_HOOKS": "cupy,torch,numpy" if numpy else "cupy,torch",
+        "MEMLEASE_HOOKS": ",".join(hooks),
         "MEMLEASE_ADDRESS": given_address(runtime_dir),
-        "MEMLEASE_QUOTA": min(map(parse_size, limits), default=None),
         "MEMLEASE_TENANT": tenant,
         "MEMLEASE_PRIORITY": priority,
     }
@@ -54,3 +82,9 @@ def run(
         reason = getattr(error, "strerror", error)
         print(f"memlease: cannot run {quote(command[0])}: {reason}", file=sys.stderr)
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # As a shell would.
+
+
+def _read_quota(text: str, bare: str) -> Quota:
+    """A size with no device caps `bare`."""
+    quota = parse_quota(text)
+    return quota if "=" in text else {bare: quota[EVERY_DEVICE]}

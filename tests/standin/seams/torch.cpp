@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 #pragma GCC visibility pop
 
+#include <cstring>
 #include <utility>
 
 #include "runtime.h"
@@ -68,12 +69,22 @@ cudaError_t cudaRuntimeGetVersion(int* version) {
   return cudaSuccess;
 }
 
+// PyTorch insists on finding functions that it may never call.
 cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned version,
                                              unsigned long long flags,
                                              cudaDriverEntryPointQueryResult* status) {
-  auto* driver_status = reinterpret_cast<CUdriverProcAddressQueryResult*>(status);
-  return report(cuGetProcAddress(symbol, function, version, flags, driver_status));
+  const cudaError_t error = report(cuGetProcAddress(symbol, function, version, flags, nullptr));
+  if (!*function) *function = reinterpret_cast<void*>(+[] { return CUDA_ERROR_NOT_SUPPORTED; });
+  if (status) *status = cudaDriverEntryPointSuccess;
+  return error;
 }
+
+#if CUDART_VERSION < 13000
+cudaError_t cudaGetDriverEntryPoint(const char* symbol, void** function, unsigned long long flags,
+                                    cudaDriverEntryPointQueryResult* status) {
+  return cudaGetDriverEntryPointByVersion(symbol, function, CUDART_VERSION, flags, status);
+}
+#endif
 
 // Devices
 
@@ -93,9 +104,14 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
   return report(runtime::device_attribute(value, attribute, device));
 }
 
-cudaError_t cudaDeviceCanAccessPeer(int* can_access, int, int) {
-  *can_access = 0;
-  return cudaSuccess;
+cudaError_t cudaDeviceCanAccessPeer(int* can_access, int device, int peer) {
+  return forward(cuDeviceCanAccessPeer, can_access, device, peer);
+}
+
+cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
+  CUcontext context;
+  const cudaError_t error = report(runtime::primary_context(&context, peer));
+  return error ? error : forward(cuCtxEnablePeerAccess, context, flags);
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
@@ -137,6 +153,44 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   attributes->devicePointer = reinterpret_cast<void*>(info.device_pointer);
   attributes->hostPointer = reinterpret_cast<void*>(info.host_pointer);
   return error;
+}
+
+// The stream-ordered allocator, with a pool that keeps nothing.
+
+cudaError_t cudaMallocAsync(void** start, size_t size, cudaStream_t) { return cudaMalloc(start, size); }
+
+cudaError_t cudaFreeAsync(void* start, cudaStream_t) { return cudaFree(start); }
+
+cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t* pool, int) {
+  *pool = nullptr;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return cudaSuccess; }
+
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, size_t) { return cudaSuccess; }
+
+// Legacy IPC. An event cannot cross processes, so to export one waits for it.
+
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* start) {
+  return forward(cuIpcGetMemHandle, reinterpret_cast<CUipcMemHandle*>(handle), address(start));
+}
+
+cudaError_t cudaIpcOpenMemHandle(void** start, cudaIpcMemHandle_t handle, unsigned flags) {
+  CUipcMemHandle same;
+  std::memcpy(&same, &handle, sizeof same);
+  return forward(cuIpcOpenMemHandle, reinterpret_cast<CUdeviceptr*>(start), same, flags);
+}
+
+cudaError_t cudaIpcCloseMemHandle(void* start) { return forward(cuIpcCloseMemHandle, address(start)); }
+
+cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t* handle, cudaEvent_t event) {
+  *handle = {};
+  return cudaEventSynchronize(event);
+}
+
+cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t) {
+  return cudaEventCreate(event);
 }
 
 // Copies. The addresses tell the direction.
@@ -228,7 +282,10 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
                                      unsigned long long* id, cudaGraph_t*, const cudaGraphNode_t**,
-                                     const cudaGraphEdgeData**, size_t*) {
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData**,
+#endif
+                                     size_t*) {
   if (id) *id = address(stream);
   return cudaStreamIsCapturing(stream, status);
 }
@@ -244,7 +301,7 @@ cudaError_t cudaEventCreate(cudaEvent_t* event) {
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
-  return forward(cuEventCreate, event, flags);
+  return forward(cuEventCreate, event, flags & ~cudaEventInterprocess);
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return forward(cuEventDestroy, event); }

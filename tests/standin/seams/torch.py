@@ -11,5 +11,7 @@ from .. import build
 
 
 def install(spec):
-    if (Path(spec.origin).parent / "lib" / "libc10_cuda.so").exists():
-        ctypes.CDLL(str(build.torch_seam()), mode=ctypes.RTLD_GLOBAL)
+    package = Path(spec.origin).parent
+    if (package / "lib" / "libc10_cuda.so").exists():
+        ctypes.CDLL(str(build.torch_seam(package.parent)), mode=ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(str(build.nvml()))  # PyTorch then finds it by its name.

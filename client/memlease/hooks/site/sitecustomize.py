@@ -10,11 +10,15 @@ import importlib.util
 import os
 import sys
 
-_MODULES = {
-    "cupy": "memlease.cupy",
-    "numpy": "memlease.numpy",
-    "torch": "memlease.hooks.torch_allocator",
+# By hook: the framework, and the module that installs it.
+_HOOKS = {
+    "cupy": ("cupy", "memlease.cupy"),
+    "numpy": ("numpy", "memlease.numpy"),
+    "torch": ("torch", "memlease.hooks.torch_cuda"),
+    "torch_cpu": ("torch", "memlease.hooks.torch_host"),
 }
+_NAMES = os.environ.get("MEMLEASE_HOOKS", "").split(",")
+_CHOSEN = [_HOOKS[name] for name in _NAMES if name in _HOOKS]
 
 
 class _Watcher:
@@ -60,7 +64,9 @@ def _install(name):
         message = "memlease run: %s has no memlease, so %s keeps its own allocator\n"
         sys.stderr.write(message % (sys.executable, name))
         return
-    importlib.import_module(_MODULES[name]).install()
+    for framework, module in _CHOSEN:
+        if framework == name:
+            importlib.import_module(module).install()
 
 
 def _start():
@@ -72,7 +78,7 @@ def _start():
             module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(hidden)
             hidden.loader.exec_module(module)
     finally:
-        wanted = set(os.environ.get("MEMLEASE_HOOKS", "").split(",")) & set(_MODULES)
+        wanted = {framework for framework, _ in _CHOSEN}
         sys.meta_path.insert(0, _Watcher(wanted))
         for name in wanted & set(sys.modules):  # A .pth file has imported it.
             _install(name)

@@ -1,0 +1,210 @@
+"""The memory that PyTorch takes from CUDA and caches: who pays for it, and getting it back.
+
+client/native/budget.hpp does the charging, and the default client pays. PyTorch's allocator cannot
+call Python, so a thread here reconnects for it, and counts what is idle for the daemon.
+"""
+
+import atexit
+import contextlib
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from memlease import _core, _default
+from memlease._client import Client
+from memlease.common.devices import HOST
+from memlease.common.errors import Error
+from memlease.common.quota import EVERY_DEVICE, EVERY_GPU
+from memlease.common.runtime import given_quota
+from memlease.common.units import MAX_SIZE
+from memlease.drivers import cuda, probe, streams
+from memlease.lease.agent import warn
+from memlease.lease.session import Session
+
+_GPU_SLOTS = range(_core.FIRST_GPU, _core.SLOTS)
+_REFRESH_MILLISECONDS = 250
+_GRANT_SECONDS = 0.005  # A request that takes longer is probably waiting for room.
+
+_empty_cache = getattr(torch._C, "_cuda_emptyCache", None)  # Before it is wrapped.
+
+
+class _Cache:
+    """One process's. A forked child makes its own."""
+
+    def __init__(self) -> None:
+        self.devices: dict[int, str] = {}  # Those that are charged for, by slot.
+        self.exiting = False
+        self.emptying = threading.RLock()
+        self._lock = threading.RLock()
+        self._session: Session | None = None
+        self._watched = False
+
+    def add(self, devices: dict[int, str], session: Session) -> None:
+        """From now on this lease pays, for these devices and for the earlier ones."""
+        with self._lock:
+            new = {slot: device for slot, device in devices.items() if slot not in self.devices}
+            self.devices = self.devices | new
+            if session is not self._session:
+                if self._session:
+                    self._session.cache = None
+                self._session, session.cache, new = session, self, self.devices
+            for slot, device in new.items():
+                _move_budget(slot, device, session)
+            self.watch()
+
+    def watch(self) -> None:
+        with self._lock:
+            if not self._watched:
+                wake = os.eventfd(0, os.EFD_CLOEXEC)
+                _core.wake_through(wake)
+                watcher = threading.Thread(target=self._watch, args=[wake], name="memlease-torch")
+                watcher.daemon = self._watched = True
+                watcher.start()
+
+    def close(self) -> None:
+        """The lease is ending. Until there is another, its quota holds."""
+        with self._lock:
+            if session := self._session:
+                self._session = session.cache = None
+                for slot, device in self.devices.items():
+                    _core.move_budget(slot, None, device, 1, 0, session.quota_on(device))
+
+    def refresh(self) -> None:
+        """Counts what is idle. The statistics are behind the allocator's lock, and hold the GIL."""
+        for slot in self.devices.keys() - {_core.PINNED}:
+            if not _core.torch_is_waiting():
+                _core.set_budget_idle(slot, idle_bytes(slot - _core.FIRST_GPU))
+
+    def empty(self, device_id: str | None) -> None:
+        for slot, device in self.devices.items():
+            if device_id not in (None, device) or not _core.budget_used(slot):
+                continue
+            if slot == _core.PINNED:
+                _empty(torch._C._host_emptyCache)
+            else:
+                empty_gpu(slot - _core.FIRST_GPU)
+        trim_budgets()
+
+    def _watch(self, wake: int) -> None:
+        poll = select.poll()
+        poll.register(wake, select.POLLIN)
+        while not self.exiting:
+            with contextlib.suppress(Error):  # The next allocation on credit asks again.
+                if poll.poll(_REFRESH_MILLISECONDS) and os.eventfd_read(wake):
+                    # C++ code can start CUDA behind Python's back.
+                    uses_gpus = any(map(_core.budget_used, _GPU_SLOTS))
+                    self.add(_gpus() if uses_gpus else {}, _default_session())
+                for slot in self.devices:
+                    _core.settle_budget(slot)
+                self.refresh()
+
+
+_cache = _Cache()
+
+
+def library(name: str) -> str:
+    return str(Path(torch.__file__).parent / "lib" / f"lib{name}.so")
+
+
+def charge_gpus() -> None:
+    """It connects when PyTorch starts CUDA."""
+    quota = given_quota(None)
+    limit = min(quota.get(key, MAX_SIZE) for key in (EVERY_DEVICE, EVERY_GPU))
+    for slot in _GPU_SLOTS:
+        _core.move_budget(slot, None, "", 1, 0, limit)
+    _cache.watch()
+    torch.cuda._lazy_call(lambda: _cache.add(_gpus(), _default_session()))
+
+
+def charge_pinned() -> None:
+    _cache.add({_core.PINNED: HOST}, _default_session())
+
+
+def idle_bytes(ordinal: int) -> int:
+    if torch.cuda.get_allocator_backend() != "native":  # Any other is charged by the tensor.
+        return 0
+    stats = torch._C._cuda_memoryStats(ordinal)
+    reserved, allocated = (stats[key]["all"] for key in ("reserved_bytes", "allocated_bytes"))
+    return int(reserved["current"] - allocated["current"])
+
+
+def trim_budgets() -> None:
+    for slot in _cache.devices if not _core.torch_is_waiting() else ():
+        _core.trim_budget(slot)
+
+
+def is_allocator_free() -> bool:
+    """Not while a thread waits in it for the daemon, which may itself be waiting for the caller."""
+    deadline = time.monotonic() + _GRANT_SECONDS
+    while _core.torch_is_waiting() and time.monotonic() < deadline:
+        time.sleep(_GRANT_SECONDS / 20)
+    return not _core.torch_is_waiting()
+
+
+def empty_gpu(ordinal: int) -> None:
+    """PyTorch empties every GPU's cache at once."""
+
+    def empty() -> None:
+        # On a thread that has chosen no GPU, freeing would make a context on the first.
+        with torch.cuda.device(ordinal):
+            _empty_cache()  # type: ignore[misc]
+
+    _empty(empty)
+    _cache.refresh()
+
+
+def _empty(empty: Callable[[], None]) -> None:
+    """Freeing waits for the GPU, which would ruin a capture."""
+    in_use = [gpu for gpu in cuda.gpus() if gpu.has_context()]
+    with _cache.emptying, streams.no_capture(in_use) as clear:
+        if clear and cuda.gpus() and not _cache.exiting and is_allocator_free():
+            empty()
+
+
+def _gpus() -> dict[int, str]:
+    return {slot: uuid for slot, (uuid, _) in zip(_GPU_SLOTS, probe.cards(), strict=False)}
+
+
+def _default_session() -> Session:
+    return _default.default()._connection.session()
+
+
+def _move_budget(slot: int, device: str, session: Session) -> None:
+    limit = session.quota_on(device)
+    if served := session.devices.get(device):
+        limit = min(limit, served.capacity_bytes)
+        counter = session.counter(device)
+        _core.move_budget(slot, session.line.ledger, device, served.granule_bytes, counter, limit)
+        _core.settle_budget(slot)
+    else:
+        _core.move_budget(slot, None, device, 1, 0, limit)
+        warn(
+            f"the daemon does not serve gpu{slot - _core.FIRST_GPU}, so PyTorch's memory there is "
+            "not charged, and only this process's own quota caps it: run `memlease doctor`"
+        )
+
+
+def _follow(client: Client) -> None:
+    if _cache.devices:
+        _cache.add({}, client._connection.session())
+
+
+def _stop() -> None:
+    """PyTorch aborts if a thread comes out of it while Python exits."""
+    with _cache.emptying:
+        _cache.exiting = True
+
+
+def _start_afresh() -> None:
+    global _cache
+    _cache = _Cache()
+
+
+_default.listeners.append(_follow)
+atexit.register(_stop)
+os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,35 @@
+"""Serving PyTorch's host tensors from the `cpu` heap."""
+
+import functools
+
+import torch
+
+from memlease import _core
+from memlease.common.errors import Error
+from memlease.heap.growth import Heap
+from memlease.hooks import serving, torch_cache
+
+
+@functools.cache
+def install() -> None:
+    if not _core.hook_torch_host(torch_cache.library("c10"), _find_heap):
+        raise Error(
+            f"this build of PyTorch {torch.__version__} has a host allocator of its own, so "
+            "memlease cannot serve its host tensors. Cap only the GPUs, or make tensors with "
+            "memlease.empty(..., like='torch')"
+        )
+    if torch.version.cuda:
+        _core.hook_torch_pinned(torch_cache.library("torch_cuda"))
+
+
+def _find_heap(reconnect: bool) -> Heap | bytes:
+    """See `route_quietly` in routes.hpp."""
+    try:
+        heap = serving.heap_for(_core.CPU, to_grow=reconnect)
+        if reconnect:
+            heap.session.line.wait()  # A region may be another client's.
+        if torch.version.cuda:
+            torch_cache.charge_pinned()
+        return heap
+    except Error as error:
+        return serving.failure(error)[1]

@@ -1,0 +1,139 @@
+#include "growth.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <utility>
+
+#include "calls.hpp"
+#include "driver.hpp"
+
+namespace memlease {
+namespace {
+
+// A heap grows by at least this share of itself: few messages, and 3% of slack at the most.
+constexpr Size kGrowth = 32, kMaxSpare = 256 << 20;
+constexpr Size kLeastSpan = 1 << 30, kMaxSpan = Size{1} << 42;
+constexpr Size kHugePage = 2 << 20;
+
+Address map_pages(Address address, Size size, int protection) {
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0);
+  void* pages = mmap(reinterpret_cast<void*>(address), size, protection, flags, -1, 0);
+  if (pages == MAP_FAILED) return 0;
+  if (protection) madvise(pages, size, MADV_HUGEPAGE);  // Only advice, so it may be refused.
+  return reinterpret_cast<Address>(pages);
+}
+
+Refusal no_addresses() {
+  return {"the kernel refused a mapping: check `ulimit -v`, vm.max_map_count and "
+          "vm.overcommit_memory"};
+}
+
+}  // namespace
+
+// Addresses are cheap, so it takes twice the capacity, unless they are limited.
+bool GrowingHeap::reserve(Size size) {
+  const Size least = round_up(size, granule());
+  Size span = std::min(2 * source.capacity, kMaxSpan);
+  // Thousands of regions would use up the address space.
+  if (is_region) span = std::min(span, std::max(8 * (backed_bytes() + least), kLeastSpan));
+  for (;; span /= 8) {
+    span = std::max(round_up(span, granule()), least);
+    const Size total = span + granule();  // With a gap, so that no block spans two reservations.
+    const Address address =
+        gpu() < 0 ? map_pages(0, total, PROT_NONE) : driver::reserve(gpu(), total, granule());
+    if (address) {
+      note(additions_.reserved, {address, total});
+      add_range({address, span});
+      return true;
+    }
+    if (span == least) return false;
+  }
+}
+
+Size GrowingHeap::step() const { return std::min(backed_bytes() / kGrowth, kMaxSpare); }
+
+Chunk* GrowingHeap::allocate_or_grow(Size size) {
+  const std::lock_guard lock(growth_mutex_);
+  if (is_suspended()) throw Refusal{"the region is asleep: wake it first"};
+  Chunk* chunk = allocate(size, kIdle);
+  // Another thread may take the free space that the first growth counted on.
+  for (bool extend = true; !chunk; extend = false) chunk = grow(size, extend);
+  return chunk;
+}
+
+Chunk* GrowingHeap::grow(Size size, bool extend) {
+  Lease& lease = *source.lease;
+  const bool on_host = gpu() < 0;
+  const Size taken = footprint(size);
+  if (taken > source.capacity) {  // The daemon refuses, unless a restart has given it more.
+    for (const auto& grant : lease.allocate({source.device, taken, 0, size, true})) {
+      lease.release(grant.hold, 0);
+    }
+  }
+  const Size spare = step();
+  std::optional<Claim> claimed;
+  while (!(claimed = claim(size, taken + spare + kHugePage, kIdle, extend))) {
+    if (!reserve(taken)) throw no_addresses();
+  }
+  const auto [address, needed, room] = *claimed;
+  // The kernel gives a huge page only where all of it is mapped.
+  const Address end = round_up(address + std::max(needed, spare), kHugePage);
+
+  std::vector<Lease::Grant> grants;
+  std::vector<Segment> segments;
+  std::optional<Refusal> refusal;
+  try {
+    grants = lease.allocate({source.device, needed, std::min(end - address, room), size, on_host});
+    for (const Lease::Grant& grant : grants) {
+      const Address next = segments.empty() ? address : segments.back().address + segments.back().size;
+      map(next, grant);
+      segments.push_back({next, grant.size, grant.hold});
+    }
+  } catch (const Refusal& caught) {
+    refusal = caught;
+  }
+  for (std::size_t i = 0; i < grants.size(); ++i) {
+    if (grants[i].fd >= 0) close(grants[i].fd);
+    if (i >= segments.size()) lease.release(grants[i].hold, 0);
+  }
+  // What was mapped before a failure stays, as idle memory.
+  Chunk* chunk = nullptr;
+  if (segments.empty()) {
+    forget(address);
+  } else {
+    chunk = commit(segments, refusal ? 0 : size, kIdle);
+  }
+  if (refusal) throw *refusal;
+  return chunk;
+}
+
+void GrowingHeap::map(Address address, const Lease::Grant& grant) {
+  if (gpu() < 0) {
+    if (!map_pages(address, grant.size, PROT_READ | PROT_WRITE)) throw no_addresses();
+    return;
+  }
+  if (grant.fd < 0) throw Refusal{"this process has no descriptor left: raise `ulimit -n`"};
+  if (const int status = driver::map(gpu(), source.peers, address, grant.size, grant.fd)) {
+    throw Refusal{"the driver could not map a segment: status " + std::to_string(status)};
+  }
+  note(additions_.mapped, {address, grant.size});
+}
+
+Heap::Snapshot GrowingHeap::fall_asleep(Size unit) {
+  std::unique_lock lock(growth_mutex_, std::defer_lock);
+  without_gil([&] { lock.lock(); });
+  return suspend(unit);
+}
+
+void GrowingHeap::note(std::vector<Range>& list, Range range) {
+  const std::lock_guard lock(books_mutex);
+  list.push_back(range);
+}
+
+GrowingHeap::Additions GrowingHeap::take_additions() {
+  const std::lock_guard lock(books_mutex);
+  return std::exchange(additions_, {});
+}
+
+}  // namespace memlease

@@ -1,0 +1,274 @@
+// The calls by which PyTorch's allocators get memory from CUDA and give it back.
+//
+// PyTorch keeps its own allocators, and only these calls come here. Nothing is compiled against
+// PyTorch or CUDA: the types below are those of CUDA's C interface.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include <cstdio>
+#include <cstring>
+
+#include "driver.hpp"
+#include "hooks.hpp"
+#include "imports.hpp"
+#include "routes.hpp"
+#include "torch_memory.hpp"
+
+namespace memlease {
+namespace {
+
+using driver::StreamHandle;
+using torch_memory::Use;
+using Flags = unsigned long long;
+
+constexpr int kOutOfMemory = 2, kNcclCudaError = 1, kOnDevice = 1;
+
+struct AllocationProperties {
+  int type, handle_types, location_type, device;
+};
+
+// What the calls reached before.
+struct {
+  int (*get_device)(int*);
+  int (*malloc)(Address*, Size);
+  int (*free)(Address);
+  int (*malloc_async)(Address*, Size, StreamHandle);
+  int (*free_async)(Address, StreamHandle);
+  int (*host_alloc)(Address*, Size, unsigned);
+  int (*free_host)(Address);
+  int (*create)(Address*, Size, const AllocationProperties*, Flags);
+  int (*release)(Address);
+  int (*nccl_alloc)(Address*, Size);
+  int (*nccl_free)(Address);
+  int (*entry_point)(const char*, void**, Flags, void*);
+  int (*entry_point_by_version)(const char*, void**, unsigned, Flags, void*);
+} cuda;
+
+Slot current_slot() {
+  int device = 0;
+  cuda.get_device(&device);
+  return kFirstGpu + device;
+}
+
+// For a function that gives a status, and puts an address or a handle in `*out`.
+template <class... Rest>
+int charged(Slot slot, Use use, int refused, int (*function)(Address*, Size, Rest...), Address* out,
+            Size size, Rest... rest) {
+  int status = refused;
+  torch_memory::charge(slot, size, use, [&] {
+    status = function(out, size, rest...);
+    return status == 0 ? *out : 0;
+  });
+  return status;
+}
+
+template <class... Rest>
+int refunded(int (*function)(Address, Rest...), Address key, Rest... rest) {
+  int status = 0;
+  torch_memory::refund(key, [&] { status = function(key, rest...); });
+  return status;
+}
+
+// The caching allocator's segments
+
+int allocate_segment(Address* out, Size size) {
+  const Slot slot = current_slot();
+  const auto region = slot < kSlots ? torch_memory::regions[slot] : torch_memory::Region{};
+  // PyTorch relaxes this thread's capture mode just when it allocates for a captured stream.
+  if (!region.heap || !size || (region.graphs_only && !driver::is_capture_mode_relaxed())) {
+    return charged(slot, Use::Segment, kOutOfMemory, cuda.malloc, out, size);
+  }
+  *out = torch_memory::allocate_in_region(region.heap, slot, size);
+  return *out ? 0 : kOutOfMemory;
+}
+
+int free_segment(Address address) {
+  return torch_memory::free_in_region(address) ? 0 : refunded(cuda.free, address);
+}
+
+// Expandable segments, and symmetric memory
+
+int create_handle(Address* out, Size size, const AllocationProperties* properties, Flags flags) {
+  if (properties->location_type != kOnDevice) return cuda.create(out, size, properties, flags);
+  return charged(kFirstGpu + properties->device, Use::Segment, kOutOfMemory, cuda.create, out, size,
+                 properties, flags);
+}
+
+int release_handle(Address handle) { return refunded(cuda.release, handle); }
+
+// PyTorch asks the runtime for the driver's functions.
+int substitute(const char* name, void** function, int status) {
+  const auto swap = [&](const char* wanted, auto* ours, auto*& original) {
+    if (status != 0 || !*function || std::strcmp(name, wanted) != 0) return;
+    original = reinterpret_cast<decltype(ours)>(*function);
+    *function = reinterpret_cast<void*>(ours);
+  };
+  swap("cuMemCreate", create_handle, cuda.create);
+  swap("cuMemRelease", release_handle, cuda.release);
+  return status;
+}
+
+int entry_point(const char* name, void** function, Flags flags, void* result) {
+  return substitute(name, function, cuda.entry_point(name, function, flags, result));
+}
+
+int entry_point_by_version(const char* name, void** function, unsigned version, Flags flags,
+                           void* result) {
+  return substitute(name, function,
+                    cuda.entry_point_by_version(name, function, version, flags, result));
+}
+
+// The cudaMallocAsync back end
+
+int allocate_async(Address* out, Size size, StreamHandle stream) {
+  return charged(current_slot(), Use::Tensor, kOutOfMemory, cuda.malloc_async, out, size, stream);
+}
+
+int free_async(Address address, StreamHandle stream) {
+  return refunded(cuda.free_async, address, stream);
+}
+
+// The pool of NCCL's user buffers
+
+int allocate_for_nccl(Address* out, Size size) {
+  return charged(current_slot(), Use::Segment, kNcclCudaError, cuda.nccl_alloc, out, size);
+}
+
+int free_for_nccl(Address address) { return refunded(cuda.nccl_free, address); }
+
+// Pinned host memory
+
+int allocate_pinned(Address* out, Size size, unsigned flags) {
+  connect_for_host_tensors();  // Unlike the others, this call comes with no lock held.
+  const int status = charged(kPinned, Use::Segment, kOutOfMemory, cuda.host_alloc, out, size, flags);
+  // PyTorch's error has no place for the reason.
+  if (const std::string why = status ? torch_memory::take_refusal() : ""; !why.empty()) {
+    std::fprintf(stderr, "memlease: PyTorch gets no pinned memory: %s\n", why.c_str());
+  }
+  return status;
+}
+
+int free_pinned(Address address) { return refunded(cuda.free_host, address); }
+
+// Pluggable allocators. PyTorch passes them no context, so each needs functions of its own.
+
+using Allocate = Address (*)(Size, int, StreamHandle);
+using Free = void (*)(Address, Size, int, StreamHandle);
+
+// Either a region's, or the program's own.
+struct Pluggable {
+  PythonHeap* region;  // Under `routes_mutex`.
+  Allocate allocate;
+  Free free;
+};
+
+constexpr std::size_t kMaxPluggables = 1024;
+Pluggable pluggables[kMaxPluggables];
+std::size_t pluggable_count = 0;
+
+[[gnu::noinline]] Address allocate_from(Pluggable& pluggable, Size size, int device,
+                                        StreamHandle stream) {
+  const Slot slot = kFirstGpu + device;
+  if (!pluggable.allocate) return torch_memory::allocate_in_region(pluggable.region, slot, size);
+  // Managed or host memory takes no room on the GPU, but only the result shows which it is.
+  Address address = 0;
+  const auto allocate = [&] {
+    address = pluggable.allocate(size, device, stream);
+    return address && driver::is_on_device(address) ? address : 0;
+  };
+  if (torch_memory::charge(slot, size, Use::Tensor, allocate) || !allocate()) return address;
+  pluggable.free(address, size, device, stream);
+  return 0;
+}
+
+[[gnu::noinline]] void free_to(Pluggable& pluggable, Address address, Size size, int device,
+                               StreamHandle stream) {
+  if (torch_memory::free_in_region(address) || !pluggable.free) return;
+  torch_memory::refund(address, [&] { pluggable.free(address, size, device, stream); });
+}
+
+template <std::size_t index>
+Address allocate_at(Size size, int device, StreamHandle stream) {
+  return allocate_from(pluggables[index], size, device, stream);
+}
+
+template <std::size_t index>
+void free_at(Address address, Size size, int device, StreamHandle stream) {
+  free_to(pluggables[index], address, size, device, stream);
+}
+
+using Functions = std::pair<Address, Address>;
+
+template <std::size_t... indices>
+Functions functions_at(std::size_t index, std::index_sequence<indices...>) {
+  static constexpr Allocate allocators[] = {allocate_at<indices>...};
+  static constexpr Free freers[] = {free_at<indices>...};
+  return {reinterpret_cast<Address>(allocators[index]), reinterpret_cast<Address>(freers[index])};
+}
+
+// PyTorch may call one for as long as the process lives, so a place is never used again.
+Functions add_pluggable(const Pluggable& wanted) {
+  const std::lock_guard lock(routes_mutex);
+  const auto is_same = [&](const Pluggable& each) {
+    return each.region == wanted.region && each.allocate == wanted.allocate && each.free == wanted.free;
+  };
+  const std::size_t index = std::find_if(pluggables, pluggables + pluggable_count, is_same) - pluggables;
+  if (index == kMaxPluggables) {
+    throw std::invalid_argument(
+        "a process can have 1,024 pluggable allocators and regions with a MemPool: reuse them");
+  }
+  pluggables[index] = wanted;
+  pluggable_count = std::max(pluggable_count, index + 1);
+  return functions_at(index, std::make_index_sequence<kMaxPluggables>());
+}
+
+Functions charge_pluggable(Address allocate, Address free) {
+  // One that maps its memory may also unmap it behind PyTorch's back, as vLLM's does to sleep.
+  const std::string library = library_at(reinterpret_cast<void*>(allocate));
+  if (!library.empty() && redirect(library, "cuMemRelease", release_handle, cuda.release) &&
+      redirect(library, "cuMemCreate", create_handle, cuda.create)) {
+    return {allocate, free};
+  }
+  return add_pluggable({nullptr, reinterpret_cast<Allocate>(allocate), reinterpret_cast<Free>(free)});
+}
+
+// Installing. Each free is redirected before its allocation, so that none is missed.
+
+bool hook_torch_cuda(const std::string& c10_cuda, const std::string& torch_cuda) {
+  cuda.get_device = reinterpret_cast<int (*)(int*)>(resolve_import(c10_cuda, "cudaGetDevice"));
+  if (!cuda.get_device || !redirect(c10_cuda, "cudaFree", free_segment, cuda.free) ||
+      !redirect(c10_cuda, "cudaMalloc", allocate_segment, cuda.malloc)) {
+    return false;
+  }
+  redirect(c10_cuda, "cudaGetDriverEntryPoint", entry_point, cuda.entry_point);
+  redirect(c10_cuda, "cudaGetDriverEntryPointByVersion", entry_point_by_version,
+           cuda.entry_point_by_version);
+  redirect(c10_cuda, "cudaFreeAsync", free_async, cuda.free_async);
+  redirect(c10_cuda, "cudaMallocAsync", allocate_async, cuda.malloc_async);
+  redirect(torch_cuda, "ncclMemFree", free_for_nccl, cuda.nccl_free);
+  redirect(torch_cuda, "ncclMemAlloc", allocate_for_nccl, cuda.nccl_alloc);
+  return true;
+}
+
+void hook_torch_pinned(const std::string& torch_cuda) {
+  redirect(torch_cuda, "cudaFreeHost", free_pinned, cuda.free_host);
+  redirect(torch_cuda, "cudaHostAlloc", allocate_pinned, cuda.host_alloc);
+}
+
+}  // namespace
+
+void forget_pluggable(const Heap& region) {
+  for (Pluggable& each : pluggables) {
+    if (each.region == &region) each.region = nullptr;
+  }
+}
+
+void bind_torch_cuda_hook(nb::module_& module) {
+  module.def("hook_torch_cuda", hook_torch_cuda);
+  module.def("hook_torch_pinned", hook_torch_pinned);
+  module.def("charge_pluggable", charge_pluggable);
+  module.def("pluggable_for",
+             [](nb::handle heap) { return add_pluggable({keep_for_hooks(heap), nullptr, nullptr}); });
+}
+
+}  // namespace memlease
