@@ -51,7 +51,7 @@ def run(quick: bool) -> Findings:
             note += " PyTorch is left out: it needs the full form, after `make test-torch-cuda`."
         else:
             with compare("torch", python=python) as rivals:
-                figures += [rivals.empty(size, pairs, 1) for size in (256, MiB)]
+                figures += [rivals.empty(size, pairs, 1.05) for size in (256, MiB)]
     return Findings("the frameworks' hooks, against their own allocators", figures, note)
 
 

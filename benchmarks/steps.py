@@ -25,10 +25,10 @@ def measure(model: torch.nn.Module, loss: Callable[[], Any], context: Any = None
     torch.manual_seed(0)
     _trim()
     (_PROCESS / "clear_refs").write_text("5")  # Forgets the peak so far.
-    before, start = _status("VmRSS"), time.perf_counter()
+    before, start = status("VmRSS"), time.perf_counter()
     with context or contextlib.nullcontext():
         loss().backward()
-    seconds, rise = time.perf_counter() - start, _status("VmHWM") - before
+    seconds, rise = time.perf_counter() - start, status("VmHWM") - before
     digest = xxh3_64()
     for parameter in model.parameters():
         digest.update(parameter.grad.contiguous().numpy())
@@ -48,5 +48,5 @@ def _trim(*_: object) -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def _status(field: str) -> int:
+def status(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+)", (_PROCESS / "status").read_text())[1]) << 10

@@ -31,6 +31,7 @@ SHAPES = {
     "calls": (3, 2),
     "tenfold": (8, 0),
     "operators": (4, 2),
+    "host_tensors": (2, 2),
 }
 
 
