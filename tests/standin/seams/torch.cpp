@@ -50,7 +50,7 @@ CUresult describe_device(cudaDeviceProp* properties, int device) {
   for (int& blocks : properties->maxGridSize) blocks = 65535;
 
   TRY(cuDeviceGetName(properties->name, sizeof properties->name, device));
-  TRY(cuDeviceGetUuid(&properties->uuid, device));
+  TRY(cuDeviceGetUuid_v2(&properties->uuid, device));
   return cuDeviceTotalMem(&properties->totalGlobalMem, device);
 }
 
