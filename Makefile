@@ -133,10 +133,11 @@ $(TORCH_CUDA)/.tests: pyproject.toml $(NATIVE) $(wildcard requirements/*) $(TORC
 	touch $@
 
 ifeq ($(TORCH),$(MACHINE_TORCH))
-# It borrows the GPU machine's packages, and adds to them only here.
+# It borrows the GPU machine's packages. CuPy looks for NVIDIA's libraries only in its own site.
 $(TORCH_CUDA)/pyvenv.cfg: $(MACHINE)/.ready
 	$(MACHINE)/bin/python -m venv $(TORCH_CUDA)
 	echo $(abspath $(MACHINE))/$(MACHINE_SITE) > $(TORCH_CUDA)/$(MACHINE_SITE)/machine.pth
+	ln -sfn $(abspath $(MACHINE))/$(MACHINE_SITE)/nvidia $(TORCH_CUDA)/$(MACHINE_SITE)/nvidia
 else
 $(TORCH_CUDA)/pyvenv.cfg:
 	$(PYTHON) -m venv $(TORCH_CUDA)
