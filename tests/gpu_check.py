@@ -173,7 +173,9 @@ class Tests(Step):
             return ["No test was selected."] if self.status == 0 else super().parts()
         parts = [", ".join(f"{n} {state}" for state, n in counts.items())]
         parts[0] += f", in {self.seconds:.0f} s."
-        if self.status and not counts["failed"]:
+        if self.status and (
+            counts["not reached"] or counts["not finished"] or not counts["failed"]
+        ):
             parts.append(self.explain())
         for test, text in self.having("failed").items():
             parts.append(f"### Failed: `{test}`\n\n{last_lines(text)}")

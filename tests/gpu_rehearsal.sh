@@ -12,8 +12,13 @@ mkdir "$scratch/bin"
 ln -s /usr/bin/* "$scratch/bin"
 rm -f "$scratch"/bin/{make,gmake}
 
-# The sandbox's files go with it, so the report is printed. A pipe keeps the lines in order.
+# The sandbox's files go with it, so the report is printed. runsc would write over a file's earlier
+# lines, and makes a pipe non-blocking.
+inside='
+  python3 -c "import os; os.set_blocking(1, True)"
+  python3 tests/gpu_check.py --stand-in "$@" 2>&1
+  status=$?
+  cat build/gpu-check/report.md
+  exit $status'
 runsc --root "$scratch/state" --network=none --ignore-cgroups do \
-  env PATH="$machine/bin:$scratch/bin" bash -c \
-  'python3 tests/gpu_check.py --stand-in "$@"; status=$?; cat build/gpu-check/report.md; exit $status' \
-  - "$@" 2>&1 | cat
+  env PATH="$machine/bin:$scratch/bin" bash -c "$inside" - "$@" 2>&1 | cat
