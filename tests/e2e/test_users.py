@@ -8,6 +8,7 @@ import signal
 import socket
 import stat
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -33,6 +34,17 @@ GROUPS = {
     OPERATOR: [MEMBERS, ADMINS],
     OUTSIDER: [OUTSIDER],
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _peer_credentials(need):
+    """An older gVisor describes whoever asks, and there a daemon refuses to be shared."""
+    ask = "import socket as s; print(s.socket(fileno=0).getsockopt(1, s.SO_PEERCRED, 12)[:4].hex())"
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        answer = subprocess.check_output([sys.executable, "-c", ask], stdin=theirs, text=True)
+    pid = int.from_bytes(bytes.fromhex(answer), sys.byteorder)
+    need("a kernel that names a socket's peer", pid == os.getpid())
 
 
 def becoming(uid):
