@@ -75,6 +75,7 @@ def test_a_descriptor_unread_in_a_socket_keeps_memory():
     sender, receiver = socket.socketpair()
     handle = gpu.create(SIZE)
     send_fd(gpu.export(handle), sender)
+    sender.close()  # gVisor keeps what is queued until both ends have closed.
     gpu.release(handle)
     assert_freed_only_by("closing the socket", receiver.close, free)
 

@@ -46,6 +46,36 @@ def test_a_program_can_only_tighten_its_quota(box):
     assert [lease[3] for lease in run(box, *OPTIONS, program=program)] == [32 * MiB, MiB]
 
 
+QUOTAS = LEASE.replace(
+    '[lease[key] for key in ("liveBytes", "tenant", "priority", "quotaBytes")]',
+    '{each["device"]: each["quotaBytes"] >> 20 for each in lease["quotas"]}',
+)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    ("quota", "env", "expected"),
+    [
+        ("8MiB", {}, {"gpu0": 8, "gpu1": 8, "gpu2": 8, "gpu3": 8}),
+        ("8MiB", {"CUDA_VISIBLE_DEVICES": ""}, {"cpu0": 8}),
+        ("cpu=32MiB", {}, {"cpu0": 32}),
+        ("cuda:0=4MiB, CPU = 32MiB", {"CUDA_VISIBLE_DEVICES": "2"}, {"cpu0": 32, "gpu2": 4}),
+        ("gpu1=4MiB", {"MEMLEASE_QUOTA": "6MiB"}, {"gpu0": 6, "gpu1": 4, "gpu2": 6, "gpu3": 6}),
+    ],
+)
+def test_a_quota_caps_the_devices_that_it_means(box, quota, env, expected):
+    result = box.cli("run", "--quota", quota, "--", sys.executable, "-c", QUOTAS, **env)
+    assert json.loads(result.stdout) == expected, result.stderr
+
+
+def test_numpy_counts_where_the_tenant_has_a_quota_on_the_host(box):
+    box.serve()
+    assert box.cli("quota", "batch", "cpu", "8MiB").returncode == 0
+    program = "import numpy; numpy.empty(16 << 20, 'u1')"
+    result = box.cli("run", "--tenant", "batch", "--", sys.executable, "-c", program)
+    assert result.returncode == 1 and "16 MiB on cpu0 (quota)" in result.stderr
+
+
 def test_until_a_framework_is_imported_the_program_sees_no_change(box):
     (box.folder / "sitecustomize.py").write_text("mine = True")
     program = "import sitecustomize, sys; print(sitecustomize.mine, sys.argv[1:], sys.path)"
@@ -87,6 +117,8 @@ def test_a_python_that_has_no_memlease_says_so_and_runs(box):
     ("arguments", "status", "message"),
     [
         (["--quota", "lots", "true"], 2, "'lots' is not a size"),
+        (["--quota", "tpu=1GiB", "true"], 2, "write a quota as in"),
+        (["--quota", "gpu63=1GiB", "true"], 2, "the quota names gpu63"),
         (["no-such-program"], 127, "cannot run 'no-such-program': No such file"),
         ([os.devnull], 126, "Permission denied"),
     ],

@@ -1,7 +1,11 @@
 """CUDA tensors in regions, through `with region:` and through a MemPool."""
 
+import re
 import signal
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -162,6 +166,12 @@ def test_a_region_is_a_mem_pool_with_no_install(box):
     assert box.used("gpu0") == 0
     with pytest.raises(ValueError, match="needs a region on a GPU"):
         worker(lambda: ml.torch.mem_pool(ml.region("host", "cpu")))
+
+
+def test_the_manuals_example(box):
+    page = Path(__file__).parents[2] / "docs" / "frameworks.md"
+    (script,) = re.findall(r"^```python cuda\n(.*?)^```", page.read_text(), re.M | re.S)
+    subprocess.run([sys.executable, "-c", script], env=box.env(), check=True)
 
 
 def test_a_region_outlives_a_restart_and_grows_after_it(box, hooked):

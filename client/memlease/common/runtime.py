@@ -93,6 +93,12 @@ def is_locked(directory: Path) -> bool:
     try:
         answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, WHOLE_FILE_LOCK)
         return bool(struct.unpack_from("h", answer)[0] != fcntl.F_UNLCK)
+    except OSError:  # An older gVisor has only flock.
+        try:
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        return False
     finally:
         os.close(fd)
 

@@ -121,7 +121,9 @@ class LocalLink:
     def peer_pid(self) -> int:
         """The daemon's pid, or 0 if it is in a namespace that this process cannot see."""
         with self._connect().sock as sock:
-            return sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
+            # gVisor refuses to give only the first field.
+            credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        return memoryview(credentials).cast("i")[0]
 
     def close(self) -> None:
         self._closed = True

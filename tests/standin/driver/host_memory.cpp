@@ -17,7 +17,9 @@ Range whole_pages(Range range) {
 // Like pinning, this backs every page, and fails on pages that do not allow the access.
 bool populate(Range range, bool read_only) {
   const int advice = read_only ? MADV_POPULATE_READ : MADV_POPULATE_WRITE;
-  const bool kernel_can_populate = madvise(nullptr, 0, advice) == 0;
+  // gVisor accepts any advice for no bytes, so this asks about a page of the stack.
+  const Range probe = whole_pages({reinterpret_cast<CUdeviceptr>(&range), 1});
+  const bool kernel_can_populate = !madvise(reinterpret_cast<void*>(probe.start), 1, advice);
   if (!kernel_can_populate) return is_mapped_on_host(range);
   const Range pages = whole_pages(range);
   return madvise(reinterpret_cast<void*>(pages.start), pages.size, advice) == 0;
