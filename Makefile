@@ -40,7 +40,7 @@ test-numpy: $(VENV)/.tests
 
 # PyTorch's CUDA build takes 6 GB, so each version has an environment of its own.
 test-torch-cuda: $(TORCH_CUDA)/.tests
-	$(TORCH_CUDA)/bin/python -m pytest -m torch_cuda $(ARGS)
+	$(TORCH_CUDA)/bin/python -m pytest $(QUICKLY) -m torch_cuda $(ARGS)
 
 test-slow: $(VENV)/.tests
 	$(BIN)/pytest -m slow $(ARGS)

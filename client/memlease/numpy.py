@@ -11,28 +11,25 @@ from memlease.lease.agent import warn
 __all__ = ["install", "uninstall"]
 __dir__ = __all__.copy
 
-_installed = False
-
 
 def install() -> AbstractContextManager[None]:
     """From now on, or for a `with` block, every thread's new arrays come from the "cpu" heap."""
-    undo = None if _installed else uninstall
+    undo = None if "numpy" in serving.hooked_on_host else uninstall
     _switch(True)
     return serving.Installation(undo)
 
 
 def uninstall() -> None:
     """New arrays come from NumPy's own allocator again. Older ones stay valid."""
-    if _installed:
+    if "numpy" in serving.hooked_on_host:
         _switch(False)
 
 
 def _switch(on: bool) -> None:
-    global _installed
     core = sys.modules.get("numpy._core._multiarray_umath")
     api = (core or sys.modules["numpy.core._multiarray_umath"])._ARRAY_API  # Before NumPy 2.
     _core.hook_numpy(api, _serve if on else None)
-    _installed = on
+    (serving.hooked_on_host.add if on else serving.hooked_on_host.discard)("numpy")
 
 
 def _serve(slot: int, size: int, handle: int) -> object:

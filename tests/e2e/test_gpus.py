@@ -71,6 +71,7 @@ def test_the_daemon_leaves_a_gpu_in_exclusive_mode_to_the_workers(box):
     worker = box.worker(env=machine.env())
     assert worker(use_without_memlease)
     assert "compute mode is EXCLUSIVE_PROCESS" in daemon.log
+    assert "gpu0 is in the EXCLUSIVE_PROCESS" in box.cli("doctor", **machine.env()).stdout
     with pytest.raises(ml.NotFoundError, match="does not serve gpu0"):
         worker(ml.alloc, 1, "gpu0")
     assert worker(lambda: ml.alloc(1, "gpu1").device) == "gpu1"

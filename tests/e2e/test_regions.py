@@ -487,8 +487,9 @@ def test_many_regions_leave_the_process_its_addresses(box):
 
 def test_a_region_that_has_outgrown_its_addresses_sleeps_and_wakes(box, device):
     def check():
-        with mock.patch("memlease.heap.growth._LEAST_SPAN", 0):
-            load(device, 1, 3 * MiB, 77, 40 * MiB + 5, 9 * MiB)
+        heap = ml.region("model", device)._heap
+        heap.set_source(heap.session.line.ledger, heap.device_id, MiB, [])  # It reserves by this.
+        load(device, 1, 3 * MiB, 77, 40 * MiB + 5, 9 * MiB)
         assert len(region()._heap.backing._ranges) > 1
         region().sleep()
         region().wake()

@@ -28,11 +28,6 @@ def reserved():
     return torch.cuda.memory_reserved()
 
 
-def refusals(box):
-    totals = box.daemon.stats()["eventTotals"]
-    return sum(each["count"] for each in totals if each["kind"] == "EVENT_KIND_OUT_OF_MEMORY")
-
-
 # Charging
 
 
@@ -89,12 +84,12 @@ def test_a_quota_holds_and_out_of_memory_is_pytorchs_with_our_explanation(box, h
 
 
 def test_a_refusal_that_pytorch_gets_over_is_not_counted(box, hooked):
-    worker, before = hooked(quota=64 * MiB), refusals(box)
+    worker, before = hooked(quota=64 * MiB), box.daemon.refusals()
     worker(lambda: [len(empty(size * MiB)) for size in (40, 42, 44)])
-    assert refusals(box) == before
+    assert box.daemon.refusals() == before
     with pytest.raises(RuntimeError, match=r"^CUDA out of memory\. Tried to allocate 66"):
         worker(lambda: len(empty(66 * MiB)))
-    assert refusals(box) == before + 1
+    assert box.daemon.refusals() == before + 1
 
 
 def test_mem_get_info_says_what_this_process_may_get(box, hooked):

@@ -217,6 +217,30 @@ def test_growth_waits_out_a_restart_and_gives_up_on_a_daemon_that_is_gone(box, s
     assert worker(lambda: has_pattern(held("before")))
 
 
+def test_training_in_a_budget_counts_each_tensor_once(box, served):
+    def train():
+        import torch
+
+        def step():
+            values = start = torch.linspace(0, 1, MiB, requires_grad=True)
+            for _ in range(40):
+                values = values.sin()
+            values.sum().backward()
+            return start.grad.sum().item()
+
+        with pytest.raises(RuntimeError, match="quota"):
+            step()
+        sums, scheduler = set(), ml.lms.lms_scheduler("cpu", gpu_memory_size="80MiB")
+        for context in ml.dtr.budget("80MiB", swap=False), scheduler, scheduler:
+            with context:
+                sums.add(step())
+        return len(sums)
+
+    daemon = box.serve()
+    assert served(quota="cpu=110MiB")(train) == 1
+    assert daemon.refusals() == 1  # That of the plain step.
+
+
 def test_exit_with_live_tensors_and_a_handler_that_allocates(served):
     worker = served()
     worker(lambda: hazards.until_exit(tensor, threads=False))

@@ -99,6 +99,11 @@ class Daemon:
     def lease_of(self, pid):
         return next((lease for lease in self.stats()["leases"] if lease["pid"] == pid), None)
 
+    def refusals(self):
+        """How often it has told anyone that memory has run out."""
+        totals = self.stats()["eventTotals"]
+        return sum(each["count"] for each in totals if each["kind"] == "EVENT_KIND_OUT_OF_MEMORY")
+
     def swap_files(self):
         return list(self.swap_dir.glob("*.swap"))
 

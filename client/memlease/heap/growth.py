@@ -156,7 +156,8 @@ class Heap(_core.Heap[Block]):
         """Tells the backing what the native core has reserved and mapped."""
         self.backing.adopt(*self.take_additions())
 
-    def return_to_system(self, address: int) -> None:
+    def return_to_system(self, address: int | None = None) -> None:
+        """The idle memory around an address, or all of it."""
         if self.session.usable:
             shielded(lambda: self.session.release(self.trim(around=address)))
 

@@ -13,6 +13,8 @@ from memlease.lease.room import room
 
 _ON_HOST = {_core.CPU: "cpu", _core.PINNED: "cpu_pinned", _core.SHARED: "cpu_shared"}
 
+hooked_on_host: set[str] = set()  # The frameworks whose arrays come from the `cpu` heap.
+
 
 def name_of(slot: int) -> str:
     """As `Block.device` has it."""

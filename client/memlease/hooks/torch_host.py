@@ -18,6 +18,7 @@ def install() -> None:
             "memlease cannot serve its host tensors. Cap only the GPUs, or make tensors with "
             "memlease.empty(..., like='torch')"
         )
+    serving.hooked_on_host.add("torch")
     if torch.version.cuda:
         _core.hook_torch_pinned(torch_cache.library("torch_cuda"))
 

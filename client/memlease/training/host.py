@@ -3,16 +3,19 @@
 import contextlib
 import ctypes
 import mmap
+import sys
 import weakref
 from typing import Any
 
 import numpy
 
+from memlease import _core
 from memlease.common.errors import DaemonUnavailableError, explained
 from memlease.common.units import MAX_SIZE, round_up
 from memlease.drivers.pages import PAGE
 from memlease.heap.block import Block
 from memlease.heap.growth import Heap
+from memlease.hooks import serving
 
 _STEP = 1 << 20
 _MADV_POPULATE_WRITE = 23  # From Linux 5.14.
@@ -29,6 +32,10 @@ class Mappings:
     @property
     def reserved(self) -> int:
         return len(self._next) if self._next else 0
+
+    @property
+    def total(self) -> int:
+        return self.reserved + sum(map(len, self._all))
 
     def reserve(self, size: int) -> None:
         """Chooses what the next `take` grows from, so that it is not dropped to make room."""
@@ -73,7 +80,8 @@ class Mappings:
 
 class Footprint:
     """The arrays come from `malloc`. Blocks that are never touched take no memory, and stand for
-    them in the daemon's books and against the quota.
+    them in the daemon's books and against the quota. Where a hook serves the arrays, the heap
+    counts them itself, and the blocks stand only for what has been swapped in.
     """
 
     def __init__(self, heap: Heap | None) -> None:
@@ -88,6 +96,8 @@ class Footprint:
         """Gives how much is charged now, which is at least `size`."""
         if self._heap is None or not self._heap.session.usable:
             return MAX_SIZE
+        served = max(size - self.mappings.total, 0) if _is_hooked() else 0
+        size -= served
         self.shrink(size + _STEP)
         if size > self._charged:
             more = round_up(size - self._charged, _STEP)
@@ -97,7 +107,7 @@ class Footprint:
                 self._heap = None
                 return MAX_SIZE
             self._charged += more
-        return self._charged
+        return self._charged + served
 
     def shrink(self, size: int) -> None:
         while self._blocks and self._charged - self._blocks[-1].size >= size:
@@ -118,6 +128,9 @@ class Footprint:
             excess -= self.mappings.drop(excess - tolerated)
         if excess > max(tolerated, self._stubborn + _STEP):
             _malloc_trim(0)
+            if _is_hooked():
+                with contextlib.suppress(DaemonUnavailableError):
+                    serving.heap_for(_core.CPU, to_grow=False).return_to_system()
             untracked = _resident() - tracked
             self._baseline = min(self._baseline, untracked)
             excess = self._stubborn = untracked - self._baseline
@@ -128,3 +141,7 @@ class Footprint:
 def _resident() -> int:
     with open("/proc/self/statm", "rb", buffering=0) as file:
         return int(file.read(128).split()[1]) * PAGE
+
+
+def _is_hooked() -> bool:
+    return ("torch" if "torch" in sys.modules else "numpy") in serving.hooked_on_host

@@ -100,7 +100,10 @@ def _cuda_findings() -> Iterator[Finding]:
         remedy = f"see that nvidia-smi works as this user, and {cuda.INSTALL_ADVICE}"
         yield Finding("FAIL", "driver", cuda.why_no_gpus(), remedy)
     for gpu in cuda.gpus():
-        if gpu.can_share:
+        if gpu.is_restricted:
+            text = f"{gpu.name} is in the EXCLUSIVE_PROCESS or PROHIBITED compute mode"
+            yield Finding("FAIL", "driver", text, "run `nvidia-smi -c DEFAULT`, or use MPS")
+        elif gpu.can_share:
             yield Finding("ok", "driver", f"{gpu.name} is {gpu.uuid}")
         else:
             text = f"{gpu.name} cannot share virtual memory by descriptor"
