@@ -87,14 +87,6 @@ bool is_capturing(StreamHandle stream) {
   return api().is_capturing(stream, &status) == 0 && status != 0;
 }
 
-bool is_capture_mode_relaxed() {
-  int mode = kCaptureModeRelaxed;
-  if (api().exchange_capture_mode(&mode)) return false;
-  const bool was_relaxed = mode == kCaptureModeRelaxed;
-  api().exchange_capture_mode(&mode);
-  return was_relaxed;
-}
-
 bool is_on_device(Address address) {
   unsigned type = 0, is_managed = 0;
   api().get_attribute(&type, kMemoryType, address);

@@ -11,7 +11,6 @@ namespace memlease::driver {
 using StreamHandle = void*;
 
 bool is_capturing(StreamHandle stream);
-bool is_capture_mode_relaxed();
 // False for host memory, and for managed memory, which the driver pages.
 bool is_on_device(Address address);
 void synchronize(int device);

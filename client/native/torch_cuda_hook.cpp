@@ -44,6 +44,14 @@ struct {
   int (*entry_point_by_version)(const char*, void**, unsigned, Flags, void*);
 } cuda;
 
+int (*current_stream)(int device, StreamHandle*);  // From PyTorch's stable C interface.
+
+// During a capture PyTorch also allocates on other streams, and that is not the graph's memory.
+bool is_capturing(Slot slot) {
+  StreamHandle stream = nullptr;
+  return current_stream(slot - kFirstGpu, &stream) == 0 && stream && driver::is_capturing(stream);
+}
+
 Slot current_slot() {
   int device = 0;
   cuda.get_device(&device);
@@ -74,8 +82,7 @@ int refunded(int (*function)(Address, Rest...), Address key, Rest... rest) {
 int allocate_segment(Address* out, Size size) {
   const Slot slot = current_slot();
   const auto region = slot < kSlots ? torch_memory::regions[slot] : torch_memory::Region{};
-  // PyTorch relaxes this thread's capture mode just when it allocates for a captured stream.
-  if (!region.heap || !size || (region.graphs_only && !driver::is_capture_mode_relaxed())) {
+  if (!region.heap || !size || (region.graphs_only && !is_capturing(slot))) {
     return charged(slot, Use::Segment, kOutOfMemory, cuda.malloc, out, size);
   }
   *out = torch_memory::allocate_in_region(region.heap, slot, size);
@@ -236,7 +243,9 @@ Functions charge_pluggable(Address allocate, Address free) {
 
 bool hook_torch_cuda(const std::string& c10_cuda, const std::string& torch_cuda) {
   cuda.get_device = reinterpret_cast<int (*)(int*)>(resolve_import(c10_cuda, "cudaGetDevice"));
-  if (!cuda.get_device || !redirect(c10_cuda, "cudaFree", free_segment, cuda.free) ||
+  current_stream = reinterpret_cast<decltype(current_stream)>(
+      resolve_import(torch_cuda, "aoti_torch_get_current_cuda_stream"));
+  if (!cuda.get_device || !current_stream || !redirect(c10_cuda, "cudaFree", free_segment, cuda.free) ||
       !redirect(c10_cuda, "cudaMalloc", allocate_segment, cuda.malloc)) {
     return false;
   }

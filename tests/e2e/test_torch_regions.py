@@ -127,6 +127,7 @@ def test_a_graphs_temporaries_sleep_too_and_no_tensor_gets_them(hooked, settings
         outer, inner = (region, capture) if outermost == "region" else (capture, region)
         with outer, inner:
             temporary = source.clone()
+            torch.rand(1, device="cuda")  # The generator's state belongs to no region.
         assert is_in("served", temporary)
         address = temporary.data_ptr()
         del temporary
