@@ -5,6 +5,8 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
+#include <pthread.h>
+
 #include <cstdio>
 #include <cstring>
 
@@ -239,6 +241,21 @@ Functions charge_pluggable(Address allocate, Address free) {
   return add_pluggable({nullptr, reinterpret_cast<Allocate>(allocate), reinterpret_cast<Free>(free)});
 }
 
+// The allocator's lock. A program's pluggable allocator may take the GIL under it, so a thread of
+// ours must not wait for it with the GIL, as PyTorch's statistics would have it do.
+
+int (*lock_mutex)(pthread_mutex_t*);
+thread_local bool yields_gil = false;
+
+int lock_or_yield(pthread_mutex_t* mutex) {
+  int status;
+  while ((status = pthread_mutex_trylock(mutex)) == EBUSY) {
+    if (!yields_gil) return lock_mutex(mutex);
+    without_gil([] { usleep(100); });
+  }
+  return status;
+}
+
 // Installing. Each free is redirected before its allocation, so that none is missed.
 
 bool hook_torch_cuda(const std::string& c10_cuda, const std::string& torch_cuda) {
@@ -252,6 +269,7 @@ bool hook_torch_cuda(const std::string& c10_cuda, const std::string& torch_cuda)
   redirect(c10_cuda, "cudaGetDriverEntryPoint", entry_point, cuda.entry_point);
   redirect(c10_cuda, "cudaGetDriverEntryPointByVersion", entry_point_by_version,
            cuda.entry_point_by_version);
+  redirect(c10_cuda, "pthread_mutex_lock", lock_or_yield, lock_mutex);
   redirect(c10_cuda, "cudaFreeAsync", free_async, cuda.free_async);
   redirect(c10_cuda, "cudaMallocAsync", allocate_async, cuda.malloc_async);
   redirect(torch_cuda, "ncclMemFree", free_for_nccl, cuda.nccl_free);
@@ -275,6 +293,7 @@ void forget_pluggable(const Heap& region) {
 void bind_torch_cuda_hook(nb::module_& module) {
   module.def("hook_torch_cuda", hook_torch_cuda);
   module.def("hook_torch_pinned", hook_torch_pinned);
+  module.def("yield_gil_to_allocator", [](bool yields) { return std::exchange(yields_gil, yields); });
   module.def("charge_pluggable", charge_pluggable);
   module.def("pluggable_for",
              [](nb::handle heap) { return add_pluggable({keep_for_hooks(heap), nullptr, nullptr}); });

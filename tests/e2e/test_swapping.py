@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import re
+import select
 import stat
 import subprocess
 import tempfile
@@ -289,10 +290,19 @@ def test_the_commands_move_a_buffer_and_show_its_tier(box):
 
     ours, theirs = os.openpty()
     env = box.env(TERM="xterm")
-    subprocess.run([*MEMLEASE, "swap", "in", "x"], env=env, stderr=theirs, check=True)
+    with subprocess.Popen([*MEMLEASE, "swap", "in", "x"], env=env, stderr=theirs) as command:
+        shown = b""
+
+        def is_shown():
+            nonlocal shown
+            if readable := select.select([ours], [], [], 0)[0]:
+                shown += os.read(ours, 1 << 16)
+            return not readable and b"4.0/4.0 MiB" in shown and command.poll() is not None
+
+        wait_until(is_shown)  # A terminal holds little, so it is read while the command runs.
     os.close(theirs)
-    assert b"4.0/4.0 MiB" in os.read(ours, 1 << 16)
     os.close(ours)
+    assert command.returncode == 0
     assert worker(lambda: ml.open("x").state) == "resident"
     assert box.cli("swap", "out", "absent").returncode == 1
 

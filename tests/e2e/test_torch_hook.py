@@ -430,6 +430,41 @@ def test_a_thread_that_holds_the_gil_cannot_hang_an_allocation(box, hooked):
     assert hooked()(race)
 
 
+def test_counting_what_is_idle_does_not_hang_an_allocator_that_takes_the_gil(box, hooked):
+    """vLLM's is one such. It needs the GIL to return, while the count waits for PyTorch's lock."""
+
+    def allocate_slowly():
+        import torch
+
+        size, pointer = ctypes.c_size_t, ctypes.c_void_p
+        driver, inside, counted = ctypes.CDLL("libcuda.so.1"), threading.Event(), threading.Event()
+
+        @ctypes.CFUNCTYPE(pointer, size, ctypes.c_int, pointer)
+        def allocate(wanted, *_):
+            inside.set()
+            counted.wait()
+            driver.cuMemAlloc_v2(ctypes.byref(address := pointer()), size(wanted))
+            return address.value
+
+        def count():
+            inside.wait()
+            counted.set()  # This thread keeps the GIL until it asks PyTorch.
+            ml.device.get_allocated_memory("gpu0")
+
+        free = ctypes.cast(driver.cuMemFree_v2, pointer).value
+        allocator = torch._C._cuda_customAllocator(ctypes.cast(allocate, pointer).value, free)
+        pool, counter = torch.cuda.MemPool(allocator), threading.Thread(target=count)
+        len(empty(1)), ml.device.get_allocated_memory("gpu0")
+        counter.start()
+        with torch.cuda.use_mem_pool(pool):
+            tensor = empty(12 * MiB)
+        counter.join()
+        del tensor, pool
+        return True
+
+    assert hooked()(allocate_slowly)
+
+
 def test_a_forked_child_leaves_its_parents_tensors_and_lease_alone(box, hooked):
     def child():
         with pytest.raises(RuntimeError, match="spawn"):

@@ -10,7 +10,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -75,7 +75,7 @@ class _Cache:
                     _core.move_budget(slot, None, device, 1, 0, session.quota_on(device))
 
     def refresh(self) -> None:
-        """Counts what is idle. The statistics are behind the allocator's lock, and hold the GIL."""
+        """Counts what is idle, unless the allocator is locked while it waits for the daemon."""
         for slot in self.devices.keys() - {_core.PINNED}:
             if not _core.torch_is_waiting():
                 _core.set_budget_idle(slot, idle_bytes(slot - _core.FIRST_GPU))
@@ -125,10 +125,21 @@ def charge_pinned() -> None:
     _cache.add({_core.PINNED: HOST}, _default_session())
 
 
+@contextlib.contextmanager
+def yielding_gil() -> Iterator[None]:
+    """For PyTorch's calls that keep the GIL while they wait for the allocator's lock."""
+    before = _core.yield_gil_to_allocator(True)
+    try:
+        yield
+    finally:
+        _core.yield_gil_to_allocator(before)
+
+
 def idle_bytes(ordinal: int) -> int:
     if torch.cuda.get_allocator_backend() != "native":  # Any other is charged by the tensor.
         return 0
-    stats = torch._C._cuda_memoryStats(ordinal)
+    with yielding_gil():
+        stats = torch._C._cuda_memoryStats(ordinal)
     reserved, allocated = (stats[key]["all"] for key in ("reserved_bytes", "allocated_bytes"))
     return int(reserved["current"] - allocated["current"])
 

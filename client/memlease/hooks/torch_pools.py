@@ -61,13 +61,14 @@ class _Pools:
         """PyTorch frees a pool's idle segments only once the pool has been released."""
         if not torch_cache.is_allocator_free():
             return
-        idle = (each for each in torch.cuda.memory_snapshot() if not each["allocated_size"])
+        with torch_cache.yielding_gil():
+            idle = [each for each in torch.cuda.memory_snapshot() if not each["allocated_size"]]
         if any(self._heap.segment_at(each["address"]) for each in idle):
             self.close()
             torch_cache.empty_gpu(self._ordinal)
 
     def close(self) -> None:
-        with contextlib.suppress(IndexError):
+        with contextlib.suppress(IndexError), torch_cache.yielding_gil():
             while True:
                 torch._C._cuda_releasePool(self._ordinal, self._unused.pop())
 
