@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import time
 import weakref
 from pathlib import Path
@@ -184,19 +185,19 @@ class _Dialler:
 
 
 def _reach_or_start(directory: Path, link: LocalLink) -> None:
-    deadline, started = time.monotonic() + _STARTUP_SECONDS, None
-    while True:
-        with contextlib.suppress(DaemonUnavailableError):
-            return link.reach(0)
-        # The lock's holder is starting or stopping. Once it has stopped, it is our turn.
-        if not runtime.is_locked(directory):
-            if started is None:
-                started = runtime.start_private_daemon(directory)
-            elif started.returncode is not None:
-                break
-        if time.monotonic() > deadline:
-            break
-        time.sleep(0.01)
+    deadline, exits = time.monotonic() + _STARTUP_SECONDS, None
+    with contextlib.ExitStack() as pipes:
+        while time.monotonic() <= deadline:
+            with contextlib.suppress(DaemonUnavailableError):
+                return link.reach(0)
+            # The lock's holder is starting or stopping. Once it has stopped, it is our turn.
+            if not runtime.is_locked(directory):
+                if exits is None:
+                    exits = select.poll()
+                    exits.register(pipes.enter_context(runtime.start_private_daemon(directory)))
+                elif exits.poll(0):
+                    break
+            time.sleep(0.01)
     log = directory / "log"
     last = log.read_text(errors="replace").strip().splitlines()[-1:] if log.exists() else []
     raise DaemonUnavailableError(f"the private daemon did not start: {''.join(last)}. See {log}")

@@ -315,9 +315,12 @@ def _announce() -> None:
         listener()
 
 
-def innermost(slot: int) -> Heap | None:
-    """The heap of the region that takes this thread's allocations on a device, of any client."""
-    for region, _ in reversed(this_thread.entered):
+def innermost(slot: int, beyond: int = 0) -> Heap | None:
+    """The heap of the region that takes this thread's allocations on a device, of any client.
+
+    The first `beyond` regions that it has entered are left out.
+    """
+    for region, _ in reversed(this_thread.entered[beyond:]):
         heap = region._heap
         if heap.backing.slot == slot and not (heap.inherited or region._connection.closed):
             return heap

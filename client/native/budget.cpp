@@ -67,7 +67,7 @@ void Budget::obtain(Size missing, Size block_size, bool will_retry) {
 void Budget::release_beyond(Size kept) {
   while (granted_ > kept) {
     Lease::Grant& last = grants_.back();
-    const Size size = std::min(last.size, granted_ - kept);
+    const Size size = std::min<Size>(last.size, granted_ - kept);
     account_.lease->release(last.hold, size);
     if ((last.size -= size) == 0) grants_.pop_back();
     count(0, 0, -size);

@@ -42,7 +42,8 @@ class Budget {
   void log(Log::Kind kind, Address address, Size size) const;
   // How much of what is in use lies idle in PyTorch's cache.
   void set_idle(Size size);
-  Size used() const { return used_; }
+  // What is in use or, if that is more, granted.
+  Size size() const { return std::max<Size>(used_, granted_); }
 
   // The threads that wait for the daemon inside PyTorch's allocator, which is locked meanwhile.
   static inline std::atomic<int> waiting{0};
@@ -58,9 +59,8 @@ class Budget {
   std::vector<Lease::Grant> grants_;
   bool was_refused_ = false;
   // These change under `books_mutex`.
-  std::atomic<Size> used_{0};
+  std::atomic<Size> used_{0}, granted_{0};
   std::int64_t idle_ = 0;
-  Size granted_ = 0;
 };
 
 // Counts this thread in `Budget::waiting`.

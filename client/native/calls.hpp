@@ -25,6 +25,11 @@ auto trapping_exit(Work work) {
   return result;
 }
 
+inline bool has_gil() {
+  const PyThreadState* own = PyGILState_GetThisThreadState();
+  return own && own == _PyThreadState_UncheckedGet();
+}
+
 // Runs `work` with the GIL released, if this thread has it.
 template <class Work>
 auto without_gil(Work work) {
@@ -34,8 +39,7 @@ auto without_gil(Work work) {
       if (thread) trapping_exit([this] { return PyEval_RestoreThread(thread), 0; });
     }
   };
-  PyThreadState* const own = PyGILState_GetThisThreadState();
-  const Released released{own && own == _PyThreadState_UncheckedGet() ? PyEval_SaveThread() : nullptr};
+  const Released released{has_gil() ? PyEval_SaveThread() : nullptr};
   return work();
 }
 

@@ -1,6 +1,7 @@
 #include "growth.hpp"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <utility>
@@ -31,12 +32,15 @@ Refusal no_addresses() {
 
 }  // namespace
 
-// Addresses are cheap, so it takes twice the capacity, unless they are limited.
+// A GPU's own heap takes twice the capacity at once. Thousands of regions would use up the address
+// space, and a program may limit it, so every other heap takes addresses in step with its size.
 bool GrowingHeap::reserve(Size size) {
   const Size least = round_up(size, granule());
   Size span = std::min(2 * source.capacity, kMaxSpan);
-  // Thousands of regions would use up the address space.
-  if (is_region) span = std::min(span, std::max(8 * (backed_bytes() + least), kLeastSpan));
+  if (is_region || gpu() < 0) {
+    span = std::min(span, std::max(8 * (backed_bytes() + least), kLeastSpan));
+  }
+  if (rlimit limit; getrlimit(RLIMIT_AS, &limit) == 0) span = std::min(span, limit.rlim_cur / kGrowth);
   for (;; span /= 8) {
     span = std::max(round_up(span, granule()), least);
     const Size total = span + granule();  // With a gap, so that no block spans two reservations.

@@ -40,6 +40,8 @@ struct {
   int (*free_host)(Address);
   int (*create)(Address*, Size, const AllocationProperties*, Flags);
   int (*release)(Address);
+  int (*map)(Address, Size, Size, Address, Flags);
+  int (*unmap)(Address, Size);
   int (*nccl_alloc)(Address*, Size);
   int (*nccl_free)(Address);
   int (*entry_point)(const char*, void**, Flags, void*);
@@ -79,6 +81,14 @@ int refunded(int (*function)(Address, Rest...), Address key, Rest... rest) {
   return status;
 }
 
+// For a call whose failure PyTorch reports with no place for the reason.
+int explained(int status) {
+  if (const std::string why = status ? torch_memory::take_refusal() : ""; !why.empty()) {
+    std::fprintf(stderr, "memlease: %s\n", why.c_str());
+  }
+  return status;
+}
+
 // The caching allocator's segments
 
 int allocate_segment(Address* out, Size size) {
@@ -103,7 +113,23 @@ int create_handle(Address* out, Size size, const AllocationProperties* propertie
                  properties, flags);
 }
 
-int release_handle(Address handle) { return refunded(cuda.release, handle); }
+int release_handle(Address handle) {
+  int status = 0;
+  torch_memory::refund_handle(handle, [&] { status = cuda.release(handle); });
+  return status;
+}
+
+int map_handle(Address address, Size size, Size offset, Address handle, Flags flags) {
+  const int status = cuda.map(address, size, offset, handle, flags);
+  if (status == 0) torch_memory::note_mapping(address, handle);
+  return status;
+}
+
+int unmap_handles(Address address, Size size) {
+  const int status = cuda.unmap(address, size);
+  if (status == 0) torch_memory::refund_mappings(address, size);
+  return status;
+}
 
 // PyTorch asks the runtime for the driver's functions.
 int substitute(const char* name, void** function, int status) {
@@ -140,7 +166,7 @@ int free_async(Address address, StreamHandle stream) {
 // The pool of NCCL's user buffers
 
 int allocate_for_nccl(Address* out, Size size) {
-  return charged(current_slot(), Use::Segment, kNcclCudaError, cuda.nccl_alloc, out, size);
+  return explained(charged(current_slot(), Use::Tensor, kNcclCudaError, cuda.nccl_alloc, out, size));
 }
 
 int free_for_nccl(Address address) { return refunded(cuda.nccl_free, address); }
@@ -149,12 +175,7 @@ int free_for_nccl(Address address) { return refunded(cuda.nccl_free, address); }
 
 int allocate_pinned(Address* out, Size size, unsigned flags) {
   connect_for_host_tensors();  // Unlike the others, this call comes with no lock held.
-  const int status = charged(kPinned, Use::Segment, kOutOfMemory, cuda.host_alloc, out, size, flags);
-  // PyTorch's error has no place for the reason.
-  if (const std::string why = status ? torch_memory::take_refusal() : ""; !why.empty()) {
-    std::fprintf(stderr, "memlease: PyTorch gets no pinned memory: %s\n", why.c_str());
-  }
-  return status;
+  return explained(charged(kPinned, Use::Segment, kOutOfMemory, cuda.host_alloc, out, size, flags));
 }
 
 int free_pinned(Address address) { return refunded(cuda.free_host, address); }
@@ -234,15 +255,17 @@ Functions add_pluggable(const Pluggable& wanted) {
 Functions charge_pluggable(Address allocate, Address free) {
   // One that maps its memory may also unmap it behind PyTorch's back, as vLLM's does to sleep.
   const std::string library = library_at(reinterpret_cast<void*>(allocate));
-  if (!library.empty() && redirect(library, "cuMemRelease", release_handle, cuda.release) &&
+  if (!library.empty() && redirect(library, "cuMemUnmap", unmap_handles, cuda.unmap) &&
+      redirect(library, "cuMemMap", map_handle, cuda.map) &&
+      redirect(library, "cuMemRelease", release_handle, cuda.release) &&
       redirect(library, "cuMemCreate", create_handle, cuda.create)) {
     return {allocate, free};
   }
   return add_pluggable({nullptr, reinterpret_cast<Allocate>(allocate), reinterpret_cast<Free>(free)});
 }
 
-// The allocator's lock. A program's pluggable allocator may take the GIL under it, so a thread of
-// ours must not wait for it with the GIL, as PyTorch's statistics would have it do.
+// The allocator's lock. Its holder may need the GIL: while it waits for the daemon, or in a program's
+// pluggable allocator. In the first case, and on our own threads, a waiter lets go of the GIL.
 
 int (*lock_mutex)(pthread_mutex_t*);
 thread_local bool yields_gil = false;
@@ -250,8 +273,16 @@ thread_local bool yields_gil = false;
 int lock_or_yield(pthread_mutex_t* mutex) {
   int status;
   while ((status = pthread_mutex_trylock(mutex)) == EBUSY) {
-    if (!yields_gil) return lock_mutex(mutex);
-    without_gil([] { usleep(100); });
+    if (!has_gil()) return lock_mutex(mutex);
+    if (yields_gil || Budget::waiting) {
+      without_gil([] { usleep(100); });
+      continue;
+    }
+    timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += (deadline.tv_nsec += 1'000'000) / 1'000'000'000;
+    deadline.tv_nsec %= 1'000'000'000;
+    if ((status = pthread_mutex_timedlock(mutex, &deadline)) != ETIMEDOUT) break;
   }
   return status;
 }

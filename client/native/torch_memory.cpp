@@ -20,6 +20,8 @@ struct Charge {
   Use use;
 };
 
+using Charges = std::map<Address, Charge>;
+
 // A forked child starts a new one, since all of this is its parent's.
 struct Accounts {
   Accounts() {
@@ -29,7 +31,8 @@ struct Accounts {
   std::atomic<int> wake_fd{-1};  // An eventfd. It tells Python that a daemon is needed.
 
   // These are under `routes_mutex`.
-  std::map<Address, Charge> charges;
+  Charges charges;
+  std::map<Address, Address> mapped;  // Handles, by where a pluggable allocator has mapped them.
   std::string refusal;
   std::thread::id refused_thread;
 };
@@ -56,6 +59,43 @@ void give_back(const Charge& charge) {
   if (charge.use == Use::Segment) budget_of(charge.slot).trim();
 }
 
+// The daemon may ask this very process for memory, and Python has to answer.
+template <class Work>
+auto letting_python_run(Work work) {
+  if (!has_gil()) return work();
+  const Waiting waits;
+  return without_gil(work);
+}
+
+Address take_from_region(PythonHeap* const& region, Slot slot, Size size) {
+  const Waiting waits;
+  std::unique_lock lock(routes_mutex);
+  for (int attempt = 1;; ++attempt) {
+    try {
+      PythonHeap* heap = region;
+      if (!heap || !heap->is_routed || heap->inherited()) {
+        throw Refusal{"the region's client is closed: make a new region"};
+      }
+      if (heap->slot() != slot) throw Refusal{"this pool's region is on another GPU"};
+      Chunk* chunk = allocate_unlocked(*heap, std::clamp<Size>(size, 1, Size{1} << 62), lock);
+      in_regions.insert(chunk->address, {heap, chunk});
+      note_success();
+      return chunk->address;
+    } catch (const Refusal& refusal) {
+      if (refusal.no_daemon && region && attempt < Lease::kMaxAttempts) {
+        const auto lease = region->source.lease;
+        lock.unlock();
+        wake_python();
+        const bool is_back = lease->wait_for_daemon();
+        lock.lock();
+        if (is_back) continue;
+      }
+      note_refusal(refusal.why);
+      return 0;
+    }
+  }
+}
+
 void move_budget(Slot slot, const LeaseHandle* lease, std::string device, Size granule,
                  Address counter, Size limit) {
   Budget::Account account{lease ? std::shared_ptr<Lease>(*lease) : nullptr, std::move(device), granule,
@@ -69,7 +109,7 @@ bool charge(Slot slot, Size size, Use use, const std::function<Address()>& alloc
   try {
     if (slot >= kSlots) throw Refusal{"only a process's first 64 GPUs are served"};
     const bool may_retry = use == Use::Segment && slot >= kFirstGpu;
-    if (!budget_of(slot).charge(size, may_retry)) wake_python();
+    if (!letting_python_run([&] { return budget_of(slot).charge(size, may_retry); })) wake_python();
   } catch (const Refusal& refusal) {
     const std::lock_guard lock(routes_mutex);
     note_refusal(refusal.why);
@@ -97,33 +137,37 @@ void refund(Address key, const std::function<void()>& free) {
   if (charged) give_back(charged.mapped());
 }
 
-Address allocate_in_region(PythonHeap* const& region, Slot slot, Size size) {
-  const Waiting waits;
+void note_mapping(Address address, Address handle) {
+  const std::lock_guard lock(routes_mutex);
+  accounts->mapped[address] = handle;
+}
+
+void refund_handle(Address handle, const std::function<void()>& release) {
   std::unique_lock lock(routes_mutex);
-  for (int attempt = 1;; ++attempt) {
-    try {
-      PythonHeap* heap = region;
-      if (!heap || !heap->is_routed || heap->inherited()) {
-        throw Refusal{"the region's client is closed: make a new region"};
-      }
-      if (heap->slot() != slot) throw Refusal{"this pool's region is on another GPU"};
-      Chunk* chunk = allocate_unlocked(*heap, std::clamp<Size>(size, 1, Size{1} << 62), lock);
-      in_regions.insert(chunk->address, {heap, chunk});
-      note_success();
-      return chunk->address;
-    } catch (const Refusal& refusal) {
-      if (refusal.no_daemon && region && attempt < Lease::kMaxAttempts) {
-        const auto lease = region->source.lease;
-        lock.unlock();
-        wake_python();
-        const bool is_back = lease->wait_for_daemon();
-        lock.lock();
-        if (is_back) continue;
-      }
-      note_refusal(refusal.why);
-      return 0;
+  for (const auto& [address, mapped] : accounts->mapped) {
+    if (auto charged = mapped == handle ? accounts->charges.extract(handle) : Charges::node_type()) {
+      charged.key() = address;
+      accounts->charges.insert(std::move(charged));
     }
   }
+  lock.unlock();
+  refund(handle, release);
+}
+
+void refund_mappings(Address start, Size size) {
+  std::unique_lock lock(routes_mutex);
+  auto& mapped = accounts->mapped;
+  for (auto next = mapped.lower_bound(start); next != mapped.end() && next->first - start < size;
+       next = mapped.lower_bound(start)) {
+    const Address address = mapped.extract(next).key();
+    lock.unlock();
+    refund(address, [] {});
+    lock.lock();
+  }
+}
+
+Address allocate_in_region(PythonHeap* const& region, Slot slot, Size size) {
+  return letting_python_run([&] { return take_from_region(region, slot, size); });
 }
 
 bool free_in_region(Address address) {
@@ -156,7 +200,7 @@ void memlease::bind_torch_memory(nb::module_& module) {
              nb::arg(), nb::arg());
   module.def("settle_budget", [](Slot slot) { without_gil([&] { budget_of(slot).settle(); }); });
   module.def("trim_budget", [](Slot slot) { without_gil([&] { budget_of(slot).trim(); }); });
-  module.def("budget_used", [](Slot slot) { return budget_of(slot).used(); });
+  module.def("budget_size", [](Slot slot) { return budget_of(slot).size(); });
   module.def("set_budget_idle", [](Slot slot, Size size) { budget_of(slot).set_idle(size); });
   module.def("torch_is_waiting", [] { return Budget::waiting > 0; });
   module.def("take_refusal", [] {

@@ -233,14 +233,12 @@ def test_closed_clients_leave_no_thread_or_descriptor(box, transport):
     address = box.daemon.address
 
     def check():
-        import threading
+        import _thread
 
         import psutil
 
         def counts():
-            # Before 3.13, Python goes on listing an ended thread that `threading` did not start.
-            threads = [each for each in threading.enumerate() if "Dummy" not in each.name]
-            return len(threads), psutil.Process().num_fds()
+            return _thread._count(), psutil.Process().num_fds()
 
         before = counts()
         for _ in range(20):

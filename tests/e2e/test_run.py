@@ -89,6 +89,29 @@ def test_until_a_framework_is_imported_the_program_sees_no_change(box):
     assert b"True ['--quota', 'a b']" in ours.stdout
 
 
+IDIOMS = """
+import os, resource, threading, numpy
+resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
+array, room = numpy.ones(10), bytes(2 << 30)
+for thread in set(threading.enumerate()) - {threading.current_thread()}:
+    thread.join()
+try:
+    os.wait()
+except ChildProcessError:
+    print("done")
+"""
+
+
+def test_a_program_may_limit_its_addresses_and_wait_for_every_thread_and_child(box):
+    own = {"MEMLEASE_RUNTIME_DIR": box.folder / "run", "MEMLEASE_SWAP_DIR": box.folder / "swap"}
+    env = {key: str(value) for key, value in own.items()} | {"CUDA_VISIBLE_DEVICES": ""}
+    try:
+        result = box.cli("run", "--", sys.executable, "-c", IDIOMS, MEMLEASE_ADDRESS="", **env)
+    finally:
+        box.cli("stop", "--runtime-dir", box.folder / "run")
+    assert result.stdout == "done\n", result.stderr
+
+
 def test_signals_reach_the_program(box):
     command = [*MEMLEASE, "run", "--", "sh", "-c", "grep SigIgn /proc/self/status; exec sleep 60"]
     with subprocess.Popen(command, env=box.env(), stdout=subprocess.PIPE) as process:

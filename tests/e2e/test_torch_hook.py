@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 import signal
 import subprocess
 import sys
@@ -157,11 +158,12 @@ def test_empty_cache_returns_memory_to_the_driver(box, hooked, settings):
 def test_pytorch_and_cupy_take_turns_within_one_quota(box, hooked):
     def check():
         import cupy
+        import torch
 
         with ml.cupy.install():
-            for _ in range(2):
+            for make in empty, lambda size: torch.UntypedStorage(size, device="cuda"):
                 cupy.empty(100 * MiB, "u1")
-                empty(100 * MiB)
+                make(100 * MiB)  # The second holds the GIL, as torch.load and deepcopy do.
         return True
 
     assert hooked(quota=110 * MiB)(check)
@@ -268,12 +270,14 @@ void* mapped(size_t size) {
   cuMemSetAccess(p, size, access, 1);
   return p;
 }
+void* released(size_t size) { void* p = mapped(size); if (p) cuMemRelease(handle); return p; }
+void free_released(void* p, size_t size) { cuMemUnmap(p, size); }
 void free_mapped(void* p, size_t size) { cuMemUnmap(p, size); cuMemRelease(handle); }
 #endif
 """
 
 
-@pytest.mark.parametrize("allocator", [None, "plain", "mapped", "host"])
+@pytest.mark.parametrize("allocator", [None, "plain", "mapped", "released", "host"])
 def test_every_mem_pool_is_charged_for_what_it_has_on_the_gpu(box, hooked, allocator):
     def use_pool(library):
         import torch
@@ -303,7 +307,7 @@ def test_every_mem_pool_is_charged_for_what_it_has_on_the_gpu(box, hooked, alloc
         "-fPIC",
         "-o",
         library,
-        *["-DMAPS"] * (allocator == "mapped"),
+        *["-DMAPS"] * (allocator in ("mapped", "released")),
     ]
     subprocess.run(compiler, input=ALLOCATOR, text=True, check=True)
     worker = hooked(quota=64 * MiB)
@@ -502,6 +506,16 @@ def test_tensors_go_on_through_an_outage_and_are_charged_afterwards(box, hooked)
     assert worker(lambda: has_pattern(held("before")) and has_pattern(held("during")))
 
 
+def test_cuda_starts_with_no_daemon_and_is_charged_when_one_is_back(box):
+    daemon = box.serve()
+    worker = box.bare_worker(box.env(MEMLEASE_TIMEOUT="0.5", MEMLEASE_QUOTA="gpu=64MiB"))
+    daemon.stop()
+    worker(lambda: ml.torch.install() or hold("tensor", filled(12 * MiB)))
+    assert worker(lambda: sys.modules["torch"].cuda.mem_get_info()) == (52 * MiB, 64 * MiB)
+    daemon.start()
+    box.wait_for_used(12 * MiB, "gpu0")
+
+
 def test_a_new_default_client_pays_for_what_pytorch_has(box, hooked):
     worker, address = hooked(tenant="first"), box.daemon.address
     worker(lambda: hold("tensor", empty(12 * MiB)))
@@ -548,7 +562,7 @@ print(torch.cuda.is_initialized())
 
 def test_pinned_tensors_count_on_a_capped_host(box):
     program = "import torch; print(len(torch.empty(1 << 20, pin_memory=True)), flush=True)"
-    program += "; torch.empty(8 << 20, pin_memory=True)"
+    program += "; torch.empty(7 << 19); torch.empty(8 << 20, pin_memory=True)"  # The first fits.
     result = box.cli("run", "--quota", "cpu=16MiB", "--", sys.executable, "-c", program)
     assert (result.returncode, result.stdout) == (1, f"{1 << 20}\n")
     assert "32 MiB on cpu0 (quota)" in result.stderr
@@ -596,8 +610,9 @@ def test_nccls_pool_is_charged(box, roomy, hooked):
         import torch.distributed as dist
 
         gpu = torch.device("cuda:0")
-        dist.init_process_group("nccl", f"file://{path}", world_size=1, rank=0, device_id=gpu)
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         try:
+            dist.init_process_group("nccl", f"file://{path}", world_size=1, rank=0, device_id=gpu)
             pool = torch.cuda.MemPool(dist.group.WORLD._get_backend(gpu).mem_allocator)
         except RuntimeError as error:
             return str(error)

@@ -70,6 +70,22 @@ def test_the_innermost_region_wins_and_other_threads_stay_out(hooked):
     assert hooked()(check) == [["inner"], ["outer"], [], []]
 
 
+def test_a_programs_own_pool_stays_out_of_the_region(hooked):
+    def check():
+        import torch
+
+        pool = torch.cuda.MemPool()
+        with ml.region("model", "gpu0"):
+            with torch.cuda.use_mem_pool(pool):
+                pooled = empty(100)
+            after = empty(100)
+        found = is_in("model", pooled), is_in("model", after)
+        del pooled
+        return found
+
+    assert hooked()(check) == (False, True)
+
+
 def test_threads_share_a_region_under_pressure(box, hooked):
     def make(size):
         with ml.region("shared", "gpu0"):

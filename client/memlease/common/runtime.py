@@ -5,12 +5,12 @@ import os
 import stat
 import struct
 import sys
-import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from memlease.common.errors import InvalidArgumentError, PermissionDeniedError, quote
 from memlease.common.quota import Quota, parse_quota, tightest
+from memlease.common.shield import start_unlisted
 from memlease.common.units import parse_seconds, read_variable
 from memlease.common.wire import LOCAL_SOCKET
 
@@ -22,6 +22,7 @@ Address = str | os.PathLike[str]
 SYSTEM_RUNTIME_DIR = Path("/run/memlease")
 PRIVATE_IDLE_SECONDS = 60
 WHOLE_FILE_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0)  # A `struct flock`.
+_DETACH = sys.executable, "-ISc", "import os, sys; os.fork() or os.execv(sys.argv[1], sys.argv[1:])"
 _DEFAULT_PATIENCE = 10.0
 _LEAST_PATIENCE = 0.5  # A busy daemon shows that it is alive five times a second.
 
@@ -114,27 +115,38 @@ def find_daemon() -> Path | None:
     return None
 
 
-def start_private_daemon(directory: Path) -> "subprocess.Popen[bytes]":
-    """If several processes do this at once, all daemons but one find the lock taken and exit."""
+def start_private_daemon(directory: Path) -> BinaryIO:
+    """Gives a pipe that becomes readable when the daemon has exited.
+
+    If several processes do this at once, all daemons but one find the lock taken and exit.
+    """
     directory.mkdir(0o700, parents=True, exist_ok=True)
     require_own_directory(directory)
     idle = [] if "MEMLEASE_IDLE_EXIT" in os.environ else ["--idle-exit", str(PRIVATE_IDLE_SECONDS)]
     # If this process is a service, the daemon must not speak to systemd in its name.
     env = {key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"}
-    with open(directory / "log", "ab") as log:
+    reader, writer = os.pipe()
+    with open(directory / "log", "ab") as log, open(writer, "wb"):
         command = ["serve", "--runtime-dir", str(directory), *idle]
-        return start_server("memlease_server", command, stdout=log, stderr=log, env=env)
+        streams = {"stdout": log, "stderr": log, "pass_fds": [writer]}
+        start_server("memlease_server", command, detach=True, env=env, **streams).wait()
+    return open(reader, "rb")
 
 
-def start_server(module: str, arguments: list[str], **streams: Any) -> "subprocess.Popen[bytes]":
-    """In a session of its own, so that Ctrl-C for its starter does not end it."""
+def start_server(
+    module: str, arguments: list[str], *, detach: bool = False, **streams: Any
+) -> "subprocess.Popen[bytes]":
+    """In a session of its own, so that Ctrl-C for its starter does not end it.
+
+    With `detach` it is not this process's child, since a program may wait for all of those.
+    """
     import subprocess
 
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", module, *arguments],
+        [*(_DETACH if detach else ()), sys.executable, "-P", "-m", module, *arguments],
         stdin=subprocess.DEVNULL,
         start_new_session=True,
         **streams,
     )
-    threading.Thread(target=process.wait, name="memlease-reaper", daemon=True).start()
+    start_unlisted(process.wait)
     return process

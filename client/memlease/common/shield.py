@@ -54,6 +54,11 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
+def start_unlisted(work: Callable[[], object]) -> None:
+    """For a lasting thread. A program may join all that `threading` lists, so it is not listed."""
+    _thread.start_new_thread(work, ())
+
+
 def uninterrupted() -> Interruption:
     """For a block whose calls go on, though the work that it is part of is interrupted."""
     return Interruption()

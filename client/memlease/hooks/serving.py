@@ -6,6 +6,9 @@ from collections.abc import Callable
 from memlease import _core, _default
 from memlease._region import innermost
 from memlease.common.errors import DaemonUnavailableError, Error, OutOfMemoryError
+from memlease.common.quota import EVERY_DEVICE, EVERY_GPU
+from memlease.common.runtime import given_quota
+from memlease.common.units import MAX_SIZE
 from memlease.drivers import probe
 from memlease.heap.block import Block
 from memlease.heap.growth import Heap
@@ -51,16 +54,22 @@ def failure(error: Error) -> tuple[bool, bytes]:
     return isinstance(error, OutOfMemoryError), str(error).encode(errors="replace")
 
 
+def quota_on_gpus() -> int:
+    """The one that `memlease run` has passed down, for when there is no client."""
+    quota = given_quota(None)
+    return min(quota.get(key, MAX_SIZE) for key in (EVERY_DEVICE, EVERY_GPU))
+
+
 def memory_info(ask_driver: Callable[[int], tuple[int, int]], ordinal: int) -> tuple[int, int]:
     """A GPU's free and total bytes, as far as the default client may have them."""
     free, total = ask_driver(ordinal)
-    connection, (uuid, _) = _default.default()._connection, probe.cards()[ordinal]
+    uuid, _ = probe.cards()[ordinal]
     with contextlib.suppress(DaemonUnavailableError):
-        if uuid in (session := connection.session()).devices:
+        if uuid in (session := _default.default()._connection.session()).devices:
             return room(session, uuid, free)[:2]
-    quota = connection.current_session().quota_on(uuid)
-    slot = _core.FIRST_GPU + ordinal
-    used = max(_core.budget_used(slot), _core.read_ledger(slot, False)[1][0])
+    client, slot = _default.connected(), _core.FIRST_GPU + ordinal
+    quota = client._connection.current_session().quota_on(uuid) if client else quota_on_gpus()
+    used = max(_core.budget_size(slot), _core.read_ledger(slot, False)[1][0])
     return max(min(free, quota - used), 0), min(total, quota)
 
 

@@ -18,11 +18,10 @@ import torch
 from memlease import _core, _default
 from memlease._client import Client
 from memlease.common.devices import HOST
-from memlease.common.errors import Error
-from memlease.common.quota import EVERY_DEVICE, EVERY_GPU
-from memlease.common.runtime import given_quota
-from memlease.common.units import MAX_SIZE
+from memlease.common.errors import DaemonUnavailableError, Error
+from memlease.common.shield import start_unlisted
 from memlease.drivers import cuda, probe, streams
+from memlease.hooks import serving
 from memlease.lease.agent import warn
 from memlease.lease.session import Session
 
@@ -62,9 +61,8 @@ class _Cache:
             if not self._watched:
                 wake = os.eventfd(0, os.EFD_CLOEXEC)
                 _core.wake_through(wake)
-                watcher = threading.Thread(target=self._watch, args=[wake], name="memlease-torch")
-                watcher.daemon = self._watched = True
-                watcher.start()
+                self._watched = True
+                start_unlisted(lambda: self._watch(wake))
 
     def close(self) -> None:
         """The lease is ending. Until there is another, its quota holds."""
@@ -76,29 +74,33 @@ class _Cache:
 
     def refresh(self) -> None:
         """Counts what is idle, unless the allocator is locked while it waits for the daemon."""
-        for slot in self.devices.keys() - {_core.PINNED}:
-            if not _core.torch_is_waiting():
+        for slot in self.devices:
+            if slot == _core.PINNED:
+                _core.set_budget_idle(slot, _idle_pinned_bytes())
+            elif not _core.torch_is_waiting():
                 _core.set_budget_idle(slot, idle_bytes(slot - _core.FIRST_GPU))
 
     def empty(self, device_id: str | None) -> None:
         for slot, device in self.devices.items():
-            if device_id not in (None, device) or not _core.budget_used(slot):
+            if device_id not in (None, device) or not _core.budget_size(slot):
                 continue
-            if slot == _core.PINNED:
-                _empty(torch._C._host_emptyCache)
-            else:
+            if slot != _core.PINNED:
                 empty_gpu(slot - _core.FIRST_GPU)
-        trim_budgets()
+            elif _empty(torch._C._host_emptyCache):
+                self.refresh()
 
     def _watch(self, wake: int) -> None:
-        poll = select.poll()
+        poll, owes = select.poll(), False
         poll.register(wake, select.POLLIN)
         while not self.exiting:
-            with contextlib.suppress(Error):  # The next allocation on credit asks again.
-                if poll.poll(_REFRESH_MILLISECONDS) and os.eventfd_read(wake):
-                    # C++ code can start CUDA behind Python's back.
-                    uses_gpus = any(map(_core.budget_used, _GPU_SLOTS))
+            if poll.poll(_REFRESH_MILLISECONDS):
+                owes = bool(os.eventfd_read(wake))
+            with contextlib.suppress(Error):
+                # C++ code can start CUDA behind Python's back.
+                uses_gpus = owes and any(map(_core.budget_size, _GPU_SLOTS))
+                if uses_gpus or (owes and _core.budget_size(_core.PINNED)):
                     self.add(_gpus() if uses_gpus else {}, _default_session())
+                owes = False
                 for slot in self.devices:
                     _core.settle_budget(slot)
                 self.refresh()
@@ -113,12 +115,17 @@ def library(name: str) -> str:
 
 def charge_gpus() -> None:
     """It connects when PyTorch starts CUDA."""
-    quota = given_quota(None)
-    limit = min(quota.get(key, MAX_SIZE) for key in (EVERY_DEVICE, EVERY_GPU))
+
+    def connect() -> None:
+        try:
+            _cache.add(_gpus(), _default_session())
+        except DaemonUnavailableError as error:
+            warn(f"PyTorch goes on within its quota, and is charged when a daemon is back: {error}")
+
     for slot in _GPU_SLOTS:
-        _core.move_budget(slot, None, "", 1, 0, limit)
+        _core.move_budget(slot, None, "", 1, 0, serving.quota_on_gpus())
     _cache.watch()
-    torch.cuda._lazy_call(lambda: _cache.add(_gpus(), _default_session()))
+    torch.cuda._lazy_call(connect)
 
 
 def charge_pinned() -> None:
@@ -144,6 +151,14 @@ def idle_bytes(ordinal: int) -> int:
     return int(reserved["current"] - allocated["current"])
 
 
+def _idle_pinned_bytes() -> int:
+    if not (size := _core.budget_size(_core.PINNED)):
+        return 0
+    stats = torch._C._cuda_hostMemoryStats()
+    in_use = stats.get("active_bytes") or stats["allocated_bytes"]  # Its name before 2.9.
+    return max(size - int(in_use["current"]), 0)
+
+
 def trim_budgets() -> None:
     for slot in _cache.devices if not _core.torch_is_waiting() else ():
         _core.trim_budget(slot)
@@ -165,16 +180,19 @@ def empty_gpu(ordinal: int) -> None:
         with torch.cuda.device(ordinal):
             _empty_cache()  # type: ignore[misc]
 
-    _empty(empty)
-    _cache.refresh()
+    if _empty(empty):
+        _cache.refresh()
 
 
-def _empty(empty: Callable[[], None]) -> None:
-    """Freeing waits for the GPU, which would ruin a capture."""
+def _empty(empty: Callable[[], None]) -> bool:
+    """False if that cannot be done now: freeing waits for the GPU, which would ruin a capture."""
     in_use = [gpu for gpu in cuda.gpus() if gpu.has_context()]
     with _cache.emptying, streams.no_capture(in_use) as clear:
-        if clear and cuda.gpus() and not _cache.exiting and is_allocator_free():
-            empty()
+        if not (clear and cuda.gpus()) or _cache.exiting or not is_allocator_free():
+            return False
+        empty()
+    trim_budgets()
+    return True
 
 
 def _gpus() -> dict[int, str]:

@@ -22,13 +22,18 @@ from memlease.lease.room import room
 _PoolId = tuple[int, int]
 _WORTH_EMPTYING = 16 << 20
 
-_make_allocator = getattr(torch._C, "_cuda_customAllocator", None)  # Before it is wrapped.
+_BEGIN, _END = "_cuda_beginAllocateCurrentThreadToPool", "_cuda_endAllocateToPool"
+
+# Before they are wrapped. A PyTorch that is built without CUDA lacks them.
+_make_allocator: Any = getattr(torch._C, "_cuda_customAllocator", None)
+_begin_pool: Any = getattr(torch._C, _BEGIN, None)
+_end_pool: Any = getattr(torch._C, _END, None)
 _allocators: dict[tuple[int, int], Any] = {}  # A pool keeps only a raw pointer to its own.
 
 
 def mem_pool(heap: Heap, ordinal: int) -> Any:
     functions = _core.pluggable_for(heap)
-    allocator = _allocators.setdefault(functions, _make_allocator(*functions))  # type: ignore[misc]
+    allocator = _allocators.setdefault(functions, _make_allocator(*functions))
     with torch.cuda.device(ordinal):
         torch.cuda.init()
         return torch.cuda.MemPool(allocator)
@@ -48,13 +53,13 @@ class _Pools:
             pool, is_new = self._unused.pop(), False
         except IndexError:
             pool, is_new = torch.cuda.graph_pool_handle(), True
-        torch._C._cuda_beginAllocateCurrentThreadToPool(self._ordinal, pool)
+        _begin_pool(self._ordinal, pool)
         if not is_new:
             torch._C._cuda_releasePool(self._ordinal, pool)
         return pool
 
     def leave(self, pool: _PoolId) -> None:
-        torch._C._cuda_endAllocateToPool(self._ordinal, pool)
+        _end_pool(self._ordinal, pool)
         self._unused.append(pool)
 
     def empty(self) -> None:
@@ -84,6 +89,8 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.capturing = False
         self.routes: dict[int, tuple[Heap, _PoolId | None]] = {}  # By ordinal.
+        # The program's own pools that it is in, each with how many regions it had entered by then.
+        self.own_pools: dict[tuple[int, _PoolId], int] = {}
 
 
 _this_thread = _Thread()
@@ -95,6 +102,27 @@ def install() -> None:
         for name in "capture_begin", "capture_end":
             if method := getattr(kind, name, None):
                 setattr(kind, name, _noting_capture(method, begins=name == "capture_begin"))
+    for module in torch._C, torch.cuda.memory:
+        setattr(module, _BEGIN, _begin_own_pool)
+        setattr(module, _END, _end_own_pool)
+    _follow_regions()
+
+
+def _begin_own_pool(ordinal: int, pool: _PoolId) -> None:
+    """Such a pool outlasts the region's block, so its segments must stay out of the region."""
+    _this_thread.own_pools[ordinal, pool] = len(_region.this_thread.entered)
+    _follow_regions()
+    try:
+        _begin_pool(ordinal, pool)
+    except BaseException:
+        del _this_thread.own_pools[ordinal, pool]
+        _follow_regions()
+        raise
+
+
+def _end_own_pool(ordinal: int, pool: _PoolId) -> None:
+    _end_pool(ordinal, pool)
+    _this_thread.own_pools.pop((ordinal, pool), None)
     _follow_regions()
 
 
@@ -104,7 +132,8 @@ def _follow_regions() -> None:
     heaps = (region._heap for region, _ in _region.this_thread.entered)
     for ordinal in {*routes, *(heap.gpu.ordinal for heap in heaps if heap.gpu)}:
         slot = _core.FIRST_GPU + ordinal
-        wanted = _region.innermost(slot)
+        depths = [depth for (at, _), depth in _this_thread.own_pools.items() if at == ordinal]
+        wanted = _region.innermost(slot, beyond=max(depths, default=0))
         heap, pool = routes.get(ordinal, (None, None))
         if heap is wanted and (pool is None) == capturing:
             continue

@@ -1,11 +1,11 @@
 """The thread that does what a finaliser must not: wait for a GPU, or for a socket."""
 
 import queue
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from memlease.common.shield import start_unlisted
 from memlease.drivers.cuda import Gpu
 from memlease.drivers.streams import quiesce
 
@@ -33,7 +33,7 @@ class Agent:
         self._jobs: queue.SimpleQueue[_Job | _Watch] = queue.SimpleQueue()
         self.watches: dict[object, _Watch] = {}
         self._running = True
-        threading.Thread(target=self._serve, name="memlease-agent", daemon=True).start()
+        start_unlisted(self._serve)
 
     def submit(self, run: Callable[[], object], gpu: Gpu | None = None) -> None:
         """Jobs run in order, except that one whose GPU is capturing a graph is put off."""

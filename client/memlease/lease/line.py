@@ -7,7 +7,6 @@ books with it. Calls wait for that, and are then made again so that they take ef
 import contextlib
 import itertools
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -23,7 +22,7 @@ from memlease.common.errors import (
     InvalidArgumentError,
     NotFoundError,
 )
-from memlease.common.shield import check_interruption
+from memlease.common.shield import check_interruption, start_unlisted
 from memlease.common.wire import MAX_DESCRIPTORS, REVISION, close_all, has_receipt
 from memlease.lease.agent import Agent
 from memlease.lease.ledger import COUNTER_PAGE, GivenUp, Ledger
@@ -82,7 +81,7 @@ class Line:
 
     def listen(self, agent: Agent, answer: Callable[[Reclaim, Stream], object]) -> None:
         self._agent, self._answer = agent, answer
-        threading.Thread(target=self._listen, name="memlease-listener", daemon=True).start()
+        start_unlisted(self._listen)
 
     # Calls
 
