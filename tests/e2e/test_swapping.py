@@ -287,7 +287,13 @@ def test_the_commands_move_a_buffer_and_show_its_tier(box):
     assert re.search("gpu0 +pinned_host", box.cli("ls").stdout)
     assert re.search(r"pinned_host +512 MiB +4 MiB", box.cli("stats").stdout)
     assert re.search(rf"{worker.pid} +\d+ +0 B +0 B +4 MiB +0 B", box.cli("ps").stdout)
+    assert box.cli("swap", "in", "x").returncode == 0
+    assert worker(lambda: ml.open("x").state) == "resident"
+    assert box.cli("swap", "out", "absent").returncode == 1
 
+
+def test_a_move_shows_its_progress_on_a_terminal(box):
+    box.client().put("x", pattern(4 * MiB), device="cpu").swap_out()
     ours, theirs = os.openpty()
     env = box.env(TERM="xterm")
     with subprocess.Popen([*MEMLEASE, "swap", "in", "x"], env=env, stderr=theirs) as command:
@@ -303,8 +309,6 @@ def test_the_commands_move_a_buffer_and_show_its_tier(box):
     os.close(theirs)
     os.close(ours)
     assert command.returncode == 0
-    assert worker(lambda: ml.open("x").state) == "resident"
-    assert box.cli("swap", "out", "absent").returncode == 1
 
 
 def test_a_disk_that_is_stuck_holds_up_nothing_else(box):

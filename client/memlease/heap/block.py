@@ -32,7 +32,7 @@ class Block(_core.Block):
         segments. Freeing twice is harmless. Any other use afterwards raises `ValueError`.
         """
         if self._free() and (direct or not self._owner.is_pooled):
-            self._owner.return_to_system(self._address)
+            self._owner.give_back(self._address)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

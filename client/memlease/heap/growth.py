@@ -156,8 +156,8 @@ class Heap(_core.Heap[Block]):
         """Tells the backing what the native core has reserved and mapped."""
         self.backing.adopt(*self.take_additions())
 
-    def return_to_system(self, address: int | None = None) -> None:
-        """The idle memory around an address, or all of it."""
+    def give_back(self, address: int | None = None) -> None:
+        """Releases all idle memory, or sends that around an address on to the system."""
         if self.session.usable:
             shielded(lambda: self.session.release(self.trim(around=address)))
 

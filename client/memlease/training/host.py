@@ -130,7 +130,7 @@ class Footprint:
             _malloc_trim(0)
             if _is_hooked():
                 with contextlib.suppress(DaemonUnavailableError):
-                    serving.heap_for(_core.CPU, to_grow=False).return_to_system()
+                    serving.heap_for(_core.CPU, to_grow=False).give_back()
             untracked = _resident() - tracked
             self._baseline = min(self._baseline, untracked)
             excess = self._stubborn = untracked - self._baseline
