@@ -26,8 +26,9 @@ Address map_pages(Address address, Size size, int protection) {
 }
 
 Refusal no_addresses() {
-  return {"the kernel refused a mapping: check `ulimit -v`, vm.max_map_count and "
-          "vm.overcommit_memory"};
+  return {
+      "the kernel refused a mapping: check `ulimit -v`, vm.max_map_count and "
+      "vm.overcommit_memory"};
 }
 
 }  // namespace
@@ -40,7 +41,8 @@ bool GrowingHeap::reserve(Size size) {
   if (is_region || gpu() < 0) {
     span = std::min(span, std::max(8 * (backed_bytes() + least), kLeastSpan));
   }
-  if (rlimit limit; getrlimit(RLIMIT_AS, &limit) == 0) span = std::min(span, limit.rlim_cur / kGrowth);
+  if (rlimit limit; getrlimit(RLIMIT_AS, &limit) == 0)
+    span = std::min(span, limit.rlim_cur / kGrowth);
   for (;; span /= 8) {
     span = std::max(round_up(span, granule()), least);
     const Size total = span + granule();  // With a gap, so that no block spans two reservations.
@@ -90,7 +92,8 @@ Chunk* GrowingHeap::grow(Size size, bool extend) {
   try {
     grants = lease.allocate({source.device, needed, std::min(end - address, room), size, on_host});
     for (const Lease::Grant& grant : grants) {
-      const Address next = segments.empty() ? address : segments.back().address + segments.back().size;
+      const Address next =
+          segments.empty() ? address : segments.back().address + segments.back().size;
       map(next, grant);
       segments.push_back({next, grant.size, grant.hold});
     }

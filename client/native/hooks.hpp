@@ -9,9 +9,14 @@ void bind_cupy_hook(nb::module_& module);
 void bind_numpy_hook(nb::module_& module);
 void bind_torch_cuda_hook(nb::module_& module);
 void bind_torch_host_hook(nb::module_& module);
+void bind_torch_lock(nb::module_& module);
+void bind_torch_pluggable(nb::module_& module);
 void bind_torch_memory(nb::module_& module);
 void bind_lease(nb::module_& module);
 
+void hook_allocator_lock(const std::string& c10_cuda);
+// Charges for the physical memory that a library creates and maps. False if it does not.
+bool charge_for_handles(const std::string& library);
 // Has Python connect for this thread's host tensors, if it has not and can.
 void connect_for_host_tensors() noexcept;
 // Frees the small blocks of this heap that NumPy's hook keeps at hand.

@@ -26,7 +26,9 @@ std::vector<void**> entries_for(const link_map& object, const char* name) {
     if (entry->d_tag < DT_NUM) tags[entry->d_tag] = entry->d_un.d_ptr;
   }
   // glibc has added the load address to these already, and musl has not.
-  const auto address = [&](int tag) { return tags[tag] + (tags[tag] < object.l_addr) * object.l_addr; };
+  const auto address = [&](int tag) {
+    return tags[tag] + (tags[tag] < object.l_addr) * object.l_addr;
+  };
   const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(address(DT_SYMTAB));
   const auto* names = reinterpret_cast<const char*>(address(DT_STRTAB));
 
@@ -34,7 +36,7 @@ std::vector<void**> entries_for(const link_map& object, const char* name) {
   for (const auto& [table, size] : {std::pair(DT_JMPREL, DT_PLTRELSZ), {DT_RELA, DT_RELASZ}}) {
     const auto* first = reinterpret_cast<const ElfW(Rela)*>(address(table));
     for (const auto* each = first; each != first + tags[size] / sizeof *first; ++each) {
-      const ElfW(Sym)& symbol = symbols[ELF64_R_SYM(each->r_info)];
+      const ElfW(Sym) & symbol = symbols[ELF64_R_SYM(each->r_info)];
       if (symbol.st_shndx == SHN_UNDEF && std::strcmp(names + symbol.st_name, name) == 0) {
         entries.push_back(reinterpret_cast<void**>(object.l_addr + each->r_offset));
       }

@@ -91,7 +91,8 @@ class Lease::Call {
     iovec part{packet.data(), packet.size()};
     msghdr header{nullptr, 0, &part, 1, control, sizeof control, 0};
     errno = 0;
-    const ssize_t size = despite_signals([&] { return recvmsg(socket_, &header, MSG_CMSG_CLOEXEC); });
+    const ssize_t size =
+        despite_signals([&] { return recvmsg(socket_, &header, MSG_CMSG_CLOEXEC); });
     check(size > 0);
     if (const cmsghdr* rights = CMSG_FIRSTHDR(&header)) {
       fds.resize((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));

@@ -13,9 +13,12 @@ void bind_lease(nb::module_& module) {
       .def("add", [](LeaseHandle& self, HoldId id, Size size) { self->add(id, size); })
       .def(
           "keep",
-          [](LeaseHandle& self, HoldId id, int fd, bool essential) { self->keep(id, fd, essential); },
+          [](LeaseHandle& self, HoldId id, int fd, bool essential) {
+            self->keep(id, fd, essential);
+          },
           nb::arg("hold_id"), nb::arg("fd"), nb::arg("essential"))
-      .def("remove", [](LeaseHandle& self, HoldId id, Size size) { return self->give_up(id, size); })
+      .def("remove",
+           [](LeaseHandle& self, HoldId id, Size size) { return self->give_up(id, size); })
       .def("size_of", [](LeaseHandle& self, HoldId id) { return self->size_of(id); })
       .def("descriptor", [](LeaseHandle& self, HoldId id) { return self->descriptor(id); })
       .def("ids", [](LeaseHandle& self) { return self->ids(); })

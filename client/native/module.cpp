@@ -256,7 +256,9 @@ NB_MODULE(_core, m) {
   bind_lease(m);
   bind_torch_cuda_hook(m);
   bind_torch_host_hook(m);
+  bind_torch_lock(m);
   bind_torch_memory(m);
+  bind_torch_pluggable(m);
   m.def("cuda_capsule", cuda_capsule, nb::rv_policy::reference);
 
   nb::enum_<Backing>(m, "Backing")

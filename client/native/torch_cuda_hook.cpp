@@ -2,10 +2,7 @@
 //
 // PyTorch keeps its own allocators, and only these calls come here. Nothing is compiled against
 // PyTorch or CUDA: the types below are those of CUDA's C interface.
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-
-#include <pthread.h>
 
 #include <cstdio>
 #include <cstring>
@@ -13,7 +10,6 @@
 #include "driver.hpp"
 #include "hooks.hpp"
 #include "imports.hpp"
-#include "routes.hpp"
 #include "torch_memory.hpp"
 
 namespace memlease {
@@ -166,7 +162,8 @@ int free_async(Address address, StreamHandle stream) {
 // The pool of NCCL's user buffers
 
 int allocate_for_nccl(Address* out, Size size) {
-  return explained(charged(current_slot(), Use::Tensor, kNcclCudaError, cuda.nccl_alloc, out, size));
+  const Slot slot = current_slot();
+  return explained(charged(slot, Use::Tensor, kNcclCudaError, cuda.nccl_alloc, out, size));
 }
 
 int free_for_nccl(Address address) { return refunded(cuda.nccl_free, address); }
@@ -180,127 +177,21 @@ int allocate_pinned(Address* out, Size size, unsigned flags) {
 
 int free_pinned(Address address) { return refunded(cuda.free_host, address); }
 
-// Pluggable allocators. PyTorch passes them no context, so each needs functions of its own.
-
-using Allocate = Address (*)(Size, int, StreamHandle);
-using Free = void (*)(Address, Size, int, StreamHandle);
-
-// Either a region's, or the program's own.
-struct Pluggable {
-  PythonHeap* region;  // Under `routes_mutex`.
-  Allocate allocate;
-  Free free;
-};
-
-constexpr std::size_t kMaxPluggables = 1024;
-Pluggable pluggables[kMaxPluggables];
-std::size_t pluggable_count = 0;
-
-[[gnu::noinline]] Address allocate_from(Pluggable& pluggable, Size size, int device,
-                                        StreamHandle stream) {
-  const Slot slot = kFirstGpu + device;
-  if (!pluggable.allocate) return torch_memory::allocate_in_region(pluggable.region, slot, size);
-  // Managed or host memory takes no room on the GPU, but only the result shows which it is.
-  Address address = 0;
-  const auto allocate = [&] {
-    address = pluggable.allocate(size, device, stream);
-    return address && driver::is_on_device(address) ? address : 0;
-  };
-  if (torch_memory::charge(slot, size, Use::Tensor, allocate) || !allocate()) return address;
-  pluggable.free(address, size, device, stream);
-  return 0;
-}
-
-[[gnu::noinline]] void free_to(Pluggable& pluggable, Address address, Size size, int device,
-                               StreamHandle stream) {
-  if (torch_memory::free_in_region(address) || !pluggable.free) return;
-  torch_memory::refund(address, [&] { pluggable.free(address, size, device, stream); });
-}
-
-template <std::size_t index>
-Address allocate_at(Size size, int device, StreamHandle stream) {
-  return allocate_from(pluggables[index], size, device, stream);
-}
-
-template <std::size_t index>
-void free_at(Address address, Size size, int device, StreamHandle stream) {
-  free_to(pluggables[index], address, size, device, stream);
-}
-
-using Functions = std::pair<Address, Address>;
-
-template <std::size_t... indices>
-Functions functions_at(std::size_t index, std::index_sequence<indices...>) {
-  static constexpr Allocate allocators[] = {allocate_at<indices>...};
-  static constexpr Free freers[] = {free_at<indices>...};
-  return {reinterpret_cast<Address>(allocators[index]), reinterpret_cast<Address>(freers[index])};
-}
-
-// PyTorch may call one for as long as the process lives, so a place is never used again.
-Functions add_pluggable(const Pluggable& wanted) {
-  const std::lock_guard lock(routes_mutex);
-  const auto is_same = [&](const Pluggable& each) {
-    return each.region == wanted.region && each.allocate == wanted.allocate && each.free == wanted.free;
-  };
-  const std::size_t index = std::find_if(pluggables, pluggables + pluggable_count, is_same) - pluggables;
-  if (index == kMaxPluggables) {
-    throw std::invalid_argument(
-        "a process can have 1,024 pluggable allocators and regions with a MemPool: reuse them");
-  }
-  pluggables[index] = wanted;
-  pluggable_count = std::max(pluggable_count, index + 1);
-  return functions_at(index, std::make_index_sequence<kMaxPluggables>());
-}
-
-Functions charge_pluggable(Address allocate, Address free) {
-  // One that maps its memory may also unmap it behind PyTorch's back, as vLLM's does to sleep.
-  const std::string library = library_at(reinterpret_cast<void*>(allocate));
-  if (!library.empty() && redirect(library, "cuMemUnmap", unmap_handles, cuda.unmap) &&
-      redirect(library, "cuMemMap", map_handle, cuda.map) &&
-      redirect(library, "cuMemRelease", release_handle, cuda.release) &&
-      redirect(library, "cuMemCreate", create_handle, cuda.create)) {
-    return {allocate, free};
-  }
-  return add_pluggable({nullptr, reinterpret_cast<Allocate>(allocate), reinterpret_cast<Free>(free)});
-}
-
-// The allocator's lock. Its holder may need the GIL: while it waits for the daemon, or in a program's
-// pluggable allocator. In the first case, and on our own threads, a waiter lets go of the GIL.
-
-int (*lock_mutex)(pthread_mutex_t*);
-thread_local bool yields_gil = false;
-
-int lock_or_yield(pthread_mutex_t* mutex) {
-  int status;
-  while ((status = pthread_mutex_trylock(mutex)) == EBUSY) {
-    if (!has_gil()) return lock_mutex(mutex);
-    if (yields_gil || Budget::waiting) {
-      without_gil([] { usleep(100); });
-      continue;
-    }
-    timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += (deadline.tv_nsec += 1'000'000) / 1'000'000'000;
-    deadline.tv_nsec %= 1'000'000'000;
-    if ((status = pthread_mutex_timedlock(mutex, &deadline)) != ETIMEDOUT) break;
-  }
-  return status;
-}
-
 // Installing. Each free is redirected before its allocation, so that none is missed.
 
 bool hook_torch_cuda(const std::string& c10_cuda, const std::string& torch_cuda) {
   cuda.get_device = reinterpret_cast<int (*)(int*)>(resolve_import(c10_cuda, "cudaGetDevice"));
   current_stream = reinterpret_cast<decltype(current_stream)>(
       resolve_import(torch_cuda, "aoti_torch_get_current_cuda_stream"));
-  if (!cuda.get_device || !current_stream || !redirect(c10_cuda, "cudaFree", free_segment, cuda.free) ||
+  if (!cuda.get_device || !current_stream ||
+      !redirect(c10_cuda, "cudaFree", free_segment, cuda.free) ||
       !redirect(c10_cuda, "cudaMalloc", allocate_segment, cuda.malloc)) {
     return false;
   }
   redirect(c10_cuda, "cudaGetDriverEntryPoint", entry_point, cuda.entry_point);
   redirect(c10_cuda, "cudaGetDriverEntryPointByVersion", entry_point_by_version,
            cuda.entry_point_by_version);
-  redirect(c10_cuda, "pthread_mutex_lock", lock_or_yield, lock_mutex);
+  hook_allocator_lock(c10_cuda);
   redirect(c10_cuda, "cudaFreeAsync", free_async, cuda.free_async);
   redirect(c10_cuda, "cudaMallocAsync", allocate_async, cuda.malloc_async);
   redirect(torch_cuda, "ncclMemFree", free_for_nccl, cuda.nccl_free);
@@ -315,19 +206,16 @@ void hook_torch_pinned(const std::string& torch_cuda) {
 
 }  // namespace
 
-void forget_pluggable(const Heap& region) {
-  for (Pluggable& each : pluggables) {
-    if (each.region == &region) each.region = nullptr;
-  }
+bool charge_for_handles(const std::string& library) {
+  return redirect(library, "cuMemUnmap", unmap_handles, cuda.unmap) &&
+         redirect(library, "cuMemMap", map_handle, cuda.map) &&
+         redirect(library, "cuMemRelease", release_handle, cuda.release) &&
+         redirect(library, "cuMemCreate", create_handle, cuda.create);
 }
 
 void bind_torch_cuda_hook(nb::module_& module) {
   module.def("hook_torch_cuda", hook_torch_cuda);
   module.def("hook_torch_pinned", hook_torch_pinned);
-  module.def("yield_gil_to_allocator", [](bool yields) { return std::exchange(yields_gil, yields); });
-  module.def("charge_pluggable", charge_pluggable);
-  module.def("pluggable_for",
-             [](nb::handle heap) { return add_pluggable({keep_for_hooks(heap), nullptr, nullptr}); });
 }
 
 }  // namespace memlease

@@ -98,8 +98,8 @@ Address take_from_region(PythonHeap* const& region, Slot slot, Size size) {
 
 void move_budget(Slot slot, const LeaseHandle* lease, std::string device, Size granule,
                  Address counter, Size limit) {
-  Budget::Account account{lease ? std::shared_ptr<Lease>(*lease) : nullptr, std::move(device), granule,
-                          reinterpret_cast<std::atomic<std::int64_t>*>(counter), limit};
+  Budget::Account account{lease ? std::shared_ptr<Lease>(*lease) : nullptr, std::move(device),
+                          granule, reinterpret_cast<std::atomic<std::int64_t>*>(counter), limit};
   without_gil([&] { budget_of(slot).move_to(account); });
 }
 
@@ -145,7 +145,8 @@ void note_mapping(Address address, Address handle) {
 void refund_handle(Address handle, const std::function<void()>& release) {
   std::unique_lock lock(routes_mutex);
   for (const auto& [address, mapped] : accounts->mapped) {
-    if (auto charged = mapped == handle ? accounts->charges.extract(handle) : Charges::node_type()) {
+    if (auto charged =
+            mapped == handle ? accounts->charges.extract(handle) : Charges::node_type()) {
       charged.key() = address;
       accounts->charges.insert(std::move(charged));
     }
@@ -210,8 +211,8 @@ void memlease::bind_torch_memory(nb::module_& module) {
   module.def(
       "route_cuda_malloc",
       [](std::uint8_t slot, nb::handle heap, bool graphs_only) {
-        regions[std::min<Slot>(slot, kSlots - 1)] = {heap.is_none() ? nullptr : keep_for_hooks(heap),
-                                                     graphs_only};
+        regions[std::min<Slot>(slot, kSlots - 1)] = {
+            heap.is_none() ? nullptr : keep_for_hooks(heap), graphs_only};
       },
       nb::arg(), nb::arg().none(), nb::arg());
 }

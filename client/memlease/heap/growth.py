@@ -218,10 +218,10 @@ class Heap(_core.Heap[Block]):
     def _ask_beyond_capacity(self, request: AllocateRequest) -> None:
         """Before addresses are reserved. The daemon refuses, unless a restart has given it more."""
 
-        def give_back(response: AllocateResponse, _: list[int]) -> None:
+        def release(response: AllocateResponse, _: list[int]) -> None:
             self.session.release([GivenUp(each.hold_id) for each in response.segments])
 
-        self.session.obtain("Allocate", request, give_back)
+        self.session.obtain("Allocate", request, release)
         self._set_capacity(self.status()[0])
 
     def _set_capacity(self, capacity: int) -> None:

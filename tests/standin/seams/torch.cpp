@@ -157,7 +157,9 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 
 // The stream-ordered allocator, with a pool that keeps nothing.
 
-cudaError_t cudaMallocAsync(void** start, size_t size, cudaStream_t) { return cudaMalloc(start, size); }
+cudaError_t cudaMallocAsync(void** start, size_t size, cudaStream_t) {
+  return cudaMalloc(start, size);
+}
 
 cudaError_t cudaFreeAsync(void* start, cudaStream_t) { return cudaFree(start); }
 
@@ -182,7 +184,9 @@ cudaError_t cudaIpcOpenMemHandle(void** start, cudaIpcMemHandle_t handle, unsign
   return forward(cuIpcOpenMemHandle, reinterpret_cast<CUdeviceptr*>(start), same, flags);
 }
 
-cudaError_t cudaIpcCloseMemHandle(void* start) { return forward(cuIpcCloseMemHandle, address(start)); }
+cudaError_t cudaIpcCloseMemHandle(void* start) {
+  return forward(cuIpcCloseMemHandle, address(start));
+}
 
 cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t* handle, cudaEvent_t event) {
   *handle = {};
