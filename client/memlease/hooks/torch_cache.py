@@ -76,7 +76,8 @@ class _Cache:
         """Counts what is idle, unless the allocator is locked while it waits for the daemon."""
         for slot in self.devices:
             if slot == _core.PINNED:
-                _core.set_budget_idle(slot, _idle_pinned_bytes())
+                # Some releases never count these as freed, so any of it may be idle.
+                _core.set_budget_idle(slot, _core.budget_size(slot))
             elif not _core.torch_is_waiting():
                 _core.set_budget_idle(slot, idle_bytes(slot - _core.FIRST_GPU))
 
@@ -149,14 +150,6 @@ def idle_bytes(ordinal: int) -> int:
         stats = torch._C._cuda_memoryStats(ordinal)
     reserved, allocated = (stats[key]["all"] for key in ("reserved_bytes", "allocated_bytes"))
     return int(reserved["current"] - allocated["current"])
-
-
-def _idle_pinned_bytes() -> int:
-    if not (size := _core.budget_size(_core.PINNED)):
-        return 0
-    stats = torch._C._cuda_hostMemoryStats()
-    in_use = stats.get("active_bytes") or stats["allocated_bytes"]  # Its name before 2.9.
-    return max(size - int(in_use["current"]), 0)
 
 
 def trim_budgets() -> None:
