@@ -244,12 +244,15 @@ def test_extreme_requests_leave_books_that_the_next_daemon_can_read(box):
 
 
 def test_one_tenants_flood_of_requests_does_not_starve_another(box):
-    def flood(address):
+    def flood(address, begun):
         request = b"\0" + LocalRequest(method="GetStats").SerializeToString()
         socks = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(20)]
         for sock in socks:
             sock.connect(wire.socket_path(address))
+            sock.send(request)
+            sock.recv(1 << 16)
             sock.setblocking(False)
+        begun.touch()
         while True:
             for sock in socks:
                 with contextlib.suppress(BlockingIOError):
@@ -260,9 +263,8 @@ def test_one_tenants_flood_of_requests_does_not_starve_another(box):
                         pass
 
     daemon, client, flooder = box.serve(gpu_capacity=0), box.client(), box.bare_worker()
-    connections = daemon.descriptors()
-    flooder.start(flood, daemon.address)
-    wait_until(lambda: daemon.descriptors() >= connections + 20)
+    flooder.start(flood, daemon.address, box.folder / "begun")
+    wait_until((box.folder / "begun").exists)
     for number in range(20):
         client.put(str(number), b"1")
     assert not flooder.done
