@@ -102,7 +102,7 @@ def test_a_supervisor_keeps_what_nobody_holds(box, device):
     reader(lambda: ml.delete("resident") or ml.delete("swapped"))
     box.wait_for_used(0)
     daemon.restart()  # Which empties the cache.
-    wait_until(lambda: supervisor.num_fds() == idle)
+    wait_until(lambda: supervisor.num_fds() <= idle)
     assert box.cli("stop").returncode == 0
     assert daemon.process.wait(30) == 0
 

@@ -80,8 +80,13 @@ class Victims:
             finally:
                 os.kill(pid, signal.SIGKILL)
                 self._parent(os.waitpid, pid, 0)
-            wait_until(lambda: self._books() == baseline, f"{baseline} after step {step}")
+            wait_until(lambda: self._is_back_to(baseline), f"{baseline} after step {step}")
         assert step >= 3
+
+    def _is_back_to(self, baseline):
+        """The baseline may count a descriptor that the daemon was about to close."""
+        *books, descriptors = self._books()
+        return tuple(books) == baseline[:2] and descriptors <= baseline[2]
 
     def _books(self):
         wait_until(lambda: not self._daemon.books(self._box.device)["cachedBytes"])
