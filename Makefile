@@ -11,7 +11,9 @@ MACHINE := .venv-gpu-machine
 MACHINE_PYTHON := 3.12
 MACHINE_SITE := lib/python$(MACHINE_PYTHON)/site-packages
 MACHINE_TORCH := $(shell sed -n 's/^torch==//p' requirements/gpu-machine.txt)
-NATIVE := $(shell find client/native -type f)
+NATIVE := CMakeLists.txt $(shell find client/native common/native -type f)
+PUBLIC_V1 := client/memlease/v1
+COMMON_V1 := common/memlease_common/v1
 PROTOS := $(wildcard proto/memlease/v1/*.proto)
 # One job more than there are cores, since tests also wait. To collect tests/training loads PyTorch.
 JOBS ?= $(shell nproc | awk '{print ($$1 < 8 ? $$1 + 1 : 8)}')
@@ -62,7 +64,7 @@ sanitize:
 	mkdir -p build
 	for checks in address,undefined thread; do \
 	  $(CXX) -std=c++17 -O1 -g -Wall -Wextra -Werror -pthread -fsanitize=$$checks \
-	    -fno-sanitize-recover=all -Iclient/native client/native/heap*.cpp client/native/ledger.cpp \
+	    -fno-sanitize-recover=all -Iclient/native client/native/heap*.cpp client/native/usage.cpp \
 	    tests/native/heap_stress.cpp -o build/heap_stress && setarch -R build/heap_stress || exit 1; \
 	done
 
@@ -73,7 +75,7 @@ lint: $(VENV)/.tests
 	$(BIN)/lint-imports
 
 proto: build/protoc/.ready
-	$(call generate,client)
+	$(call generate,.)
 
 check-proto: build/protoc/.ready
 	buf lint proto
@@ -81,9 +83,11 @@ check-proto: build/protoc/.ready
 	rm -rf build/broken && cp -r proto build/broken  # The guard must notice a field's new number.
 	sed -i 's/ kept_bytes = 2/ kept_bytes = 99/' build/broken/memlease/v1/lease.proto
 	buf breaking build/broken --against proto/baseline.binpb | grep -q 'kept_bytes.* was deleted'
-	rm -rf build/generated && mkdir build/generated
+	rm -rf build/generated
 	$(call generate,build/generated)
-	diff -r -x __pycache__ -x __init__.py build/generated/memlease/v1 client/memlease/v1
+	for v1 in $(PUBLIC_V1) $(COMMON_V1); do \
+	  diff -r -x __pycache__ -x __init__.py build/generated/$$v1 $$v1 || exit 1; \
+	done
 
 reference: $(VENV)/.tests
 	$(BIN)/python docs/generate.py
@@ -161,8 +165,16 @@ build/protoc/.ready:
 	build/protoc/bin/pip install --quiet grpcio-tools==1.62.3 'setuptools<80'
 	touch $@
 
+# The messages go into memlease_common, which the daemon imports. The public memlease.v1 exports
+# the same classes, and has the gRPC stubs.
 define generate
-	build/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) $(PROTOS)
-	build/protoc/bin/python -m grpc_tools.protoc -Iproto --grpc_python_out=$(1) \
+	mkdir -p $(1)/$(PUBLIC_V1) $(1)/$(COMMON_V1)
+	build/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1)/client --pyi_out=$(1)/client $(PROTOS)
+	build/protoc/bin/python -m grpc_tools.protoc -Iproto --grpc_python_out=$(1)/client \
 	  $(shell grep -l '^service' $(PROTOS))
+	mv $(1)/$(PUBLIC_V1)/*_pb2.py $(1)/$(PUBLIC_V1)/*_pb2.pyi $(1)/$(COMMON_V1)
+	sed -i 's/^from memlease\.v1 /from memlease_common.v1 /' $(1)/$(COMMON_V1)/*_pb2.py*
+	for name in $(notdir $(PROTOS:.proto=_pb2)); do \
+	  echo "from memlease_common.v1.$$name import *" > $(1)/$(PUBLIC_V1)/$$name.py; \
+	done
 endef

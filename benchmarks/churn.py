@@ -16,10 +16,10 @@ import numpy as np
 
 import memlease as ml
 from figures import KiB, MiB
-from memlease.buffers.buffer import list_all
-from memlease.transport.local import LocalLink
 from memlease.v1.memory_pb2 import DeleteBufferRequest
 from memlease.v1.stats_pb2 import GetStatsRequest
+from memlease_common.transport.local import LocalTransport
+from memlease_common.wire import list_all
 
 KEPT = 3 * MiB  # What each worker has at the end.
 SIZES = [100, 20 * KiB, 300 * KiB, 2 * MiB]
@@ -175,7 +175,7 @@ def ask(address: Path, method: str, request: Any) -> Any:
     def attempt() -> list[Any]:
         with (
             contextlib.suppress(ml.DaemonUnavailableError),
-            contextlib.closing(LocalLink(address, seconds=_PATIENCE)) as link,
+            contextlib.closing(LocalTransport(address, seconds=_PATIENCE)) as link,
         ):
             return [link.call(method, request, [])]
         return []

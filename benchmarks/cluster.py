@@ -17,8 +17,8 @@ import psutil
 
 import memlease as ml
 from figures import Figure, Findings, duration, time_text
-from memlease.transport.rpc import TcpChannel
 from memlease.v1.stats_pb2 import GetStatsRequest
+from memlease_common.transport.grpc_channel import TcpChannel
 from rig import ROOT, forked, scratch, seconds
 
 sys.path.append(str(ROOT / "tests"))

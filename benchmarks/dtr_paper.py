@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from memlease.training.ledger import Cell, Keep
-from memlease.training.recipes import Value
-from memlease.training.remat import Rematerialiser
+from memlease._internal.training.ledger import Cell, Keep
+from memlease._internal.training.recipes import Value
+from memlease._internal.training.remat import Rematerialiser
 
 
 class _Group:

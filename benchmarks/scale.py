@@ -11,10 +11,10 @@ import psutil
 import memlease as ml
 import rig
 from figures import Figure, Findings, KiB, ratio
-from memlease.common.wire import close_all
-from memlease.transport.local import LocalLink
 from memlease.v1.lease_pb2 import Hello
 from memlease.v1.memory_pb2 import OpenLeaseRequest
+from memlease_common.transport.local import LocalTransport
+from memlease_common.wire import close_all
 
 _REQUESTS = {
     "put and delete": "client.put('x', b'1'); client.delete('x')",
@@ -30,7 +30,7 @@ def run(quick: bool) -> Findings:
     with contextlib.ExitStack() as stack:
         empty, full = (stack.enter_context(rig.daemon()) for _ in range(2))
         clients = {each: stack.enter_context(ml.Client(each.address)) for each in (empty, full)}
-        link, process = LocalLink(full.address), psutil.Process(full.pid)
+        link, process = LocalTransport(full.address), psutil.Process(full.pid)
         for _ in range(leases):
             stream = stack.enter_context(contextlib.closing(link.open_stream()))
             hello, fds = Hello(key=os.urandom(16)), []

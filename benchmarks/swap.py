@@ -18,7 +18,7 @@ import numpy as np
 import memlease as ml
 import rig
 from figures import Figure, Findings, GiB, KiB, MiB, ratio, size_text, time_text
-from memlease.drivers import pages
+from memlease_common.drivers import pages
 from remote import Remote
 
 _CHUNK = 8 * MiB

@@ -174,7 +174,8 @@ def commands() -> Iterator[str]:
 
 def variables() -> list[str]:
     """The client's. The daemon's are its settings."""
-    source = "".join(each.read_text() for each in ROOT.glob("client/memlease/**/*.py"))
+    files = [*ROOT.glob("client/**/*.py"), *ROOT.glob("common/**/*.py")]
+    source = "".join(each.read_text() for each in files)
     names = set(re.findall(r"MEMLEASE_\w*[A-Z]\b", source)) - {"MEMLEASE_HOOKS"}
     return [f"variable {name}" for name in sorted(names)]
 

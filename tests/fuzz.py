@@ -6,9 +6,9 @@ import sys
 
 
 def parsers(data):
-    from memlease.common.devices import parse_device
-    from memlease.common.errors import InvalidArgumentError
-    from memlease.common.units import parse_size
+    from memlease_common.devices import parse_device
+    from memlease_common.errors import InvalidArgumentError
+    from memlease_common.units import parse_size
 
     text = data.decode(errors="surrogateescape")
     with contextlib.suppress(InvalidArgumentError):
@@ -22,10 +22,10 @@ def decoder(data):
     """Cuts the data into packets at each 0xFF, and reads them as the daemon does."""
     from google.protobuf.message import DecodeError
 
-    from memlease.common import wire
-    from memlease.common.errors import InvalidArgumentError
-    from memlease.common.layout import check_layout
     from memlease.v1.local_pb2 import LocalRequest
+    from memlease_common import wire
+    from memlease_common.errors import InvalidArgumentError
+    from memlease_common.layout import check_layout
 
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with ours, theirs, contextlib.suppress(InvalidArgumentError, DecodeError):

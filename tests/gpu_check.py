@@ -33,7 +33,7 @@ ALSO_NEEDED = [
 ]
 OPTIONAL = ["accelerate", "torch", "transformers"]  # A test that lacks one is skipped.
 # These say little or nothing about a GPU, and need time, programs and packages of their own.
-LEFT_OUT = "coordinators deploying group* launchers lockstep models observing torch_host"
+LEFT_OUT = "coordinators deploying group* launchers http2 models observing torch_host"
 LONG = ROOT / "tests/e2e/test_fine_tuning.py"
 PLUGINS = ["pytest_asyncio.plugin", "pytest_timeout", "xdist.plugin"]  # Whatever else is there.
 
@@ -53,8 +53,8 @@ if shadowed := importlib.machinery.PathFinder.find_spec("sitecustomize", later):
     shadowed.loader.exec_module(importlib.util.module_from_spec(shadowed))
 """
 WHERE_FROM = """\
-import memlease._core, memlease_server.daemon
-for module in memlease, memlease._core, memlease_server.daemon:
+import memlease._internal.native, memlease_server.daemon
+for module in memlease, memlease._internal.native, memlease_server.daemon:
     print(module.__file__)
 """
 

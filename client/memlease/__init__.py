@@ -10,15 +10,16 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
-from memlease._client import Client
-from memlease._core import alloc
-from memlease._default import connect
-from memlease._default import on_default as _on_default
-from memlease._profile import Profile, profile
-from memlease._region import Region
-from memlease.buffers import handoff as _handoff  # noqa: F401  It teaches pickle about buffers.
-from memlease.buffers.buffer import Buffer
-from memlease.common.errors import (
+from memlease._internal.buffers.buffer import Buffer
+from memlease._internal.client import Client, connect
+from memlease._internal.client import on_default as _on_default
+from memlease._internal.groups.barrier import create_mm_server, group_barrier
+from memlease._internal.groups.group import Group
+from memlease._internal.heap.block import Block
+from memlease._internal.native import alloc
+from memlease._internal.profiler import Profile, profile
+from memlease._internal.regions import Region
+from memlease_common.errors import (
     AlreadyExistsError,
     BarrierError,
     DaemonUnavailableError,
@@ -30,9 +31,6 @@ from memlease.common.errors import (
     OutOfMemoryError,
     PermissionDeniedError,
 )
-from memlease.groups.barrier import create_mm_server, group_barrier
-from memlease.groups.group import Group
-from memlease.heap.block import Block
 
 # The native modules have turned the GIL on by now, unless that was forbidden.
 if not getattr(_sys, "_is_gil_enabled", lambda: True)():

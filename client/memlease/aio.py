@@ -9,13 +9,12 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from memlease import _default
-from memlease._client import Client
-from memlease.buffers.buffer import Buffer
-from memlease.common.errors import Error
-from memlease.common.shield import Task
-from memlease.groups import barrier as _barrier
-from memlease.groups.group import Group
+from memlease._internal.buffers.buffer import Buffer
+from memlease._internal.client import Client, default_client
+from memlease._internal.groups import barrier as _barrier
+from memlease._internal.groups.group import Group
+from memlease_common.errors import Error
+from memlease_common.tasks import Task
 
 if TYPE_CHECKING:
     from collections.abc import Buffer as Bytes
@@ -48,7 +47,7 @@ async def get(
 ) -> Any:
     """As `memlease.get`."""
     return await _run(
-        lambda: (client or _default.default(timeout)).get(
+        lambda: (client or default_client(timeout)).get(
             name, timeout=timeout, writable=writable, like=like, owner=owner
         )
     )

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from memlease import _core
-from memlease.buffers.arrays import import_cupy
-from memlease.common.errors import OutOfMemoryError
-from memlease.drivers import probe, streams
-from memlease.heap.block import Block
-from memlease.hooks import serving
+from memlease._internal import native, streams
+from memlease._internal.buffers.arrays import import_cupy
+from memlease._internal.heap.block import Block
+from memlease._internal.hooks import serving
+from memlease_common.drivers import probe
+from memlease_common.errors import OutOfMemoryError
 
 __all__ = ["install", "uninstall"]
 __dir__ = __all__.copy
@@ -26,11 +26,11 @@ def install() -> AbstractContextManager[None]:
     cupy = import_cupy()
     if _replaced:
         return serving.Installation(None)
-    _core.prepare_cupy(_serve, _serve_graph, cupy.cuda)
+    native.prepare_cupy(_serve, _serve_graph, cupy.cuda)
     earlier = cupy.cuda.get_allocator()
-    cupy.cuda.set_allocator(_core.cupy_allocate)  # CuPy refuses this inside `using_allocator`.
+    cupy.cuda.set_allocator(native.cupy_allocate)  # CuPy refuses this inside `using_allocator`.
     _replaced.append(earlier)
-    cupy.cuda.set_pinned_memory_allocator(_core.cupy_allocate_pinned)
+    cupy.cuda.set_pinned_memory_allocator(native.cupy_allocate_pinned)
     _report_memory_with(functools.partial(_memory_info, _driver_memory_info()))
     streams.watch_captures()
     if probe.has_context():  # Nothing would use what its own pools have kept.
@@ -68,14 +68,14 @@ def _report_memory_with(function: _MemoryInfo) -> None:
             return function()
 
     cuda.runtime.memGetInfo = function
-    _core.set_attribute(cuda.Device, "mem_info", property(mem_info))
+    native.set_attribute(cuda.Device, "mem_info", property(mem_info))
 
 
 def _serve(slot: int, size: int, handle: int) -> Block:
     try:
         block = serving.serve(slot, size, handle, collect=True)
     except OutOfMemoryError as error:
-        raise _error_type(pinned=slot == _core.PINNED)(error) from None
+        raise _error_type(pinned=slot == native.PINNED)(error) from None
     if gpu := block._owner.gpu:
         block._owner.note_stream(*streams.current(gpu, "cupy"))
     return block

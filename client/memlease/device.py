@@ -12,17 +12,17 @@ import os
 import sys
 import warnings
 
-from memlease import _core, _default
-from memlease.common import devices
-from memlease.common.devices import UNNUMBERED, DeviceType, Kind, Locator, placement
-from memlease.common.errors import Error, InUseError, InvalidArgumentError, NotFoundError, quote
-from memlease.common.shield import shielded
-from memlease.common.signals import raise_if_from_handler
-from memlease.common.units import MAX_SIZE, parse_size
-from memlease.drivers import probe
-from memlease.groups.barrier import create_mm_server, group_barrier
-from memlease.heap.growth import Heap
-from memlease.heap.plans import Chunks, Plan, plans
+from memlease._internal import default, native
+from memlease._internal.groups.barrier import create_mm_server, group_barrier
+from memlease._internal.heap.growth import Heap
+from memlease._internal.heap.plans import Chunks, Plan, plans
+from memlease_common import devices
+from memlease_common.devices import UNNUMBERED, DeviceType, Kind, Locator, placement
+from memlease_common.drivers import probe
+from memlease_common.errors import Error, InUseError, InvalidArgumentError, NotFoundError, quote
+from memlease_common.signals import raise_if_from_handler
+from memlease_common.tasks import run_off_main_thread
+from memlease_common.units import MAX_SIZE, parse_size
 
 __all__ = [
     "DeviceType",
@@ -125,8 +125,8 @@ def what_is_xpu() -> str:
     if placement.xpu is not Kind.ANY:
         return "cuda" if placement.xpu is Kind.GPU else "cpu"
     usable = [uuid for uuid, _ in _cards()[:1]]
-    if client := _default.connected():
-        usable = [uuid for uuid in usable if uuid in client._connection.current_session().devices]
+    if connector := default.connected():
+        usable = [uuid for uuid in usable if uuid in connector.current_session().devices]
     return "cuda" if usable else "cpu"
 
 
@@ -310,7 +310,7 @@ def set_mem_reserve_size(size: float) -> None:
         plan.chunks = Chunks()
     try:
         for heap in _default_heaps():
-            shielded(heap.follow_plan)
+            run_off_main_thread(heap.follow_plan)
     except Error:  # Or every later heap would fail its first allocation for the same reason.
         plan.reserve, plan.pooled = earlier
         raise
@@ -323,7 +323,7 @@ def coalesce_free_memory() -> None:
         heap.session.release(heap.trim(whole=bool(heap.plan.chunks or heap.plan.reserve)))
 
     for heap in _default_heaps():
-        shielded(functools.partial(coalesce, heap))
+        run_off_main_thread(functools.partial(coalesce, heap))
 
 
 def _plan(device_type: DeviceType | str) -> Plan:
@@ -332,14 +332,14 @@ def _plan(device_type: DeviceType | str) -> Plan:
 
 
 def _default_heaps() -> list[Heap]:
-    client = _default.connected()
-    return list(client._connection.session().heaps.values()) if client else []
+    connector = default.connected()
+    return list(connector.session().heaps.values()) if connector else []
 
 
 def _heap(device: str | None) -> Heap:
-    heap = _default.default()._connection.heap(device)
+    heap = default.connector().heap(device)
     if heap.plan.reserve:  # Asking about a device is a first use of it.
-        shielded(heap.follow_plan)
+        run_off_main_thread(heap.follow_plan)
     return heap
 
 
@@ -347,7 +347,7 @@ def _ledger(device: str | None, reset_peaks: bool = False) -> tuple[tuple[int, .
     heap = _heap(device)
     if cache := heap.session.cache:
         cache.refresh()
-    return _core.read_ledger(heap.backing.slot, reset_peaks)
+    return native.read_usage(heap.backing.slot, reset_peaks)
 
 
 # Fork

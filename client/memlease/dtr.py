@@ -12,18 +12,18 @@ import types
 from collections.abc import Callable
 from typing import Any, Self
 
-from memlease import _default
-from memlease.common import runtime
-from memlease.common.errors import Error, InvalidArgumentError, quote
-from memlease.common.units import parse_size
-from memlease.training import arrays
-from memlease.training.arrays import Recomputable
-from memlease.training.host import Footprint
-from memlease.training.ledger import Ledger, Report, automatic_limit
-from memlease.training.limits import free_memory, parse_budget, running_client
-from memlease.training.remat import RecomputeError, Rematerialiser
-from memlease.training.scope import HOST, Scope, heap_of, this_thread
-from memlease.training.tier import tier_for
+from memlease._internal import default
+from memlease._internal.training import arrays
+from memlease._internal.training.arrays import Recomputable
+from memlease._internal.training.host import Footprint
+from memlease._internal.training.ledger import Ledger, Report, automatic_limit
+from memlease._internal.training.limits import free_memory, parse_budget, running_connector
+from memlease._internal.training.remat import RecomputeError, Rematerialiser
+from memlease._internal.training.scope import HOST, Scope, heap_of, this_thread
+from memlease._internal.training.tier import tier_for
+from memlease_common import runtime
+from memlease_common.errors import Error, InvalidArgumentError, quote
+from memlease_common.units import parse_size
 
 __all__ = [
     "Budget",
@@ -113,8 +113,8 @@ def _budgeted(size: int | None, swap: bool | None, device: int) -> Rematerialise
     ledger.free_memory = functools.partial(free_memory, device)
     ledger.footprint = Footprint(None) if device == HOST else None
     with contextlib.suppress(*[] if swap else [Error]):
-        if client := _default.default() if swap else running_client():
-            heap = heap_of(client, device) if device == HOST or swap is not False else None
+        if connector := default.connector() if swap else running_connector():
+            heap = heap_of(connector, device) if device == HOST or swap is not False else None
             ledger.footprint = Footprint(heap) if device == HOST else None
             if heap and swap is not False:
                 ledger.tier = tier_for(heap, limit)
@@ -125,7 +125,7 @@ def _budgeted(size: int | None, swap: bool | None, device: int) -> Rematerialise
 
 def _start_daemon(device: int, ledger: Ledger) -> None:
     with contextlib.suppress(Error):
-        heap = heap_of(_default.default(), device)
+        heap = heap_of(default.connector(), device)
         if ledger.footprint:
             ledger.footprint.heap = heap
             ledger.footprint.charge(ledger.used)
@@ -136,8 +136,8 @@ def _thresholded(device: int) -> Rematerialiser:
     ledger = Rematerialiser(None, 0, strict=False)
     _configure(ledger)
     if device == HOST:  # With no threshold, only the daemon can say that the host is full.
-        client = running_client() if eviction_threshold else _default.default()
-        ledger.footprint = Footprint(heap_of(client, HOST) if client else None)
+        connector = running_connector() if eviction_threshold else default.connector()
+        ledger.footprint = Footprint(heap_of(connector, HOST) if connector else None)
     return ledger
 
 

@@ -6,18 +6,18 @@ import functools
 from collections.abc import Iterator
 from typing import Any, Self, TypeVar
 
-from memlease import _default
-from memlease.buffers.arrays import import_cupy
-from memlease.common.errors import InvalidArgumentError, quote
-from memlease.common.units import parse_size
-from memlease.training import arrays
-from memlease.training.arrays import Swappable
-from memlease.training.host import Footprint
-from memlease.training.ledger import Report, Unlimited, automatic_limit
-from memlease.training.limits import free_memory, parse_budget
-from memlease.training.scope import HOST, Scope, heap_of
-from memlease.training.swapper import Schedule, Swapper
-from memlease.training.tier import Tier, tier_for
+from memlease._internal import default
+from memlease._internal.buffers.arrays import import_cupy
+from memlease._internal.training import arrays
+from memlease._internal.training.arrays import Swappable
+from memlease._internal.training.host import Footprint
+from memlease._internal.training.ledger import Report, Unlimited, automatic_limit
+from memlease._internal.training.limits import free_memory, parse_budget
+from memlease._internal.training.scope import HOST, Scope, heap_of
+from memlease._internal.training.swapper import Schedule, Swapper
+from memlease._internal.training.tier import Tier, tier_for
+from memlease_common.errors import InvalidArgumentError, quote
+from memlease_common.units import parse_size
 
 __all__ = ["DummyScheduler", "Report", "Scheduler", "Swappable", "lms_scheduler", "schedule_scope"]
 __dir__ = __all__.copy
@@ -70,14 +70,14 @@ class DummyScheduler(Scheduler):
 
 class _Scheduler(Scheduler):
     def __init__(self, device: object, size: int | None, window: int | None) -> None:
-        gpu = _default.default()._connection.place(device)[1]
+        gpu = default.connector().place(device)[1]
         self._device = managed = gpu.ordinal if gpu else HOST
         schedule = Schedule(window)
 
         def new_ledger(device: int) -> Swapper | None:
             if device != managed:
                 return None
-            heap = heap_of(_default.default(), device)
+            heap = heap_of(default.connector(), device)
             limit = automatic_limit(free_memory(device)) if size is None else size
             schedule.window = window or (limit * 3 // 2 if gpu else None)
             ledger = Swapper(limit, max(limit // _SMALLEST_SHARE, Tier.least - 1), schedule)

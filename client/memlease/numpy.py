@@ -3,10 +3,10 @@
 import sys
 from contextlib import AbstractContextManager
 
-from memlease import _core
-from memlease.common.errors import Error
-from memlease.hooks import serving
-from memlease.lease.agent import warn
+from memlease._internal import native
+from memlease._internal.hooks import serving
+from memlease._internal.lease.jobs import warn
+from memlease_common.errors import Error
 
 __all__ = ["install", "uninstall"]
 __dir__ = __all__.copy
@@ -28,7 +28,7 @@ def uninstall() -> None:
 def _switch(on: bool) -> None:
     core = sys.modules.get("numpy._core._multiarray_umath")
     api = (core or sys.modules["numpy.core._multiarray_umath"])._ARRAY_API  # Before NumPy 2.
-    _core.hook_numpy(api, _serve if on else None)
+    native.hook_numpy(api, _serve if on else None)
     (serving.hooked_on_host.add if on else serving.hooked_on_host.discard)("numpy")
 
 

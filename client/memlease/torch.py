@@ -8,13 +8,12 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from memlease import _default
-from memlease._client import Client
-from memlease._region import Region
-from memlease.buffers import arrays
-from memlease.common.errors import DataLossError, InvalidArgumentError, quote
-from memlease.common.units import parse_seconds, round_up
-from memlease.hooks import torch_cuda, torch_host, torch_pools
+from memlease._internal.buffers import arrays
+from memlease._internal.client import Client, default_client
+from memlease._internal.hooks import torch_cuda, torch_host, torch_pools
+from memlease._internal.regions import Region
+from memlease_common.errors import DataLossError, InvalidArgumentError, quote
+from memlease_common.units import parse_seconds, round_up
 
 __all__ = ["adopt", "install", "mem_pool", "shared_model"]
 __dir__ = __all__.copy
@@ -70,7 +69,7 @@ def shared_model(
     meta device, which takes no memory, and fills it with the shared tensors. They are where `load`
     left them. On the host they are copied on write. On a GPU a write to them is fatal.
     """
-    client = client or _default.default()
+    client = client or default_client()
     tensors = client.get_or_create(name, lambda: _take_apart(load()), timeout=timeout, like="torch")
     if not isinstance(tensors, dict) or _NOTES not in tensors:
         raise InvalidArgumentError(
@@ -98,7 +97,7 @@ def adopt(
 
     Given an optimizer, it moves the state, and after each step whatever that has added to it.
     """
-    client = client or _default.default()
+    client = client or default_client()
     if isinstance(model, torch.optim.Optimizer):
         return _adopt_optimizer(model, client, name, device, parse_seconds(timeout))
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):

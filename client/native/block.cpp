@@ -140,7 +140,7 @@ PyType_Slot slots[] = {
 };
 
 PyType_Spec spec = {
-    "memlease._core.Block",
+    "memlease._internal.native.Block",
     sizeof(Block),
     0,
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,

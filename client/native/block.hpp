@@ -16,7 +16,7 @@ class ProcessHeap : public Heap {
  public:
   using Heap::Heap;
   ~ProcessHeap() {
-    if (!inherited()) leave_ledger();
+    if (!inherited()) leave_usage();
   }
   bool inherited() const { return forks_at_birth_ != forks; }
 

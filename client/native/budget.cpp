@@ -7,7 +7,7 @@ namespace memlease {
 void Budget::move_to(Account account) {
   const std::lock_guard lock(mutex_);
   release_beyond(0);
-  const std::lock_guard books(books_mutex);
+  const std::lock_guard books(heaps_mutex);
   const std::int64_t live = used_ - idle_;
   if (account_.live_counter) *account_.live_counter -= live;
   if (account.live_counter) *account.live_counter += live;
@@ -22,8 +22,8 @@ bool Budget::charge(Size size, bool may_retry) {
     was_refused_ = false;
     if (used_ + size > granted_) obtain(used_ + size - granted_, size, will_retry);
   } catch (const Refusal& refusal) {
-    const std::lock_guard books(books_mutex);
-    const Size of_heaps = ledgers[slot_].backed_bytes.current - granted_;
+    const std::lock_guard books(heaps_mutex);
+    const Size of_heaps = usage_by_slot[slot_].backed_bytes.current - granted_;
     was_refused_ = !refusal.no_daemon || of_heaps + used_ + size > account_.limit;
     if (!refusal.no_daemon) throw;
     if (was_refused_) {
@@ -75,7 +75,7 @@ void Budget::release_beyond(Size kept) {
 }
 
 void Budget::log(Log::Kind kind, Address address, Size size) const {
-  const std::lock_guard books(books_mutex);
+  const std::lock_guard books(heaps_mutex);
   if (!allocation_log.open) return;
   allocation_log.add(kind, slot_, address, size, size);
   if (kind == Log::Freed) allocation_log.add(Log::Unbacked, slot_, address, 0, size);
@@ -85,14 +85,14 @@ void Budget::set_idle(Size size) { count(0, size - idle_, 0); }
 
 // Takes changes. What is idle may lie in a region's heap, which counts it as live.
 void Budget::count(std::int64_t used, std::int64_t idle, std::int64_t granted) {
-  const std::lock_guard books(books_mutex);
-  Ledger& ledger = ledgers[slot_];
-  idle = std::clamp(idle, -idle_, std::max(ledger.live_bytes.current + used, -idle_));
+  const std::lock_guard books(heaps_mutex);
+  Usage& usage = usage_by_slot[slot_];
+  idle = std::clamp(idle, -idle_, std::max(usage.live_bytes.current + used, -idle_));
   used_ += used;
   idle_ += idle;
   granted_ += granted;
-  ledger.live_bytes.move(used - idle);
-  ledger.backed_bytes.move(granted);
+  usage.live_bytes.move(used - idle);
+  usage.backed_bytes.move(granted);
   if (account_.live_counter) *account_.live_counter += used - idle;
 }
 

@@ -9,7 +9,7 @@
 #include <memory>
 
 #include "lease.hpp"
-#include "ledger.hpp"
+#include "usage.hpp"
 
 namespace memlease {
 
@@ -58,7 +58,7 @@ class Budget {
   Account account_;
   std::vector<Lease::Grant> grants_;
   bool was_refused_ = false;
-  // These change under `books_mutex`.
+  // These change under `heaps_mutex`.
   std::atomic<Size> used_{0}, granted_{0};
   std::int64_t idle_ = 0;
 };

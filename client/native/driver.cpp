@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "ledger.hpp"
+#include "usage.hpp"
 
 namespace memlease::driver {
 namespace {

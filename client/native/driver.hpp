@@ -1,5 +1,5 @@
 // The few calls of the CUDA driver that the hooks make, mostly without the GIL. Each works from
-// any thread. All others are in memlease/drivers/cuda.py.
+// any thread. All others are in memlease_common/drivers/cuda.py.
 #pragma once
 
 #include <vector>

@@ -200,12 +200,12 @@ Heap::Snapshot GrowingHeap::fall_asleep(Size unit) {
 }
 
 void GrowingHeap::note(std::vector<Range>& list, Range range) {
-  const std::lock_guard lock(books_mutex);
+  const std::lock_guard lock(heaps_mutex);
   list.push_back(range);
 }
 
 GrowingHeap::Additions GrowingHeap::take_additions() {
-  const std::lock_guard lock(books_mutex);
+  const std::lock_guard lock(heaps_mutex);
   return std::exchange(additions_, {});
 }
 

@@ -1,6 +1,6 @@
 // Growing a heap with no help from Python, for PyTorch's hooks. lease.hpp says why.
 //
-// memlease/heap/growth.py grows the same heaps for everyone else. Only it follows plans and waits.
+// memlease/_internal/heap/growth.py grows the same heaps for everyone else. Only it follows plans and waits.
 #pragma once
 
 #include "block.hpp"
@@ -55,7 +55,7 @@ class GrowingHeap : public ProcessHeap {
   int gpu() const { return slot().value_or(kCpu) - kFirstGpu; }  // Negative on the host.
 
   std::mutex growth_mutex_;  // Held across calls of the daemon.
-  Additions additions_;      // Under `books_mutex`.
+  Additions additions_;      // Under `heaps_mutex`.
 };
 
 }  // namespace memlease

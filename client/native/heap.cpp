@@ -55,7 +55,7 @@ Heap::~Heap() {
 // Holders of the GIL that use a host heap share nothing with other threads but the log.
 std::unique_lock<std::mutex> Heap::guard() const {
   if (slot_ && *slot_ < kFirstGpu && !(allocation_log.open | host_heaps_need_lock)) return {};
-  return std::unique_lock(books_mutex);
+  return std::unique_lock(heaps_mutex);
 }
 
 // Blocks
@@ -226,7 +226,7 @@ void Heap::count_live(Chunk* chunk, Size requested, Log::Kind kind) {
   live_ += requested - before;
   if (!suspended_) publish(live_counter_, bytes);
   if (!slot_ || !bytes) return;
-  if (!suspended_) ledgers[*slot_].live_bytes.move(bytes);
+  if (!suspended_) usage_by_slot[*slot_].live_bytes.move(bytes);
   if (allocation_log.open) {
     allocation_log.add(requested ? kind : Log::Freed, *slot_, chunk->address, requested + before,
                        chunk->size);
@@ -237,7 +237,7 @@ void Heap::count_backed(Range range, Log::Kind kind) {
   const std::int64_t bytes = kind == Log::Backed ? range.size : -range.size;
   backed_ += bytes;
   if (!slot_) return;
-  if (!suspended_) ledgers[*slot_].backed_bytes.move(bytes);
+  if (!suspended_) usage_by_slot[*slot_].backed_bytes.move(bytes);
   if (allocation_log.open) allocation_log.add(kind, *slot_, range.address, 0, range.size);
 }
 
@@ -245,13 +245,13 @@ void Heap::count_backed(Range range, Log::Kind kind) {
 void Heap::count_presence(int sign) {
   publish(live_counter_, sign * static_cast<std::int64_t>(live_));
   if (!slot_) return;
-  ledgers[*slot_].live_bytes.move(sign * static_cast<std::int64_t>(live_));
-  ledgers[*slot_].backed_bytes.move(sign * static_cast<std::int64_t>(backed_));
+  usage_by_slot[*slot_].live_bytes.move(sign * static_cast<std::int64_t>(live_));
+  usage_by_slot[*slot_].backed_bytes.move(sign * static_cast<std::int64_t>(backed_));
 }
 
-void Heap::leave_ledger() {
+void Heap::leave_usage() {
   const auto lock = guard();
-  if (slot_ && !suspended_) ledgers[*slot_].backed_bytes.move(-static_cast<std::int64_t>(backed_));
+  if (slot_ && !suspended_) usage_by_slot[*slot_].backed_bytes.move(-static_cast<std::int64_t>(backed_));
 }
 
 Size Heap::backed_bytes() const {

@@ -23,7 +23,7 @@
 #include <vector>
 
 #include "free_index.hpp"
-#include "ledger.hpp"
+#include "usage.hpp"
 
 namespace memlease {
 
@@ -46,7 +46,7 @@ enum class Backing {
   Islands,   // Segments go back whole. A block lies within one.
 };
 
-// MXNet's size classes. memlease/common/policy.py explains them.
+// MXNet's size classes. memlease_common/policy.py explains them.
 struct Rounding {
   Size page = 0;  // Zero for none.
   Size large = 1;
@@ -133,7 +133,7 @@ class Heap {
   void validate() const;
 
  protected:
-  void leave_ledger();
+  void leave_usage();
 
  private:
   std::unique_lock<std::mutex> guard() const;

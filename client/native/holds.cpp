@@ -4,7 +4,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "ledger.hpp"
+#include "usage.hpp"
 
 namespace memlease {
 namespace {
@@ -25,12 +25,12 @@ int copy_above_limit(int fd, const rlimit& limit) {
 }  // namespace
 
 void Holds::add(HoldId id, Size size) {
-  const std::lock_guard lock(books_mutex);
+  const std::lock_guard lock(heaps_mutex);
   holds_.try_emplace(id, Hold{size});
 }
 
 void Holds::keep(HoldId id, int fd, bool essential) {
-  const std::lock_guard lock(books_mutex);
+  const std::lock_guard lock(heaps_mutex);
   Hold& hold = holds_[id];
   if (hold.fd >= 0) return;
   rlimit limit;
@@ -42,7 +42,7 @@ void Holds::keep(HoldId id, int fd, bool essential) {
 }
 
 Size Holds::give_up(HoldId id, Size size) {
-  const std::lock_guard lock(books_mutex);
+  const std::lock_guard lock(heaps_mutex);
   const auto found = holds_.find(id);
   if (found == holds_.end()) return 0;
   if (size && size < found->second.size) return found->second.size -= size;
@@ -52,7 +52,7 @@ Size Holds::give_up(HoldId id, Size size) {
 }
 
 void Holds::clear() {
-  const std::lock_guard lock(books_mutex);
+  const std::lock_guard lock(heaps_mutex);
   for (const auto& entry : holds_) close_descriptor(entry.second);
   holds_.clear();
 }
@@ -61,25 +61,25 @@ bool Holds::is_short_of_descriptors() {
   rlimit limit;
   getrlimit(RLIMIT_NOFILE, &limit);
   const rlim_t allowed = limit.rlim_cur / kShare + (limit.rlim_max - limit.rlim_cur);
-  const std::lock_guard lock(books_mutex);
+  const std::lock_guard lock(heaps_mutex);
   return kept_descriptors >= allowed - allowed / 8;
 }
 
 std::optional<Size> Holds::size_of(HoldId id) const {
-  const std::lock_guard lock(books_mutex);
+  const std::lock_guard lock(heaps_mutex);
   const auto found = holds_.find(id);
   return found == holds_.end() ? std::nullopt : std::optional(found->second.size);
 }
 
 std::optional<int> Holds::descriptor(HoldId id) const {
-  const std::lock_guard lock(books_mutex);
+  const std::lock_guard lock(heaps_mutex);
   const auto found = holds_.find(id);
   const int copy = found == holds_.end() ? -1 : fcntl(found->second.fd, F_DUPFD_CLOEXEC, 0);
   return copy < 0 ? std::nullopt : std::optional(copy);
 }
 
 std::vector<HoldId> Holds::ids() const {
-  const std::lock_guard lock(books_mutex);
+  const std::lock_guard lock(heaps_mutex);
   std::vector<HoldId> ids;
   for (const auto& entry : holds_) ids.push_back(entry.first);
   return ids;

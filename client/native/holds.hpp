@@ -39,7 +39,7 @@ class Holds {
   };
   static void close_descriptor(const Hold& hold);
 
-  std::map<HoldId, Hold> holds_;  // Under `books_mutex`, which a fork leaves unlocked.
+  std::map<HoldId, Hold> holds_;  // Under `heaps_mutex`, which a fork leaves unlocked.
 };
 
 }  // namespace memlease

@@ -14,9 +14,7 @@ void bind_torch_pluggable(nb::module_& module);
 void bind_torch_memory(nb::module_& module);
 void bind_step_heap(nb::module_& module);
 void bind_lease(nb::module_& module);
-void bind_collector(nb::module_& module);
 void bind_faults(nb::module_& module);
-void bind_signals(nb::module_& module);
 
 void hook_allocator_lock(const std::string& c10_cuda);
 // Charges for the physical memory that a library creates and maps. False if it does not.

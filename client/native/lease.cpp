@@ -42,10 +42,10 @@ class Lease::Call {
     token_ = lease.token_;
     id = ++lease.last_request_id_;
 
-    const auto microseconds = static_cast<long>(lease.patience_ * 1e6);
-    const timeval patience{microseconds / 1000000, microseconds % 1000000};
+    const auto microseconds = static_cast<long>(lease.timeout_ * 1e6);
+    const timeval timeout{microseconds / 1000000, microseconds % 1000000};
     for (int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
-      setsockopt(socket_, SOL_SOCKET, option, &patience, sizeof patience);
+      setsockopt(socket_, SOL_SOCKET, option, &timeout, sizeof timeout);
     }
   }
 
@@ -119,12 +119,12 @@ class Lease::Call {
   std::string token_;
 };
 
-void Lease::connect(std::string socket_path, std::string token, double patience) {
+void Lease::connect(std::string socket_path, std::string token, double timeout) {
   const std::lock_guard lock(mutex_);
   if (ended_) return;
   socket_path_ = std::move(socket_path);
   token_ = std::move(token);
-  patience_ = std::min(patience, kForever);
+  timeout_ = std::min(timeout, kForever);
   changed_.notify_all();
 }
 
@@ -145,9 +145,9 @@ void Lease::end() {
 
 bool Lease::wait_for_daemon() {
   std::unique_lock lock(mutex_);
-  const std::chrono::duration<double> patience(patience_);
+  const std::chrono::duration<double> timeout(timeout_);
   changed_.wait_for(lock, kPause);
-  changed_.wait_for(lock, patience, [this] { return ended_ || !token_.empty(); });
+  changed_.wait_for(lock, timeout, [this] { return ended_ || !token_.empty(); });
   return !token_.empty();
 }
 

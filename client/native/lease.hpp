@@ -43,7 +43,7 @@ class Lease : public Holds {
   static constexpr std::chrono::milliseconds kPause{5};  // For Python to notice an outage.
 
   // `patience` is the seconds for which the daemon may be silent.
-  void connect(std::string socket_path, std::string token, double patience);
+  void connect(std::string socket_path, std::string token, double timeout);
   // Cuts the calls short, and waits for them. Then every grant that was heard is among the holds.
   void disconnect();
   // Does nothing in a forked child, where the mutex may be locked for good.
@@ -63,7 +63,7 @@ class Lease : public Holds {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::string socket_path_, token_;  // There is no token while there is no daemon.
-  double patience_ = 0;
+  double timeout_ = 0;
   bool ended_ = false;
   std::set<int> sockets_;  // Of the calls under way.
   std::int64_t last_request_id_ = std::int64_t{1} << 62;  // Python counts from 1.

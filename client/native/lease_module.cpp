@@ -1,4 +1,4 @@
-// Lease, as Python sees it. memlease/lease/ledger.py derives from it.
+// Lease, as Python sees it. memlease/_internal/lease/hold_table.py derives from it.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -25,8 +25,8 @@ void bind_lease(nb::module_& module) {
       .def("clear", [](LeaseHandle& self) { self->clear(); })
       .def_static("is_short_of_descriptors", &Holds::is_short_of_descriptors)
       .def("connect",
-           [](LeaseHandle& self, nb::bytes path, std::string token, double patience) {
-             self->connect(path.c_str(), std::move(token), patience);
+           [](LeaseHandle& self, nb::bytes path, std::string token, double timeout) {
+             self->connect(path.c_str(), std::move(token), timeout);
            })
       .def("disconnect", [](LeaseHandle& self) { without_gil([&] { self->disconnect(); }); })
       .def("end", [](LeaseHandle& self) { self->end(); });

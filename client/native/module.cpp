@@ -1,4 +1,4 @@
-// memlease._core: the heap and its blocks, as Python sees them. _core.pyi lists the interface.
+// memlease._internal.native: the heap and its blocks, as Python sees them. native.pyi lists the interface.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -165,9 +165,9 @@ bool let_go(nb::pointer_and_handle<PythonHeap> self) {
 }
 
 // The gauges of live bytes and of backed bytes.
-auto read_ledger(std::uint8_t slot, bool reset_peaks) {
-  const std::lock_guard lock(books_mutex);
-  auto& [live, backed] = ledgers[std::min<Slot>(slot, kSlots - 1)];
+auto read_usage(std::uint8_t slot, bool reset_peaks) {
+  const std::lock_guard lock(heaps_mutex);
+  auto& [live, backed] = usage_by_slot[std::min<Slot>(slot, kSlots - 1)];
   for (Gauge* gauge : {&live, &backed}) {
     if (reset_peaks) gauge->peak = gauge->current;
   }
@@ -176,7 +176,7 @@ auto read_ledger(std::uint8_t slot, bool reset_peaks) {
 
 // False if it is open already.
 bool open_log(Size room) {
-  const std::lock_guard lock(books_mutex);
+  const std::lock_guard lock(heaps_mutex);
   if (allocation_log.open) return false;
   allocation_log.entries.reserve(room);  // So that a free, which cannot fail, needs no memory.
   allocation_log.room = room;
@@ -186,7 +186,7 @@ bool open_log(Size room) {
 auto close_log() {
   Log log;
   {
-    const std::lock_guard lock(books_mutex);
+    const std::lock_guard lock(heaps_mutex);
     std::swap(log, allocation_log);
   }
   nb::list entries;
@@ -199,18 +199,18 @@ auto close_log() {
 // Threads without the GIL use the heaps too, so a fork has to wait for them.
 void before_fork() {
   routes_mutex.lock();
-  books_mutex.lock();
+  heaps_mutex.lock();
 }
 
 void after_fork() {
-  books_mutex.unlock();
+  heaps_mutex.unlock();
   routes_mutex.unlock();
 }
 
 void start_child() {
   ++ProcessHeap::forks;
   ++routes_version;
-  std::fill(std::begin(ledgers), std::end(ledgers), Ledger{});
+  std::fill(std::begin(usage_by_slot), std::end(usage_by_slot), Usage{});
   allocation_log = {};
   after_fork();
 }
@@ -224,7 +224,7 @@ nb::ndarray<std::uint8_t> cuda_capsule(nb::handle owner, Address address, std::s
 
 }  // namespace
 
-NB_MODULE(_core, m) {
+NB_MODULE(native, m) {
   // Heaps that back live arrays rightly outlast the interpreter.
   nb::set_leak_warnings(false);
   pthread_atfork(before_fork, after_fork, start_child);
@@ -245,15 +245,13 @@ NB_MODULE(_core, m) {
   m.def("route_alloc", route_alloc);
   m.def("set_in_region", [](bool inside) { this_thread = {inside}; });
   m.def("reset_routes", reset_routes);
-  m.def("read_ledger", read_ledger);
+  m.def("read_usage", read_usage);
   m.def("open_log", open_log);
   m.def("close_log", close_log);
   m.def("log_scope", [] { return Log::scope; });
   m.def("set_log_scope", [](int scope) { Log::scope = scope; });
   bind_streams(m);
-  bind_collector(m);
   bind_faults(m);
-  bind_signals(m);
   bind_cupy_hook(m);
   bind_numpy_hook(m);
   bind_lease(m);

@@ -1,4 +1,4 @@
-// A heap as a Python object. memlease/heap/growth.py derives from it, and adds the slow paths.
+// A heap as a Python object. memlease/_internal/heap/growth.py derives from it, and adds the slow paths.
 #pragma once
 
 #include "growth.hpp"

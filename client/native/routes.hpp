@@ -12,7 +12,7 @@
 
 namespace memlease {
 
-// A thread without the GIL holds this while it follows a route. It comes before `books_mutex`.
+// A thread without the GIL holds this while it follows a route. It comes before `heaps_mutex`.
 inline std::mutex routes_mutex;
 // It changes under both that mutex and the GIL, so either is enough to read it.
 inline unsigned routes_version = 1;

@@ -9,7 +9,7 @@
 namespace memlease {
 namespace {
 
-// memlease/drivers/streams.py keeps a function of the ordinal for each framework. None is ever released.
+// memlease/_internal/streams.py keeps a function of the ordinal for each framework. None is ever released.
 nb::handle finders, modules, cupy_name, torch_name, ptr_name;
 constexpr int kCupy = 0, kTorch = 1;
 

@@ -23,7 +23,7 @@ struct {
   char* (*strerror_r)(int, char*, std::size_t);
 } libc;
 
-// From memlease/hooks/torch_host.py: gives this thread's heap, or why there is none.
+// From memlease/_internal/hooks/torch_host.py: gives this thread's heap, or why there is none.
 // It is null until the program asks for the cpu heap.
 PyObject* find_heap = nullptr;
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from memlease.common.errors import InvalidArgumentError, NotFoundError, nearest, one_of, quote
-from memlease.common.policy import PARSERS as _POLICY_KEYS
-from memlease.common.policy import Given, Policy, policy_for
-from memlease.common.runtime import expand_path, job_runtime_dir, user_runtime_dir
-from memlease.common.units import parse_limit, parse_seconds
-from memlease.common.users import gid_of
+from memlease_common.errors import InvalidArgumentError, NotFoundError, nearest, one_of, quote
+from memlease_common.policy import PARSERS as _POLICY_KEYS
+from memlease_common.policy import Given, Policy, policy_for
+from memlease_common.runtime import expand_path, job_runtime_dir, user_runtime_dir
+from memlease_common.units import parse_limit, parse_seconds
+from memlease_common.users import gid_of
 from memlease_server import jobs
 from memlease_server.tenants import Rule, parse_tenant, read_rules
 

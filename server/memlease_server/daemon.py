@@ -13,34 +13,34 @@ import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
 
-from memlease.common import network, wire
-from memlease.common.errors import Error, quote
-from memlease.common.runtime import job_runtime_dir
-from memlease.common.units import format_size
+from memlease_common import network, wire
+from memlease_common.errors import Error, quote
+from memlease_common.runtime import job_runtime_dir
+from memlease_common.units import format_size
 from memlease_server import jobs, machine, runtime_dir
 from memlease_server.api.access import Access
 from memlease_server.api.barrier import BarrierHandlers
-from memlease_server.api.grpc_door import BARRIER, MEMORY, STATS, GrpcDoor
 from memlease_server.api.grpc_leases import GrpcLeases
+from memlease_server.api.grpc_proxy import GrpcProxy
+from memlease_server.api.grpc_server import BARRIER, MEMORY, STATS, GrpcServer
 from memlease_server.api.lease_stream import Streams
-from memlease_server.api.local import LocalDoor
+from memlease_server.api.local_server import LocalServer
 from memlease_server.api.memory import MemoryHandlers
 from memlease_server.api.quotas import QuotaHandlers
 from memlease_server.api.regions import RegionHandlers
 from memlease_server.api.service import Service
 from memlease_server.api.stats import StatsHandlers
 from memlease_server.api.tickets import Tickets
-from memlease_server.api.usher import Usher
 from memlease_server.backends.cuda import CudaBackend
 from memlease_server.backends.disk import DiskBackend, prefix_of
 from memlease_server.config import Settings
 from memlease_server.core.model import Node, Pool
+from memlease_server.descriptor_store import RESTART_STATUS, DescriptorStore
 from memlease_server.engine import Engine
 from memlease_server.restart import catalogue, migration, receivers
-from memlease_server.restart.absentees import Absentees
-from memlease_server.restart.keeper import RESTART_STATUS, Keeper
+from memlease_server.restart.catalogue_writer import CatalogueWriter, SetAside
 from memlease_server.restart.lock_files import LockFiles
-from memlease_server.restart.scribe import Scribe, SetAside
+from memlease_server.restart.recovered_leases import RecoveredLeases
 from memlease_server.restart.shutdown import Shutdown, StopCall
 from memlease_server.restart.supervisor import SIGNALS
 
@@ -55,45 +55,45 @@ Orders = asyncio.Queue[int | StopCall]  # Signals, and calls.
 
 async def serve(settings: Settings, reread: Callable[[], Settings]) -> int:
     """Serves until it is told otherwise, and gives the process's status."""
-    loop, keeper = asyncio.get_running_loop(), Keeper()
+    loop, store = asyncio.get_running_loop(), DescriptorStore()
     orders: Orders = asyncio.Queue()
     for number in SIGNALS:
         loop.add_signal_handler(number, orders.put_nowait, number)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-    if restored := runtime_dir.to_restore(keeper):
+    if restored := runtime_dir.to_restore(store):
         settings = dataclasses.replace(settings, runtime_dir=restored)
     directory = settings.runtime_dir.absolute()
     wire.socket_path(directory)
-    if "lock" not in keeper.kept and runtime_dir.is_stopping(directory):
+    if "lock" not in store.kept and runtime_dir.is_stopping(directory):
         log.info("waiting for the daemon that is stopping")
         while runtime_dir.is_stopping(directory) and orders.empty():
             await asyncio.sleep(0.01)
 
-    with runtime_dir.locked(directory, settings.group, keeper) as lock:
+    with runtime_dir.locked(directory, settings.group, store) as lock:
         try:
-            daemon = _Daemon(settings, directory, keeper, lock, orders)
+            daemon = _Daemon(settings, directory, store, lock, orders)
         except SetAside:
-            daemon = _Daemon(settings, directory, keeper, lock, orders)
-        async with contextlib.AsyncExitStack() as doors:
+            daemon = _Daemon(settings, directory, store, lock, orders)
+        async with contextlib.AsyncExitStack() as servers:
             restarting = False
             try:
-                await daemon.open(doors)
+                await daemon.open(servers)
                 restarting = await daemon.run(reread)
-                keeper.tell("STOPPING=1\nSTATUS=" + ("Restarting" if restarting else "Stopping"))
-                keeper.extend_timeout(_SYNC_SECONDS)
+                store.tell("STOPPING=1\nSTATUS=" + ("Restarting" if restarting else "Stopping"))
+                store.extend_timeout(_SYNC_SECONDS)
             finally:
                 # Before the doors close, or the leases would end with their streams.
                 daemon.engine.close()
-                daemon.scribe.close(sync=not (restarting and keeper.outlasts_a_restart))
+                daemon.writer.close(sync=not (restarting and store.outlasts_a_restart))
     log.info("stopped")
     return RESTART_STATUS if restarting else 0
 
 
 class _Daemon:
     def __init__(
-        self, settings: Settings, directory: Path, keeper: Keeper, lock: int, orders: Orders
+        self, settings: Settings, directory: Path, store: DescriptorStore, lock: int, orders: Orders
     ) -> None:
-        self.settings, self.directory, self.keeper = settings, directory, keeper
+        self.settings, self.directory, self.store = settings, directory, store
         self._lock, self._orders = lock, orders
         descriptors = machine.raise_descriptor_limit()
         # For connections, tickets, swap files and the driver.
@@ -105,7 +105,7 @@ class _Daemon:
         migration.move_catalogue(settings, path)
         stored = catalogue.Catalogue(path, lock, lambda: prefix_of(owner, swap_dir))
         migration.move_swap_files(settings, stored.name)
-        self.engine = engine = Engine(keeper)
+        self.engine = engine = Engine(store)
         engine.backends = machine.find_pools(settings, DiskBackend(swap_dir, stored.name, owner))
         self.node = node = Node(
             engine.scheduler,
@@ -116,20 +116,22 @@ class _Daemon:
             first_id=time.time_ns() // 1000,  # So that no id of an earlier daemon comes again.
         )
         access = Access(shared=node.shared, admin_group=settings.admin_group)
-        self.scribe = Scribe(engine, node, stored, keeper)
-        self.scribe.restore(access.key)
-        access.key = self.scribe.key
-        self.absentees = Absentees(engine, node, self.scribe, LockFiles(engine, node, directory))
+        self.writer = CatalogueWriter(engine, node, stored, store)
+        self.writer.restore(access.key)
+        access.key = self.writer.key
+        self.recovered = RecoveredLeases(
+            engine, node, self.writer, LockFiles(engine, node, directory)
+        )
         unlimited = settings.swap_capacity is None
-        self.shutdown = Shutdown(engine, node, keeper, orders.put_nowait, overdraw=unlimited)
+        self.shutdown = Shutdown(engine, node, store, orders.put_nowait, overdraw=unlimited)
 
         self.service = service = Service(engine, access, node)
         self.barriers = BarrierHandlers(service, directory)
         self.quotas = QuotaHandlers(node, access)
         self.stats = StatsHandlers(node, lambda: service.requests, self.barriers.stats)
         self.stats.facts = lambda: {
-            "kept": bool(keeper),
-            "catalogue_error": self.scribe.error,
+            "kept": bool(store),
+            "catalogue_error": self.writer.error,
             "swap_files": os.fsencode(swap_dir / f"{stored.name}-*.swap").decode(errors="replace"),
             **self.shutdown.progress(),
         }
@@ -141,8 +143,8 @@ class _Daemon:
         settings = self.settings
         directories = self.directory, settings.swap_path, settings.state_path
         stack.enter_context(runtime_dir.spared_by_tmpfiles(directories))
-        await self._open_doors(stack)
-        self.engine.spawn(self.absentees.wait())
+        await self._start_servers(stack)
+        self.engine.spawn(self.recovered.wait())
         chores = [
             _sample(pool, backend, self.stats)
             for pool, backend in self.engine.backends.items()
@@ -153,15 +155,15 @@ class _Daemon:
             chores.append(self._stop_when_idle(self.settings.idle_exit))
         if self.directory == job_runtime_dir():
             chores.append(asyncio.to_thread(jobs.remove_ended))
-        if self.keeper:
+        if self.store:
             chores.append(self._restart_if_removed())
-        if self.keeper.watchdog_seconds:
+        if self.store.watchdog_seconds:
             chores.append(self._feed_watchdog())
         for chore in chores:
             stack.callback(asyncio.create_task(chore).cancel)
         pools = ", ".join(f"{pool.name} {format_size(pool.capacity)}" for pool in self.node.pools)
         log.info("serving at %s with %s", quote(str(self.directory)), pools)
-        self.keeper.tell(f"READY=1\nSTATUS=Serving {pools}")
+        self.store.tell(f"READY=1\nSTATUS=Serving {pools}")
 
     def reload(self, reread: Callable[[], Settings]) -> None:
         async def configure() -> None:
@@ -172,10 +174,10 @@ class _Daemon:
             else:
                 log.info("read the quotas again. Other settings need a restart")
 
-        self.keeper.tell(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        self.store.tell(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
         self.engine.spawn(configure())
         self.engine.commit()
-        self.keeper.tell("READY=1")
+        self.store.tell("READY=1")
 
     async def run(self, reread: Callable[[], Settings]) -> bool:
         """Until the buffers are saved for a stop or a restart. It says whether for a restart."""
@@ -184,17 +186,17 @@ class _Daemon:
             if order == signal.SIGHUP:
                 self.reload(reread)
                 continue
-            restarting = order == signal.SIGUSR2 and bool(self.keeper)
+            restarting = order == signal.SIGUSR2 and bool(self.store)
             runtime_dir.mark_stopping(self.directory, True)
-            kept = restarting and self.keeper.outlasts_a_restart
+            kept = restarting and self.store.outlasts_a_restart
             unsaved = await self.shutdown.save(all_of_them=not kept)
             if self.shutdown.conclude(order if isinstance(order, StopCall) else None, unsaved):
                 return restarting
             runtime_dir.mark_stopping(self.directory, False)
 
-    async def _open_doors(self, stack: contextlib.AsyncExitStack) -> None:
+    async def _start_servers(self, stack: contextlib.AsyncExitStack) -> None:
         settings, service = self.settings, self.service
-        streams = Streams(service, self.node, self.absentees)
+        streams = Streams(service, self.node, self.recovered)
         tickets = Tickets(self.reserve // 4, shared=self.node.shared)
         if settings.metrics:
             from memlease_server import metrics
@@ -204,7 +206,7 @@ class _Daemon:
         if settings.listen:
             # A port has no uids, so it must not take the descriptors that users need.
             most = self.reserve // 8 if self.node.shared else None
-            tcp = GrpcDoor(service, [BARRIER, STATS], self.barriers, most_connections=most)
+            tcp = GrpcServer(service, [BARRIER, STATS], self.barriers, most_connections=most)
             stack.push_async_callback(tcp.close)
             port = await tcp.start(settings.listen)
             log.info(
@@ -212,28 +214,28 @@ class _Daemon:
             )
             if warning := network.exposure(settings.listen):
                 log.warning("%s", warning)
-        door = GrpcDoor(
+        server = GrpcServer(
             service, [MEMORY, BARRIER, STATS], self.barriers, GrpcLeases(streams, tickets)
         )
-        stack.push_async_callback(door.close)
+        stack.push_async_callback(server.close)
         path = inner = wire.socket_path(self.directory, wire.GRPC_SOCKET)
         if self.node.shared:
             inner = wire.socket_path(self.directory, "inner.sock")
-            usher = Usher(self.node, service.access, inner, self.reserve // 8)
-            stack.callback((await asyncio.start_unix_server(usher.admit, path)).close)
+            proxy = GrpcProxy(self.node, service.access, inner, self.reserve // 8)
+            stack.callback((await asyncio.start_unix_server(proxy.admit, path)).close)
             stack.callback(Path(path).unlink, missing_ok=True)
-        await door.start("unix:" + urllib.parse.quote(os.fsencode(inner)))
+        await server.start("unix:" + urllib.parse.quote(os.fsencode(inner)))
         runtime_dir.open_to(inner, None)
         set_rights = functools.partial(runtime_dir.open_to, group=settings.group)
         set_rights(path)
         # Last, so that an answer here means that everything is up.
         path = wire.socket_path(self.directory)
-        stack.callback(LocalDoor(streams, tickets, path, self.reserve // 2, set_rights).close)
+        stack.callback(LocalServer(streams, tickets, path, self.reserve // 2, set_rights).close)
 
     async def _feed_watchdog(self) -> None:
         while True:
-            self.keeper.tell("WATCHDOG=1")
-            await asyncio.sleep(self.keeper.watchdog_seconds / 3)
+            self.store.tell("WATCHDOG=1")
+            await asyncio.sleep(self.store.watchdog_seconds / 3)
 
     async def _restart_if_removed(self) -> None:
         """With no sockets nobody new could connect. The next daemon makes them again."""

@@ -7,9 +7,9 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from memlease.common.errors import DataLossError, Error
+from memlease_common.errors import DataLossError, Error
 from memlease_server.backends.base import copy
 from memlease_server.core.actions import (
     CheckRoom,
@@ -20,14 +20,12 @@ from memlease_server.core.actions import (
     Export,
     Pin,
     Read,
-    Tell,
+    SendReclaim,
     Write,
 )
 from memlease_server.core.model import MISSING, Backing, Extent, Lease, Pool, PoolKind, Segment
 from memlease_server.core.scheduler import Action, Done, Operation, Scheduler, Task
-
-if TYPE_CHECKING:
-    from memlease_server.restart.keeper import Keeper
+from memlease_server.descriptor_store import DescriptorStore
 
 log = logging.getLogger("memlease")
 
@@ -36,7 +34,7 @@ T = TypeVar("T")
 _THREADS = 4  # For each pool, and as many again for its copies.
 
 
-def keeper_name(segment_id: int) -> str:
+def stored_name(segment_id: int) -> str:
     return f"{segment_id:x}"
 
 
@@ -46,15 +44,15 @@ def epoch() -> float:
 
 
 class Engine:
-    def __init__(self, keeper: "Keeper | None" = None) -> None:
+    def __init__(self, store: DescriptorStore | None = None) -> None:
         self.commit: Callable[[], None] = lambda: None  # Puts changes into the catalogue.
         self.recovering = False
         self.stopping = False  # Calls for memory wait, since the buffers are being saved.
-        self._keeper = keeper
+        self._store = store
         self.scheduler = Scheduler(lambda error: log.error("cleaning up failed", exc_info=error))
         self.scheduler.now = asyncio.get_running_loop().time()
         self.backends: dict[Pool, Any] = {}
-        self.listeners: dict[Lease, Callable[[Tell], None]] = {}
+        self.listeners: dict[Lease, Callable[[SendReclaim], None]] = {}
         self._loop = asyncio.get_running_loop()
         # A pool has threads of its own, so that a stuck driver or a long copy holds up no other.
         self._threads: dict[tuple[Pool, bool], ThreadPoolExecutor] = {}
@@ -100,7 +98,7 @@ class Engine:
 
     def keep(self, segment: Segment, handle: Any) -> None:
         """Gives the keeper a descriptor of the memory, if there is a keeper and such a thing."""
-        if not self._keeper or segment.pool.kind is PoolKind.DISK:
+        if not self._store or segment.pool.kind is PoolKind.DISK:
             return
         segment.kept = False
         try:
@@ -109,7 +107,7 @@ class Engine:
             log.warning("a segment will not outlast a restart: %s", error)
             return
         if isinstance(fd, int):
-            segment.kept = self._keeper.store(keeper_name(segment.id), fd)
+            segment.kept = self._store.store(stored_name(segment.id), fd)
             os.close(fd)
         segment.reusable &= segment.kept  # Its successor may find room in the store.
 
@@ -154,7 +152,7 @@ class Engine:
 
     def _perform(self, task: Task, action: Action[Any]) -> None:
         self.commit()
-        if isinstance(action, Tell):
+        if isinstance(action, SendReclaim):
             if listener := self.listeners.get(action.lease):
                 listener(action)
             self.scheduler.finish(task, None, None)
@@ -221,10 +219,10 @@ class Engine:
 
     def _destroy(self, segment: Segment) -> None:
         backend = self.backends[segment.pool]
-        if self._keeper and segment.kept and segment.pool.kind is not PoolKind.DISK:
-            self._keeper.remove(keeper_name(segment.id))
+        if self._store and segment.kept and segment.pool.kind is not PoolKind.DISK:
+            self._store.remove(stored_name(segment.id))
             if segment.size > backend.quick_size:
-                self._keeper.catch_up()
+                self._store.catch_up()
         backend.destroy(segment.handle)
 
     def _copy(self, action: Copy) -> None:

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from memlease.common.runtime import is_locked
+from memlease_common.runtime import is_locked
 
 log = logging.getLogger("memlease")
 

@@ -5,14 +5,14 @@ import resource
 from pathlib import Path
 from typing import Any
 
-from memlease.common.devices import HOST
-from memlease.common.errors import Error
-from memlease.common.policy import Policy, Strategy
-from memlease.common.runtime import require_own_directory
-from memlease.common.units import format_size
-from memlease.drivers import cuda
-from memlease.drivers.pages import PAGE
-from memlease.drivers.ram import host_memory
+from memlease_common.devices import HOST
+from memlease_common.drivers import cuda
+from memlease_common.drivers.pages import PAGE
+from memlease_common.drivers.ram import host_memory
+from memlease_common.errors import Error
+from memlease_common.policy import Policy, Strategy
+from memlease_common.runtime import require_own_directory
+from memlease_common.units import format_size
 from memlease_server.backends.base import Backend
 from memlease_server.backends.cuda import CudaBackend
 from memlease_server.backends.disk import DiskBackend, is_in_memory

@@ -13,8 +13,8 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from memlease.common.errors import Error, quote
-from memlease.v1 import stats_pb2 as pb
+from memlease_common.errors import Error, quote
+from memlease_common.v1 import stats_pb2 as pb
 from memlease_server.api.stats import StatsHandlers
 from memlease_server.core.model import REMOTE, Caller, Tenant
 from memlease_server.engine import Engine

@@ -10,14 +10,11 @@ import os
 import socket
 import sys
 
-from memlease_server import no_blas  # noqa: F401
-
-# isort: split
-from memlease.common.errors import Error
-from memlease.groups.protocol import WHICH_PORT
-from memlease.v1.stats_pb2 import GetStatsResponse
+from memlease_common.errors import Error
+from memlease_common.groups.protocol import WHICH_PORT
+from memlease_common.v1.stats_pb2 import GetStatsResponse
 from memlease_server.api.barrier import BarrierHandlers
-from memlease_server.api.grpc_door import BARRIER, STATS, GrpcDoor
+from memlease_server.api.grpc_server import BARRIER, STATS, GrpcServer
 from memlease_server.api.service import Service
 from memlease_server.core.model import Caller
 from memlease_server.engine import Engine
@@ -50,8 +47,8 @@ async def serve(address: str, caller: int, *udp_fds: int) -> None:
     barriers = BarrierHandlers(service)
     service.add(barriers, _Stats(service, barriers))
     try:
-        door = GrpcDoor(service, [BARRIER, STATS], barriers)
-        port = await door.start(address)
+        server = GrpcServer(service, [BARRIER, STATS], barriers)
+        port = await server.start(address)
     except Error as error:
         print(error, flush=True)
         return
@@ -61,7 +58,7 @@ async def serve(address: str, caller: int, *udp_fds: int) -> None:
     # The caller is usually rank 0, and may well exit before the others have heard.
     while os.getppid() == caller or barriers.busy:
         await asyncio.sleep(0.1)
-    await door.close()
+    await server.close()
 
 
 if __name__ == "__main__":

@@ -8,18 +8,18 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from memlease.common.errors import AlreadyExistsError, Error, explained, quote
-from memlease.common.runtime import WHOLE_FILE_LOCK, is_locked, require_own_directory
-from memlease.common.wire import GRPC_SOCKET, LOCAL_SOCKET
-from memlease.groups import folder
-from memlease_server.restart.keeper import Keeper
+from memlease_common.errors import AlreadyExistsError, Error, explained, quote
+from memlease_common.groups import page_files
+from memlease_common.runtime import WHOLE_FILE_LOCK, is_locked, require_own_directory
+from memlease_common.wire import GRPC_SOCKET, LOCAL_SOCKET
+from memlease_server.descriptor_store import DescriptorStore
 
 _TRIES = 500
 _STOPPING = "stopping"
 
 
 @contextlib.contextmanager
-def locked(directory: Path, group: int | None, keeper: Keeper) -> Iterator[int]:
+def locked(directory: Path, group: int | None, store: DescriptorStore) -> Iterator[int]:
     """gRPC would silently take over a live daemon's socket, so nothing is bound without this.
 
     The keeper holds the lock too, so that no other daemon gets in during a restart.
@@ -33,17 +33,17 @@ def locked(directory: Path, group: int | None, keeper: Keeper) -> Iterator[int]:
             f"cannot use the runtime directory {quote(str(directory))}: {error.strerror}. "
             "Choose another with --runtime-dir"
         ) from None
-    kept = keeper.kept.get("lock")
+    kept = store.kept.get("lock")
     try:
         if kept is not None and os.path.sameopenfile(kept, fd):
             os.dup2(kept, fd, inheritable=False)
-            os.close(keeper.kept.pop("lock"))
+            os.close(store.kept.pop("lock"))
         else:
             _take(fd, directory)
             if kept is not None:
-                keeper.remove("lock")
-                os.close(keeper.kept.pop("lock"))
-            keeper.store("lock", fd)
+                store.remove("lock")
+                os.close(store.kept.pop("lock"))
+            store.store("lock", fd)
         mark_stopping(directory, False)
         if group is not None:
             with explained(
@@ -51,7 +51,7 @@ def locked(directory: Path, group: int | None, keeper: Keeper) -> Iterator[int]:
             ):
                 os.chown(directory, -1, group)
                 directory.chmod(0o750)  # Whoever could write here could pose as the daemon.
-            folder.open_to_all(directory)
+            page_files.open_to_all(directory)
         yield fd
     finally:
         os.close(fd)
@@ -73,9 +73,9 @@ def was_removed(directory: Path, lock: int) -> bool:
     return not (intact and os.fstat(lock).st_nlink) and _can_be_made(directory)
 
 
-def to_restore(keeper: Keeper) -> Path | None:
+def to_restore(store: DescriptorStore) -> Path | None:
     """The directory that was removed under the last daemon, where its clients still look."""
-    lock = keeper.kept.get("lock")
+    lock = store.kept.get("lock")
     if lock is None or os.fstat(lock).st_nlink:
         return None
     directory = Path(os.readlink(f"/proc/self/fd/{lock}")).parent

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from memlease.common.errors import InvalidArgumentError, nearest, quote
-from memlease.common.quota import EVERY_DEVICE, EVERY_GPU, parse_devices
-from memlease.common.units import parse_limit
-from memlease.common.users import own_label_or_tenant, tenant_of
-from memlease.common.wire import check_tenant
+from memlease_common.errors import InvalidArgumentError, nearest, quote
+from memlease_common.quota import EVERY_DEVICE, EVERY_GPU, parse_devices
+from memlease_common.units import parse_limit
+from memlease_common.users import own_label_or_tenant, tenant_of
+from memlease_common.wire import check_tenant
 
 
 class Rule(NamedTuple):

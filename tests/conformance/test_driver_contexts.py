@@ -4,7 +4,7 @@ import os
 
 from cuda.bindings import driver as cu
 
-from memlease.drivers.probe import uuid_of
+from memlease_common.drivers.probe import uuid_of
 
 from . import gpu
 from .gpu import MIB, OK, Status, check, status

@@ -6,7 +6,7 @@ import resource
 
 from cuda.bindings import driver as cu
 
-from memlease.drivers.pages import map_for_pinning
+from memlease_common.drivers.pages import map_for_pinning
 
 from . import gpu
 from .gpu import MIB, OK, Status, check, status

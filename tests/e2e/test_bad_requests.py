@@ -15,12 +15,12 @@ from google.protobuf.descriptor import FieldDescriptor
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import fill, has_pattern
-from memlease.common import wire
 from memlease.v1 import memory_pb2 as pb
 from memlease.v1.barrier_pb2 import WaitRequest
 from memlease.v1.buffer_pb2 import Array, Layout
 from memlease.v1.lease_pb2 import Hello, ReleasedHold
 from memlease.v1.local_pb2 import LocalRequest, LocalResponse
+from memlease_common import wire
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +78,7 @@ WRONG = [
 
 
 def test_wrong_requests_get_typed_errors(box, transport):
-    session = box.client()._connection.session()
+    session = box.client()._connector.session()
     for method, request, error in WRONG:
         with pytest.raises(error) as caught:
             session.call(method, request)
@@ -86,7 +86,7 @@ def test_wrong_requests_get_typed_errors(box, transport):
 
 
 def test_a_double_free_and_another_leases_hold_are_refused(box, transport):
-    ours, theirs = (box.client()._connection.session() for _ in range(2))
+    ours, theirs = (box.client()._connector.session() for _ in range(2))
     grant = ours.call("Allocate", pb.AllocateRequest(device="cpu0", size_bytes=1, budget=True))
     release = pb.ReleaseRequest(holds=[ReleasedHold(id=grant.segments[0].hold_id)])
     with pytest.raises(ml.NotFoundError):
@@ -132,7 +132,7 @@ def test_random_bytes_in_every_call(box):
         def SerializeToString(self):
             return chance.randbytes(chance.randrange(12))
 
-    session = box.client()._connection.session()
+    session = box.client()._connector.session()
     ending_or_waiting = {"OpenLease", "CloseLease", "Stop", "Wait", "Watch"}
     for method in sorted(wire.METHODS.keys() - ending_or_waiting) * 50:
         try:
@@ -230,11 +230,11 @@ def extreme(message, chance, known):
 
 def test_extreme_requests_leave_books_that_the_next_daemon_can_read(box):
     daemon, chance = box.serve(gpu_capacity=0), random.Random(0)
-    session, successes = box.client()._connection.session(), set()
+    session, successes = box.client()._connector.session(), set()
     methods = [m for m in wire.METHODS.values() if m.service.endswith("MemoryService")]
     methods = [m for m in methods if "Lease" not in m.name and m.name != "Stop"]
     for method in chance.choices(methods, k=4000):
-        request = extreme(method.request(), chance, session.line.ledger.ids()[-4:])
+        request = extreme(method.request(), chance, session.channel.holds.ids()[-4:])
         try:
             session.obtain(method.name, request, lambda *_: None)
             successes.add(method.name)

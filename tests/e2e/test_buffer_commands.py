@@ -22,7 +22,7 @@ import memlease as ml
 from harness import PATIENCE, MiB
 from harness.daemon import MEMLEASE
 from harness.inside import pattern
-from memlease.drivers.ram import host_memory
+from memlease_common.drivers.ram import host_memory
 from memlease_server import cli
 
 ROOT = Path(__file__).parents[2]

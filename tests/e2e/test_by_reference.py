@@ -134,7 +134,7 @@ def test_a_buffer_is_a_few_bytes_on_the_wire_and_survives_its_handle(box, device
     message = sender(fill_and_drop)
     assert len(message) < 1000
     receiver(lambda: hold("buffer", pickle.loads(message)))
-    sender(lambda: ml._default.connected().close())
+    sender(lambda: ml._internal.default.connected().close())
     assert receiver(lambda: has_pattern(held("buffer").view()))
     receiver(lambda: held("buffer").close())
     box.wait_for_used(0)

@@ -18,10 +18,10 @@ from harness import PATIENCE, scratch_directory, wait_until
 from harness.daemon import cli
 from harness.inside import held, hold
 from harness.meeting import HOST, EtcdCluster, Job, failure_of, free_ports
-from memlease.transport.rpc import TcpChannel
 from memlease.v1.group_pb2 import Arrival, Join, MeetRequest, Payloads
 from memlease.v1.stats_pb2 import GetStatsRequest
-from memlease_server.relay.etcd import Etcd
+from memlease_common.transport.grpc_channel import TcpChannel
+from memlease_server.relay.etcd_lease import EtcdLease
 
 either = pytest.mark.parametrize(
     "kind", ["mm_server", pytest.param("etcd", marks=pytest.mark.slow)]
@@ -175,7 +175,7 @@ def test_a_watch_may_be_the_last_answer_on_its_connection():
 
     with http.server.HTTPServer((HOST, 0), Stopping) as member:
         threading.Thread(target=member.handle_request, daemon=True).start()
-        assert next(Etcd(f"etcd://{HOST}:{member.server_port}").watch("k", 1)) == ("k", b"")
+        assert next(EtcdLease(f"etcd://{HOST}:{member.server_port}").watch("k", 1)) == ("k", b"")
 
 
 @either

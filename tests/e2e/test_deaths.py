@@ -19,8 +19,8 @@ NO_CACHE = {"MEMLEASE_CACHE_SECONDS": "0"}
 
 def test_a_worker_killed_at_any_step_of_an_allocation_leaks_nothing(box, device, transport):
     def die_in(step):
-        from memlease.heap import backings, growth
-        from memlease.transport import local
+        from memlease._internal.heap import backings, growth
+        from memlease_common.transport import local
 
         owner, name = {
             "before it reads the grant": (local._Connection, "read"),

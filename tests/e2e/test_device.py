@@ -12,14 +12,14 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.box import CAPACITY
 from harness.inside import fill, has_pattern, held, hold, in_child
-from memlease import _core
+from memlease._internal import native
 
 ROW_4 = 1024, 32 * MiB, 256 * MiB, 2  # Of the vectors in tests/unit/test_locators.py.
 
 
 def forget_settings():
-    from memlease.common.devices import placement
-    from memlease.heap.plans import plans
+    from memlease._internal.heap.plans import plans
+    from memlease_common.devices import placement
 
     for settings in placement, *plans.values():
         settings.__init__()
@@ -30,7 +30,7 @@ def forget_settings():
 
 def has_leftovers():
     """An earlier test's blocks would be in its figures."""
-    return any(_core.read_ledger(slot, False)[1][0] for slot in range(_core.FIRST_GPU + 1))
+    return any(native.read_usage(slot, False)[1][0] for slot in range(native.FIRST_GPU + 1))
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_a_reservation_that_is_refused_is_forgotten(worker):
         ml.alloc(1).free()
         with pytest.raises(ml.OutOfMemoryError):
             ml.device.set_mem_reserve_size(100_000)
-        with ml.Client(ml._default.default()._connection.address) as other:
+        with ml.Client(ml._internal.default.connector().address) as other:
             return other.alloc(1).size
 
     assert worker()(check) == 1

@@ -7,7 +7,7 @@ import pytest
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import fill, has_pattern, held, hold, on_host, pattern
-from memlease.drivers.cuda import gpus
+from memlease_common.drivers.cuda import gpus
 from standin import StandIn
 
 

@@ -19,8 +19,8 @@ import memlease as ml
 from harness import wait_until
 from harness.inside import held, hold, in_child
 from harness.meeting import free_ports
-from memlease.transport.rpc import TcpChannel
 from memlease.v1.stats_pb2 import GetStatsRequest
+from memlease_common.transport.grpc_channel import TcpChannel
 
 HOST = "127.0.0.1"
 

@@ -14,13 +14,13 @@ import pytest
 import memlease as ml
 from harness import PATIENCE, wait_until
 from harness.meeting import HOST, Job
-from memlease.common.wire import MAX_NAME, MAX_RANKS
-from memlease.groups import folder, protocol
-from memlease.transport.rpc import TcpChannel
 from memlease.v1.barrier_pb2 import WaitRequest
 from memlease.v1.group_pb2 import Arrival, Join, MeetRequest, MeetResponse, Payloads
 from memlease.v1.stats_pb2 import GetStatsRequest
-from memlease_server.api import barrier, grpc_door, meetings
+from memlease_common.groups import page_files, protocol
+from memlease_common.transport.grpc_channel import TcpChannel
+from memlease_common.wire import MAX_NAME, MAX_RANKS
+from memlease_server.api import barrier, groups, grpc_server
 from memlease_server.core import barriers
 
 GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000 04 00 00000000")
@@ -89,12 +89,12 @@ def test_the_manual_states_the_limits():
         f"{MAX_NAME} bytes",
         f"{MAX_RANKS:,}. `group_barrier` lists the first {barriers._MAX_LISTED:,}",
         f"{protocol.MAX_PAYLOAD >> 10} KiB, and {protocol.MAX_GATHERED >> 20} MiB",
-        f"{meetings.MAX_GROUPS:,} groups, {barriers.MAX_ROUNDS:,} open barriers, "
-        f"{meetings.MAX_PAYLOAD_BYTES >> 30} GiB of payloads, "
-        f"{grpc_door._MAX_CONNECTIONS:,} connections",
-        f"{grpc_door._HANDSHAKE_SECONDS} seconds to greet, {meetings.IDLE_SECONDS:g} for a stream "
-        f"with no rank, {grpc_door._IDLE_CONNECTION_SECONDS} with no stream",
-        f"{folder.MAX_SHOWN:,} of the node's groups, and {barrier._MAX_STATS >> 20} MiB",
+        f"{groups.MAX_GROUPS:,} groups, {barriers.MAX_ROUNDS:,} open barriers, "
+        f"{groups.MAX_PAYLOAD_BYTES >> 30} GiB of payloads, "
+        f"{grpc_server._MAX_CONNECTIONS:,} connections",
+        f"{grpc_server._HANDSHAKE_SECONDS} seconds to greet, {groups.IDLE_SECONDS:g} for a stream "
+        f"with no rank, {grpc_server._IDLE_CONNECTION_SECONDS} with no stream",
+        f"{page_files.MAX_SHOWN:,} of the node's groups, and {barrier._MAX_STATS >> 20} MiB",
     ]:
         assert row in manual
 

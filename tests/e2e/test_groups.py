@@ -35,7 +35,7 @@ def coordinator(request, need):
 @pytest.fixture
 def job(box, coordinator, monkeypatch):
     # On a busy machine, a coordinator's verdict can take more than its second.
-    monkeypatch.setattr("memlease.groups.member.BARRIER_GRACE", PATIENCE)
+    monkeypatch.setattr("memlease._internal.groups.member.BARRIER_GRACE", PATIENCE)
     with Job(box, coordinator) as job:
         yield job
 

@@ -7,8 +7,8 @@ import pytest
 import memlease as ml
 from harness import MiB
 from harness.inside import fill, has_pattern, held, hold
-from memlease.drivers.cuda import gpus
-from memlease.drivers.ram import host_memory
+from memlease_common.drivers.cuda import gpus
+from memlease_common.drivers.ram import host_memory
 
 GiB = 1024 * MiB
 PIECE = 256 * MiB

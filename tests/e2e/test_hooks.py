@@ -189,7 +189,7 @@ def test_numpys_out_of_memory_is_explained_in_the_log(box, hooked, capfd):
 def test_an_unforeseen_failure_in_a_thread_is_shown(hooked, capfd):
     def fail():
         with (
-            mock.patch("memlease.hooks.serving.serve", side_effect=OSError("unforeseen")),
+            mock.patch("memlease._internal.hooks.serving.serve", side_effect=OSError("unforeseen")),
             ThreadPoolExecutor(1) as thread,
         ):
             return isinstance(thread.submit(np.empty, 9 * MiB).exception(), MemoryError)
@@ -214,7 +214,7 @@ def test_threads_that_numpy_runs_without_the_gil_keep_the_books_right(hooked):
         before = allocated("numpy")
         with hazards.in_background(ml.release_all), ThreadPoolExecutor(4) as threads:
             list(threads.map(work, range(4)))
-        ml._default.default()._connection.heap("cpu").validate()
+        ml._internal.default.connector().heap("cpu").validate()
         return allocated("numpy") - before
 
     assert hooked()(check) == 0
@@ -311,7 +311,7 @@ def test_the_hook_follows_the_default_client(box, framework, hooked):
 @pytest.mark.standin
 def test_another_stream_gets_a_block_only_when_its_work_is_done(hooked):
     def carelessly():
-        with mock.patch("memlease.drivers.cuda.Gpu.wait_for_all"):
+        with mock.patch("memlease_common.drivers.cuda.Gpu.wait_for_all"):
             return check()[0]
 
     def check():

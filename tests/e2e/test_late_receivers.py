@@ -255,6 +255,6 @@ def test_a_sender_that_the_daemon_cannot_see_gets_the_long_grace():
     [{"channels": ["x"] * 65}, {"channels": ["x" * 33]}, {"pids": [1] * 65}, {"pids": [-1]}],
 )
 def test_receivers_have_limits(box, wrong):
-    session = box.client()._connection.session()
+    session = box.client()._connector.session()
     with pytest.raises(ValueError, match="pid"):
         session.call("LendBlock", LendBlockRequest(hold_id=1, receivers=Receivers(**wrong)))

@@ -14,7 +14,7 @@ import memlease as ml
 from harness import wait_until
 from harness.daemon import cli
 from harness.meeting import Job, failure_of
-from memlease.groups.protocol import BARRIER
+from memlease_common.groups.protocol import BARRIER
 
 TORCHRUN = {
     "RANK": "1",
@@ -170,7 +170,7 @@ def test_a_rank_outlives_the_thread_that_built_it(job):
 
 def test_a_rank_that_enters_a_round_again_counts_once(job):
     group = job.rank(0, 2)
-    group._member.words.arrive(BARRIER, 0)  # As when a second Ctrl-C cuts the clean-up short.
+    group._member.state.arrive(BARRIER, 0)  # As when a second Ctrl-C cuts the clean-up short.
     assert failure_of(job.start([group], lambda group: group.barrier(0))).missing_ranks == [1]
 
 

@@ -10,8 +10,8 @@ import pytest
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import has_pattern, pattern
-from memlease.common import wire
 from memlease.v1.memory_pb2 import SetQuotaRequest
+from memlease_common import wire
 
 pytestmark = pytest.mark.operations
 

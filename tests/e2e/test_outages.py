@@ -9,7 +9,7 @@ import pytest
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import drop, fill, has_pattern, held, hold, in_child, pattern
-from memlease.lease.line import Line
+from memlease._internal.lease.channel import LeaseChannel
 
 pytestmark = pytest.mark.operations
 
@@ -19,7 +19,7 @@ def serve(box, **flags):
 
 
 def line_of(client):
-    return client._connection.current_session().line
+    return client._connector.current_session().channel
 
 
 def lose_the_answer(client, method, then):
@@ -57,7 +57,7 @@ def test_a_claim_outlasts_the_draft_that_a_restart_undoes(box, supervise):
 
 
 def test_a_lease_whose_welcome_is_lost_leaves_no_ghost(box, monkeypatch):
-    daemon, greet = serve(box), Line._greet
+    daemon, greet = serve(box), LeaseChannel._greet
 
     def lose(line, fds):
         run, _ = greet(line, fds)
@@ -66,7 +66,7 @@ def test_a_lease_whose_welcome_is_lost_leaves_no_ghost(box, monkeypatch):
         run.close()
         raise run.local.gone()
 
-    monkeypatch.setattr(Line, "_greet", lose)
+    monkeypatch.setattr(LeaseChannel, "_greet", lose)
     box.client()
     assert [lease["absent"] for lease in daemon.stats()["leases"]] == [False]
 
@@ -209,11 +209,11 @@ def test_a_hook_goes_on_through_a_restart(box, device):
 def test_a_client_that_ends_as_the_daemon_dies_leaves_no_ghost(box, transport):
     daemon, client = serve(box, supervise=True), box.client()
     client.put("x", pattern(MiB))
-    array, session = client.get("x"), client._connection.current_session()
+    array, session = client.get("x"), client._connector.current_session()
     client.close()
     daemon.pause()  # So it never reads the last release.
     del array
-    session.line.hang_up()
+    session.channel.hang_up()
     daemon.restart()
     wait_until(lambda: not daemon.stats()["leases"])
     box.client().open("x").swap_out()

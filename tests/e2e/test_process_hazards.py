@@ -15,7 +15,7 @@ import pytest
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import drop, fill, has_pattern, held, hold, in_child, pattern
-from memlease.drivers.pages import can_pin_private_pages
+from memlease_common.drivers.pages import can_pin_private_pages
 
 
 def test_threads_grow_trim_and_free_one_heap(box, device, transport):

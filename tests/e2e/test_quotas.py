@@ -89,7 +89,7 @@ def test_over_grpc_and_for_the_tenant_with_no_label(box, daemon):
     box.transport = "grpc"
     client = box.client()
     request = SetQuotaRequest(device="cpu0", quota_bytes=MiB)
-    client._connection.session().call("SetQuota", request)
+    client._connector.session().call("SetQuota", request)
     assert client.alloc(2 * MiB, "cpu", failsafe=True) is None
     uid = client.stats()["leases"][0]["tenant"]
     assert re.search(rf"{uid} +cpu0 +0 B +1 MiB", box.cli("quota", uid).stdout)

@@ -356,7 +356,7 @@ def test_a_parked_region_can_be_used_after_the_daemon_has_died(box, monkeypatch)
         array = fill(client.empty(MiB, "uint8", "cpu"))
     model.park()
     daemon.stop(signal.SIGKILL)
-    wait_until(lambda: not model._session.line.has_daemon())
+    wait_until(lambda: not model._session.channel.has_daemon())
     with model.awake():
         assert has_pattern(array)
 
@@ -488,7 +488,7 @@ def test_many_regions_leave_the_process_its_addresses(box):
 def test_a_region_that_has_outgrown_its_addresses_sleeps_and_wakes(box, device):
     def check():
         heap = ml.region("model", device)._heap
-        heap.set_source(heap.session.line.ledger, heap.device_id, MiB, [])  # It reserves by this.
+        heap.set_source(heap.session.channel.holds, heap.device_id, MiB, [])  # It reserves by this.
         load(device, 1, 3 * MiB, 77, 40 * MiB + 5, 9 * MiB)
         assert len(region()._heap.backing._ranges) > 1
         region().sleep()

@@ -14,12 +14,12 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.daemon import cli
 from harness.inside import drop, fill, has_pattern, held, hold, pattern
-from memlease import _default
-from memlease.common import wire
-from memlease.transport.local import LocalLink
+from memlease._internal import default
 from memlease.v1.lease_pb2 import Hello
 from memlease.v1.local_pb2 import LocalRequest
 from memlease.v1.memory_pb2 import OpenLeaseRequest, SetQuotaRequest
+from memlease_common import wire
+from memlease_common.transport.local import LocalTransport
 from memlease_server import linux
 
 pytestmark = pytest.mark.operations
@@ -81,7 +81,7 @@ def test_a_supervisor_keeps_what_nobody_holds(box, device):
     idle = supervisor.num_fds()
     worker(lambda: ml.put("resident", pattern(MiB, 1), device=device) and None)
     worker(lambda: ml.put("swapped", pattern(MiB, 2), device=device).swap_out())
-    worker(lambda: _default.connected().close())
+    worker(lambda: default.connected().close())
     for number in signal.SIGKILL, signal.SIGUSR2:
         daemon.restart(number)
     assert daemon.stats()["kept"] and "lost" not in daemon.log
@@ -152,7 +152,7 @@ def test_what_is_freed_while_no_daemon_runs_leaves_the_books(box):
     dying(lambda: hold("block", ml.alloc(MiB, "cpu")))
     daemon.stop(signal.SIGKILL)
     second.free(direct=True)
-    client._connection.current_session().release(client._connection.current_session().trim(None))
+    client._connector.current_session().release(client._connector.current_session().trim(None))
     closing.close()
     dying.kill()
     daemon.start()
@@ -180,7 +180,7 @@ def test_a_stopped_worker_keeps_its_memory_and_brings_it_back_late(box):
 @contextlib.contextmanager
 def dying_before_it_is_heard(daemon, client, method):
     """The daemon carries the call out, and is killed with its answer unread."""
-    link = client._connection.session().line._run.link
+    link = client._connector.session().channel._run.link
     call, struck = link.call, []
 
     def lose_the_answer(name, *arguments):
@@ -215,12 +215,12 @@ def test_a_call_whose_answer_is_lost_takes_effect_once(box):
 def test_nothing_is_gained_by_what_a_client_claims(box):
     daemon, owner, cheat = serve(box), box.worker(), box.worker(tenant="cheat")
     owner(lambda: hold("view", ml.put("secret", pattern(MiB)).view()))
-    secret = owner(lambda: _default.connected()._connection.session().line.ledger.ids())
+    secret = owner(lambda: default.connected().session().channel.holds.ids())
 
     def prepare():
         hold("view", ml.put("mine", pattern(MiB, 1)).view())
         hold("block", ml.alloc(MiB, "cpu"))
-        ledger = _default.connected()._connection.session().line.ledger
+        ledger = default.connected().session().channel.holds
         forged = linux.memfd_create("forged")
         os.ftruncate(forged, MiB)
         for hold_id in [*ledger.ids(), *secret]:
@@ -236,7 +236,7 @@ def test_nothing_is_gained_by_what_a_client_claims(box):
     with pytest.raises(ml.DataLossError):
         box.worker(tenant="cheat")(ml.get, "mine")
 
-    with contextlib.closing(LocalLink(daemon.address).open_stream()) as stream:
+    with contextlib.closing(LocalTransport(daemon.address).open_stream()) as stream:
         stream.send(OpenLeaseRequest(hello=Hello(key=bytes(16), resume=True)), wait=True)
         with pytest.raises(ml.NotFoundError, match="no such lease"):
             stream.receive([], patient=False)
@@ -291,7 +291,7 @@ def test_a_swapped_buffer_waits_for_a_gpu_that_is_away(box):
 
 
 def test_a_client_of_a_later_release_is_told_why_not(box):
-    with contextlib.closing(LocalLink(box.daemon.address).open_stream()) as stream:
+    with contextlib.closing(LocalTransport(box.daemon.address).open_stream()) as stream:
         stream.send(OpenLeaseRequest(hello=Hello(least_revision=wire.REVISION + 1)), wait=True)
         with pytest.raises(ValueError, match="upgrade the daemon"):
             stream.receive([], patient=False)

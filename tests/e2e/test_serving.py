@@ -19,8 +19,8 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.daemon import cli
 from harness.inside import hold
-from memlease.common import runtime
 from memlease.v1 import memory_pb2, memory_pb2_grpc, stats_pb2, stats_pb2_grpc
+from memlease_common import runtime
 
 pytestmark = pytest.mark.operations
 

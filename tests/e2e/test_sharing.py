@@ -40,7 +40,7 @@ def names(client):
 def test_a_value_outlives_its_creator_and_is_charged_once(box, device, transport):
     first, second = box.worker(), box.worker()
     second(lambda: ml.put("weights", pattern(4 * MiB), device=device) and None)
-    second(lambda: ml._default.connected().close())
+    second(lambda: ml._internal.default.connected().close())
     assert box.used() == 4 * MiB
 
     address = box.daemon.address

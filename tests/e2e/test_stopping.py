@@ -11,7 +11,7 @@ import memlease as ml
 from harness import PATIENCE, MiB, wait_until
 from harness.daemon import MEMLEASE
 from harness.inside import drop, fill, has_pattern, held, hold, pattern
-from memlease.common.runtime import is_locked
+from memlease_common.runtime import is_locked
 
 pytestmark = pytest.mark.operations
 

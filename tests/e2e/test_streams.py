@@ -9,9 +9,8 @@ import pytest
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import fill, has_pattern, held, hold, in_child, pattern
-from memlease import _default
-from memlease.drivers import streams
-from memlease.drivers.cuda import LEGACY_STREAM, CudaError, gpus
+from memlease._internal import default, streams
+from memlease_common.drivers.cuda import LEGACY_STREAM, CudaError, gpus
 
 LIKE = ["cupy", pytest.param("torch", marks=pytest.mark.torch_cuda)]
 
@@ -144,7 +143,7 @@ def test_pinned_memory_waits_for_a_copy_on_any_gpu(box, then):
     if then == "reuse":
         worker(lambda: pinned_source("numpy", pattern(4 * MiB, seed=1)) and None)
     else:
-        worker(ml.release_all if then == "release_all" else lambda: _default.default().close())
+        worker(ml.release_all if then == "release_all" else lambda: default.connector().close())
         box.wait_for_used(0, "cpu")
     assert worker(lambda: download(held("target"), 4 * MiB, 1) == pattern(4 * MiB).tobytes())
 

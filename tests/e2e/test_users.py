@@ -17,11 +17,11 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.daemon import MEMLEASE
 from harness.inside import drop, fill, has_pattern, held, hold, on_host, pattern
-from memlease import _default
-from memlease.common.wire import LEASE_KEY
-from memlease.drivers import pages
-from memlease.transport.local import LocalLink
+from memlease._internal import default
 from memlease.v1 import memory_pb2 as pb
+from memlease_common.drivers import pages
+from memlease_common.transport.local import LocalTransport
+from memlease_common.wire import LEASE_KEY
 
 pytestmark = pytest.mark.operations
 
@@ -112,7 +112,7 @@ def test_a_reader_changes_nothing(shared):
     buffer_id = anna(lambda: held("buffer")._info.id)
 
     def call(method, request):
-        return _default.default()._connection.session().call(method, request)
+        return default.connector().session().call(method, request)
 
     for attempt in [
         lambda: ml.get("weights", owner=ANNA, writable=True),
@@ -128,7 +128,7 @@ def test_a_reader_changes_nothing(shared):
             ben(attempt)
 
     def reopen_to_write():
-        session, request = _default.default()._connection.session(), pb.OpenBufferRequest()
+        session, request = default.connector().session(), pb.OpenBufferRequest()
         request.id, request.need_descriptor = buffer_id, True
         session.obtain(
             "OpenBuffer", request, lambda _, f: os.open(f"/proc/self/fd/{f[0]}", os.O_RDWR)
@@ -168,7 +168,7 @@ def test_a_reader_sees_nothing_that_the_segment_held_before_or_holds_later(share
     def look():
         buffer = ml.open("open", owner=ANNA)
         hold("array", buffer.view())
-        hold("view", buffer._connection.session().views[buffer._info.id, False].block())
+        hold("view", buffer._connector.session().views[buffer._info.id, False].block())
 
     anna(recycle)
     ben(look)
@@ -186,7 +186,7 @@ def test_memory_is_cleared_before_it_changes_uid(box, need, kind):
     box.serve(group=MEMBERS, cpu_capacity=8 * MiB, gpu_capacity=8 * MiB)
     anna, ben = (box.worker(prefix=becoming(uid)) for uid in (ANNA, BEN))
     anna(lambda: fill(ml.empty(8 * MiB, "u1", kind)).size)
-    anna(lambda: _default.default()._connection.heap(kind).give_back())
+    anna(lambda: default.connector().heap(kind).give_back())
     assert box.daemon.books(kind)["cachedBytes"] == 8 * MiB
     assert not ben(lambda: on_host(ml.empty(8 * MiB, "u1", kind)).any())
 
@@ -279,7 +279,7 @@ def test_one_users_flood_over_grpc_leaves_room_for_another(box, need):
     address = daemon.address
 
     def leave_tickets():
-        run = _default.default()._connection.session().line._run
+        run = default.connector().session().channel._run
         request = pb.OpenBufferRequest(name=ml.put("x", b"1", persistent=False).name)
         request.need_descriptor = True
         with pytest.raises(ml.OutOfMemoryError, match="wait to be fetched"):
@@ -324,7 +324,7 @@ def test_a_daemon_that_is_killed_as_it_opens_its_socket_turns_no_member_away(sha
     with daemon.altered(die), pytest.raises(AssertionError):
         daemon.start()
     with pytest.raises(ml.DaemonUnavailableError):
-        anna(lambda: LocalLink(address).reach(0))
+        anna(lambda: LocalTransport(address).reach(0))
     daemon.start()
 
 

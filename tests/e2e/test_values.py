@@ -143,7 +143,7 @@ def test_one_array_of_a_dict_keeps_the_mapping_alive(box, device):
     worker = box.worker()
     worker(lambda: ml.put("name", {"a": pattern(9), "b": pattern(MiB)}, device=device) and None)
     worker(lambda: hold("part", ml.get("name")["b"][:1000]))
-    worker(lambda: ml.delete("name") or ml._default.connected().close())
+    worker(lambda: ml.delete("name") or ml._internal.default.connected().close())
     assert worker(lambda: has_pattern(held("part")))
     worker(drop)
     box.wait_for_used(0)

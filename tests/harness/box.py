@@ -9,8 +9,8 @@ import memlease as ml
 from harness import MiB, inside, scratch_directory, wait_until
 from harness.daemon import Daemon, cli
 from harness.worker import Worker, WorkerDied
-from memlease.buffers.buffer import list_all
 from memlease.v1.memory_pb2 import DeleteBufferRequest
+from memlease_common.wire import list_all
 
 CAPACITY = 128 * MiB  # Of each device, by default.
 _DEFAULTS = {"cpu_capacity": CAPACITY, "gpu_capacity": CAPACITY, "pinned_capacity": 4 * CAPACITY}

@@ -10,10 +10,10 @@ import psutil
 
 from harness import PATIENCE, wait_until
 from memlease import DaemonUnavailableError
-from memlease._client import _as_dict
-from memlease.common.runtime import is_locked
-from memlease.transport.local import LocalLink
+from memlease._internal.client import _as_dict
 from memlease.v1.stats_pb2 import GetStatsRequest
+from memlease_common.runtime import is_locked
+from memlease_common.transport.local import LocalTransport
 
 MEMLEASE = [sys.executable, "-m", "memlease_server"]
 
@@ -44,7 +44,7 @@ class Daemon:
             command = ["bash", "-c", f'{names} exec "$@" {moves}', "-", *command]
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(command, env=self._env, stderr=log, pass_fds=fds)
-        self.link = LocalLink(self.address, seconds=PATIENCE)
+        self.link = LocalTransport(self.address, seconds=PATIENCE)
         self.pid = self.process.pid
         pid = wait_until(self._serves)["daemonPid"]
         if pid in [child.pid for child in psutil.Process(self.pid).children()]:
@@ -62,7 +62,7 @@ class Daemon:
 
     def follow(self):
         """Waits for the daemon that the supervisor starts next."""
-        self.link = LocalLink(self.address, seconds=PATIENCE)
+        self.link = LocalTransport(self.address, seconds=PATIENCE)
         self.pid = wait_until(self._serves)["daemonPid"]
 
     @contextlib.contextmanager

@@ -71,10 +71,10 @@ class _ChildExit(SystemExit):
 
 
 def start_afresh():
-    from memlease import _default
+    from memlease._internal import default
 
     drop()
-    if client := _default.connected():
+    if client := default.connected():
         client.close()
     gc.collect()
     gc.freeze()  # The next collection need not look at CuPy and PyTorch again.

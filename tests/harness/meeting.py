@@ -14,7 +14,7 @@ import psutil
 import memlease as ml
 from harness import PATIENCE, wait_until
 from harness.inside import hold
-from memlease.groups import folder
+from memlease_common.groups import page_files
 
 HOST = "127.0.0.1"
 
@@ -143,7 +143,9 @@ class Job:
         return [future.result(4 * PATIENCE) for future in self.start(groups, call)]
 
     def seen_from(self, rank):
-        return next((each for each in folder.show(self.node(rank)) if each.name == self.name), None)
+        return next(
+            (each for each in page_files.show(self.node(rank)) if each.name == self.name), None
+        )
 
     def until_waiting(self, *ranks):
         for rank in ranks:

@@ -103,7 +103,7 @@ def test_it_runs_with_the_oldest_dependencies(folder):
     bounds = oldest(project["dependencies"] + project["optional-dependencies"]["etcd"])
     install(folder, PYTHONS[0], *bounds)
     use(folder)
-    run(".venv/bin/python", "-c", "import memlease_server.relay.etcd", cwd=folder)
+    run(".venv/bin/python", "-c", "import memlease_server.relay.etcd_lease", cwd=folder)
 
 
 def test_a_strict_mypy_sees_the_wheels_types(folder):

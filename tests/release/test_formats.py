@@ -16,7 +16,7 @@ import pytest
 
 import memlease as ml
 from harness import MiB
-from memlease.drivers import swapfile
+from memlease_common.drivers import swapfile
 from memlease_server.restart import catalogue
 
 HERE = Path(__file__).parent

@@ -16,10 +16,10 @@ import torch
 
 import memlease as ml
 from harness import wait_until
-from memlease.training.arrays import _Arrays
-from memlease.training.recipes import Recipe
-from memlease.training.remat import Rematerialiser
-from memlease.training.scope import HOST
+from memlease._internal.training.arrays import _Arrays
+from memlease._internal.training.recipes import Recipe
+from memlease._internal.training.remat import Rematerialiser
+from memlease._internal.training.scope import HOST
 from training.steps import LAYER, backward, batch, bits, check, mlp, outcome, plain_step
 
 SIZE = 12 * LAYER
@@ -241,7 +241,7 @@ def test_ctrl_c_at_any_line(limit):
     expected, lines = outcome(model, plain_step), [0]
 
     def trace(frame, event, _):
-        if "memlease/training" not in frame.f_code.co_filename:
+        if "memlease/_internal/training" not in frame.f_code.co_filename:
             return None
         if event != "line":  # Such as a generator's closing, where no handler runs.
             return trace

@@ -5,7 +5,7 @@ import torch
 
 import memlease as ml
 from harness import MiB
-from memlease.drivers.ram import available_memory
+from memlease_common.drivers.ram import available_memory
 from training.steps import (
     LAYER,
     backward,

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import memlease as ml
-from memlease.training.torch_storages import column_sums
+from memlease._internal.training.torch_storages import column_sums
 from training.ingredients import UNUSUAL, at_address, random_program
 from training.steps import (
     LAYER,
@@ -121,7 +121,7 @@ def test_what_cannot_be_recomputed_starts_a_daemon_to_swap_to(box):
             return backward(x.sum())
 
         check(mlp(), plain_step, ml.dtr.budget)
-        assert not ml._default.connected()
+        assert not ml._internal.default.connected()
         return check(mlp(), step, ml.dtr.budget, 0.4).swap_outs
 
     own = {"MEMLEASE_RUNTIME_DIR": f"{box.folder}/run", "MEMLEASE_SWAP_DIR": f"{box.folder}/swap"}

@@ -4,9 +4,20 @@ import json
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from memlease.common.policy import Policy, Strategy
-from memlease_server.core import asks, audit, buffers, holds, leases, records, recovery
-from memlease_server.core.actions import CheckRoom, Clear, Copy, Create, Destroy, Read, Tell, Write
+import audit
+
+from memlease_common.policy import Policy, Strategy
+from memlease_server.core import buffers, holds, leases, reclaim, records, recovery
+from memlease_server.core.actions import (
+    CheckRoom,
+    Clear,
+    Copy,
+    Create,
+    Destroy,
+    Read,
+    SendReclaim,
+    Write,
+)
 from memlease_server.core.model import MISSING, Buffer, Caller, Node, Pool, PoolKind, Tenant
 from memlease_server.core.scheduler import Scheduler
 
@@ -69,7 +80,7 @@ class Simulation:
         self.scheduler.run(self.scheduler.now + seconds)
         while self.scheduler.actions:
             task, action = self.scheduler.actions.popleft()
-            if isinstance(action, Tell):
+            if isinstance(action, SendReclaim):
                 self.told[action.lease] = action
                 self.scheduler.finish(task, None, None)
                 self.scheduler.run(self.scheduler.now)
@@ -114,7 +125,7 @@ class Simulation:
 
     def answer(self, lease, giving=()):
         holds.release(self.node, lease, [released(hold) for hold in giving])
-        asks.answer(self.node, lease, self.told.pop(lease).ask_id)
+        reclaim.answer(self.node, lease, self.told.pop(lease).reclaim_id)
         self.run()
 
     def _perform(self, action):

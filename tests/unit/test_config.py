@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from memlease.common import runtime
-from memlease.common.policy import Policy, Strategy
+from memlease_common import runtime
+from memlease_common.policy import Policy, Strategy
 from memlease_server import config
 
 CLEAN = 'cpu_capacity = "8GiB"\nswap_dir = "swap"\ngpu_pool_strategy = "round"\n'

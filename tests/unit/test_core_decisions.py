@@ -2,13 +2,14 @@
 
 import math
 
+import audit
 import pytest
 from simulation import GRANULE, Simulation, released
 
 import memlease as ml
-from memlease.common.policy import Policy, Strategy
-from memlease_server.core import asks, audit, holds, leases, names, pressure, regions
-from memlease_server.core.model import BrokenInvariant, Caller, Life, Tenant, advance
+from memlease_common.policy import Policy, Strategy
+from memlease_server.core import holds, leases, names, pressure, reclaim, regions
+from memlease_server.core.model import BrokenInvariant, Caller, SegmentState, Tenant, advance
 
 
 @pytest.fixture
@@ -394,13 +395,13 @@ def test_what_is_wanted_of_a_stopped_client_is_gathered_into_one_ask(world):
     world.answer(reader)
     assert world.told[reader].hold_ids == [view.hold.id for view in views[1:]]
     with pytest.raises(ValueError, match="Reclaim"):
-        asks.answer(world.node, reader, 99)
+        reclaim.answer(world.node, reader, 99)
 
 
 def test_the_audit_and_the_transition_table_can_fail(world):
     segment = world.heap(world.lease(), 1).target
     with pytest.raises(BrokenInvariant):
-        advance(segment, Life.USED)
+        advance(segment, SegmentState.USED)
     world.host.used += 1
     with pytest.raises(BrokenInvariant, match="used bytes"):
         audit.validate(world.node)

@@ -4,7 +4,7 @@ import pytest
 from simulation import GRANULE, Simulation
 
 import memlease as ml
-from memlease_server.core import asks, buffers, moves, names, regions, relief
+from memlease_server.core import buffers, eviction, moves, names, reclaim, regions
 from memlease_server.core.actions import Create
 from memlease_server.core.model import Buffer, Caller
 
@@ -76,8 +76,8 @@ def test_an_eviction_looks_at_few_of_the_buffers(monkeypatch, tier):
     world = Simulation(capacity=200, tier=tier)
     lease = world.lease()
     fill(world, lease, [1] * 200)
-    seen, rank = set(), relief._rank
-    monkeypatch.setattr(relief, "_rank", lambda pool, each: seen.add(each) or rank(pool, each))
+    seen, rank = set(), eviction._rank
+    monkeypatch.setattr(eviction, "_rank", lambda pool, each: seen.add(each) or rank(pool, each))
     monkeypatch.setattr(moves, "obstacles", lambda buffer: seen.add(buffer) or [])
     draft = Buffer(next(world.node.ids), lease.tenant, "more", GRANULE, world.host)
     outcome = world.start(buffers.create(world.node, Caller(lease.tenant, lease), draft))
@@ -95,7 +95,7 @@ def crowded():
     waiter = world.start(getting(world, world.lease(), "x", 60))
     for _ in range(2):
         world.answer(hog)
-    world.drain(asks.PATIENCE)
+    world.drain(reclaim.ANSWER_SECONDS)
     assert not waiter.done and not buffer.resident
     return world, buffer, heap, waiter
 
@@ -105,12 +105,12 @@ def test_a_get_does_not_wait_behind_another(crowded):
     hasty, patient = (world.start(getting(world, world.lease(), "x", t)) for t in (0, 60))
     while heap.lease in world.told:
         world.answer(heap.lease)
-    world.drain(asks.PATIENCE)
+    world.drain(reclaim.ANSWER_SECONDS)
     assert isinstance(hasty.error, ml.OutOfMemoryError) and not waiter.done
 
     world.release(heap)
     for _ in range(3):
-        world.drain(asks.PATIENCE)
+        world.drain(reclaim.ANSWER_SECONDS)
     assert waiter.result.buffer is patient.result.buffer is buffer
     assert world.host.used == 3 * GRANULE
 
@@ -119,7 +119,7 @@ def test_a_waiting_get_follows_its_name(crowded):
     world, buffer, _, waiter = crowded
     names.delete(world.node, buffer)
     small = world.put(world.lease(), "x", 1)
-    world.drain(asks.PATIENCE)
+    world.drain(reclaim.ANSWER_SECONDS)
     assert waiter.result.buffer is small
 
 

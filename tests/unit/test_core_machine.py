@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from simulation import GRANULE, Simulation, released
 
 import memlease as ml
-from memlease.common.policy import Policy, Strategy
+from memlease_common.policy import Policy, Strategy
 from memlease_server.core import (
     buffers,
     holds,
@@ -26,11 +26,11 @@ from memlease_server.core.model import (
     UNKNOWN,
     Backing,
     Buffer,
+    BufferState,
     Caller,
     Hold,
     HoldKind,
     Receivers,
-    Stage,
     Tenant,
 )
 from memlease_server.core.scheduler import Cancelled
@@ -116,9 +116,9 @@ class CoreMachine(RuleBasedStateMachine):
 
     @with_leases
     @rule(who=index, back=st.integers(1, 4))
-    def abandon(self, who, back):
+    def roll_back(self, who, back):
         caller = self.caller(who)
-        self.attempt(leases.abandon, caller.lease, max(caller.request_id - back, 1))
+        self.attempt(leases.roll_back, caller.lease, max(caller.request_id - back, 1))
 
     @with_leases
     @rule(who=index, which=index)
@@ -187,7 +187,7 @@ class CoreMachine(RuleBasedStateMachine):
             self.attempt(
                 transit.send, self.caller(who), buffer, Receivers(("pipe:[1]",), ((1, 2),))
             )
-        elif verb != "yield_name" or buffer.state is Stage.DRAFT:
+        elif verb != "yield_name" or buffer.state is BufferState.DRAFT:
             self.attempt(getattr(names, verb), buffer)
 
     @with_buffers
@@ -311,7 +311,7 @@ class CoreMachine(RuleBasedStateMachine):
         for lease in self.node.leases.values():
             assert node.leases[lease.id].holds.keys() == lease.holds.keys()
             assert sorted(node.leases[lease.id].heap.values()) == sorted(lease.heap.values())
-            node.leases[lease.id].absent = False
+            node.leases[lease.id].disconnected = False
         recovery.write_off(node)
         world.run()
         for key, buffer in self.node.published.items():
@@ -362,8 +362,8 @@ class CoreMachine(RuleBasedStateMachine):
         self.every_error_is_one_of_ours()
         assert not (self.calls or self.node.buffers or self.node.segments or self.node.reserved)
         assert all(memory.destroyed for memory in self.world.memories)
-        assert all(buffer.state is Stage.GONE for buffer in self.contents)
-        assert not any(pool.line for pool in self.node.pools)
+        assert all(buffer.state is BufferState.GONE for buffer in self.contents)
+        assert not any(pool.queue for pool in self.node.pools)
 
 
 TestCore = CoreMachine.TestCase

@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from memlease import _core
+from memlease._internal import native
 
 UNIT, GRANULE, BASE, SPAN = 64, 256, 1 << 40, 1 << 15
 UNBACKED, LIVE = "unbacked", "live"  # Any other unit is free, and is the stream that freed it.
@@ -18,23 +18,23 @@ def units(address, size):
     return range((address - BASE) // UNIT, -(-(address - BASE + size) // UNIT))
 
 
-def new_heap(backing=_core.Backing.PAGES, span=SPAN):
+def new_heap(backing=native.Backing.PAGES, span=SPAN):
     counter = ctypes.c_int64()
-    heap = _core.Heap(
+    heap = native.Heap(
         backing,
         UNIT,
         GRANULE,
         ctypes.addressof(counter),
-        _core.FIRST_GPU,
+        native.FIRST_GPU,
         (0, 1, False),
-        _core.Block,
+        native.Block,
     )
     heap.add_range(BASE, span)
     return heap, counter
 
 
 class HeapMachine(RuleBasedStateMachine):
-    @initialize(backing=st.sampled_from(list(_core.Backing)))
+    @initialize(backing=st.sampled_from(list(native.Backing)))
     def start(self, backing):
         self.backing = backing
         self.heap, self.counter = new_heap(backing)
@@ -51,17 +51,17 @@ class HeapMachine(RuleBasedStateMachine):
 
     @rule(size=st.integers(1, 1500), stream=st.integers(1, 3), spare=st.integers(0, 1024))
     def allocate(self, size, stream, spare):
-        stream = stream if self.backing is _core.Backing.SEGMENTS else _core.IDLE
+        stream = stream if self.backing is native.Backing.SEGMENTS else native.IDLE
         block = self.heap.take(size, stream)
-        if self.backing is _core.Backing.PAGES:
+        if self.backing is native.Backing.PAGES:
             fitting = [run for run in self.free_runs() if len(run) * UNIT >= size]
             best = BASE + min(fitting, key=len)[0] * UNIT if fitting else None
             assert (block and block.ptr) == best
         if block is None and (claim := self.heap.claim(size, spare, stream, True)):
             block = self.commit(*claim, size, stream)
         if block:
-            assert {self.model[unit] for unit in units(block.ptr, size)} <= {stream, _core.IDLE}
-            if self.backing is _core.Backing.ISLANDS:
+            assert {self.model[unit] for unit in units(block.ptr, size)} <= {stream, native.IDLE}
+            if self.backing is native.Backing.ISLANDS:
                 start, length, _ = self.heap.segment_at(block.ptr)
                 assert block.ptr + size <= start + length
             self.mark(block.ptr, size, LIVE)
@@ -70,17 +70,17 @@ class HeapMachine(RuleBasedStateMachine):
     def commit(self, address, needed, claimed, size, stream):
         assert {self.model[unit] for unit in units(address, claimed)} == {UNBACKED}
         granted = needed if size % 2 else claimed
-        piece = GRANULE if self.backing is _core.Backing.SEGMENTS else granted
+        piece = GRANULE if self.backing is native.Backing.SEGMENTS else granted
         segments = [(start, piece, start) for start in range(address, address + granted, piece)]
         self.segments |= {start: length for start, length, _ in segments}
-        self.mark(address, granted, _core.IDLE)
+        self.mark(address, granted, native.IDLE)
         block = self.heap.commit(segments, size, stream)
         assert block is not None
         return block
 
     @rule(size=st.integers(1, 1500))
     def be_refused(self, size):
-        if claim := self.heap.claim(size, 0, _core.IDLE, True):
+        if claim := self.heap.claim(size, 0, native.IDLE, True):
             self.heap.forget(claim[0])
 
     @precondition(lambda self: self.blocks)
@@ -93,20 +93,20 @@ class HeapMachine(RuleBasedStateMachine):
     @rule(stream=st.integers(1, 3))
     def settle(self, stream):
         self.heap.settle(stream, self.heap.clock())
-        self.model = [_core.IDLE if state == stream else state for state in self.model]
+        self.model = [native.IDLE if state == stream else state for state in self.model]
 
     @rule(wanted=st.integers(1, SPAN))
     def trim(self, wanted):
         taken = self.heap.take_idle(wanted)
         for address, size, hold in taken:
             assert not {self.model[unit] for unit in units(address, size)} & {LIVE, UNBACKED}
-            assert self.backing is _core.Backing.PAGES or self.segments.pop(address) == size
+            assert self.backing is native.Backing.PAGES or self.segments.pop(address) == size
             assert hold <= address
             self.mark(address, size, UNBACKED)
             self.heap.forget(address)
         if sum(size for _, size, _ in taken) < wanted:
             pieces = self.segments
-            if self.backing is _core.Backing.PAGES:
+            if self.backing is native.Backing.PAGES:
                 pieces = dict.fromkeys(range(BASE, BASE + SPAN, GRANULE), GRANULE)
             for address, size in pieces.items():
                 assert {self.model[unit] for unit in units(address, size)} & {LIVE, UNBACKED}
@@ -136,7 +136,7 @@ class HeapMachine(RuleBasedStateMachine):
                 self.mark(block.ptr, block.size, block._stream)
                 block._free()
             self.trim(2 * SPAN)
-            assert self.heap.claim(SPAN, 0, _core.IDLE, False) == (BASE, SPAN, SPAN)
+            assert self.heap.claim(SPAN, 0, native.IDLE, False) == (BASE, SPAN, SPAN)
 
 
 TestHeap = HeapMachine.TestCase
@@ -146,14 +146,14 @@ TestHeap.settings = settings(max_examples=100, stateful_step_count=60)
 def test_sizes_beyond_32_bits():
     heap, counter = new_heap(span=1 << 45)
     size = (1 << 44) + 1
-    address, needed, _ = heap.claim(size, 0, _core.IDLE, True)
-    block = heap.commit([(address, needed, 1)], size, _core.IDLE)
+    address, needed, _ = heap.claim(size, 0, native.IDLE, True)
+    block = heap.commit([(address, needed, 1)], size, native.IDLE)
     assert block.size == counter.value == size
     del block
 
 
 def test_settling_spares_what_was_freed_after_the_clock_was_read():
-    heap, _counter = new_heap(_core.Backing.SEGMENTS)
+    heap, _counter = new_heap(native.Backing.SEGMENTS)
     address, needed, _ = heap.claim(GRANULE, 0, 1, True)
     block = heap.commit([(address, needed, 1)], GRANULE, 1)
     clock = heap.clock()
@@ -166,7 +166,7 @@ def test_settling_spares_what_was_freed_after_the_clock_was_read():
 
 def heap_of_blocks(*sizes):
     """A full GPU heap, whose blocks are stream 1's and lie in this order."""
-    heap, counter = new_heap(_core.Backing.SEGMENTS)
+    heap, counter = new_heap(native.Backing.SEGMENTS)
     address, needed, _ = heap.claim(sum(sizes), 0, 1, True)
     starts = range(address, address + needed, GRANULE)
     heap.commit([(start, GRANULE, start) for start in starts], 0, 1)

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from memlease import NotFoundError, device
+from memlease._internal.heap.plans import Chunks
 from memlease.device import DeviceType
-from memlease.heap.plans import Chunks
 
 MiB, GiB = 1 << 20, 1 << 30
 XPU, GPU, CPU, THREADS = map(DeviceType, (0, 1, 2, 11))

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import memlease as ml
-from memlease.common import errors
-from memlease.common.devices import DeviceName, Kind, parse_device
-from memlease.common.units import format_size, parse_size
-from memlease.drivers.ram import host_memory
+from memlease_common import errors
+from memlease_common.devices import DeviceName, Kind, parse_device
+from memlease_common.drivers.ram import host_memory
+from memlease_common.units import format_size, parse_size
 
 UUID = "GPU-0123abcd-0123-4567-89ab-0123456789ab"
 

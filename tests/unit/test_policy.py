@@ -2,9 +2,9 @@
 
 import pytest
 
-from memlease import _core
-from memlease.common.policy import Policy, Strategy
-from memlease.heap.growth import _rounding
+from memlease._internal import native
+from memlease._internal.heap.growth import _rounding
+from memlease_common.policy import Policy, Strategy
 
 NAIVE = [
     ({}, 1, 4096),
@@ -54,7 +54,7 @@ ROUND = [
 )
 def test_rounding(strategy, settings, size, rounded):
     policy = Policy(strategy, **settings)
-    heap = _core.Heap(_core.Backing.PAGES, 1, 1, 0, _core.CPU, _rounding(policy), _core.Block)
+    heap = native.Heap(native.Backing.PAGES, 1, 1, 0, native.CPU, _rounding(policy), native.Block)
     assert policy.round(size) == heap.footprint(size) == rounded
 
 

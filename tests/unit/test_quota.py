@@ -2,7 +2,7 @@
 
 import pytest
 
-from memlease.common.quota import format_quota, parse_quota, tightest
+from memlease_common.quota import format_quota, parse_quota, tightest
 
 GiB = 1 << 30
 UUID = "GPU-01234567-89ab-cdef-0123-456789abcdef"

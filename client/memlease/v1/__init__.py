@@ -1,1 +1,1 @@
-"""Code generated from proto/memlease/v1 by `make proto`."""
+"""The protocol's messages and gRPC stubs, which `make proto` generates from proto/memlease/v1."""

@@ -10,8 +10,8 @@ import socket
 import struct
 import time
 
-from memlease.common.errors import PermissionDeniedError
-from memlease.common.wire import check_tenant
+from memlease_common.errors import PermissionDeniedError
+from memlease_common.wire import check_tenant
 from memlease_server.core.model import NOBODY, Peer, Tenant
 
 _TOKEN_SECONDS = 24 * 3600

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from memlease.common.units import parse_seconds
-from memlease.common.wire import BARRIER_GRACE, BARRIER_SECONDS
-from memlease.groups import folder
-from memlease.v1 import barrier_pb2
-from memlease.v1.group_pb2 import GroupStats
-from memlease_server.api.meetings import IDLE_SECONDS, Meetings, Read, Write
+from memlease_common.groups import page_files
+from memlease_common.units import parse_seconds
+from memlease_common.v1 import barrier_pb2
+from memlease_common.v1.group_pb2 import GroupStats
+from memlease_common.wire import BARRIER_GRACE, BARRIER_SECONDS
+from memlease_server.api.groups import IDLE_SECONDS, CoordinatedGroups, Read, Write
 from memlease_server.api.service import Service
 from memlease_server.core.barriers import Barriers
 from memlease_server.core.model import Caller
@@ -27,16 +27,16 @@ class BarrierHandlers:
 
     def __init__(self, service: Service, directory: Path | None = None) -> None:
         self._service, self._directory = service, directory
-        self._barriers, self._meetings = Barriers(service.engine.scheduler), Meetings()
-        self.streams = {"WaitAgain": self._wait_again, "Meet": self._meetings.serve}
+        self._barriers, self._groups = Barriers(service.engine.scheduler), CoordinatedGroups()
+        self.streams = {"WaitAgain": self._wait_again, "Meet": self._groups.serve}
 
     @property
     def busy(self) -> bool:
-        return bool(self._barriers.rounds or self._meetings.open_streams)
+        return bool(self._barriers.rounds or self._groups.open_streams)
 
     def stats(self, caller: Caller) -> Iterator[GroupStats]:
         now, room = asyncio.get_running_loop().time(), _MAX_STATS
-        coordinated = itertools.chain(self._meetings.stats(now), self._barriers.stats(now))
+        coordinated = itertools.chain(self._groups.stats(now), self._barriers.stats(now))
         for stats in itertools.chain(coordinated, self._on_this_node(caller)):
             if (room := room - stats.ByteSize()) < 0:
                 return
@@ -76,7 +76,7 @@ class BarrierHandlers:
 
     def _on_this_node(self, caller: Caller) -> Iterable[GroupStats]:
         peer = caller.peer
-        for stats in folder.show(self._directory) if self._directory else ():
+        for stats in page_files.show(self._directory) if self._directory else ():
             if self._service.access.shared and not peer.admin and peer.uid != stats.uid:
                 stats.name, stats.failure = "", stats.failure and "it is broken"
             yield stats

@@ -8,8 +8,8 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from memlease.common.errors import DaemonUnavailableError, Error
-from memlease.common.wire import close_all
+from memlease_common.errors import DaemonUnavailableError, Error
+from memlease_common.wire import close_all
 from memlease_server.api.lease_stream import LeaseStream, Streams
 from memlease_server.api.tickets import Tickets
 from memlease_server.core.model import Peer

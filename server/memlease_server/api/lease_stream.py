@@ -7,18 +7,18 @@ import os
 import secrets
 from collections.abc import Callable, Sequence
 
-from memlease.common.errors import Error, InvalidArgumentError, NotFoundError, explained
-from memlease.common.wire import COUNTER_PAGE_BYTES, REVISION
-from memlease.v1.lease_pb2 import Hello
-from memlease.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
+from memlease_common.errors import Error, InvalidArgumentError, NotFoundError, explained
+from memlease_common.v1.lease_pb2 import Hello
+from memlease_common.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
+from memlease_common.wire import COUNTER_PAGE_BYTES, REVISION
 from memlease_server.api.service import Reply, Service, as_error
 from memlease_server.backends.host import check_memfd, create_memfd
-from memlease_server.core import asks, holds, leases
-from memlease_server.core.actions import Tell
+from memlease_server.core import holds, leases, reclaim
+from memlease_server.core.actions import SendReclaim
 from memlease_server.core.model import MISSING, Backing, Lease, Node, Peer
 from memlease_server.core.scheduler import Operation
-from memlease_server.restart.absentees import Absentees
 from memlease_server.restart.exits import ExitWatch, birth_of
+from memlease_server.restart.recovered_leases import RecoveredLeases
 
 log = logging.getLogger("memlease")
 
@@ -28,16 +28,16 @@ _STATED = 1000  # Holds in one message.
 class Streams:
     """What all streams share."""
 
-    def __init__(self, service: Service, node: Node, absentees: Absentees) -> None:
-        self.service, self.node, self.absentees = service, node, absentees
+    def __init__(self, service: Service, node: Node, recovered: RecoveredLeases) -> None:
+        self.service, self.node, self.recovered = service, node, recovered
 
     def take_back(self, token: str, hold_ids: Sequence[int], fds: Sequence[int]) -> None:
         """Of a resumed lease. The descriptors stay the caller's to close."""
         lease = self.service.lease(token)
         for hold_id, fd in zip(hold_ids, fds, strict=False):
             if hold_id:
-                self.absentees.take_back(lease, hold_id, fd)
-            elif lease.absent:
+                self.recovered.take_back(lease, hold_id, fd)
+            elif lease.disconnected:
                 with contextlib.suppress(Error, OSError):
                     _read_counters(lease, check_memfd(fd, COUNTER_PAGE_BYTES))
 
@@ -48,7 +48,7 @@ class LeaseStream:
     ) -> None:
         self.token = secrets.token_urlsafe(12)
         self._service, self._engine = streams.service, streams.service.engine
-        self._node, self._absentees = streams.node, streams.absentees
+        self._node, self._recovered = streams.node, streams.recovered
         self.peer, self._send, self._on_end = peer, send, on_end
         self._lease: Lease | None = None
         self._greeted = self._ended = False
@@ -107,13 +107,13 @@ class LeaseStream:
         elif kind == "release" and lease:
             release = request.release
             holds.release(self._node, lease, release.holds, if_held=True)
-            leases.abandon(
+            leases.roll_back(
                 self._node, lease, release.abandoned_request_id, {*release.spared_hold_ids}
             )
         elif kind == "answered_reclaim_id" and lease:
-            asks.answer(self._node, lease, request.answered_reclaim_id)
+            reclaim.answer(self._node, lease, request.answered_reclaim_id)
         elif kind == "settled" and lease:
-            self._absentees.settle(lease)
+            self._recovered.reconciled(lease)
         elif kind == "goodbye":
             await self._end()
             self._send(OpenLeaseResponse(goodbye=True), [])
@@ -128,14 +128,14 @@ class LeaseStream:
             )
         if hello.key and not 16 <= len(hello.key) <= 64:
             raise InvalidArgumentError("a lease's key is 16 to 64 bytes")
-        earlier = self._absentees.find(hello.key, self.peer)
+        earlier = self._recovered.find(hello.key, self.peer)
         if hello.resume and not self._ended:
             if not earlier:
                 raise NotFoundError("the daemon has no such lease to resume: open a new one")
             self._resume(earlier)
             return
         if earlier:  # Its client never saw the Welcome.
-            self._absentees.end(earlier)
+            self._recovered.end(earlier)
         await self._engine.until_recovered()
         await self._open(hello)
 
@@ -157,12 +157,12 @@ class LeaseStream:
         except BaseException:
             os.close(page.fd)
             raise
-        lock_file = self._absentees.lock_files.create(lease) if hello.wants_lock_file else []
+        lock_file = self._recovered.lock_files.create(lease) if hello.wants_lock_file else []
         self._welcome(lease, [page.fd, *lock_file])
 
     def _resume(self, lease: Lease) -> None:
         lease.peer = self.peer
-        if self._absentees.claim(lease) and not self.identified:
+        if self._recovered.claim(lease) and not self.identified:
             self.identify(lease.pid, None)
         self._attach(lease)
         self._welcome(lease, [])
@@ -177,7 +177,7 @@ class LeaseStream:
                     line.size_bytes = segment.size if segment.backing is Backing.BUDGET else 0
                     line.descriptor_wanted = segment.handle is MISSING
             self._send(response, [])
-        asks.ask_again(self._node, lease)
+        reclaim.resend(self._node, lease)
 
     def _attach(self, lease: Lease) -> None:
         self._lease = self._service.leases[self.token] = lease
@@ -199,11 +199,11 @@ class LeaseStream:
         if lease := self._lease:
             del self._service.leases[self.token], self._engine.listeners[lease]
             self._lease, lease.counters = None, ()
-            self._absentees.end(lease)
+            self._recovered.end(lease)
 
-    def _tell(self, tell: Tell) -> None:
+    def _tell(self, tell: SendReclaim) -> None:
         response = OpenLeaseResponse()
-        response.reclaim.id = tell.ask_id
+        response.reclaim.id = tell.reclaim_id
         response.reclaim.heap_bytes.update({p.id: size for p, size in tell.heap_bytes.items()})
         response.reclaim.hold_ids.extend(tell.hold_ids)
         self._send(response, [])

@@ -2,25 +2,25 @@
 
 from typing import Any, TypeVar
 
-from memlease.common.devices import HOST
-from memlease.common.errors import InvalidArgumentError
-from memlease.common.layout import check_layout
-from memlease.common.units import parse_seconds, parse_size
-from memlease.v1 import buffer_pb2
-from memlease.v1 import memory_pb2 as pb
+from memlease_common.devices import HOST
+from memlease_common.errors import InvalidArgumentError
+from memlease_common.layout import check_layout
+from memlease_common.units import parse_seconds, parse_size
+from memlease_common.v1 import buffer_pb2
+from memlease_common.v1 import memory_pb2 as pb
 from memlease_server.api.access import Access
 from memlease_server.core import buffers, holds, leases, names, segments, transit
 from memlease_server.core.model import (
     PRIVATE,
     Backing,
     Buffer,
+    BufferState,
     Caller,
     Hold,
     HoldKind,
     Node,
     PoolKind,
     Readers,
-    Stage,
     Tenant,
 )
 from memlease_server.restart import receivers
@@ -74,7 +74,9 @@ class MemoryHandlers:
         lease = caller.lease or caller.require_lease()  # A closed lease may still release.
         direct = [lease.holds[e.id] for e in request.holds if e.direct and e.id in lease.holds]
         holds.release(self._node, lease, request.holds, request.if_held)
-        leases.abandon(self._node, lease, request.abandoned_request_id, {*request.spared_hold_ids})
+        leases.roll_back(
+            self._node, lease, request.abandoned_request_id, {*request.spared_hold_ids}
+        )
         await segments.until_gone(self._node, [h.target for h in direct if h.kind is HoldKind.HEAP])
         return pb.ReleaseResponse()
 
@@ -115,7 +117,7 @@ class MemoryHandlers:
 
     async def GetBuffer(self, caller: Caller, request: pb.GetBufferRequest) -> pb.GetBufferResponse:
         buffer = self._find(caller, request, request.writable)
-        if request.only_published and buffer.state is not Stage.PUBLISHED:
+        if request.only_published and buffer.state is not BufferState.PUBLISHED:
             raise names.missing(self._node, buffer.key)
         response = self._with_buffer(pb.GetBufferResponse(), buffer)
         response.layout.MergeFromString(buffer.layout)
@@ -174,9 +176,9 @@ class MemoryHandlers:
         ):
             return pb.DeleteBufferResponse(id=lost.was)
         buffer = self._find(caller, request)
-        if buffer.state is Stage.DRAFT and request.only_name:
+        if buffer.state is BufferState.DRAFT and request.only_name:
             names.yield_name(self._node, buffer)
-        elif buffer.state is Stage.DRAFT or not request.only_unpublished:
+        elif buffer.state is BufferState.DRAFT or not request.only_unpublished:
             names.delete(self._node, buffer)
         return pb.DeleteBufferResponse(id=buffer.id)
 
@@ -277,9 +279,9 @@ class MemoryHandlers:
             if buffer.resident
             else _TIER_STATES[buffer.memory.pool.kind]
         )
-        if buffer.state is Stage.LOST:
+        if buffer.state is BufferState.LOST:
             into.id, into.state = buffer.was, buffer_pb2.BUFFER_STATE_LOST
-        into.published = buffer.state is Stage.PUBLISHED
+        into.published = buffer.state is BufferState.PUBLISHED
         into.persistent = buffer.persistent
         into.ipc = buffer_pb2.IPC_LEGACY if buffer.backing is Backing.LEGACY else buffer_pb2.IPC_FD
         into.tenant = str(buffer.tenant)

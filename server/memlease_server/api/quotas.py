@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Sequence
 
-from memlease.common.errors import InvalidArgumentError
-from memlease.common.units import parse_size
-from memlease.v1.memory_pb2 import SetQuotaRequest, SetQuotaResponse
+from memlease_common.errors import InvalidArgumentError
+from memlease_common.units import parse_size
+from memlease_common.v1.memory_pb2 import SetQuotaRequest, SetQuotaResponse
 from memlease_server.api.access import Access, require_admin
 from memlease_server.core import pressure, quotas
 from memlease_server.core.model import Caller, Node, Rules

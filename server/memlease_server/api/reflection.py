@@ -9,7 +9,7 @@ from google.rpc import error_details_pb2
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from memlease.v1 import barrier_pb2, memory_pb2, stats_pb2
+from memlease_common.v1 import barrier_pb2, memory_pb2, stats_pb2
 
 _NAMES = reflection.SERVICE_NAME, reflection.SERVICE_NAME.replace("v1alpha", "v1")
 

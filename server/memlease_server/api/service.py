@@ -6,8 +6,8 @@ from typing import Any
 
 from google.protobuf.message import DecodeError, Message
 
-from memlease.common.errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
-from memlease.common.wire import METHODS, close_all, has_receipt
+from memlease_common.errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
+from memlease_common.wire import METHODS, close_all, has_receipt
 from memlease_server.api.access import Access
 from memlease_server.core import leases
 from memlease_server.core.model import NOBODY, Caller, Lease, Node, Peer, Tenant
@@ -87,12 +87,12 @@ class Service:
 
     async def _once(self, method: str, caller: Caller, lease: Lease, request: Message) -> Any:
         if lease.recovered:
-            for receipt in lease.receipts:
-                if receipt.request_id == caller.request_id:
-                    return METHODS[method].response.FromString(receipt.response)
+            for saved in lease.saved_responses:
+                if saved.request_id == caller.request_id:
+                    return METHODS[method].response.FromString(saved.response)
         response = await self._handlers[method](caller, request)
         if self.node and lease.key and lease.id in self.node.leases:
-            leases.give_receipt(self.node, lease, caller.request_id, response.SerializeToString())
+            leases.save_response(self.node, lease, caller.request_id, response.SerializeToString())
         return response
 
     def lease(self, token: str) -> Lease:

@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from memlease.common.units import MAX_SIZE
-from memlease.v1 import stats_pb2
-from memlease.v1.group_pb2 import GroupStats
+from memlease_common.units import MAX_SIZE
+from memlease_common.v1 import stats_pb2
+from memlease_common.v1.group_pb2 import GroupStats
 from memlease_server.core.model import Caller, Node, Pool
 from memlease_server.engine import epoch
 from memlease_server.tenants import show_tenant
@@ -105,7 +105,7 @@ class StatsHandlers:
                     priority=lease.priority,
                     quota_bytes=min((each.quota_bytes for each in quotas), default=None),
                     quotas=quotas,
-                    absent=lease.absent,
+                    disconnected=lease.disconnected,
                     uses=[
                         stats_pb2.LeaseUse(device=pool.name, reserved_bytes=lease.charged[pool])
                         for pool in devices
@@ -114,12 +114,12 @@ class StatsHandlers:
                     **{f"{tier.name}_bytes": lease.charged[tier] for tier in node.tiers},
                 )
         for pool in devices:
-            strays = sum(lease.strays[pool] for lease in node.leases.values())
+            orphaned_heap = sum(lease.orphaned_heap[pool] for lease in node.leases.values())
             response.devices.add(
                 name=pool.name,
                 uuid=pool.uuid,
                 swapped_bytes=pool.swapped,
-                unmanaged_bytes=self.unmanaged.get(pool, strays),
+                unmanaged_bytes=self.unmanaged.get(pool, orphaned_heap),
                 **_usage(pool),
             )
             for tenant in sorted({*pool.by_tenant, *pool.quotas, *pool.priorities}):

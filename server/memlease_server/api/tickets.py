@@ -5,8 +5,8 @@ import secrets
 from collections import Counter
 from typing import NamedTuple
 
-from memlease.common.errors import NotFoundError, OutOfMemoryError
-from memlease.common.wire import close_all
+from memlease_common.errors import NotFoundError, OutOfMemoryError
+from memlease_common.wire import close_all
 from memlease_server.api.lease_stream import LeaseStream
 from memlease_server.core.segments import tally
 

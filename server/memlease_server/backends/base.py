@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from memlease.common.units import round_up
-from memlease.drivers.pages import PAGE
-from memlease.drivers.transfer import End, transfer
+from memlease_common.drivers.pages import PAGE
+from memlease_common.drivers.transfer import End, transfer
+from memlease_common.units import round_up
 
 H = TypeVar("H")
 

@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from memlease.common.errors import DataLossError, OutOfMemoryError, explained
-from memlease.common.units import format_size
-from memlease.drivers.cuda import Gpu
-from memlease.drivers.pages import address_of
-from memlease.drivers.transfer import Runs
+from memlease_common.drivers.cuda import Gpu
+from memlease_common.drivers.pages import address_of
+from memlease_common.drivers.transfer import Runs
+from memlease_common.errors import DataLossError, OutOfMemoryError, explained
+from memlease_common.units import format_size
 from memlease_server.backends.base import DeviceBackend
 
 

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from memlease.common.errors import explained
-from memlease.drivers import swapfile
-from memlease.drivers.transfer import Port
+from memlease_common.drivers import swapfile
+from memlease_common.drivers.transfer import Port
+from memlease_common.errors import explained
 from memlease_server.backends import labels
 from memlease_server.backends.base import Backend
 

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from memlease.common.errors import DataLossError, Error, explained
-from memlease.drivers import pages
-from memlease.drivers.cuda import Gpu
+from memlease_common.drivers import pages
+from memlease_common.drivers.cuda import Gpu
+from memlease_common.errors import DataLossError, Error, explained
 from memlease_server import linux
 from memlease_server.backends.base import Backend, DeviceBackend
 

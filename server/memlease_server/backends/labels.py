@@ -9,7 +9,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from memlease.drivers import swapfile
+from memlease_common.drivers import swapfile
 
 _ROOM = 4096  # Set aside when the file is made, so that most labels fit even on a full disk.
 _MAGIC = b"MLLABEL1"

@@ -1,4 +1,7 @@
-"""The `memlease` command."""
+"""The `memlease` command.
+
+A command that needs the client imports it when it runs, so that the daemon never loads NumPy.
+"""
 
 import io
 import sys
@@ -7,13 +10,9 @@ from typing import Annotated
 
 import typer
 
-from memlease_server import no_blas  # noqa: F401
-
-# isort: split
-from memlease.common.errors import Error, InvalidArgumentError
+from memlease_common.errors import Error, InvalidArgumentError
 from memlease_server.cli import (
     buffers,
-    demo,
     doctor,
     groups,
     inspect,
@@ -26,15 +25,23 @@ from memlease_server.cli import (
 )
 from memlease_server.cli.output import plain
 
+
+def _demo() -> None:
+    """Run workers through allocating, sharing, swapping and meeting, and kill one."""
+    from memlease_server.cli.demo import run_demo
+
+    run_demo()
+
+
 app = typer.Typer(
     help="A per-node daemon for GPU and host memory.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(lifecycle.serve)
+app.command("demo")(_demo)
 for command in (
-    lifecycle.serve,
-    demo.demo,
     inspect.stats,
     inspect.ps,
     top.top,

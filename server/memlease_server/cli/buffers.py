@@ -7,14 +7,12 @@ from typing import Annotated
 
 import typer
 
-from memlease._client import Client
-from memlease.buffers.buffer import STATES, list_all
-from memlease.common.errors import NotFoundError
-from memlease.common.units import format_size
-from memlease.common.wire import check_name
-from memlease.v1 import memory_pb2 as pb
-from memlease.v1.buffer_pb2 import Buffer
-from memlease.v1.stats_pb2 import GetStatsRequest
+from memlease_common.errors import NotFoundError
+from memlease_common.units import format_size
+from memlease_common.v1 import memory_pb2 as pb
+from memlease_common.v1.buffer_pb2 import Buffer
+from memlease_common.v1.stats_pb2 import GetStatsRequest
+from memlease_common.wire import BUFFER_STATES, check_name, list_all
 from memlease_server.cli.daemons import Daemon, Directory, Json, Tenant
 from memlease_server.cli.output import plain, print_json, print_table, progress_bar
 
@@ -38,7 +36,7 @@ def ls(
     print_table(
         "NAME SIZE DEVICE STATE LASTS",
         (
-            (b.name, b.size_bytes, names.get(b.device, b.device), STATES[b.state], _lasts(b))
+            (b.name, b.size_bytes, names.get(b.device, b.device), BUFFER_STATES[b.state], _lasts(b))
             for b in found
         ),
     )
@@ -75,7 +73,8 @@ def put(
     tenant: Tenant = None,
 ) -> None:
     """Load a file into a new buffer."""
-    from memlease.buffers import sharing
+    from memlease import Client
+    from memlease._internal.buffers import sharing
     from memlease_server.cli import files
 
     value = files.load(file)
@@ -84,18 +83,19 @@ def put(
         progress_bar(name, files.size_of(value)) as advance,
     ):
         buffer = sharing.put(
-            client._connection, name, value, device=device, replace=replace, progress=advance
+            client._connector, name, value, device=device, replace=replace, progress=advance
         )
     print(f"put {format_size(buffer.size)} on {buffer.device} as {plain(name)}")
 
 
 def get(name: str, file: _File, runtime_dir: Directory = None, tenant: Tenant = None) -> None:
     """Save a buffer to a file: a dict of arrays as .safetensors, or an array as either."""
-    from memlease.buffers import sharing
+    from memlease import Client
+    from memlease._internal.buffers import sharing
     from memlease_server.cli import files
 
     files.check_suffix(file)
     with Client(Daemon(runtime_dir).directory, tenant=tenant) as client:
-        value = sharing.get_on_host(client._connection, name)
+        value = sharing.get_on_host(client._connector, name)
         files.save(file, name, value)
     print(f"wrote {format_size(files.size_of(value))} to {plain(str(file))}")

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 from google.protobuf.message import Message
 
-from memlease.common import runtime
-from memlease.common.errors import DaemonUnavailableError
-from memlease.common.users import own_label_or_tenant
-from memlease.transport.local import LocalLink
+from memlease_common import runtime
+from memlease_common.errors import DaemonUnavailableError
+from memlease_common.transport.local import LocalTransport
+from memlease_common.users import own_label_or_tenant
 
 Directory = Annotated[
     str | None,
@@ -45,8 +45,8 @@ class Daemon:
 
     def __init__(self, directory: str | None, tenant: str | None = "") -> None:
         self.directory, self.tenant = locate(directory), runtime.given_tenant(tenant)
-        self.link = LocalLink(self.directory, own_label_or_tenant(self.tenant))
-        self.link.reach(self.link.patience if runtime.is_locked(self.directory) else 0)
+        self.link = LocalTransport(self.directory, own_label_or_tenant(self.tenant))
+        self.link.reach(self.link.timeout if runtime.is_locked(self.directory) else 0)
 
     def call(self, method: str, request: Message) -> Any:
         return self.link.call(method, request, [])

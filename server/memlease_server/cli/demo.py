@@ -13,18 +13,17 @@ from typing import Any
 import numpy
 
 import memlease as ml
-from memlease.common.units import format_size
+from memlease_common.units import format_size
 
 _WORKERS = 3
 _SIZE = 32 << 20
 _MODEL = 48 << 20
 _CAPACITY = 208 << 20  # Beside the rest, it holds one model and not two.
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 _LOOPBACK = "127.0.0.1"
 
 
-def demo() -> None:
-    """Run workers through allocating, sharing, swapping and meeting, and kill one."""
+def run_demo() -> None:
     with _own_daemon() as address, ml.Client(address) as client:
         device = _choose_device(client)
         port = ml.create_mm_server(_LOOPBACK, 0)
@@ -69,14 +68,14 @@ def _conduct(client: ml.Client, workers: list[Any], meet: Callable[[], None]) ->
     before, victim, start = used(), workers.pop(), time.monotonic()
     victim.kill()
     while used() > before - _SIZE:
-        _require(time.monotonic() < start + _PATIENCE, "the killed worker's memory stayed")
+        _require(time.monotonic() < start + _TIMEOUT, "the killed worker's memory stayed")
         time.sleep(0.001)
     took = (time.monotonic() - start) * 1000
     say("kill", f"pid {victim.pid} got SIGKILL, and its memory was back in {took:.0f} ms")
 
     client.put("done", b"")
     for worker in workers:
-        worker.join(_PATIENCE)
+        worker.join(_TIMEOUT)
         _require(worker.exitcode == 0, f"worker {worker.pid} failed")
     client.delete("weights")
     client.delete("done")
@@ -91,7 +90,7 @@ def _work(address: str, device: str, port: int, rank: int) -> None:
     meet()
     if rank == 0:
         ml.put("weights", _pattern(_SIZE, _WORKERS), device=device)
-    _check(ml.get("weights", timeout=_PATIENCE), _WORKERS)
+    _check(ml.get("weights", timeout=_TIMEOUT), _WORKERS)
     meet()
     meet()  # In between, the weights go out and come back.
     _check(ml.get("weights"), _WORKERS)
@@ -99,7 +98,7 @@ def _work(address: str, device: str, port: int, rank: int) -> None:
     meet()
     _take_turns(device, rank, meet)
     meet()
-    ml.get("done", timeout=_PATIENCE)
+    ml.get("done", timeout=_TIMEOUT)
     _check(mine, rank)
 
 
@@ -129,7 +128,7 @@ def _filled(size: int, device: str, seed: int) -> Any:
 
 
 def _meeting(port: int, rank: int) -> Callable[[], None]:
-    return lambda: ml.group_barrier(_LOOPBACK, port, _WORKERS + 1, rank, timeout=_PATIENCE)
+    return lambda: ml.group_barrier(_LOOPBACK, port, _WORKERS + 1, rank, timeout=_TIMEOUT)
 
 
 def _pattern(size: int, seed: int) -> Any:

@@ -15,11 +15,11 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from memlease.common import runtime, wire
-from memlease.common.errors import Error
-from memlease.common.units import format_size
-from memlease.drivers import cuda
-from memlease.v1.stats_pb2 import GetStatsRequest, GetStatsResponse
+from memlease_common import runtime, wire
+from memlease_common.drivers import cuda
+from memlease_common.errors import Error
+from memlease_common.units import format_size
+from memlease_common.v1.stats_pb2 import GetStatsRequest, GetStatsResponse
 from memlease_server import config
 from memlease_server.cli.daemons import Daemon, Directory
 from memlease_server.cli.output import plain
@@ -184,8 +184,10 @@ def _swap(directory: Path, books: GetStatsResponse | None) -> Iterator[Finding]:
         yield Finding("ok", "swap", text)
     if books:
         own = Path(books.swap_files).name
-        strays = [path for path in directory.glob("*.swap") if not fnmatch.fnmatch(path.name, own)]
-        for prefix in sorted({path.name.partition("-")[0] for path in strays})[:10]:
+        orphaned_heap = [
+            path for path in directory.glob("*.swap") if not fnmatch.fnmatch(path.name, own)
+        ]
+        for prefix in sorted({path.name.partition("-")[0] for path in orphaned_heap})[:10]:
             text = f"{directory}/{prefix}-*.swap are not this daemon's"
             yield Finding(
                 "warn", "swap", text, "remove them if the daemon that wrote them will not run again"

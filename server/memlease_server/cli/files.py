@@ -12,8 +12,8 @@ import numpy
 import safetensors
 import safetensors.numpy
 
-from memlease.buffers import dtypes
-from memlease.common.errors import Error, InvalidArgumentError, quote
+from memlease._internal.buffers import dtypes
+from memlease_common.errors import Error, InvalidArgumentError, quote
 
 _SAFETENSORS, _NPY = ".safetensors", ".npy"
 _DTYPES = {

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from memlease.common import network, runtime
-from memlease.common.errors import InvalidArgumentError
-from memlease.groups import folder
-from memlease.groups.protocol import ranges_text
-from memlease.v1.group_pb2 import GroupStats
-from memlease.v1.stats_pb2 import GetStatsRequest, GetStatsResponse
+from memlease_common import network, runtime
+from memlease_common.errors import InvalidArgumentError
+from memlease_common.groups import page_files
+from memlease_common.groups.protocol import ranges_text
+from memlease_common.v1.group_pb2 import GroupStats
+from memlease_common.v1.stats_pb2 import GetStatsRequest, GetStatsResponse
 from memlease_server.cli.daemons import Daemon, Directory, Json
 from memlease_server.cli.output import plain, print_json, print_table
 
@@ -57,14 +57,14 @@ def _row(group: GroupStats) -> list[str]:
 
 
 def _on_this_node(given: str | None) -> Iterable[GroupStats]:
-    directory = runtime.given_address(given) or folder.runtime_dir()
+    directory = runtime.given_address(given) or page_files.runtime_dir()
     if not runtime.is_locked(directory):
-        return folder.show(directory)
+        return page_files.show(directory)
     return list(Daemon(str(directory)).call("GetStats", GetStatsRequest()).groups)
 
 
 def _at_coordinator(coordinator: str) -> Iterable[GroupStats]:
-    from memlease.transport.rpc import TcpChannel
+    from memlease_common.transport.grpc_channel import TcpChannel
 
     if network.is_etcd(coordinator):
         raise InvalidArgumentError("etcd keeps no books: run `memlease groups` on a waiting node")

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from memlease.v1.stats_pb2 import GetStatsRequest
+from memlease_common.v1.stats_pb2 import GetStatsRequest
 from memlease_server.cli.daemons import Daemon, Directory, Json
 from memlease_server.cli.output import print_json, print_table
 from memlease_server.tenants import show_tenant

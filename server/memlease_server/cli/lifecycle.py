@@ -13,23 +13,23 @@ from typing import Annotated, Any
 
 import typer
 
-from memlease.common import runtime
-from memlease.common.errors import (
+from memlease_common import runtime
+from memlease_common.errors import (
     DaemonSilentError,
     DaemonUnavailableError,
     Error,
     InvalidArgumentError,
     quote,
 )
-from memlease.common.units import parse_seconds
-from memlease.transport.local import LocalLink
-from memlease.v1.memory_pb2 import StopRequest, StopResponse
-from memlease.v1.stats_pb2 import GetStatsRequest
+from memlease_common.transport.local import LocalTransport
+from memlease_common.units import parse_seconds
+from memlease_common.v1.memory_pb2 import StopRequest, StopResponse
+from memlease_common.v1.stats_pb2 import GetStatsRequest
 from memlease_server import config, logs
 from memlease_server import runtime_dir as runtime_dirs
 from memlease_server.cli.daemons import Daemon, Directory
 from memlease_server.cli.output import plain, progress_bar
-from memlease_server.restart.keeper import SUPERVISOR_FD, systemd_store
+from memlease_server.descriptor_store import SUPERVISOR_FD, systemd_store
 from memlease_server.restart.supervisor import SIGNALS, Supervisor
 
 _STOP_SECONDS = 600.0  # For syncing the files, once they are written.
@@ -110,11 +110,11 @@ def health(
     ] = None,
 ) -> None:
     """Exit with 0 once the daemon serves, and with 1 if it does not in time."""
-    seconds = runtime.patience() if timeout is None else parse_seconds(timeout)
+    seconds = runtime.daemon_timeout() if timeout is None else parse_seconds(timeout)
     directory = (
         runtime.given_address(runtime_dir) or runtime.find_daemon() or runtime.user_runtime_dir()
     )
-    link = LocalLink(directory, seconds=max(seconds, 0.5))
+    link = LocalTransport(directory, seconds=max(seconds, 0.5))
     deadline = time.monotonic() + seconds
     while runtime_dirs.is_stopping(directory):
         if time.monotonic() >= deadline:
@@ -189,7 +189,7 @@ def _ask_to_stop(daemon: Daemon, force: bool) -> Any:
         except DaemonSilentError:
             raise
         except DaemonUnavailableError:
-            deadline = min(deadline, time.monotonic() + daemon.link.patience)
+            deadline = min(deadline, time.monotonic() + daemon.link.timeout)
             # With no supervisor left, a daemon that comes later is not the one that was meant.
             if time.monotonic() > deadline or not runtime.is_locked(daemon.directory):
                 raise

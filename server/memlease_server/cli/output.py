@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from memlease.common.units import format_size
+from memlease_common.units import format_size
 
 Cell = str | Text | int  # An int is a size.
 

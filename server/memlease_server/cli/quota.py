@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from memlease.common.errors import InvalidArgumentError, NotFoundError, quote
-from memlease.common.quota import parse_devices
-from memlease.common.units import format_size, parse_limit
-from memlease.v1.memory_pb2 import SetQuotaRequest
-from memlease.v1.stats_pb2 import GetStatsRequest, TenantStats
+from memlease_common.errors import InvalidArgumentError, NotFoundError, quote
+from memlease_common.quota import parse_devices
+from memlease_common.units import format_size, parse_limit
+from memlease_common.v1.memory_pb2 import SetQuotaRequest
+from memlease_common.v1.stats_pb2 import GetStatsRequest, TenantStats
 from memlease_server import tenants
 from memlease_server.cli.daemons import Daemon, Directory
 from memlease_server.cli.output import plain, print_table

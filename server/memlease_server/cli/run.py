@@ -8,11 +8,9 @@ from typing import Annotated
 
 import typer
 
-import memlease
-from memlease._connection import by_uuid
-from memlease.common.devices import HOST
-from memlease.common.errors import quote
-from memlease.common.quota import (
+from memlease_common.devices import HOST
+from memlease_common.errors import quote
+from memlease_common.quota import (
     EVERY_DEVICE,
     EVERY_GPU,
     Quota,
@@ -20,12 +18,9 @@ from memlease.common.quota import (
     parse_quota,
     tightest,
 )
-from memlease.common.runtime import given_address
-from memlease.common.units import read_variable
-from memlease.lease.room import room
+from memlease_common.runtime import given_address
+from memlease_common.units import read_variable
 from memlease_server.cli.daemons import Directory
-
-_SITE = Path(memlease.__file__).parent / "hooks" / "site"
 
 
 def run(
@@ -48,6 +43,10 @@ def run(
     runtime_dir: Directory = None,
 ) -> None:
     """Run a Python program, and its children, with PyTorch, CuPy and NumPy under the daemon."""
+    import memlease
+    from memlease._internal.connector import by_uuid
+    from memlease._internal.lease.room import room
+
     # A mistake is better shown here than at the program's first allocation.
     has_gpu = memlease.device.is_cuda_available()
     bare = EVERY_GPU if has_gpu else HOST
@@ -56,14 +55,15 @@ def run(
     if caps:
         os.environ["MEMLEASE_QUOTA"] = format_quota(caps)
     with memlease.Client(runtime_dir, tenant=tenant, priority=priority or 0) as client:
-        host_is_capped = room(client._connection.session(), HOST).has_quota
+        host_is_capped = room(client._connector.session(), HOST).has_quota
 
     hooks = ["cupy", "torch"]
     if host_is_capped or not has_gpu:
         hooks += ["numpy", "torch_cpu"]
     elif numpy:
         hooks += ["numpy"]
-    paths = [str(_SITE), os.environ.get("PYTHONPATH")]
+    site = Path(memlease.__file__).parent / "_internal" / "hooks" / "site"
+    paths = [str(site), os.environ.get("PYTHONPATH")]
     settings = {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "MEMLEASE_HOOKS": ",".join(hooks),

@@ -3,10 +3,9 @@
 import enum
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from memlease.buffers.buffer import STATES
-from memlease.common.units import format_size
-from memlease.common.wire import METHODS, check_name
-from memlease.v1.memory_pb2 import GetBufferRequest
+from memlease_common.units import format_size
+from memlease_common.v1.memory_pb2 import GetBufferRequest
+from memlease_common.wire import BUFFER_STATES, METHODS, check_name
 from memlease_server.cli.daemons import Daemon, Directory, Tenant
 from memlease_server.cli.output import plain, progress_bar
 
@@ -30,5 +29,5 @@ def swap(
             now = daemon.call("GetBuffer", GetBufferRequest(name=name, id=buffer.id)).buffer
             advance(max(now.moved_bytes - shown, 0))
             shown = max(now.moved_bytes, shown)
-        state = STATES[move.result().buffer.state]
+        state = BUFFER_STATES[move.result().buffer.state]
     print(f"{plain(name)} ({format_size(buffer.size_bytes)}): {state}")

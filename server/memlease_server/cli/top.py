@@ -10,9 +10,9 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from memlease.common.errors import DaemonUnavailableError, InvalidArgumentError
-from memlease.common.units import format_size
-from memlease.v1.stats_pb2 import (
+from memlease_common.errors import DaemonUnavailableError, InvalidArgumentError
+from memlease_common.units import format_size
+from memlease_common.v1.stats_pb2 import (
     DeviceStats,
     GetStatsRequest,
     GetStatsResponse,
@@ -110,7 +110,7 @@ def _leases(books: GetStatsResponse, leases: Sequence[LeaseStats]) -> Table:
     rows: list[list[Cell]] = [
         [
             Text(letter, f"reverse {colour}"),
-            f"{lease.pid}{' (absent)' * lease.absent}",
+            f"{lease.pid}{' (disconnected)' * lease.absent}",
             show_tenant(lease.tenant, lease.uid, shared=books.shared),
             " ".join(use.device for use in lease.uses),
             lease.reserved_bytes,

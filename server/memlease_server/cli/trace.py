@@ -14,17 +14,17 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from memlease.common.errors import (
+from memlease_common.errors import (
     DaemonSilentError,
     DaemonUnavailableError,
     InvalidArgumentError,
     explained,
     quote,
 )
-from memlease.common.units import parse_seconds
-from memlease.groups.protocol import ranges_text
-from memlease.v1 import stats_pb2 as pb
-from memlease.v1.group_pb2 import GroupStats
+from memlease_common.groups.protocol import ranges_text
+from memlease_common.units import parse_seconds
+from memlease_common.v1 import stats_pb2 as pb
+from memlease_common.v1.group_pb2 import GroupStats
 from memlease_server.cli.daemons import Daemon, Directory
 from memlease_server.cli.output import plain
 

@@ -26,5 +26,5 @@ above it:
     recovery    the books from those records, and what is lost
     audit       recomputes every total
 
-`barriers` and `meeting` stand apart, and need no more than the scheduler.
+`barriers` and `group` stand apart, and need no more than the scheduler.
 """

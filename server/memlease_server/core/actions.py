@@ -78,10 +78,10 @@ class Read(Action[bytes]):
 
 
 @dataclass
-class Tell(Action[None]):
+class SendReclaim(Action[None]):
     """Sends a lease a Reclaim."""
 
     lease: Lease
-    ask_id: int
+    reclaim_id: int
     heap_bytes: dict[Pool, int]
     hold_ids: list[int]

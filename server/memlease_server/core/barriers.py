@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from memlease.common.errors import AlreadyExistsError, BarrierError, InvalidArgumentError, quote
-from memlease.common.wire import check_name, check_rank
-from memlease.v1.group_pb2 import GroupStats
+from memlease_common.errors import AlreadyExistsError, BarrierError, InvalidArgumentError, quote
+from memlease_common.v1.group_pb2 import GroupStats
+from memlease_common.wire import check_name, check_rank
 from memlease_server.core.scheduler import Cancelled, Scheduler
 
 MAX_ROUNDS = 65_536  # Open at one time.
@@ -37,22 +37,22 @@ class Barriers:
         """Gives the round's generation, once all have arrived."""
         scheduler = self._scheduler
         deadline = scheduler.now + timeout
-        meeting = self._join(name, size, rank)
-        if len(meeting.arrived) == size:
-            self._end(meeting)
-        while not meeting.over:
+        group = self._join(name, size, rank)
+        if len(group.arrived) == size:
+            self._end(group)
+        while not group.over:
             if scheduler.now >= deadline:
-                self._fail(meeting, f"rank {rank} gave up after {timeout:.3g} s")
+                self._fail(group, f"rank {rank} gave up after {timeout:.3g} s")
                 break
             try:
-                await scheduler.wait(meeting, deadline)
+                await scheduler.wait(group, deadline)
             except Cancelled:
-                meeting.arrived.remove(rank)
-                self._fail(meeting, f"rank {rank} went away while it waited")
+                group.arrived.remove(rank)
+                self._fail(group, f"rank {rank} went away while it waited")
                 raise
-        if meeting.failure:
-            raise BarrierError(*meeting.failure)
-        return meeting.generation
+        if group.failure:
+            raise BarrierError(*group.failure)
+        return group.generation
 
     def stats(self, now: float) -> Iterator[GroupStats]:
         for each in self.rounds.values():
@@ -73,36 +73,36 @@ class Barriers:
             if len(self.rounds) >= MAX_ROUNDS:
                 raise InvalidArgumentError(f"{MAX_ROUNDS} barriers are open, and that is the limit")
             self.rounds[name] = _Round(name, size, next(self._generations), self._scheduler.now)
-        meeting = self.rounds[name]
-        if size != meeting.size:
+        group = self.rounds[name]
+        if size != group.size:
             raise BarrierError(
-                f"rank {rank} gave size {size}, but {_title(meeting)} is waiting for "
-                f"{meeting.size} ranks: every rank must give the same size"
+                f"rank {rank} gave size {size}, but {_title(group)} is waiting for "
+                f"{group.size} ranks: every rank must give the same size"
             )
-        if rank in meeting.arrived:
+        if rank in group.arrived:
             raise AlreadyExistsError(
-                f"rank {rank} is waiting at {_title(meeting)} already: give each process its own"
+                f"rank {rank} is waiting at {_title(group)} already: give each process its own"
             )
-        meeting.arrived.add(rank)
-        return meeting
+        group.arrived.add(rank)
+        return group
 
-    def _fail(self, meeting: _Round, why: str) -> None:
-        if meeting.over:
+    def _fail(self, group: _Round, why: str) -> None:
+        if group.over:
             return
-        missing = meeting.missing()
+        missing = group.missing()
         shown = ", ".join(map(str, missing[:20])) + (", ..." if len(missing) > 20 else "")
         message = (
-            f"{_title(meeting)} failed: {why}, with {len(missing)} of {meeting.size} ranks "
+            f"{_title(group)} failed: {why}, with {len(missing)} of {group.size} ranks "
             f"missing ({shown}). See what became of them, then let every rank call again"
         )
-        meeting.failure = message, missing[:_MAX_LISTED]
-        self._end(meeting)
+        group.failure = message, missing[:_MAX_LISTED]
+        self._end(group)
 
-    def _end(self, meeting: _Round) -> None:
-        meeting.over = True
-        del self.rounds[meeting.name]
-        self._scheduler.notify(meeting)
+    def _end(self, group: _Round) -> None:
+        group.over = True
+        del self.rounds[group.name]
+        self._scheduler.notify(group)
 
 
-def _title(meeting: _Round) -> str:
-    return f"barrier {quote(meeting.name)}" if meeting.name else "the barrier"
+def _title(group: _Round) -> str:
+    return f"barrier {quote(group.name)}" if group.name else "the barrier"

@@ -3,15 +3,16 @@
 import contextlib
 from dataclasses import dataclass
 
-from memlease.common.errors import Error, InvalidArgumentError, OutOfMemoryError
-from memlease.common.units import format_size
-from memlease.common.wire import MAX_DATA, check_name
+from memlease_common.errors import Error, InvalidArgumentError, OutOfMemoryError
+from memlease_common.units import format_size
+from memlease_common.wire import MAX_DATA, check_name
 from memlease_server.core import holds, moves, names, pressure, segments, snapshots, tiers, transit
 from memlease_server.core.actions import Clear, Export, Read, Write
 from memlease_server.core.explain import out_of_memory
 from memlease_server.core.model import (
     Backing,
     Buffer,
+    BufferState,
     Caller,
     Hold,
     HoldKind,
@@ -20,7 +21,6 @@ from memlease_server.core.model import (
     PoolKind,
     Receivers,
     Segment,
-    Stage,
 )
 from memlease_server.core.requests import Request
 from memlease_server.core.scheduler import Cancelled
@@ -78,10 +78,10 @@ async def create(
         caller.check()
         if publish:
             names.publish(node, draft)
-        elif caller.lease is None and draft.state is Stage.DRAFT:
+        elif caller.lease is None and draft.state is BufferState.DRAFT:
             names.expire_after(node, draft, names.UNOWNED_DRAFT_SECONDS)
     except BaseException:
-        if draft.state is Stage.DRAFT:
+        if draft.state is BufferState.DRAFT:
             names.unlink(node, draft)
         raise
     finally:
@@ -140,7 +140,7 @@ async def _open_published(
     may_wait = node.scheduler.now < deadline
     await moves.lock(node, buffer)
     try:
-        if buffer.state is not Stage.PUBLISHED:
+        if buffer.state is not BufferState.PUBLISHED:
             return None
         await _bring_in(node, caller, buffer, will_retry=may_wait)
         return await _view(node, caller, buffer, **how)
@@ -158,7 +158,9 @@ async def _open_when_there_is_room(
     """It waits without the buffer's lock, so that other calls keep to their own deadlines."""
 
     def obsolete() -> bool:
-        return buffer.state is not Stage.PUBLISHED or buffer.resident or buffer.move is not None
+        return (
+            buffer.state is not BufferState.PUBLISHED or buffer.resident or buffer.move is not None
+        )
 
     request = _request(node, caller, buffer)
     request.deadline, request.obsolete = deadline, obsolete
@@ -218,7 +220,7 @@ def _part_of(node: Node, segment: Segment, offset: int, size: int) -> Buffer:
         raise InvalidArgumentError(f"the block lies outside its segment of {segment.size} bytes")
     _check_catalogue(node, segment.tenant.uid, 0)
     buffer = Buffer(next(node.ids), segment.tenant, "", size, segment.pool, persistent=False)
-    buffer.state, buffer.offset = Stage.UNLINKED, offset
+    buffer.state, buffer.offset = BufferState.UNLINKED, offset
     moves.place(node, buffer, segment)
     segment.users += 1
     moves.enter(node, buffer)
@@ -294,7 +296,7 @@ async def ipc_handle(node: Node, buffer: Buffer) -> bytes:
 
 async def _lock(node: Node, buffer: Buffer) -> None:
     await moves.lock(node, buffer)
-    if buffer.state is Stage.GONE:
+    if buffer.state is BufferState.GONE:
         moves.unlock(node, buffer)
         raise names.gone(buffer.name)
 
@@ -319,7 +321,7 @@ async def _view(
         view.mapping = holds.grant(node, caller, HoldKind.MAPPING, segment, writable)
     if writable:
         snapshots.invalidate(node, buffer)
-    if buffer.state is Stage.UNLINKED:
+    if buffer.state is BufferState.UNLINKED:
         names.want_views(node, buffer)
     return view
 

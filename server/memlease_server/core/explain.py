@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import islice
 
-from memlease.common.errors import Holder, OutOfMemoryError
-from memlease.common.units import format_size
+from memlease_common.errors import Holder, OutOfMemoryError
+from memlease_common.units import format_size
 from memlease_server.core.model import Node, Pool, Tenant
 
 _MAX_SILENT = 50

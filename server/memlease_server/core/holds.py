@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from memlease.common.errors import InvalidArgumentError, NotFoundError
+from memlease_common.errors import InvalidArgumentError, NotFoundError
 from memlease_server.core import moves, segments, snapshots
 from memlease_server.core.events import Kind
 from memlease_server.core.model import Backing, Caller, Hold, HoldKind, Lease, Node, Segment
@@ -98,8 +98,8 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
     lease, kind, target = hold.lease, hold.kind, hold.target
     del lease.holds[hold.id]
     node.touch(hold)
-    if lease.next_ask:
-        lease.next_ask.holds.pop(hold, None)
+    if lease.next_reclaim:
+        lease.next_reclaim.holds.pop(hold, None)
     if kind is HoldKind.VIEW or kind is HoldKind.KEEP:
         del target.holds[hold]
         if kind is HoldKind.VIEW:

@@ -2,17 +2,18 @@
 
 from collections.abc import Container, Mapping, Sequence
 
-from memlease.common.devices import HOST
-from memlease.common.errors import InvalidArgumentError, OutOfMemoryError
-from memlease.common.quota import EVERY_GPU, MAX_DEVICES, is_wire_key
-from memlease.common.units import round_up
-from memlease.common.wire import MAX_DESCRIPTORS
-from memlease_server.core import asks, holds, names, pressure, segments, transit
+from memlease_common.devices import HOST
+from memlease_common.errors import InvalidArgumentError, OutOfMemoryError
+from memlease_common.quota import EVERY_GPU, MAX_DEVICES, is_wire_key
+from memlease_common.units import round_up
+from memlease_common.wire import MAX_DESCRIPTORS
+from memlease_server.core import holds, names, pressure, reclaim, segments, transit
 from memlease_server.core.actions import Export
 from memlease_server.core.events import Kind
 from memlease_server.core.model import (
     NOBODY,
     Backing,
+    BufferState,
     Caller,
     Hold,
     HoldKind,
@@ -21,8 +22,7 @@ from memlease_server.core.model import (
     Peer,
     Pool,
     PoolKind,
-    Receipt,
-    Stage,
+    SavedResponse,
     Tenant,
 )
 from memlease_server.core.requests import Request
@@ -31,7 +31,9 @@ MAX_LEASES = 4096
 _MAX_SEGMENTS = 65_536  # In one grant.
 # Its stream, a connection for calls, its pidfd and its counter page.
 DESCRIPTORS_PER_LEASE = 4
-_RECEIPTS = 256  # Only answers that were on their way when the daemon died are asked for again.
+_SAVED_RESPONSES = (
+    256  # Only answers that were on their way when the daemon died are asked for again.
+)
 _LARGEST_PIECE = 64 << 20
 
 
@@ -84,7 +86,7 @@ def close(node: Node, lease: Lease) -> None:
     lease.open = False
     node.touch(lease)
     node.events.note(Kind.LEASE_ENDED, lease.tenant, pid=lease.pid)
-    lease.strays = lease.heap.copy()
+    lease.orphaned_heap = lease.heap.copy()
     for hold in list(lease.holds.values()):
         if hold.kind in (HoldKind.HEAP, HoldKind.MARK, HoldKind.COPY):
             holds.drop(node, hold, clean=False)
@@ -102,29 +104,29 @@ def end(node: Node, lease: Lease) -> None:
         return
     _count(node, lease, -1)
     node.touch(lease)
-    for receipt in lease.receipts:
-        node.touch(receipt)
+    for saved in lease.saved_responses:
+        node.touch(saved)
     transit.outlive(node, lease)
     for hold in list(lease.holds.values()):
         holds.drop(node, hold, clean=False)
     close(node, lease)
-    asks.excuse(node, lease)
+    reclaim.excuse(node, lease)
 
 
-def give_receipt(node: Node, lease: Lease, request_id: int, response: bytes) -> None:
-    lease.receipts.append(Receipt(next(node.ids), lease, request_id, response))
-    node.touch(lease.receipts[-1])
-    if len(lease.receipts) > _RECEIPTS:
-        node.touch(lease.receipts.popleft())
+def save_response(node: Node, lease: Lease, request_id: int, response: bytes) -> None:
+    lease.saved_responses.append(SavedResponse(next(node.ids), lease, request_id, response))
+    node.touch(lease.saved_responses[-1])
+    if len(lease.saved_responses) > _SAVED_RESPONSES:
+        node.touch(lease.saved_responses.popleft())
 
 
-def abandon(node: Node, lease: Lease, request_id: int, spared: Container[int] = ()) -> None:
+def roll_back(node: Node, lease: Lease, request_id: int, spared: Container[int] = ()) -> None:
     """The client never saw the answer to this call, or could not use it."""
     if not request_id:
         return
-    lease.abandoned.append(request_id)
+    lease.cancelled_requests.append(request_id)
     for buffer in list(lease.buffers):
-        if buffer.request_id == request_id and buffer.state is Stage.DRAFT:
+        if buffer.request_id == request_id and buffer.state is BufferState.DRAFT:
             names.unlink(node, buffer)
     for hold in list(lease.holds.values()):
         if hold.request_id == request_id and hold.id not in spared:

@@ -12,15 +12,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from memlease.common.errors import (
+from memlease_common.errors import (
     DaemonUnavailableError,
     InvalidArgumentError,
     NotFoundError,
     quote,
 )
-from memlease.common.policy import Policy
-from memlease.common.quota import EVERY_GPU
-from memlease.common.units import round_up
+from memlease_common.policy import Policy
+from memlease_common.quota import EVERY_GPU
+from memlease_common.units import round_up
 from memlease_server.core.events import Events
 from memlease_server.core.scheduler import Cancelled, Scheduler
 
@@ -38,7 +38,7 @@ class Backing(enum.Enum):
     LEGACY = enum.auto()  # A cuMemAlloc block.
 
 
-class Life(enum.Enum):
+class SegmentState(enum.Enum):
     """Of a segment."""
 
     USED = enum.auto()
@@ -47,7 +47,7 @@ class Life(enum.Enum):
     GONE = enum.auto()
 
 
-class Stage(enum.Enum):
+class BufferState(enum.Enum):
     """Of a buffer."""
 
     DRAFT = enum.auto()
@@ -69,12 +69,12 @@ class HoldKind(enum.Enum):
 
 
 TRANSITIONS: dict[enum.Enum, set[enum.Enum]] = {
-    Life.USED: {Life.CACHED, Life.RETIRING, Life.GONE},
-    Life.CACHED: {Life.USED, Life.RETIRING},
-    Life.RETIRING: {Life.GONE},
-    Stage.DRAFT: {Stage.PUBLISHED, Stage.UNLINKED},
-    Stage.PUBLISHED: {Stage.UNLINKED},
-    Stage.UNLINKED: {Stage.GONE},
+    SegmentState.USED: {SegmentState.CACHED, SegmentState.RETIRING, SegmentState.GONE},
+    SegmentState.CACHED: {SegmentState.USED, SegmentState.RETIRING},
+    SegmentState.RETIRING: {SegmentState.GONE},
+    BufferState.DRAFT: {BufferState.PUBLISHED, BufferState.UNLINKED},
+    BufferState.PUBLISHED: {BufferState.UNLINKED},
+    BufferState.UNLINKED: {BufferState.GONE},
 }
 
 
@@ -172,7 +172,7 @@ class Pool:
     swapping_in: int = 0  # Requests that are evicting to swap in. They may overdraw a tier.
     overdrawn: bool = False  # At some time.
     sweeping: bool = False
-    line: list[Any] = field(default_factory=list)  # Requests that wait for room.
+    queue: list[Any] = field(default_factory=list)  # Requests that wait for room.
     # What requests that cannot wait may still take ahead of the line, under each limit.
     allowances: dict[object, int] = field(default_factory=dict)
 
@@ -203,7 +203,7 @@ class Segment:
     backing: Backing
     tenant: Tenant
     lease: Lease | None = None  # Charged beside its tenant.
-    state: Life = Life.USED
+    state: SegmentState = SegmentState.USED
     handle: Any = None  # The back end's. The core never looks inside.
     users: int = 1  # A heap or a buffer, and the blocks lent from that heap.
     recycled: bool = False
@@ -248,7 +248,7 @@ class Buffer:
     priority: int = 0
     readers: Readers = PRIVATE
 
-    state: Stage = Stage.DRAFT
+    state: BufferState = BufferState.DRAFT
     segment: Segment | None = None  # None only while it is being created, and when it is gone.
     offset: int = 0
     snapshot: Segment | None = None
@@ -309,7 +309,7 @@ class Hold:
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Receipt:
+class SavedResponse:
     """The answer to a call, for a client that repeats it after a restart."""
 
     id: int
@@ -319,7 +319,7 @@ class Receipt:
 
 
 @dataclass
-class Ask:
+class PendingReclaim:
     heap_bytes: dict[Pool, int] = field(default_factory=dict)
     holds: dict[Hold, None] = field(default_factory=dict)
 
@@ -339,21 +339,23 @@ class Lease:
     birth: int = 0  # When its process started, which tells that from a later one with its pid.
     lock_file: str = ""
     recovered: bool = False  # An earlier daemon opened it.
-    absent: bool = False  # And its client has yet to settle with this one.
-    receipts: deque[Receipt] = field(default_factory=deque)
+    disconnected: bool = False  # And its client has yet to settle with this one.
+    saved_responses: deque[SavedResponse] = field(default_factory=deque)
 
     open: bool = True
     holds: dict[int, Hold] = field(default_factory=dict)
     buffers: dict[Buffer, None] = field(default_factory=dict)  # Those that end with it.
     charged: Counter[Pool] = field(default_factory=Counter)
     heap: Counter[Pool] = field(default_factory=Counter)
-    strays: Counter[Pool] = field(default_factory=Counter)  # Heap that outlives the lease's close.
-    abandoned: deque[int] = field(default_factory=lambda: deque(maxlen=64))
+    orphaned_heap: Counter[Pool] = field(
+        default_factory=Counter
+    )  # Heap that outlives the lease's close.
+    cancelled_requests: deque[int] = field(default_factory=lambda: deque(maxlen=64))
 
-    asked: int = 0
-    answered: int = 0
-    asked_at: float = 0.0  # In the scheduler's running time.
-    next_ask: Ask | None = None
+    reclaims_sent: int = 0
+    reclaims_answered: int = 0
+    reclaim_sent_at: float = 0.0  # In the scheduler's running time.
+    next_reclaim: PendingReclaim | None = None
 
     def quota_on(self, pool: Pool) -> int | None:
         if not self.device_quotas:
@@ -363,7 +365,7 @@ class Lease:
         return min((cap for cap in caps if cap is not None), default=None)
 
 
-Thing = Lease | Buffer | Hold | Receipt  # What the catalogue has a record of.
+Thing = Lease | Buffer | Hold | SavedResponse  # What the catalogue has a record of.
 
 
 @dataclass(slots=True)
@@ -381,7 +383,7 @@ class Caller:
 
     def may_read(self, buffer: Buffer) -> bool:
         shared = buffer.readers.everyone or buffer.readers.gid in self.peer.groups
-        return self.owns(buffer) or (shared and buffer.state is not Stage.DRAFT)
+        return self.owns(buffer) or (shared and buffer.state is not BufferState.DRAFT)
 
     def check(self) -> None:
         """Raises if there is nobody left to grant anything to. Call it after each await."""
@@ -389,7 +391,7 @@ class Caller:
             return
         if not self.lease.open:
             raise DaemonUnavailableError("this lease has ended: open a new one")
-        if self.request_id in self.lease.abandoned:
+        if self.request_id in self.lease.cancelled_requests:
             raise Cancelled
 
     def require_lease(self) -> Lease:
@@ -435,7 +437,9 @@ class Node:
         self.configured: Rules = {}
         self.lost: dict[Name, Buffer] = {}
         self.changed: dict[Thing | None, None] = {}  # Since the catalogue heard. None: the quotas.
-        self.asks_due_at: float | None = None  # When the latest ask's time is up, while it is not.
+        self.reclaims_due_at: float | None = (
+            None  # When the latest ask's time is up, while it is not.
+        )
         self.events = Events(scheduler)
         self.ids: Iterator[int] = itertools.count(first_id)
         self.lease_ids: Iterator[int] = itertools.count(1)

@@ -8,20 +8,20 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from memlease.common.errors import Error, InUseError
-from memlease_server.core import asks, segments, snapshots, tiers
+from memlease_common.errors import Error, InUseError
+from memlease_server.core import reclaim, segments, snapshots, tiers
 from memlease_server.core.actions import Copy
 from memlease_server.core.events import Kind
 from memlease_server.core.model import (
     Backing,
     Buffer,
+    BufferState,
     Hold,
     HoldKind,
     Node,
     Payer,
     PoolKind,
     Segment,
-    Stage,
     advance,
 )
 from memlease_server.core.scheduler import Cancelled
@@ -52,16 +52,16 @@ def _count(node: Node, buffer: Buffer, sign: int) -> None:
 
 def collect(node: Node, buffer: Buffer) -> None:
     """Ends a buffer that has no name, if nothing holds it."""
-    if buffer.state is not Stage.UNLINKED or buffer.is_held:
+    if buffer.state is not BufferState.UNLINKED or buffer.is_held:
         return
-    advance(buffer, Stage.GONE)
+    advance(buffer, BufferState.GONE)
     del node.buffers[buffer.id]
     _count(node, buffer, -1)
     node.touch(buffer)
     if old := place(node, buffer, None):
         segments.free(node, old)
     if buffer.loan:
-        asks.want_holds(node, [buffer.loan])
+        reclaim.want_holds(node, [buffer.loan])
 
 
 def why_fixed(buffer: Buffer) -> str | None:
@@ -81,17 +81,17 @@ def obstacles(buffer: Buffer) -> list[Hold]:
     return [*views, *buffer.memory.mappings]
 
 
-async def ask_to_let_go(node: Node, buffers: Iterable[Buffer]) -> None:
+async def reclaim_holds(node: Node, buffers: Iterable[Buffer]) -> None:
     holds = [hold for buffer in buffers for hold in obstacles(buffer)]
-    asks.want_holds(node, holds)
-    await asks.hear_from(node, [hold.lease for hold in holds])
+    reclaim.want_holds(node, holds)
+    await reclaim.await_answers(node, [hold.lease for hold in holds])
 
 
 async def swap_out(node: Node, buffer: Buffer) -> None:
     """Moves a locked, resident buffer to the first tier with room."""
     if reason := why_fixed(buffer):
         raise InUseError(f"{buffer} never moves: {reason}")
-    await ask_to_let_go(node, [buffer])
+    await reclaim_holds(node, [buffer])
     if holds := obstacles(buffer):
         raise _in_use(buffer, holds)
     source = buffer.memory
@@ -132,7 +132,7 @@ async def move(node: Node, buffer: Buffer, target: Segment) -> None:
     )
     if not snapshots.is_needed(buffer, target):
         snapshots.discard(node, buffer)
-    elif source.pool.kind is PoolKind.DISK and buffer.state is Stage.PUBLISHED:
+    elif source.pool.kind is PoolKind.DISK and buffer.state is BufferState.PUBLISHED:
         buffer.snapshot = source
         segments.charge_to(source, None)
         return
@@ -192,7 +192,7 @@ def mark_used(node: Node, buffer: Buffer) -> None:
 
 def _in_use(buffer: Buffer, holds: list[Hold]) -> InUseError:
     who = {
-        f"pid {lease.pid} " + ("did not answer" if asks.is_pending(lease) else "has a live view")
+        f"pid {lease.pid} " + ("did not answer" if reclaim.is_pending(lease) else "has a live view")
         for lease in (hold.lease for hold in holds)
     }
     return InUseError(

@@ -2,7 +2,7 @@
 
 import heapq
 
-from memlease.common.errors import (
+from memlease_common.errors import (
     AlreadyExistsError,
     DataLossError,
     InvalidArgumentError,
@@ -10,19 +10,19 @@ from memlease.common.errors import (
     PermissionDeniedError,
     quote,
 )
-from memlease.common.wire import check_name
-from memlease_server.core import asks, moves, segments, snapshots
+from memlease_common.wire import check_name
+from memlease_server.core import moves, reclaim, segments, snapshots
 from memlease_server.core.events import Kind
 from memlease_server.core.model import (
     Backing,
     Buffer,
+    BufferState,
     Caller,
     Hold,
     HoldKind,
     Name,
     Node,
     Readers,
-    Stage,
     Tenant,
     advance,
 )
@@ -110,9 +110,9 @@ def enter(node: Node, caller: Caller, draft: Buffer, claim_id: int) -> None:
 
 
 def publish(node: Node, buffer: Buffer) -> None:
-    if buffer.state is Stage.PUBLISHED:
+    if buffer.state is BufferState.PUBLISHED:
         return
-    if buffer.state is not Stage.DRAFT:
+    if buffer.state is not BufferState.DRAFT:
         raise gone(buffer.name)
     key = buffer.key
     if node.reserved.get(key, buffer) is not buffer or (buffer.yielded and key in node.published):
@@ -124,7 +124,7 @@ def publish(node: Node, buffer: Buffer) -> None:
     node.published[key] = buffer
     node.touch(buffer)
     _note(node, Kind.BUFFER_PUBLISHED, buffer)
-    advance(buffer, Stage.PUBLISHED)
+    advance(buffer, BufferState.PUBLISHED)
     if buffer.persistent:
         _hand_to_tenant(buffer)
     moves.mark_used(node, buffer)
@@ -133,7 +133,7 @@ def publish(node: Node, buffer: Buffer) -> None:
 
 
 def delete(node: Node, buffer: Buffer) -> None:
-    if buffer.state is Stage.UNLINKED:
+    if buffer.state is BufferState.UNLINKED:
         raise gone(buffer.name)
     unlink(node, buffer)
 
@@ -156,7 +156,7 @@ def forget_loss(node: Node, key: Name) -> Buffer | None:
 def unlink(node: Node, buffer: Buffer, why: Kind = Kind.BUFFER_DELETED) -> None:
     key = buffer.key
     node.touch(buffer)
-    if buffer.state is Stage.PUBLISHED:
+    if buffer.state is BufferState.PUBLISHED:
         del node.published[key]
         _note(node, why, buffer)
     elif node.reserved.get(key) is buffer:
@@ -165,7 +165,7 @@ def unlink(node: Node, buffer: Buffer, why: Kind = Kind.BUFFER_DELETED) -> None:
         else:
             del node.reserved[key]
             node.scheduler.notify(key)
-    advance(buffer, Stage.UNLINKED)
+    advance(buffer, BufferState.UNLINKED)
     snapshots.discard(node, buffer)
     if buffer.creator:
         _hand_to_tenant(buffer)
@@ -178,7 +178,7 @@ def unlink(node: Node, buffer: Buffer, why: Kind = Kind.BUFFER_DELETED) -> None:
 def want_views(node: Node, buffer: Buffer) -> None:
     """A client may keep a view's hold after its arrays are gone, until it is asked."""
     if buffer.holds:
-        asks.want_holds(node, [hold for hold in buffer.holds if hold.kind is HoldKind.VIEW])
+        reclaim.want_holds(node, [hold for hold in buffer.holds if hold.kind is HoldKind.VIEW])
 
 
 def page(named: dict[Name, Buffer], caller: Caller, after: str, count: int) -> list[Buffer]:
@@ -199,7 +199,7 @@ async def _expire(node: Node, buffer: Buffer, deadline: float) -> None:
     while buffer.expires_at == deadline:
         if node.scheduler.now < deadline:
             await node.scheduler.wait((buffer, "expiry"), deadline)
-        elif buffer.state is Stage.LOST:
+        elif buffer.state is BufferState.LOST:
             forget_loss(node, buffer.key)
         else:
             unlink(node, buffer)

@@ -7,9 +7,9 @@ view and from parked regions.
 import contextlib
 import math
 
-from memlease.common.errors import OutOfMemoryError
-from memlease.common.units import format_size
-from memlease_server.core import asks, relief, requests, segments
+from memlease_common.errors import OutOfMemoryError
+from memlease_common.units import format_size
+from memlease_server.core import eviction, reclaim, requests, segments
 from memlease_server.core.events import Kind
 from memlease_server.core.explain import out_of_memory
 from memlease_server.core.model import Backing, Caller, Lease, Node, Pool, PoolKind, Segment, Tenant
@@ -22,18 +22,18 @@ _DEADLOCK_SECONDS = 1.0  # For another thread of a waiting process to free somet
 
 async def obtain(node: Node, request: Request) -> list[Segment]:
     pool = request.pool
-    if not pool.line and _can_take(node, request, request.preferred):
+    if not pool.queue and _can_take(node, request, request.preferred):
         with contextlib.suppress(OutOfMemoryError):
             return await _take(node, request, request.preferred)
 
     if any(request.size > limit.total for limit in request.limits()):
         raise _explain(node, request)
     if request.deadline > node.scheduler.now:
-        pool.line.append(request)
+        pool.queue.append(request)
     try:
         return await _wait(node, request)
     finally:
-        _leave_line(node, request)
+        _leave_queue(node, request)
 
 
 async def set_quota(node: Node, pool: Pool, tenant: Tenant, quota: int | None) -> None:
@@ -47,7 +47,7 @@ async def set_quota(node: Node, pool: Pool, tenant: Tenant, quota: int | None) -
     node.scheduler.notify(pool)
     nothing = Request(Caller(tenant), pool, Backing.BUDGET, tenant, None, [], [], 0, 0.0)
     for _ in range(_MAX_ROUNDS):
-        if not await _relieve(node, nothing):
+        if not await _free_memory(node, nothing):
             return
 
 
@@ -85,7 +85,7 @@ async def _try(node: Node, request: Request) -> list[Segment] | None:
                 # Others use the device too. Believe the driver, but ask it for less next time.
                 spare = min(refusal.free_bytes, request.size - pool.granule)
                 request.ceiling, request.refusal = pool.used + pool.cached + spare, refusal
-        elif request.only_if_free or not await _relieve(node, request):
+        elif request.only_if_free or not await _free_memory(node, request):
             break
     if not _must_overdraw(node, request):
         return None
@@ -106,12 +106,12 @@ def _must_overdraw(node: Node, request: Request) -> bool:
         and refusal.cause == "tier"
         and all(request.size <= quota.left for quota in request.quotas())
         and request.descriptors_needed() <= node.descriptors_left(request.tenant.uid)
-        and relief.could_be_met(node, request)
+        and eviction.could_be_met(node, request)
     )
 
 
-async def _relieve(node: Node, request: Request) -> bool:
-    return await relief.trim_heaps(node, request) or await relief.move_out(node, request)
+async def _free_memory(node: Node, request: Request) -> bool:
+    return await eviction.trim_heaps(node, request) or await eviction.move_out(node, request)
 
 
 def _can_take(node: Node, request: Request, sizes: list[int]) -> bool:
@@ -122,18 +122,18 @@ def _can_take(node: Node, request: Request, sizes: list[int]) -> bool:
 
 async def _take(node: Node, request: Request, sizes: list[int]) -> list[Segment]:
     pool = request.pool
-    if pool.line:
+    if pool.queue:
         requests.note_passing(node, request)
-        _leave_line(node, request)
+        _leave_queue(node, request)
     return await segments.take(node, pool, sizes, request.backing, request.tenant, request.lease)
 
 
-def _leave_line(node: Node, request: Request) -> None:
+def _leave_queue(node: Node, request: Request) -> None:
     pool = request.pool
-    if request in pool.line:
-        if request is pool.line[0]:
+    if request in pool.queue:
+        if request is pool.queue[0]:
             pool.allowances.clear()
-        pool.line.remove(request)
+        pool.queue.remove(request)
         node.scheduler.notify(pool)
 
 
@@ -158,7 +158,7 @@ def _explain(node: Node, request: Request, ring: list[Lease] | None = None) -> O
     elif ahead := requests.ahead(node, request, limit):
         text += f", and earlier requests wait for {format_size(ahead)}"
 
-    silent = [lease.pid for lease in request.silent if asks.is_silent(node, lease)]
+    silent = [lease.pid for lease in request.silent if reclaim.is_silent(node, lease)]
     asker, lease = request.caller.tenant, request.caller.lease
     if not (request.only_if_free or request.will_retry):
         what = {"device": pool.name, "size": request.shown_size, "detail": cause}

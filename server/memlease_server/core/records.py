@@ -11,14 +11,14 @@ from memlease_server.core.model import (
     UNKNOWN,
     Backing,
     Buffer,
+    BufferState,
     Hold,
     HoldKind,
     Lease,
     Node,
     PoolKind,
-    Receipt,
+    SavedResponse,
     Segment,
-    Stage,
     Thing,
 )
 
@@ -36,7 +36,7 @@ class Record(NamedTuple):
 def everything(node: Node) -> list[Thing]:
     things: list[Thing] = [*node.buffers.values(), *node.lost.values()]
     for lease in node.leases.values():
-        things += [lease, *lease.holds.values(), *lease.receipts]
+        things += [lease, *lease.holds.values(), *lease.saved_responses]
     return things
 
 
@@ -45,11 +45,11 @@ def record(node: Node, thing: Thing, describe: Describe, epoch: float) -> Record
     if isinstance(thing, Hold):
         return _hold(thing, describe) if thing.id in thing.lease.holds else None
     if isinstance(thing, Buffer):
-        is_lost = thing.state is Stage.LOST and node.lost.get(thing.key) is thing
+        is_lost = thing.state is BufferState.LOST and node.lost.get(thing.key) is thing
         return _buffer(thing, describe, epoch) if thing.segment or is_lost else None
-    if isinstance(thing, Receipt):
+    if isinstance(thing, SavedResponse):
         lease = thing.lease
-        if lease.id in node.leases and thing.id >= lease.receipts[0].id:
+        if lease.id in node.leases and thing.id >= lease.saved_responses[0].id:
             fields = {"lease": lease.id, "request": thing.request_id}
             return Record(thing.id, "receipt", fields, thing.response)
         return None
@@ -59,7 +59,7 @@ def record(node: Node, thing: Thing, describe: Describe, epoch: float) -> Record
 def on_disk(buffer: Record) -> Record | None:
     """A buffer's record if only its swap file were left. None if it would be gone."""
     fields = buffer.fields
-    if fields["state"] != Stage.PUBLISHED.name or not fields["persistent"]:
+    if fields["state"] != BufferState.PUBLISHED.name or not fields["persistent"]:
         return None
     file = fields.get("snapshot") or fields["segment"]
     if file[1] != PoolKind.DISK.value:

@@ -8,13 +8,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from memlease_server.core import asks, holds, leases, moves, names, segments, snapshots, transit
+from memlease_server.core import holds, leases, moves, names, reclaim, segments, snapshots, transit
 from memlease_server.core.events import Kind
 from memlease_server.core.model import (
     MISSING,
     UNKNOWN,
     Backing,
     Buffer,
+    BufferState,
     Hold,
     HoldKind,
     Lease,
@@ -23,11 +24,10 @@ from memlease_server.core.model import (
     Peer,
     Pool,
     Readers,
-    Receipt,
     Receivers,
     RegionCopy,
+    SavedResponse,
     Segment,
-    Stage,
     Tenant,
 )
 from memlease_server.core.records import Record, on_disk
@@ -58,7 +58,7 @@ class Restorer:
         for buffer in list(node.buffers.values()):
             if buffer.awaited or transit.sender_of(buffer):
                 node.in_transit[buffer] = None
-            if buffer.state is Stage.UNLINKED:
+            if buffer.state is BufferState.UNLINKED:
                 names.want_views(node, buffer)
                 moves.collect(node, buffer)
         for segment in self.descriptions:
@@ -78,16 +78,16 @@ class Restorer:
             lock_file=fields.get("lock_file", ""),
             open=fields["open"],
             recovered=True,
-            absent=True,
+            disconnected=True,
         )
         leases.enter(self._node, lease)
 
-    def _receipt(self, receipt_id: int, fields: dict[str, Any], response: bytes) -> None:
+    def _receipt(self, saved_id: int, fields: dict[str, Any], response: bytes) -> None:
         lease = self._node.leases[fields["lease"]]
-        lease.receipts.append(Receipt(receipt_id, lease, fields["request"], response))
+        lease.saved_responses.append(SavedResponse(saved_id, lease, fields["request"], response))
 
     def _buffer(self, buffer_id: int, fields: dict[str, Any], layout: bytes) -> None:
-        node, state = self._node, Stage[fields["state"]]
+        node, state = self._node, BufferState[fields["state"]]
         if fields["device"] not in node.devices:
             if dormant := on_disk(Record(buffer_id, "buffer", fields, layout)):
                 self.dormant.append(dormant)
@@ -115,23 +115,23 @@ class Restorer:
             inherited_by=tuple(fields.get("inherited_by", ())),
             yielded=fields.get("yielded", False),
         )
-        if state is not Stage.LOST:
+        if state is not BufferState.LOST:
             self._give_memory(buffer, self._segment(fields["segment"]))
         if described := fields.get("snapshot"):
             buffer.snapshot = self._segment(described)
             buffer.snapshot.users += 1
-        if state is Stage.LOST and buffer.key in node.published:
+        if state is BufferState.LOST and buffer.key in node.published:
             node.touch(buffer)  # A swap file's label has brought it back.
             return
-        if state is Stage.LOST:
+        if state is BufferState.LOST:
             names.forget_loss(node, buffer.key)
             node.lost[buffer.key] = buffer
-        elif state is Stage.PUBLISHED:
+        elif state is BufferState.PUBLISHED:
             names.forget_loss(node, buffer.key)
             if older := node.published.get(buffer.key):  # It was dormant when this one came.
                 names.unlink(node, older)
             node.published[buffer.key] = buffer
-        elif state is Stage.DRAFT and not (buffer.replace or buffer.yielded):
+        elif state is BufferState.DRAFT and not (buffer.replace or buffer.yielded):
             node.reserved[buffer.key] = buffer
         if fields["expires"] is not None:
             names.expire_after(node, buffer, fields["expires"] - self._epoch - node.scheduler.now)
@@ -165,8 +165,8 @@ class Restorer:
         elif segment := hold.segment:
             segment.users += 1
             segments.charge_to(segment, lease)
-        elif kind is HoldKind.LOAN and target.state is Stage.GONE:
-            asks.want_holds(node, [hold])
+        elif kind is HoldKind.LOAN and target.state is BufferState.GONE:
+            reclaim.want_holds(node, [hold])
 
     def _target(self, lease: Lease, kind: HoldKind, fields: dict[str, Any]) -> Any:
         """None if it lay on a device that is not here today."""
@@ -174,7 +174,9 @@ class Restorer:
         if kind is HoldKind.CLAIM:
             return lease.tenant, fields["name"]
         if kind is HoldKind.LOAN and fields["buffer"] not in node.buffers:
-            return Buffer(fields["buffer"], lease.tenant, "", 0, node.pools[0], state=Stage.GONE)
+            return Buffer(
+                fields["buffer"], lease.tenant, "", 0, node.pools[0], state=BufferState.GONE
+            )
         if "buffer" in fields:
             return node.buffers.get(fields["buffer"])
         device = self._pools.get(fields.get("device") or fields["segment"][1])
@@ -213,22 +215,24 @@ def stretch_limits(node: Node) -> list[Pool]:
 
 def write_off(node: Node) -> list[Buffer]:
     """Deals with the buffers whose memory has not come back, and gives the names that are lost."""
-    absent = [hold for each in node.leases.values() if each.absent for hold in each.holds.values()]
-    may_return = {hold.segment for hold in absent}
-    views = [hold for hold in absent if hold.kind is HoldKind.VIEW and hold.writable]
+    disconnected = [
+        hold for each in node.leases.values() if each.disconnected for hold in each.holds.values()
+    ]
+    may_return = {hold.segment for hold in disconnected}
+    views = [hold for hold in disconnected if hold.kind is HoldKind.VIEW and hold.writable]
     may_change = {view.target for view in views if view.target.segment in may_return}
     named = []
     for buffer in list(node.buffers.values()):
         segment = buffer.segment
         if not segment or segment.handle is not MISSING:
             continue
-        file = buffer.snapshot if buffer.state is Stage.PUBLISHED else None
+        file = buffer.snapshot if buffer.state is BufferState.PUBLISHED else None
         if file and file.handle is not MISSING and buffer not in may_change:
             _fall_back(node, buffer, file)
         elif segment not in may_return:
-            if buffer.state is Stage.PUBLISHED:
+            if buffer.state is BufferState.PUBLISHED:
                 named.append(_leave_name(node, buffer))
-            if buffer.state is not Stage.UNLINKED:
+            if buffer.state is not BufferState.UNLINKED:
                 names.unlink(node, buffer, Kind.BUFFER_LOST)
     review_snapshots(node)
     return named
@@ -246,7 +250,7 @@ def review_snapshots(node: Node) -> None:
 def _fall_back(node: Node, buffer: Buffer, snapshot: Segment) -> None:
     """The buffer is on disk from now on. Its old memory stays charged while anyone views it."""
     old = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, buffer.device)
-    old.state, old.backing, buffer.snapshot = Stage.UNLINKED, buffer.backing, None
+    old.state, old.backing, buffer.snapshot = BufferState.UNLINKED, buffer.backing, None
     moves.enter(node, old)
     moves.place(node, old, moves.place(node, buffer, snapshot))
     segments.charge_to(old.memory, None)
@@ -263,7 +267,7 @@ def _fall_back(node: Node, buffer: Buffer, snapshot: Segment) -> None:
 
 def _leave_name(node: Node, buffer: Buffer) -> Buffer:
     lost = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, buffer.device)
-    lost.state, lost.was = Stage.LOST, buffer.id
+    lost.state, lost.was = BufferState.LOST, buffer.id
     node.lost[lost.key] = lost
     node.touch(lost)
     left = LOSS_SECONDS if buffer.expires_at is None else buffer.expires_at - node.scheduler.now

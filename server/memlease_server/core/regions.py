@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from memlease.common.errors import InvalidArgumentError
-from memlease.common.wire import MAX_EXTENTS
-from memlease.drivers.pages import PAGE
+from memlease_common.drivers.pages import PAGE
+from memlease_common.errors import InvalidArgumentError
+from memlease_common.wire import MAX_EXTENTS
 from memlease_server.core import holds, requests, segments, tiers
 from memlease_server.core.actions import Copy, Export
 from memlease_server.core.events import Kind

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from memlease.common.errors import OutOfMemoryError
+from memlease_common.errors import OutOfMemoryError
 from memlease_server.core import segments
 from memlease_server.core.model import Backing, Caller, Hold, HoldKind, Lease, Node, Pool, Tenant
 
@@ -49,7 +49,7 @@ class Request:
     ceiling: int = 0  # The capacity, or less if the driver turns out to have less.
     refusal: OutOfMemoryError | None = None  # The driver's, or a tier's.
     silent: dict[Lease, None] = field(default_factory=dict)
-    has_asked: bool = False
+    has_reclaimed: bool = False
 
     def __post_init__(self) -> None:
         self.size, self.ceiling = sum(self.sizes), self.pool.capacity
@@ -108,15 +108,15 @@ def ahead(node: Node, request: Request, limit: Limit) -> int:
     those behind it have: they must get on, if they are ever to free it. That is always so of a
     process whose region is having its turn.
     """
-    pool, line = request.pool, request.pool.line
-    place = line.index(request) if request in line else len(line)
+    pool, queue = request.pool, request.pool.queue
+    place = queue.index(request) if request in queue else len(queue)
     in_turn = [mark.lease for mark in _turns_under_way(pool)]
     if not place or (request.caller.lease in in_turn and not request.turn):
         return 0
-    room = limit.total - _kept_by(node, pool, _holders(node, limit, [request, *line[place:]]))
+    room = limit.total - _kept_by(node, pool, _holders(node, limit, [request, *queue[place:]]))
     return sum(
         other.size
-        for other in line[:place]
+        for other in queue[:place]
         if limit.covers(other.tenant, other.lease) and other.size <= room
         if all(other.size <= quota.left or quota.owner == limit.owner for quota in other.quotas())
     )
@@ -129,8 +129,8 @@ def deadlocked_with(node: Node, request: Request) -> list[Lease]:
     """
     pool = request.pool
     for limit in request.limits():
-        holders = _holders(node, limit, pool.line)
-        ring = [each for each in pool.line if each.caller.lease in holders]
+        holders = _holders(node, limit, pool.queue)
+        ring = [each for each in pool.queue if each.caller.lease in holders]
         room = limit.total - _kept_by(node, pool, holders)
         if len(holders) > 1 and request is ring[-1] and all(each.size > room for each in ring):
             return [lease for lease in holders if lease is not request.caller.lease]
@@ -139,7 +139,7 @@ def deadlocked_with(node: Node, request: Request) -> list[Lease]:
 
 def has_turn_coming(request: Request) -> bool:
     """Whether another region is having its turn, or an earlier request is to decide first."""
-    return request in request.pool.line[1:] or bool(_turns_under_way(request.pool))
+    return request in request.pool.queue[1:] or bool(_turns_under_way(request.pool))
 
 
 def would_be_helped(pool: Pool, lease: Lease, size: int) -> bool:
@@ -151,11 +151,11 @@ def would_be_helped(pool: Pool, lease: Lease, size: int) -> bool:
             for limit in request.limits()
         )
 
-    return any(fits(request, size) and not fits(request, 0) for request in pool.line)
+    return any(fits(request, size) and not fits(request, 0) for request in pool.queue)
 
 
 def _turns_under_way(pool: Pool) -> list[Hold]:
-    waiting = [each.turn for each in pool.line]
+    waiting = [each.turn for each in pool.queue]
     return [mark for mark in pool.marks if not mark.target.parked and mark not in waiting]
 
 

@@ -9,21 +9,21 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from memlease_server.core import asks
+from memlease_server.core import reclaim
 from memlease_server.core.actions import CheckRoom, Create, Destroy
 from memlease_server.core.model import (
     Backing,
     Lease,
-    Life,
     Node,
     Pool,
     PoolKind,
     Segment,
+    SegmentState,
     Tenant,
     advance,
 )
 
-_DESTROY_PATIENCE = 30.0  # Seconds to wait for a driver that is slow to free.
+_DESTROY_TIMEOUT = 30.0  # Seconds to wait for a driver that is slow to free.
 
 
 def misses(pool: Pool, sizes: list[int], backing: Backing, uid: int) -> list[int]:
@@ -115,9 +115,9 @@ def charge_to(segment: Segment, lease: Lease | None) -> None:
 def unmapped(node: Node, segment: Segment, *, clean: bool) -> None:
     """A mapping has gone, or its process has and left no word."""
     segment.reusable &= clean
-    if segment.state is Life.RETIRING:
+    if segment.state is SegmentState.RETIRING:
         _destroy_if_unmapped(node, segment)
-    elif segment.state is Life.CACHED and not clean:
+    elif segment.state is SegmentState.CACHED and not clean:
         _uncache(segment)
         _retire(node, segment)
 
@@ -149,7 +149,9 @@ async def free_descriptors(node: Node, uid: int, wanted: int) -> None:
 async def until_gone(node: Node, segments: list[Segment]) -> None:
     """Waits for those that are retiring, as far as their mappers and the driver allow."""
     for pool in dict.fromkeys(segment.pool for segment in segments):
-        leaving = [each for each in segments if each.pool is pool and each.state is Life.RETIRING]
+        leaving = [
+            each for each in segments if each.pool is pool and each.state is SegmentState.RETIRING
+        ]
         await _see_off(node, pool, leaving)
 
 
@@ -157,10 +159,10 @@ async def _see_off(
     node: Node, pool: Pool, leaving: list[Segment], enough: Callable[[], bool] = lambda: False
 ) -> None:
     mappers = {hold.lease: None for segment in leaving for hold in segment.mappings}
-    await asks.hear_from(node, mappers, enough)
-    deadline = node.scheduler.now + _DESTROY_PATIENCE
+    await reclaim.await_answers(node, mappers, enough)
+    deadline = node.scheduler.now + _DESTROY_TIMEOUT
     for segment in leaving:
-        while segment.state is Life.RETIRING and not segment.mappings:
+        while segment.state is SegmentState.RETIRING and not segment.mappings:
             if enough() or node.scheduler.now >= deadline:
                 return
             await node.scheduler.wait(pool, deadline)
@@ -169,7 +171,7 @@ async def _see_off(
 def _is_stuck(node: Node, segment: Segment) -> bool:
     """Someone maps it who has been asked, and has refused or is silent."""
     leases = [hold.lease for hold in segment.mappings]
-    return any(not asks.is_pending(lease) or asks.is_silent(node, lease) for lease in leases)
+    return any(not reclaim.is_pending(lease) or reclaim.is_silent(node, lease) for lease in leases)
 
 
 def _book(
@@ -179,7 +181,7 @@ def _book(
     if cached:
         segment = next(reversed(cached))  # The most recent is likeliest to be mapped and warm.
         _uncache(segment)
-        advance(segment, Life.USED)
+        advance(segment, SegmentState.USED)
         pool.cached -= size
         segment.tenant, segment.lease, segment.users, segment.recycled = tenant, lease, 1, True
         _charge(segment, size)
@@ -218,7 +220,7 @@ def tally(totals: Counter[Any], key: object, size: int) -> None:
 
 def _cache(node: Node, segment: Segment) -> None:
     pool = segment.pool
-    advance(segment, Life.CACHED)
+    advance(segment, SegmentState.CACHED)
     segment.freed_at = node.scheduler.now
     pool.cache.setdefault((segment.tenant.uid, segment.size), {})[segment] = None
     pool.oldest_first[segment] = None
@@ -253,9 +255,9 @@ def _retire_oldest(node: Node, pool: Pool) -> Segment:
 
 
 def _retire(node: Node, segment: Segment) -> None:
-    advance(segment, Life.RETIRING)
+    advance(segment, SegmentState.RETIRING)
     segment.pool.retiring[segment] = None
-    asks.want_holds(node, segment.mappings)
+    reclaim.want_holds(node, segment.mappings)
     _destroy_if_unmapped(node, segment)
 
 
@@ -276,6 +278,6 @@ async def _destroy(node: Node, segment: Segment) -> None:
 
 
 def _forget(node: Node, segment: Segment) -> None:
-    advance(segment, Life.GONE)
+    advance(segment, SegmentState.GONE)
     del node.segments[segment.id]
     tally(node.descriptors, segment.tenant.uid, -segment.pool.descriptors_for(segment.backing))

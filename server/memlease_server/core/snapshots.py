@@ -10,24 +10,24 @@ from memlease_server.core.model import (
     MISSING,
     Backing,
     Buffer,
+    BufferState,
     HoldKind,
     Node,
     PoolKind,
     Segment,
-    Stage,
 )
 
 
 def is_lacking(buffer: Buffer) -> bool:
     """Whether the buffer has a name, and has no copy on disk."""
-    if buffer.state is not Stage.PUBLISHED or buffer.snapshot:
+    if buffer.state is not BufferState.PUBLISHED or buffer.snapshot:
         return False
     return buffer.memory.pool.kind is not PoolKind.DISK
 
 
 def is_needed(buffer: Buffer, memory: Segment) -> bool:
     """Whether a running daemon keeps one. It cannot while someone may write to the buffer."""
-    if memory.kept or buffer.state is Stage.UNLINKED:
+    if memory.kept or buffer.state is BufferState.UNLINKED:
         return False
     writers = any(hold.kind is HoldKind.VIEW and hold.writable for hold in buffer.holds)
     return not writers and buffer.backing is not Backing.LEGACY
@@ -46,7 +46,7 @@ async def take(node: Node, buffer: Buffer, *, overdraw: bool = False) -> None:
         buffer.move = None
     buffer.snapshot = file
     node.touch(buffer)
-    if buffer.state is Stage.UNLINKED:
+    if buffer.state is BufferState.UNLINKED:
         discard(node, buffer)
 
 

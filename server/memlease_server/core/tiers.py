@@ -2,8 +2,8 @@
 
 import contextlib
 
-from memlease.common.errors import Error, OutOfMemoryError
-from memlease.common.units import format_size
+from memlease_common.errors import Error, OutOfMemoryError
+from memlease_common.units import format_size
 from memlease_server.core import segments
 from memlease_server.core.actions import Pin
 from memlease_server.core.events import Kind

@@ -3,7 +3,7 @@
 The core cannot see processes. It notes who they may be, and is told when they have gone.
 """
 
-from memlease.common.wire import MAX_RECEIVERS
+from memlease_common.wire import MAX_RECEIVERS
 from memlease_server.core import holds, moves
 from memlease_server.core.model import Buffer, Caller, Hold, HoldKind, Lease, Node, Receivers
 

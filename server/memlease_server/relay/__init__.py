@@ -4,11 +4,3 @@ The node's first rank starts it, and it ends with the group. It is a process so 
 gRPC or a socket to carry across a fork, and so that it can report a rank that has died or holds
 the GIL. `node` watches the page. `mm_uplink` and `etcd_uplink` are its two ways to a coordinator.
 """
-
-import importlib.util
-import sys
-
-# Ranks wait for this process to start, and most of that time would go on the client's `__init__`,
-# which loads NumPy. The few modules that are needed here do without it.
-if "memlease" not in sys.modules and (_client := importlib.util.find_spec("memlease")):
-    sys.modules["memlease"] = importlib.util.module_from_spec(_client)

@@ -8,33 +8,33 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from memlease.common import network
-from memlease.groups import folder
-from memlease.groups.page import Page
-from memlease.v1.group_pb2 import MeetRequest
-from memlease_server.relay.node import Relay, Uplink
+from memlease_common import network
+from memlease_common.groups import page_files
+from memlease_common.groups.page import Page
+from memlease_common.v1.group_pb2 import MeetRequest
+from memlease_server.relay.node import CoordinatorClient, Relay
 
 
 def main(path: Path, fd: int) -> None:
     page = Page.open(fd, live=True)
-    if page is None or not page.words.sit(page.relay):
+    if page is None or not page.state.join(page.relay):
         sys.exit("memlease: a relay needs a page that has none")
     threading.excepthook = _crash
     # A launcher may send this to all of a job's processes. The ranks' end will be the relay's.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     Relay(page, path, _connector(page.label.coordinator)).run()
-    folder.remove_if_over(path)
+    page_files.remove_if_over(path)
     os._exit(0)  # Ranks wait for this, and gRPC's threads can hold up an ordinary exit.
 
 
-def _connector(coordinator: str) -> Callable[[MeetRequest], Uplink]:
+def _connector(coordinator: str) -> Callable[[MeetRequest], CoordinatorClient]:
     if network.is_etcd(coordinator):
-        from memlease_server.relay.etcd_uplink import EtcdUplink
+        from memlease_server.relay.etcd_client import EtcdClient
 
-        return lambda join: EtcdUplink(coordinator, join)
-    from memlease_server.relay.mm_uplink import MmUplink
+        return lambda join: EtcdClient(coordinator, join)
+    from memlease_server.relay.mm_client import MmServerClient
 
-    return lambda join: MmUplink(coordinator, join)
+    return lambda join: MmServerClient(coordinator, join)
 
 
 def _crash(failure: threading.ExceptHookArgs) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-from memlease.common.errors import DaemonUnavailableError, Error
-from memlease.groups import folder, protocol
-from memlease.groups.page import Page, Status
-from memlease.v1.group_pb2 import (
+from memlease_common.errors import DaemonUnavailableError, Error
+from memlease_common.groups import page_files, protocol
+from memlease_common.groups.page import Page, Status
+from memlease_common.v1.group_pb2 import (
     Admission,
     Arrival,
     Failure,
@@ -29,7 +29,7 @@ _UNHEARD_SECONDS = 3.0  # After which the ranks' constructors stop waiting for a
 _RETRY_SECONDS = 0.2
 
 
-class Uplink(Protocol):
+class CoordinatorClient(Protocol):
     """One attempt to take part, which begins with the Join that it is made with."""
 
     def send(self, request: MeetRequest) -> None:
@@ -45,11 +45,13 @@ class Uplink(Protocol):
 class Relay:
     """The main thread watches the page, and another listens to the uplink."""
 
-    def __init__(self, page: Page, path: Path, connect: Callable[[MeetRequest], Uplink]) -> None:
-        self._page, self._words, self._path, self._connect = page, page.words, path, connect
-        self._node = folder.node_of(path)
+    def __init__(
+        self, page: Page, path: Path, connect: Callable[[MeetRequest], CoordinatorClient]
+    ) -> None:
+        self._page, self._state, self._path, self._connect = page, page.state, path, connect
+        self._node = page_files.node_of(path)
         self._lock = threading.Lock()
-        self._uplink: Uplink | None = None
+        self._client: CoordinatorClient | None = None
         self._connect_at = 0.0
         self._unheard_at = math.inf
         self._asked: set[int] = set()
@@ -60,41 +62,41 @@ class Relay:
     def run(self) -> None:
         """Until the group breaks, or has no rank here."""
         while True:
-            ticket = self._words.ticket()
+            ticket = self._state.ticket()
             with self._lock:
                 if self._is_over():
-                    uplink, self._uplink = self._uplink, None
+                    client, self._client = self._client, None
                     break
                 self._look()
-            self._words.pause(ticket, _LOOK_SECONDS)
-        if uplink:
-            if failure := self._page.verdict():
-                uplink.send(MeetRequest(failure=failure))
-            uplink.close()
+            self._state.pause(ticket, _LOOK_SECONDS)
+        if client:
+            if failure := self._page.failure():
+                client.send(MeetRequest(failure=failure))
+            client.close()
 
     def _is_over(self) -> bool:
         if deaths := self._page.deaths():
             self._page.fail(self._page.relay, deaths)
         if not self._admitted and self._page.is_deserted():
-            folder.remove_if_over(self._path)  # Unless a rank is sitting down.
+            page_files.remove_if_over(self._path)  # Unless a rank is sitting down.
             if not os.fstat(self._page.fd).st_nlink:
                 return True
-        return self._words.author() is not None
+        return self._state.author() is not None
 
     def _look(self) -> None:
-        now, generation = time.monotonic(), self._words.generation()
-        seats = self._words.seats()
-        joining = {seat for seat, _, status, _, _ in seats if status == Status.JOINING}
+        now, generation = time.monotonic(), self._state.generation()
+        entries = self._state.entries()
+        joining = {entry for entry, _, status, _, _ in entries if status == Status.JOINING}
         if (new := joining - self._asked) and now >= self._connect_at:
             self._ask_for(new, now)
         if self._asked and now >= self._unheard_at:
             self._page.put_trouble("")
             self._unheard_at = math.inf
 
-        waiting = {seat: since for seat, _, _, entered, since in seats if entered > generation}
-        overdue = [seat for seat, _, status, _, _ in seats if status == Status.OVERDUE]
-        overdue = [seat for seat in overdue if seat in waiting]  # Or its round has just ended.
-        if unreported := [since for seat, since in waiting.items() if seat not in self._reported]:
+        waiting = {entry: since for entry, _, _, entered, since in entries if entered > generation}
+        overdue = [entry for entry, _, status, _, _ in entries if status == Status.OVERDUE]
+        overdue = [entry for entry in overdue if entry in waiting]  # Or its round has just ended.
+        if unreported := [since for entry, since in waiting.items() if entry not in self._reported]:
             all_here = len(waiting) == len(self._admitted)
             if all_here or overdue or now >= min(unreported) + _STRAGGLER_SECONDS:
                 self._report(waiting)
@@ -104,16 +106,16 @@ class Relay:
     def _ask_for(self, ranks: set[int], now: float) -> None:
         join = Join(name=self._page.name, size=self._page.size, node=self._node, ranks=ranks)
         self._asked |= ranks
-        if self._uplink:
-            self._uplink.send(MeetRequest(join=join))
+        if self._client:
+            self._client.send(MeetRequest(join=join))
             return
-        if self._words.status(self._page.relay) != Status.UNHEARD:
+        if self._state.status(self._page.relay) != Status.UNHEARD:
             self._unheard_at = min(self._unheard_at, now + _UNHEARD_SECONDS)
-        self._uplink = self._connect(MeetRequest(join=join))
-        threading.Thread(target=self._listen, args=[self._uplink], daemon=True).start()
+        self._client = self._connect(MeetRequest(join=join))
+        threading.Thread(target=self._listen, args=[self._client], daemon=True).start()
 
     def _report(self, waiting: dict[int, float], *, answers: bool = False) -> None:
-        generation, call, now = self._words.generation(), self._words.call(), time.monotonic()
+        generation, call, now = self._state.generation(), self._state.call(), time.monotonic()
         ranks = set(waiting) - self._reported
         self._reported |= ranks
         givers = ranks if call == protocol.ALL_GATHER else ranks & {call - protocol.BROADCAST}
@@ -133,26 +135,26 @@ class Relay:
             ranks.difference_update(batch.by_rank)
 
     def _send(self, request: MeetRequest) -> None:
-        if self._uplink:
-            self._uplink.send(request)
+        if self._client:
+            self._client.send(request)
 
-    def _listen(self, uplink: Uplink) -> None:
+    def _listen(self, client: CoordinatorClient) -> None:
         try:
-            for response in uplink.responses():
+            for response in client.responses():
                 with self._lock:
                     self._hear(response)
         except Error as error:
             with self._lock:
-                if self._uplink is not uplink:
+                if self._client is not client:
                     return
                 if self._admitted:
                     self._lose_coordinator(error)
                     return
                 self._try_again(error)
-            uplink.close()
+            client.close()
 
     def _hear(self, response: MeetResponse) -> None:
-        kind, generation = response.WhichOneof("kind"), self._words.generation()
+        kind, generation = response.WhichOneof("kind"), self._state.generation()
         if kind == "admission":
             self._admit(response.admission)
         elif not self._admitted:
@@ -170,15 +172,15 @@ class Relay:
         ranks = self._asked.intersection(admission.ranks)
         self._asked -= ranks
         self._unheard_at = math.inf
-        self._words.set_status(self._page.relay, Status.NONE)
+        self._state.set_status(self._page.relay, Status.NONE)
         if admission.HasField("refusal"):
             for rank in ranks:
                 self._page.refuse(rank, admission.refusal)
             return
         self._admitted |= ranks
-        self._words.expect(len(self._admitted))
+        self._state.expect(len(self._admitted))
         for rank in ranks:
-            self._words.set_status(rank, Status.ADMITTED)
+            self._state.set_status(rank, Status.ADMITTED)
 
     def _release(self, release: Release) -> None:
         self._gathered.MergeFrom(release.payloads)
@@ -187,7 +189,7 @@ class Relay:
         if self._gathered.by_rank:
             self._page.put_payloads(self._page.relay, release.generation, self._gathered)
         self._gathered, self._reported = Payloads(), set()
-        self._words.release()
+        self._state.release()
 
     def _lose_coordinator(self, error: Error) -> None:
         page = self._page
@@ -203,5 +205,5 @@ class Relay:
             refusal = Failure(message=text, reason=error._reason)
             self._admit(Admission(ranks=self._asked, refusal=refusal))
         self._asked.clear()
-        self._uplink, self._unheard_at = None, math.inf
+        self._client, self._unheard_at = None, math.inf
         self._connect_at = time.monotonic() + _RETRY_SECONDS

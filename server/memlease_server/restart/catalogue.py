@@ -21,7 +21,7 @@ from pathlib import Path
 
 from xxhash import xxh32_intdigest
 
-from memlease.common.errors import AlreadyExistsError, Error, quote
+from memlease_common.errors import AlreadyExistsError, Error, quote
 from memlease_server.core.records import Record
 
 log = logging.getLogger("memlease")

@@ -10,8 +10,8 @@ import os
 import shutil
 from pathlib import Path
 
-from memlease.common import runtime
-from memlease.common.errors import Error, quote
+from memlease_common import runtime
+from memlease_common.errors import Error, quote
 from memlease_server.config import Settings, temporary_swap_dir
 from memlease_server.restart.catalogue import path_in
 

@@ -5,9 +5,9 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 
-from memlease.common.errors import InvalidArgumentError
-from memlease.common.wire import MAX_RECEIVERS
-from memlease.v1 import lease_pb2
+from memlease_common.errors import InvalidArgumentError
+from memlease_common.v1 import lease_pb2
+from memlease_common.wire import MAX_RECEIVERS
 from memlease_server.core import transit
 from memlease_server.core.model import MISSING, Buffer, Node, Receivers
 from memlease_server.engine import Engine
@@ -44,10 +44,12 @@ async def watch(engine: Engine, node: Node) -> None:
     async def count(looked_for: set[Receivers], found: set[Receivers]) -> None:
         before = misses.copy()
         misses.clear()
-        absent = any(lease.absent for lease in node.leases.values())
+        disconnected = any(lease.disconnected for lease in node.leases.values())
         for buffer in list(node.in_transit):
             receivers, sent = buffer.receivers, transit.sender_of(buffer)
-            if not (sent or buffer.awaited) or (buffer.memory.handle is MISSING and not absent):
+            if not (sent or buffer.awaited) or (
+                buffer.memory.handle is MISSING and not disconnected
+            ):
                 transit.give_up(node, buffer)
             elif receivers in looked_for and receivers not in found and _depends_on_them(buffer):
                 key = buffer, receivers

@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from memlease.common.errors import Error, PermissionDeniedError, quote
-from memlease.common.units import format_size
-from memlease.v1.memory_pb2 import StopRequest, StopResponse
+from memlease_common.errors import Error, PermissionDeniedError, quote
+from memlease_common.units import format_size
+from memlease_common.v1.memory_pb2 import StopRequest, StopResponse
 from memlease_server.core import buffers, recovery, snapshots
 from memlease_server.core.model import Backing, Buffer, Caller, Node
+from memlease_server.descriptor_store import DescriptorStore
 from memlease_server.engine import Engine
-from memlease_server.restart.keeper import Keeper
 
 log = logging.getLogger("memlease")
 
@@ -33,13 +33,13 @@ class Shutdown:
         self,
         engine: Engine,
         node: Node,
-        keeper: Keeper,
+        store: DescriptorStore,
         on_call: Callable[[StopCall], None],
         *,
         overdraw: bool,
     ) -> None:
         """With `overdraw`, it saves as much as the disk takes, whatever the tier's capacity."""
-        self._engine, self._node, self._keeper = engine, node, keeper
+        self._engine, self._node, self._store = engine, node, store
         self._on_call, self._overdraw = on_call, overdraw
         self._total = self._saved = 0
         self._copying: set[Buffer] = set()
@@ -113,7 +113,7 @@ class Shutdown:
         copying = asyncio.gather(*(self._save_from(queue) for _ in range(_COPIES)))
         last, stuck_for = 0, 0.0
         while stuck_for < _STUCK_SECONDS:
-            self._keeper.extend_timeout(_STUCK_SECONDS)
+            self._store.extend_timeout(_STUCK_SECONDS)
             if (await asyncio.wait([copying], timeout=_REPORT_SECONDS))[0]:
                 copying.result()
                 return

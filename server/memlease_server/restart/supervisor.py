@@ -21,7 +21,13 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from memlease_server.restart.keeper import RESTART_STATUS, SUPERVISOR_FD, Keeper, receive, send
+from memlease_server.descriptor_store import (
+    RESTART_STATUS,
+    SUPERVISOR_FD,
+    DescriptorStore,
+    receive,
+    send,
+)
 
 log = logging.getLogger("memlease")
 
@@ -38,7 +44,7 @@ class Supervisor:
     def __init__(self, serve: Callable[[], object]) -> None:
         """`serve` runs the daemon, and exits."""
         self._serve = serve
-        self._systemd = Keeper()
+        self._systemd = DescriptorStore()
         self._period = int(os.environ.setdefault("WATCHDOG_USEC", _WATCHDOG_USEC)) / 1e6
         self._kept = self._systemd.kept
         for name in self._kept:

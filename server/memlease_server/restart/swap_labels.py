@@ -8,7 +8,7 @@ import base64
 import logging
 from typing import Any
 
-from memlease.common.errors import quote
+from memlease_common.errors import quote
 from memlease_server.backends.disk import DiskBackend
 from memlease_server.core.records import Record, on_disk
 

@@ -1,0 +1,1 @@
+"""The private implementation of the client. docs/architecture.md describes its layers."""

@@ -1,0 +1,96 @@
+"""Element types, between a layout's text and each framework's objects. Nothing is unpickled."""
+
+import functools
+import json
+from typing import Any
+
+import numpy
+
+from memlease_common.errors import InvalidArgumentError, quote
+from memlease_common.layout import ITEM_SIZES
+from memlease_common.signals import raise_if_from_handler
+
+
+def is_torch_dtype(dtype: object) -> bool:
+    return type(dtype).__module__ == "torch"
+
+
+@functools.lru_cache(maxsize=256)
+def describe(dtype: Any) -> str:
+    """A NumPy or PyTorch dtype as a layout names it."""
+    if is_torch_dtype(dtype):
+        name = str(dtype).removeprefix("torch.")
+        return name if name in ITEM_SIZES else json.dumps(name)
+    if dtype.hasobject:
+        raise TypeError(
+            f"dtype {dtype} holds Python objects, which cannot be shared: convert the array to "
+            "numbers or fixed-size strings"
+        )
+    plain = _to_json(dtype)
+    return plain if isinstance(plain, str) and plain in ITEM_SIZES else json.dumps(plain)
+
+
+def _to_json(dtype: "numpy.dtype[Any]") -> Any:
+    if dtype.names is not None and dtype.fields is not None:
+        fields = [dtype.fields[name] for name in dtype.names]
+        return {
+            "names": dtype.names,
+            "formats": [_to_json(field[0]) for field in fields],
+            "offsets": [field[1] for field in fields],
+            "titles": [field[2] if len(field) > 2 else None for field in fields],
+            "itemsize": dtype.itemsize,
+            "aligned": dtype.isalignedstruct,
+        }
+    if dtype.subdtype:
+        return {"base": _to_json(dtype.base), "shape": dtype.shape}
+    if dtype.type.__module__ == "ml_dtypes":  # Its `str` would say only how long it is.
+        return dtype.name if dtype.isnative else {"swapped": dtype.name}
+    return dtype.name if dtype.name in ITEM_SIZES and dtype.isnative else dtype.str
+
+
+@functools.lru_cache(maxsize=256)
+def to_numpy(text: str) -> "numpy.dtype[Any]":
+    try:
+        dtype = _from_json(json.loads(text) if text.startswith(('"', "{")) else text)
+        if not dtype.hasobject:  # Its bytes would be taken for pointers.
+            return dtype
+    except (TypeError, ValueError, KeyError, RecursionError, OverflowError, SyntaxError):
+        raise_if_from_handler()
+    raise InvalidArgumentError(
+        f"NumPy and CuPy have no dtype {quote(text)}: try like='torch', or take the bytes with "
+        "open(name).view()"
+    )
+
+
+def _from_json(plain: Any) -> "numpy.dtype[Any]":
+    if isinstance(plain, str):
+        try:
+            return numpy.dtype(plain)
+        except TypeError:
+            import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16 and its kin
+
+            return numpy.dtype(plain)
+    if "swapped" in plain:
+        return _from_json(plain["swapped"]).newbyteorder()
+    if "base" in plain:
+        return numpy.dtype((_from_json(plain["base"]), tuple(plain["shape"])))
+    fields: Any = {**plain, "formats": [_from_json(each) for each in plain["formats"]]}
+    dtype: numpy.dtype[Any] = numpy.dtype(fields)
+    return dtype
+
+
+def to_torch(text: str) -> Any:
+    import torch
+
+    dtype = vars(torch).get(text.strip('"'))
+    # Quantised types need a scale, and tensors of them made from bare bytes crash.
+    if isinstance(dtype, torch.dtype) and not text.startswith('"q'):
+        return dtype
+    raise InvalidArgumentError(f"PyTorch has no dtype {quote(text)}: use NumPy or CuPy for it")
+
+
+def name_of(dtype: Any) -> str:
+    """As `describe`, for whatever a user may pass as a dtype."""
+    if is_torch_dtype(dtype):
+        return describe(dtype)
+    return describe(_from_json(dtype) if isinstance(dtype, str) else numpy.dtype(dtype))

@@ -1,0 +1,102 @@
+"""Which processes could receive the message that this thread is pickling.
+
+The daemon keeps what was sent for as long as one of them lives.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import socket
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from memlease_common import fork, signals
+from memlease_common.v1.lease_pb2 import Receivers
+from memlease_common.wire import MAX_RECEIVERS
+
+_MAX_FRAMES = 16  # Between a reducer and the call that sends.
+_STDOUT, _STANDARD_STREAMS = 1, 3
+
+
+def connection() -> Any:
+    """The `multiprocessing` connection that the message is for, or None if that is not known.
+
+    Pickle does not tell a reducer, so this looks at its callers. joblib's have the same names.
+    """
+    frame = inspect.currentframe()
+    for _ in range(_MAX_FRAMES):
+        if not frame or not (frame := frame.f_back):
+            break
+        module = frame.f_globals.get("__name__", "")
+        if not module.endswith(("multiprocessing.connection", ".queues")):
+            continue
+        match frame.f_code.co_qualname:
+            case "_ConnectionBase.send":
+                return frame.f_locals["self"]
+            case "SimpleQueue.put":
+                return getattr(frame.f_locals["self"], "_writer", None)
+            case "Queue._feed":  # Its frame lasts, so reading its locals would pin the message.
+                for argument in getattr(threading.current_thread(), "_args", ()):
+                    if getattr(argument, "__name__", "") == "send_bytes":
+                        return argument.__self__
+    return None
+
+
+def of_message() -> Receivers:
+    channel = _channel(known.fileno()) if (known := connection()) else ""
+    if channel.startswith("pipe:"):
+        return Receivers(channels=[channel], piped=True)
+    # The two ends of a socket have different names, so whoever started this process counts too.
+    pids = [os.getpid(), *fork.lineage[-2::-1]]
+    if (module := sys.modules.get("multiprocessing")) and (parent := module.parent_process()):
+        pids.insert(1, parent.pid)
+    channels = _all_channels()
+    if channel.startswith("socket:"):
+        peer, far_end = _other_end(channel, known.fileno())
+        pids[1:1] = [peer] if peer and peer not in pids else []
+        channels += far_end
+    elif _channel(_STDOUT).startswith("pipe:") and _parent_is_python():
+        channels.append(_channel(_STDOUT))
+    return Receivers(channels=channels[-MAX_RECEIVERS:], pids=pids[:MAX_RECEIVERS])
+
+
+@functools.lru_cache(MAX_RECEIVERS)
+def _other_end(channel: str, fd: int) -> tuple[int, list[str]]:
+    """The pid at a Unix socket's other end, or this node's sockets at that of a TCP connection.
+
+    `channel` keeps the cache from mistaking a descriptor that has been reused.
+    """
+    blocking = os.get_blocking(fd)
+    with signals.suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
+        os.set_blocking(fd, blocking)  # A default timeout would have changed it.
+        if sock.family == socket.AF_UNIX:
+            return sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED), []
+        theirs, ours = (f"{each[1]:04X}" for each in (sock.getpeername(), sock.getsockname()))
+        ends = (theirs, ours), (theirs, "0000")  # The listener may have yet to accept.
+        rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+        return 0, [f"socket:[{row[9]}]" for row in rows if (row[1][-4:], row[2][-4:]) in ends]
+    return 0, []
+
+
+def _parent_is_python() -> bool:
+    """Other readers of the standard output, such as a log's collector, unpickle nothing."""
+    with signals.suppress(OSError):
+        return os.path.samefile(f"/proc/{os.getppid()}/exe", "/proc/self/exe")
+    return False
+
+
+def _all_channels() -> list[str]:
+    try:
+        fds = [fd for fd in map(int, os.listdir("/proc/self/fd")) if fd >= _STANDARD_STREAMS]
+    except OSError:
+        return []
+    return [name for name in map(_channel, fds) if name.startswith(("pipe:", "socket:"))]
+
+
+def _channel(fd: int) -> str:
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/self/fd/{fd}")
+    return ""

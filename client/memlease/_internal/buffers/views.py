@@ -1,0 +1,180 @@
+"""Mapping a buffer, and holding it in place for as long as an array lies over it."""
+
+import enum
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from memlease._internal.heap.block import Block
+from memlease._internal.lease.hold import Hold
+from memlease._internal.lease.session import Session
+from memlease_common.devices import HOST
+from memlease_common.drivers import cuda, pages
+from memlease_common.drivers.cuda import Gpu
+from memlease_common.v1 import buffer_pb2, lease_pb2
+from memlease_common.v1 import memory_pb2 as pb
+
+
+class Access(enum.Enum):
+    READ = enum.auto()
+    WRITE = enum.auto()
+    FILL = enum.auto()  # As WRITE, and every page is about to be written.
+    PRIVATE = enum.auto()  # Copy on write, on the host.
+
+    def __init__(self, _: int) -> None:
+        self.writes = self.name in ("WRITE", "FILL")
+
+
+class Mapping(Hold):
+    """A whole segment. It is kept while idle, because the segment may come round again."""
+
+    def __init__(
+        self,
+        session: Session,
+        segment: lease_pb2.Segment,
+        fds: list[int],
+        gpu: Gpu | None,
+        access: Access,
+    ) -> None:
+        size = segment.size_bytes
+        if gpu is None:
+            if access is Access.PRIVATE:
+                address = pages.map_copy_on_write(fds[0], size)
+            else:
+                writable, fill = access is not Access.READ, access is Access.FILL
+                address = pages.map_shared(fds[0], size, writable=writable, populate=fill)
+            undo = functools.partial(pages.unmap, address, size)
+        elif segment.ipc_handle:
+            address = gpu.open_legacy(segment.ipc_handle)
+            undo = functools.partial(gpu.close_legacy, address)
+        else:
+            address = _map_on_gpu(gpu, fds[0], size, access.writes)
+            undo = functools.partial(_unmap_on_gpu, gpu, address, size)
+        super().__init__(session, segment.hold_id, gpu, undo)
+        self.address = address
+
+
+def _map_on_gpu(gpu: Gpu, fd: int, size: int, writable: bool) -> int:
+    address = gpu.reserve(size)
+    try:
+        gpu.map_fd(address, size, fd, writable=writable)
+    except BaseException:
+        gpu.unreserve(address, size)
+        raise
+    return address
+
+
+def _unmap_on_gpu(gpu: Gpu, address: int, size: int) -> None:
+    gpu.unmap(address, size)
+    gpu.unreserve(address, size)
+
+
+class View(Hold):
+    """Holds a buffer in place."""
+
+    def __init__(
+        self,
+        session: Session,
+        buffer: buffer_pb2.Buffer,
+        granted: pb.View,
+        mapping: Mapping,
+        access: Access,
+    ) -> None:
+        super().__init__(session, granted.hold_id, mapping.gpu)
+        self.mapping = mapping
+        self.is_lent = not buffer.name
+        self.device = mapping.gpu.name if mapping.gpu else "cpu_shared"
+        self._address, self._size = mapping.address + granted.offset_bytes, buffer.size_bytes
+        self._readonly = access is Access.READ
+        self._block: weakref.ref[Block] | None = None
+
+    def live_block(self) -> Block | None:
+        return self._block() if self._block else None
+
+    def block(self) -> Block:
+        """What arrays refer to."""
+        block = self.live_block()
+        if block is None or block._freed:
+            block = Block._over(self, self._address, self._size, not self.gpu, self._readonly)
+            self._block = weakref.ref(block)
+        return block
+
+
+def accept(
+    session: Session,
+    buffer: buffer_pb2.Buffer,
+    granted: pb.View,
+    fds: list[int],
+    access: Access,
+    keep: bool = False,
+) -> View | None:
+    """Turns a grant into a view. None if that needs a descriptor which the daemon did not send.
+
+    With `keep`, the view outlasts its arrays until the daemon asks for it.
+    """
+    segment, shared = granted.segment, access is not Access.PRIVATE
+    mapping = session.mappings.get((segment.id, access.writes)) if shared else None
+    if mapping is None:
+        if not segment.hold_id:
+            return None
+        gpu = None if buffer.device == HOST else cuda.find_gpu(buffer.device)
+        mapping = Mapping(session, segment, fds, gpu, access)
+        if shared:
+            session.mappings[segment.id, access.writes] = mapping
+            session.keep(mapping.hold_id, mapping)
+    elif segment.hold_id:
+        session.release_soon(segment.hold_id)
+
+    # A view for filling is released on publication, so no other call may come to rely on it.
+    reusable = access in (Access.READ, Access.WRITE)
+    key = (buffer.id, access.writes) if reusable else granted.hold_id
+    view: View | None = session.views.get(key)
+    if view is None:
+        view = session.views[key] = View(session, buffer, granted, mapping, access)
+    else:
+        session.release_soon(granted.hold_id)
+    # Letting go of a GPU's memory means waiting for the GPU, which is done only when asked.
+    if reusable and (keep or view.gpu):
+        session.keep(view.hold_id, view)
+    return view
+
+
+def open_view(
+    session: Session,
+    request: pb.OpenBufferRequest,
+    choose: Callable[[pb.OpenBufferResponse], Access],
+    *,
+    keep: bool = False,
+) -> tuple[pb.OpenBufferResponse, Any]:
+    """Gives the response, and a view or a claim. `choose` picks the access from the response."""
+
+    def on_response(response: pb.OpenBufferResponse, fds: list[int]) -> tuple[Any, Hold | None]:
+        if response.claim_hold_id:
+            return response, Hold(session, response.claim_hold_id)
+        view = accept(session, response.buffer, response.view, fds, choose(response), keep)
+        return response, view
+
+    response, held = session.obtain("OpenBuffer", request, on_response)
+    if held is not None:
+        return response, held
+    request.need_descriptor = True
+    try:
+        return open_view(session, request, choose, keep=keep)
+    finally:
+        session.release_soon(response.view.hold_id)
+
+
+def take_reference(session: Session, buffer_id: int) -> Hold:
+    """Keeps a buffer from being freed, without holding it in place."""
+    request = pb.GetBufferRequest(id=buffer_id, keep=True)
+    hold: Hold = session.obtain("GetBuffer", request, lambda got, _: Hold(session, got.hold_id))
+    return hold
+
+
+def forget_views(session: Session, buffer_id: int) -> None:
+    """Lets go of the views that no array lies over, without waiting to be asked."""
+    for writable in False, True:
+        view: View | None = session.views.get((buffer_id, writable))
+        if view:
+            session.kept.pop(view.hold_id, None)

@@ -1,0 +1,362 @@
+"""`Client`: a lease, and everything that can be done with it."""
+
+import ctypes
+import functools
+import math
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
+
+from google.protobuf.message import Message
+
+from memlease._internal import default, native, streams
+from memlease._internal.buffers import arrays, dtypes, sharing
+from memlease._internal.buffers.buffer import Buffer
+from memlease._internal.buffers.lending import send_arrays_by_reference
+from memlease._internal.buffers.views import forget_views
+from memlease._internal.connector import Connector
+from memlease._internal.heap.block import Block
+from memlease._internal.heap.growth import Heap
+from memlease._internal.heap.kinds import new_heap
+from memlease._internal.lease.session import Session
+from memlease._internal.regions import Region, innermost, this_thread
+from memlease_common.deadline import within
+from memlease_common.devices import Kind
+from memlease_common.drivers.cuda import device_id
+from memlease_common.errors import InvalidArgumentError, OutOfMemoryError
+from memlease_common.runtime import Address, with_environment
+from memlease_common.tasks import run_off_main_thread
+from memlease_common.units import parse_seconds, parse_size
+from memlease_common.users import tenant_of
+from memlease_common.v1 import memory_pb2 as pb
+from memlease_common.v1.stats_pb2 import GetStatsRequest
+from memlease_common.wire import check_name, list_all
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Client:
+    """A lease of its own with a daemon. It is safe to use from any thread.
+
+    `address` is a runtime directory. With none, and no MEMLEASE_ADDRESS, it finds the system's or
+    the user's daemon, or starts a private one. `transport` is "auto", "local" or "grpc". `tenant`
+    is a label for a set of names. Buffers of a higher `priority` are swapped out later. `quota`
+    caps this lease on each device or, written as "gpu=8GiB,cpu=32GiB", on those that it names.
+    MEMLEASE_TENANT, MEMLEASE_PRIORITY and MEMLEASE_QUOTA supply those three, and a quota can only
+    be tightened.
+    """
+
+    def __init__(
+        self,
+        address: Address | None = None,
+        *,
+        transport: str = "auto",
+        tenant: str | None = None,
+        priority: int = 0,
+        quota: int | str | None = None,
+    ) -> None:
+        self._attach(Connector(address, transport, *with_environment(tenant, priority, quota)))
+
+    def _attach(self, connector: Connector) -> None:
+        self._connector, self._heaps = connector, connector.heaps
+        self._regions: dict[tuple[Session, str], Region] = {}
+
+    def close(self) -> None:
+        """Ends the lease and its waits. Blocks and views that are still alive stay valid."""
+        self._connector.close()
+        self._regions.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def stats(self) -> dict[str, Any]:
+        """The daemon's books: what `memlease stats --json` prints, with ints for the numbers."""
+        return _as_dict(self._connector.session().call("GetStats", GetStatsRequest()))
+
+    # Allocate
+
+    @overload
+    def alloc(
+        self,
+        size: int | str,
+        device: str | None = None,
+        *,
+        failsafe: Literal[False] = False,
+        timeout: float = 0,
+    ) -> Block: ...
+
+    @overload
+    def alloc(
+        self, size: int | str, device: str | None = None, *, failsafe: bool, timeout: float = 0
+    ) -> Block | None: ...
+
+    def alloc(
+        self,
+        size: int | str,
+        device: str | None = None,
+        *,
+        failsafe: bool = False,
+        timeout: float = 0,
+    ) -> Block | None:
+        """A `Block` of `size` bytes with unspecified contents.
+
+        It waits up to `timeout` seconds for room. With `failsafe`, running out of memory gives
+        None in place of `OutOfMemoryError`.
+        """
+        heap = None if this_thread.entered else self._heaps.get(device)
+        if heap is not None and (block := heap.take(size)) is not None:
+            return block
+        try:
+            return self._allocate(parse_size(size), device, parse_seconds(timeout))
+        except OutOfMemoryError:
+            if failsafe:
+                return None
+            raise
+
+    def empty(
+        self,
+        shape: int | Iterable[int],
+        dtype: Any,
+        device: str | None = None,
+        *,
+        like: str | None = None,
+    ) -> Any:
+        """An array on a new block: CuPy's on a GPU, NumPy's on the host, or `like="torch"`."""
+        return self._array(shape, dtype, device, like, zero=False)
+
+    def zeros(
+        self,
+        shape: int | Iterable[int],
+        dtype: Any,
+        device: str | None = None,
+        *,
+        like: str | None = None,
+    ) -> Any:
+        """As `empty`, filled with zeros."""
+        return self._array(shape, dtype, device, like, zero=True)
+
+    def release_all(self, device: str | None = None) -> None:
+        """Gives back the idle memory of one device, or of all. A GPU's goes to the driver."""
+        session = self._connector.session()
+        chosen = None if device is None else device_id(self._connector.place(device)[1])
+        for heap in list(session.heaps.values()):
+            if chosen in (None, heap.device_id):
+                heap.graph_blocks.clear()
+        run_off_main_thread(lambda: session.release_idle(chosen))
+
+    def _allocate(
+        self, size: int, device: object, timeout: float, like: str | None = None
+    ) -> Block:
+        heap = self._heaps.get(device)  # It may serve even when the daemon is gone.
+        if heap is not None and (block := _or_region(heap).take_for(like, size)) is not None:
+            return block
+        return within(timeout, lambda: self._grow(size, device, timeout, like))
+
+    def _grow(self, size: int, device: object, timeout: float, like: str | None) -> Block:
+        heap = _or_region(self._connector.heap(device))
+        if heap.device == "cpu_shared":
+            send_arrays_by_reference()
+        try:
+            return heap.allocate(size, timeout, like)
+        except OutOfMemoryError as error:
+            error.requested_bytes = size
+            raise
+
+    def _array(self, shape: Any, dtype: Any, device: object, like: str | None, zero: bool) -> Any:
+        shape = arrays.parse_shape(shape)
+        heap = self._heaps.get(device)
+        gpu = (self._connector.heap(device) if heap is None or heap.inherited else heap).gpu
+        like = arrays.framework(like or ("torch" if dtypes.is_torch_dtype(dtype) else None), gpu)
+        dtype = arrays.native_dtype(dtypes.name_of(dtype), like)
+        block = self._allocate(math.prod(shape) * dtype.itemsize, device, 0, like)
+        if zero and block.size and gpu:
+            gpu.clear(block.ptr, block.size, streams.current(gpu, like)[0])
+        elif zero:
+            ctypes.memset(block.ptr, 0, block.size)
+        return arrays.over(block, like, dtype, shape)
+
+    def region(self, name: str, device: str | None = None) -> Region:
+        """The region of this name, which the first call makes: on "cpu", or on a GPU."""
+        session = self._connector.session()
+        key = session, check_name(name, "region's name")
+        if key in self._regions and device is None:
+            return self._regions[key]
+        kind, gpu = self._connector.place(device)
+        if kind not in (Kind.CPU, Kind.GPU):
+            raise InvalidArgumentError(f"a region is on cpu or on a GPU, not on {kind.value}")
+        if key not in self._regions:
+            heap = session.heaps.setdefault(name, new_heap(session, kind, gpu))
+            self._regions.setdefault(key, Region(self._connector, name, heap))
+        region = self._regions[key]
+        if region._heap.gpu is not gpu:
+            raise InvalidArgumentError(f"{region!r} exists already: choose another name")
+        return region
+
+    # Share
+
+    def put(
+        self,
+        name: str,
+        value: object,
+        *,
+        device: str | None = None,
+        persistent: bool = True,
+        ttl: float | None = None,
+        replace: bool = False,
+        ipc: str = "fd",
+    ) -> Buffer:
+        """Copies an array, bytes or a flat dict of arrays into a new buffer, and publishes it.
+
+        By default it goes to the value's own device, and stays until it is deleted. With
+        `persistent=False` the name ends with this lease, and with `ttl` after that many seconds.
+        `replace` takes the name over atomically. `ipc="legacy"` allows `export_ipc_handle`.
+        """
+        return sharing.put(
+            self._connector,
+            name,
+            value,
+            device=device,
+            persistent=persistent,
+            ttl=ttl,
+            replace=replace,
+            ipc=ipc,
+        )
+
+    def get(
+        self,
+        name: str,
+        *,
+        timeout: float = 0,
+        writable: bool = False,
+        like: str | None = None,
+        owner: int | str | None = None,
+    ) -> Any:
+        """The value that was put, not copied. It waits up to `timeout` seconds for the name.
+
+        It is read-only unless `writable`, except that a tensor on the host is copied on write.
+        `like` is "numpy", "cupy" or "torch". `owner` is the user, or "USER/LABEL", who shared it.
+        """
+        return sharing.get(self._connector, name, timeout, writable, like, _owner(owner))
+
+    def get_or_create(
+        self,
+        name: str,
+        factory: Callable[[], object],
+        *,
+        device: str | None = None,
+        persistent: bool = True,
+        timeout: float = 3600,
+        like: str | None = None,
+    ) -> Any:
+        """As `get`. If there is no such name, one caller puts what `factory` returns.
+
+        The others wait up to `timeout` seconds. If that caller fails or dies, another takes over.
+        `device` and `persistent` are as in `put`.
+        """
+        return sharing.get_or_create(
+            self._connector, name, factory, timeout, like, device=device, persistent=persistent
+        )
+
+    def create(
+        self, name: str, size: int | str, device: str | None = None, *, ipc: str = "fd"
+    ) -> Buffer:
+        """A buffer of zeros, to fill through `view()`. Others see it after `publish()`."""
+        return sharing.create(self._connector, name, parse_size(size), device, ipc)
+
+    def open(self, name: str, *, writable: bool = False, owner: int | str | None = None) -> Buffer:
+        """A handle on a published buffer. `owner` is as in `get`."""
+        request = pb.GetBufferRequest(
+            name=check_name(name), only_published=True, owner=_owner(owner), writable=writable
+        )
+        info = self._connector.session().call("GetBuffer", request).buffer
+        return Buffer(self._connector, info, writable)
+
+    def delete(self, name: str) -> None:
+        """Removes the name. Views keep the old bytes, which stay charged until the last goes."""
+        session = self._connector.session()
+        deleted = session.call("DeleteBuffer", pb.DeleteBufferRequest(name=check_name(name)))
+        forget_views(session, deleted.id)
+
+    def list_buffers(self) -> list[Buffer]:
+        """Handles on this tenant's published buffers, in order of name."""
+        session = self._connector.session()
+        return [Buffer(self._connector, info, False) for info in list_all(session.call)]
+
+
+def connect(
+    address: Address | None = None,
+    *,
+    transport: str = "auto",
+    tenant: str | None = None,
+    priority: int = 0,
+    quota: int | str | None = None,
+) -> Client:
+    """Creates a `Client`, and makes it the default for the module-level functions.
+
+    A program that never calls this gets a default client at its first use of memlease.
+    """
+    client = Client(address, transport=transport, tenant=tenant, priority=priority, quota=quota)
+    _default_clients[client._connector] = client
+    default.replace(client._connector)
+    return client
+
+
+_default_clients: dict[Connector, Client] = {}  # The client of the default connector.
+
+
+def default_client(timeout: Any = 0) -> Client:
+    connector = default.connector(timeout)
+    if (client := _default_clients.get(connector)) is None:
+        client = Client.__new__(Client)
+        client._attach(connector)
+        client = _default_clients.setdefault(connector, client)  # Another thread may be first.
+    return client
+
+
+def on_default(method: Callable[Concatenate[Client, P], R]) -> Callable[P, R]:
+    """Turns a method into a module-level function that calls it on the default client."""
+
+    @functools.wraps(types.MethodType(method, Client))  # Bound, so that no `self` is shown.
+    def function(*arguments: P.args, **keywords: P.kwargs) -> R:
+        return method(default_client(keywords.get("timeout", 0)), *arguments, **keywords)
+
+    function.__module__, function.__qualname__ = "memlease", method.__name__
+    return function
+
+
+def _follow_default(connector: Connector) -> None:
+    for old in _default_clients.keys() - {connector}:
+        _default_clients.pop(old, None)
+    native.route_alloc(connector.heaps, _alloc)
+
+
+def _alloc(*arguments: Any, **keywords: Any) -> Any:
+    """The slow path of `memlease.alloc`, which is native."""
+    return default_client(keywords.get("timeout", 0)).alloc(*arguments, **keywords)
+
+
+native.route_alloc({}, _alloc)
+default.listeners.append(_follow_default)
+
+
+def _or_region(heap: Heap) -> Heap:
+    return innermost(heap.backing.slot) or heap
+
+
+def _owner(owner: int | str | None) -> str:
+    return "" if owner is None else tenant_of(owner)
+
+
+def _as_dict(message: Message) -> dict[str, Any]:
+    found = {}
+    for field in message.DESCRIPTOR.fields:
+        if not field.has_presence or message.HasField(field.name):
+            value = getattr(message, field.name)
+            if field.enum_type and (known := field.enum_type.values_by_number.get(value)):
+                value = known.name
+            found[field.json_name] = list(map(_as_dict, value)) if field.message_type else value
+    return found

@@ -1,0 +1,218 @@
+"""A client's way to its daemon: finding it, and having a lease that this process can use."""
+
+import contextlib
+import math
+import os
+import select
+from pathlib import Path
+
+from memlease._internal.heap.growth import Heap
+from memlease._internal.heap.kinds import new_heap
+from memlease._internal.lease.session import Session
+from memlease_common import runtime
+from memlease_common.deadline import Wait, within
+from memlease_common.devices import ByName, Kind, placement
+from memlease_common.drivers import cuda, probe
+from memlease_common.drivers.cuda import Gpu
+from memlease_common.errors import (
+    DaemonSilentError,
+    DaemonUnavailableError,
+    InvalidArgumentError,
+    NotFoundError,
+    explained,
+    quote,
+)
+from memlease_common.quota import EVERY_DEVICE, Quota, is_wire_key, tightest
+from memlease_common.transport import Check, Transport, claim_grpc
+from memlease_common.transport.local import LocalTransport
+from memlease_common.users import own_label_or_tenant
+from memlease_common.v1.lease_pb2 import Hello
+
+_TRANSPORTS = ("auto", "local", "grpc")
+_STARTUP_SECONDS = 120.0  # A new daemon makes a CUDA context on every GPU.
+
+
+class Connector:
+    """A lease is one process's. After a fork, or if it is lost, this opens another."""
+
+    def __init__(
+        self,
+        address: runtime.Address | None,
+        transport: str,
+        tenant: str,
+        priority: int,
+        quota: Quota,
+    ) -> None:
+        if transport not in _TRANSPORTS:
+            raise InvalidArgumentError(f"transport is one of {_TRANSPORTS}, not {quote(transport)}")
+        if not -(2**31) <= priority < 2**31:
+            raise InvalidArgumentError(f"a priority is a 32-bit integer, not {quote(priority)}")
+        caps = by_uuid(quota)
+        label = own_label_or_tenant(tenant)
+        self._hello = Hello(
+            tenant=label, priority=priority, quota_bytes=caps.pop(EVERY_DEVICE, None)
+        )
+        self._hello.device_quota_bytes.update(caps)
+        self._given, self._transport = runtime.given_address(address), transport
+        self.closed = False
+        self.heaps: dict[object, Heap] = ByName()  # By whatever the user called the device.
+        self._adopt(self._open())
+
+    @property
+    def address(self) -> Path:
+        return self._session.address
+
+    def current_session(self) -> Session:
+        """The last one, whose memory is still good even if the daemon has gone."""
+        return self._session
+
+    def session(self) -> Session:
+        if self.closed:
+            raise InvalidArgumentError("this client is closed: make a new one")
+        old = self._session
+        try:
+            old.channel.wait()
+        except DaemonUnavailableError:
+            if old.usable or self.closed:
+                raise
+        else:
+            return old
+        # Threads may race here, and a lock could deadlock a signal handler. The first one wins.
+        new = self._open()
+        old.successors.append(new)
+        if old.successors[0] is new:
+            self._adopt(new)
+            _close(old)
+        if old.successors[0] is not new or self.closed:
+            _close(new)
+        return old.successors[0]
+
+    def close(self) -> None:
+        self.closed = True
+        self.heaps.clear()
+        within(runtime.daemon_timeout(), lambda: _close(self._session))
+
+    def require_open(self) -> None:
+        """For a wait that `close` should end."""
+        if self.closed:
+            raise DaemonUnavailableError("this client was closed during the call: make a new one")
+
+    def place(self, device: object) -> tuple[Kind, Gpu | None]:
+        """What a device's name means here."""
+        name = placement.resolve(device)
+        if name.kind not in (Kind.GPU, Kind.ANY):
+            return name.kind, None
+        served = self.session().devices
+        if name.kind is Kind.ANY:
+            first = cuda.gpus()[:1] if len(served) > 1 else ()
+            if not any(gpu.uuid in served for gpu in first):
+                return Kind.CPU, None
+        gpu = cuda.find_gpu(name.uuid or name.ordinal)
+        if gpu.uuid not in served:
+            raise NotFoundError(
+                f"the daemon does not serve {gpu.name} ({gpu.uuid}), only {', '.join(served)}: "
+                "run `memlease serve` where it sees that GPU, and read its log"
+            )
+        return Kind.GPU, gpu
+
+    def heap(self, device: object) -> Heap:
+        session = self.session()
+        heap = self.heaps.get(device)
+        if heap is None or heap.session is not session:
+            kind, gpu = key = self.place(device)
+            heap = session.heaps.get(key) or session.heaps.setdefault(
+                key, new_heap(session, kind, gpu)
+            )
+            self.heaps[device] = heap
+        return heap
+
+    def _adopt(self, session: Session) -> None:
+        self._session = session
+        self.heaps.clear()
+        session.jobs.watch(Connector, self, session.close_when_unused)
+
+    def _open(self) -> Session:
+        directory = self._given or runtime.find_daemon() or runtime.user_runtime_dir()
+        may_start = not self._given and directory != runtime.SYSTEM_RUNTIME_DIR
+        dialler = _Dialler(directory, self._transport, may_start)
+        # One key for all attempts, so that each ends a lease whose Welcome the last one missed.
+        hello = Hello(pid=os.getpid(), key=os.urandom(16))
+        hello.MergeFrom(self._hello)
+
+        def start_daemon() -> None:  # A first call must not fail because its timeout is short.
+            within(math.inf, lambda: dialler.revive(self.require_open))
+
+        start_daemon()
+        wait = Wait(runtime.daemon_timeout(), self.require_open)
+        while True:
+            try:
+                return Session(directory, dialler, hello)
+            except DaemonUnavailableError as error:  # It may be starting, or restarting.
+                if isinstance(error, DaemonSilentError) or not wait.pause(0.01):
+                    raise
+            start_daemon()
+
+
+def _close(session: Session) -> None:
+    session.jobs.watches.pop(Connector, None)
+    session.close()
+
+
+def by_uuid(quota: Quota) -> Quota:
+    """Replaces this process's GPU numbers, and leaves CUDA uninitialised."""
+
+    def identify(device: str) -> str:
+        if device == EVERY_DEVICE or is_wire_key(device):
+            return device
+        with explained("list the GPUs"):
+            uuids = {f"gpu{ordinal}": uuid for ordinal, (uuid, _) in enumerate(probe.cards())}
+        if device not in uuids:
+            raise InvalidArgumentError(
+                f"the quota names {device}, and this process sees {len(uuids)} GPUs: "
+                "count from gpu0, or write gpu= for each of them"
+            )
+        return uuids[device]
+
+    return tightest(*({identify(device): size} for device, size in quota.items()))
+
+
+class _Dialler:
+    def __init__(self, directory: Path, transport: str, may_start: bool) -> None:
+        self._directory, self._transport, self._may_start = directory, transport, may_start
+
+    def dial(self) -> tuple[Transport, LocalTransport]:
+        local = LocalTransport(self._directory)
+        local.reach(0)
+        if self._transport == "grpc" and claim_grpc():
+            from memlease_common.transport.grpc_transport import GrpcTransport
+
+            return GrpcTransport(self._directory, local), local
+        return local, local
+
+    def revive(self, check: Check) -> None:
+        if self._may_start:
+            with contextlib.closing(LocalTransport(self._directory)) as link:
+                _reach_or_start(self._directory, link, Wait(_STARTUP_SECONDS, check))
+
+
+def _reach_or_start(directory: Path, link: LocalTransport, wait: Wait) -> None:
+    exits = None
+    with contextlib.ExitStack() as pipes:
+        while True:
+            with contextlib.suppress(DaemonUnavailableError):
+                return link.reach(0)
+            # The lock's holder is starting or stopping. Once it has stopped, it is our turn.
+            if not runtime.is_locked(directory):
+                if exits is None:
+                    exits = select.poll()
+                    exits.register(pipes.enter_context(runtime.start_private_daemon(directory)))
+                elif exits.poll(0):
+                    break
+            if not wait.pause(0.01):
+                raise DaemonUnavailableError(
+                    f"the private daemon has not started in {wait.seconds:.0f} s: "
+                    f"try again, or see {directory / 'log'}"
+                )
+    log = directory / "log"
+    last = log.read_text(errors="replace").strip().splitlines()[-1:] if log.exists() else []
+    raise DaemonUnavailableError(f"the private daemon did not start: {''.join(last)}. See {log}")

@@ -1,0 +1,45 @@
+"""Meeting at a barrier over gRPC, with MegEngine's signatures. It needs no daemon."""
+
+import functools
+
+from memlease_common import network
+from memlease_common.errors import BarrierError, DaemonUnavailableError
+from memlease_common.units import parse_seconds
+from memlease_common.wire import BARRIER_SECONDS, check_rank
+
+
+def create_mm_server(server_addr: str, port: int) -> int:
+    """Starts a server for `group_barrier` and `Group`, and returns its port. 0 picks a free one.
+
+    It runs in a child process until this process has exited and its waiters are answered.
+    Anyone who can reach the address can take part, unless MEMLEASE_NETWORK_TOKEN is set.
+    """
+    from memlease_common.groups.discovery import start_mm_server
+
+    return start_mm_server(server_addr, port)
+
+
+def group_barrier(
+    server_addr: str, port: int, size: int, rank: int, *, timeout: float | None = None
+) -> None:
+    """Waits until `size` processes, each with its own rank from 0, have called this.
+
+    The server need not be up yet. After `timeout` seconds (300 by default), or when a waiter
+    dies, every waiter raises `BarrierError`, whose `missing_ranks` says who was not there.
+    """
+    check_rank(size, rank)
+    seconds = BARRIER_SECONDS if timeout is None else parse_seconds(timeout)
+    target = _target(server_addr, port)
+    if size == 1:
+        return
+    from memlease._internal.groups import barrier_stream
+
+    try:
+        barrier_stream.wait(target, size, rank, seconds)
+    except DaemonUnavailableError as error:
+        # It is not tried again: the others may have been released, and be in the next round.
+        others = [other for other in range(size) if other != rank]
+        raise BarrierError(f"the barrier failed: {error}", others) from None
+
+
+_target = functools.lru_cache(maxsize=64, typed=True)(network.target)

@@ -1,0 +1,161 @@
+"""`group_barrier`'s stream of WaitAgain calls, kept open from one barrier to the next."""
+
+import base64
+import contextlib
+import math
+import queue
+import socket
+import ssl
+import time
+import urllib.parse
+from collections import defaultdict
+
+from google.protobuf.message import DecodeError
+from google.rpc import status_pb2
+
+from memlease_common import fork, network, runtime
+from memlease_common.errors import DaemonUnavailableError, Error, quote
+from memlease_common.registry import Registry
+from memlease_common.tasks import POLL_SECONDS, raise_if_cancelled, spawn
+from memlease_common.transport.http2 import Ended, Http2Stream, Lost
+from memlease_common.transport.status import error_in
+from memlease_common.v1.barrier_pb2 import WaitAgainRequest
+from memlease_common.wire import AUTHORIZATION_KEY, BARRIER_GRACE, METHODS
+
+_CONNECT_SECONDS = 5.0  # For one attempt.
+_REUSE_SECONDS = 5.0
+# A proxy counts all of a call's requests as one body, and nginx allows that 1 MiB by default.
+_REUSE_BYTES = 32 << 10
+
+_idle: defaultdict[str, list[tuple[Http2Stream, float]]] = defaultdict(list)  # And since when.
+_open: Registry[Http2Stream] = Registry()
+
+
+def wait(target: str, size: int, rank: int, seconds: float) -> None:
+    """Raises `DaemonUnavailableError` if the server gives no verdict."""
+    deadline, stream = time.monotonic() + seconds, None
+    try:
+        stream = _reuse(target) or _connect(target, deadline)
+        request = WaitAgainRequest()
+        request.wait.size, request.wait.rank = size, rank
+        request.wait.timeout_seconds = max(deadline - time.monotonic(), 0)
+        stream.ask(request.SerializeToString(), deadline + BARRIER_GRACE)
+    except BaseException as error:
+        if stream:
+            stream.close()  # Which tells the others that this rank has gone.
+        if isinstance(error, Lost):
+            raise _translate(error, target) from None
+        raise
+    _idle[target].append((stream, time.monotonic()))
+
+
+def _reuse(target: str) -> Http2Stream | None:
+    # A server drops a stream that leaves its pings unanswered, and should not be about to.
+    idle, longest = _idle[target], min(runtime.daemon_timeout() / 2, _REUSE_SECONDS)
+    try:
+        while True:
+            stream, since = idle.pop()
+            fresh = time.monotonic() - since < longest and stream.sent_bytes < _REUSE_BYTES
+            if fresh and stream.is_open():
+                return stream
+            stream.close()
+    except IndexError:
+        return None
+
+
+def _connect(target: str, deadline: float) -> Http2Stream:
+    """Waits for a server that is late."""
+    security, latest = network.security(), deadline + BARRIER_GRACE
+    headers = {
+        ":scheme": "https" if security.client_uses_tls else "http",
+        ":authority": target,
+        ":path": f"/{METHODS['WaitAgain'].service}/WaitAgain",
+        AUTHORIZATION_KEY: f"Bearer {security.token}".strip(),
+    }
+    while True:
+        raise_if_cancelled()
+        stream = None
+        try:
+            stream = _open_stream(target, security, latest)
+            stream.start(headers, min(time.monotonic() + _CONNECT_SECONDS, latest))
+            return stream
+        except Lost as error:
+            if stream:
+                stream.close()
+            # A certificate that is refused would be refused again.
+            if isinstance(error.__cause__, ValueError) or time.monotonic() >= deadline:
+                raise
+        time.sleep(min(POLL_SECONDS, max(deadline - time.monotonic(), 0)))
+
+
+def _open_stream(target: str, security: network.Security, deadline: float) -> Http2Stream:
+    """Dials on another thread, since looking up a name can be neither timed nor cancelled."""
+    outcomes: queue.SimpleQueue[Http2Stream | Exception] = queue.SimpleQueue()
+
+    def dial() -> None:
+        try:
+            seconds = min(max(deadline - time.monotonic(), POLL_SECONDS), _CONNECT_SECONDS)
+            stream = Http2Stream(_dial(target, security, seconds))
+            _open[id(stream)] = stream
+            outcomes.put(stream)
+        except Exception as error:
+            outcomes.put(error)
+
+    try:
+        spawn(dial)
+    except RuntimeError:  # The interpreter is exiting, or can have no more threads.
+        dial()
+    while True:
+        with contextlib.suppress(queue.Empty):
+            outcome = outcomes.get(timeout=POLL_SECONDS)
+            if isinstance(outcome, Exception):
+                raise Lost(str(outcome)) from outcome
+            return outcome
+        raise_if_cancelled()
+        if time.monotonic() >= deadline:
+            raise Lost("timed out")
+
+
+def _dial(target: str, security: network.Security, seconds: float) -> socket.socket:
+    ((host, port),) = network.endpoints(target)
+    with socket.create_connection((host, port), seconds) as plain:
+        # The kernel notices a server whose machine has vanished.
+        silence = math.ceil(min(runtime.daemon_timeout(), 30_000))
+        plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in {
+            socket.TCP_NODELAY: 1,
+            socket.TCP_KEEPIDLE: max(silence // 2, 1),
+            socket.TCP_KEEPINTVL: 1,
+            socket.TCP_USER_TIMEOUT: silence * 1000,
+        }.items():
+            plain.setsockopt(socket.IPPROTO_TCP, option, value)
+        if security.client_uses_tls:
+            context = ssl.create_default_context(cafile=security.authority)
+            context.set_alpn_protocols(["h2"])
+            return context.wrap_socket(plain, server_hostname=host)
+        return plain.dup()
+
+
+def _translate(error: Lost, target: str) -> Error:
+    why = str(error)
+    if isinstance(error, Ended):
+        with contextlib.suppress(ValueError, DecodeError):
+            details = base64.b64decode(error.trailers.get("grpc-status-details-bin", "") + "==")
+            if ours := error_in(status_pb2.Status.FromString(details)):
+                return ours
+        said = urllib.parse.unquote(error.trailers.get("grpc-message", ""))
+        why += f", saying {quote(said)}" * bool(said)
+    return DaemonUnavailableError(
+        f"no memlease server answers at {target} ({why}): see whether it is running, "
+        "and whether both ends use TLS or neither"
+    )
+
+
+def _drop_the_parents() -> None:
+    """A copy of a socket would hide the parent's death."""
+    for stream in _open.alive():
+        stream.close()
+    _idle.clear()
+
+
+fork.register(fork.InChild.CLOSE_BARRIER_STREAMS, _drop_the_parents)

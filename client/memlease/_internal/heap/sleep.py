@@ -1,0 +1,221 @@
+"""Taking the memory from under a heap's live blocks, and putting it back at the same addresses.
+
+Each direction completes or changes nothing. In between the addresses fault, and they never show
+anything but the blocks' own bytes.
+"""
+
+import ctypes
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from memlease._internal import streams
+from memlease._internal.heap.growth import Heap
+from memlease._internal.lease.hold import Hold
+from memlease._internal.lease.hold_table import HoldRelease
+from memlease_common.drivers import pages, swapfile
+from memlease_common.drivers.transfer import Runs, transfer
+from memlease_common.errors import OutOfMemoryError, quote
+from memlease_common.v1 import memory_pb2 as pb
+from memlease_common.v1.region_pb2 import Extent
+from memlease_common.wire import MAX_DESCRIPTORS, MAX_EXTENTS
+
+Segments = list[tuple[int, int, int]]  # Each an address, a size and a hold.
+Parts = list[tuple[int, int, int]]  # Each a segment's index, an offset in it and a size.
+
+
+class Sleep:
+    """One spell of a heap's. Making it copies the live bytes out, and `let_go` frees the device."""
+
+    def __init__(self, heap: Heap, name: str, *, discard: bool) -> None:
+        self._heap, self._session = heap, heap.session
+        for gpu in heap.backing.users():
+            streams.finish_work(gpu)
+        self._session.release(heap.trim())
+        self.discarded = discard
+        self.awaits_room = False
+        self._copy: Hold | None = None
+        self._file: tuple[Path, int] | None = None
+        self._segments, live = heap.suspend(pages.PAGE)
+        heap.catch_up()
+        try:
+            self._parts = _split(_fewer(live), self._segments)
+            self._live_size = sum(size for _, _, size in self._parts)
+            if self._parts and not discard:
+                self._store()
+        except BaseException:
+            heap.resume([hold for _, _, hold in self._segments])
+            raise
+        self._mapped, self._charged = self._segments.copy(), self._segments.copy()
+        self.size = sum(size for _, size, _ in self._segments)
+        heap.backing.explain_faults(
+            f"memlease: region {quote(name)} was touched while it is asleep. Call its wake() "
+            "first, or use it inside `with region.awake():`. A parked one may sleep at any time.\n"
+        )
+
+    def let_go(self) -> None:
+        """It can be run again if it is interrupted."""
+        while self._mapped:
+            self._heap.backing.unmap(*self._mapped[-1][:2])
+            self._mapped.pop()
+        charged, self._charged, budget = self._charged, [], self._heap.backing.is_budget
+        self._session.release(
+            [HoldRelease(hold, budget * size, direct=True) for _, size, hold in charged]
+        )
+
+    def discard(self) -> None:
+        self.discarded = True
+        self.drop_copy()
+
+    def end(self, timeout: float, turn_id: int) -> None:
+        self.let_go()
+        holds = []
+        if self._heap.live_bytes:
+            gpu = self._heap.gpu
+            request = pb.AllocateRequest(
+                device=self._heap.device_id,
+                size_bytes=self.size,
+                segment_sizes=[size for _, size, _ in self._segments] if gpu else [],
+                budget=not gpu,
+                timeout_seconds=timeout,
+                turn_hold_id=turn_id,
+                copy_hold_id=self._copy.hold_id if self._copy else 0,
+            )
+            restore = self._restore_on_gpu if gpu else self._restore_on_host
+
+            def accept(response: pb.AllocateResponse, _: list[int]) -> list[int]:
+                self.awaits_room = False
+                return restore(response)
+
+            self.awaits_room = timeout > 0
+            try:
+                holds = self._session.obtain("Allocate", request, accept)
+            finally:
+                self.awaits_room = False
+        self._heap.backing.forget_faults()
+        self._heap.resume(holds)
+
+    def drop_copy(self) -> None:
+        copy, self._copy, self._file = self._copy, None, None
+        if copy:
+            copy.release()
+
+    def _store(self) -> None:
+        request = pb.StoreRegionRequest(device=self._heap.device_id, size_bytes=self._live_size)
+        if self._heap.gpu:
+            request.extents.extend(self._extents([hold for _, _, hold in self._segments]))
+
+        def accept(response: pb.StoreRegionResponse, fds: list[int]) -> None:
+            if self._heap.gpu:
+                self._copy = Hold(self._session, response.hold_id)
+                return
+            path = Path(os.fsdecode(response.swap_file_path))
+            scattered = _Scattered(self._runs([address for address, _, _ in self._segments]))
+            try:
+                with swapfile.opened(path, fds[0], self._live_size, writable=True) as file:
+                    transfer(scattered, file, self._live_size)
+            except OutOfMemoryError as error:
+                raise OutOfMemoryError(str(error), "tier", self._live_size) from None
+            self._file = path, fds.pop()
+            close = functools.partial(os.close, self._file[1])
+            self._copy = Hold(self._session, response.hold_id, undo=close)
+
+        self._session.obtain("StoreRegion", request, accept)
+
+    def _restore_on_host(self, response: pb.AllocateResponse) -> list[int]:
+        # The pages are filled elsewhere and then moved, so that no thread can read them early.
+        sizes = [size for _, size, _ in self._segments]
+        staging = pages.reserve(self.size)
+        *bases, end = itertools.accumulate(sizes, initial=staging)
+        unmoved = staging
+        try:
+            pages.map_private(staging, self.size)
+            if self._file:
+                with swapfile.opened(*self._file, self._live_size, writable=False) as file:
+                    transfer(file, _Scattered(self._runs(bases)), self._live_size)
+            for segment in self._segments:
+                address, size, _hold = segment
+                self._mapped.append(segment)
+                unmoved += size
+                pages.move(unmoved - size, size, address)
+        except BaseException:
+            self.let_go()
+            raise
+        finally:
+            pages.unmap(unmoved, end - unmoved)
+        return [response.segments[0].hold_id] * len(sizes)
+
+    def _restore_on_gpu(self, response: pb.AllocateResponse) -> list[int]:
+        holds = [segment.hold_id for segment in response.segments]
+        if self._copy:
+            request = pb.LoadRegionRequest(hold_id=self._copy.hold_id, extents=self._extents(holds))
+            self._session.call("LoadRegion", request)
+
+        def map_next(_: object, fds: list[int]) -> None:
+            for fd in fds:
+                segment = self._segments[len(self._mapped)]
+                self._heap.backing.map(segment[0], segment[1], fd)
+                self._mapped.append(segment)
+
+        try:
+            for start in range(0, len(holds), MAX_DESCRIPTORS):
+                batch = pb.ExportSegmentsRequest(hold_ids=holds[start : start + MAX_DESCRIPTORS])
+                self._session.obtain("ExportSegments", batch, map_next)
+            if self.discarded and (gpu := self._heap.gpu):
+                with gpu.own_stream() as stream:
+                    for address, size, _hold in self._segments:
+                        gpu.clear(address, size, stream)
+        except BaseException:
+            self.let_go()
+            raise
+        return holds
+
+    def _extents(self, holds: list[int]) -> Iterator[Extent]:
+        for index, offset, size in self._parts:
+            yield Extent(hold_id=holds[index], offset_bytes=offset, size_bytes=size)
+
+    def _runs(self, bases: list[int]) -> Runs:
+        return Runs([(bases[index] + offset, size) for index, offset, size in self._parts])
+
+
+class _Scattered:
+    """Host pages that are not next to each other."""
+
+    chunk_size = 1 << 30
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+
+    def read(self, offset: int, into: memoryview) -> None:
+        for address, done, size in self._runs.cover(offset, len(into)):
+            ctypes.memmove(pages.address_of(into) + done, address, size)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        for address, done, size in self._runs.cover(offset, len(data)):
+            ctypes.memmove(address, pages.address_of(data) + done, size)
+
+
+def _fewer(live: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Joins neighbours, gaps and all, until a message can list them."""
+    while len(live) > MAX_EXTENTS // 2:
+        pairs = zip(live[::2], live[1::2], strict=False)
+        joined = [(first, last + size - first) for (first, _), (last, size) in pairs]
+        live = joined + live[2 * len(joined) :]
+    return live
+
+
+def _split(live: list[tuple[int, int]], segments: Segments) -> Parts:
+    """Where each live run lies in the segments. Both are in order of address."""
+    parts, first = [], 0
+    for start, length in live:
+        while first < len(segments) and sum(segments[first][:2]) <= start:
+            first += 1
+        for index in range(first, len(segments)):
+            base, size, _ = segments[index]
+            if base >= start + length:
+                break
+            low, high = max(start, base), min(start + length, base + size)
+            parts.append((index, low - base, high - low))
+    return parts

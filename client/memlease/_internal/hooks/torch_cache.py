@@ -1,0 +1,235 @@
+"""The memory that PyTorch takes from CUDA and caches: who pays for it, and getting it back.
+
+client/native/budget.hpp does the charging, and the default client pays. PyTorch's allocator cannot
+call Python, so a thread here reconnects for it, and counts what is idle for the daemon.
+"""
+
+import atexit
+import contextlib
+import os
+import select
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from memlease._internal import default, native, streams
+from memlease._internal.connector import Connector
+from memlease._internal.hooks import serving
+from memlease._internal.lease.jobs import warn
+from memlease._internal.lease.session import Session
+from memlease_common import fork
+from memlease_common.devices import HOST
+from memlease_common.drivers import cuda, probe
+from memlease_common.errors import DaemonUnavailableError, Error
+from memlease_common.tasks import spawn
+
+_GPU_SLOTS = range(native.FIRST_GPU, native.SLOTS)
+_REFRESH_MILLISECONDS = 250
+_GRANT_SECONDS = 0.005  # A request that takes longer is probably waiting for room.
+
+_empty_cache = getattr(torch._C, "_cuda_emptyCache", None)  # Before it is wrapped.
+
+
+class _Cache:
+    """One process's. A forked child makes its own."""
+
+    def __init__(self) -> None:
+        self.devices: dict[int, str] = {}  # Those that are charged for, by slot.
+        self.exiting = False
+        self.emptying = threading.RLock()
+        self._lock = threading.RLock()
+        self._session: Session | None = None
+        self._watched = False
+
+    def add(self, devices: dict[int, str], session: Session) -> None:
+        """From now on this lease pays, for these devices and for the earlier ones."""
+        with self._lock:
+            new = {slot: device for slot, device in devices.items() if slot not in self.devices}
+            self.devices = self.devices | new
+            if session is not self._session:
+                if self._session:
+                    self._session.cache = None
+                self._session, session.cache, new = session, self, self.devices
+            for slot, device in new.items():
+                _move_budget(slot, device, session)
+            self.watch()
+
+    def watch(self) -> None:
+        with self._lock:
+            if not self._watched:
+                wake = os.eventfd(0, os.EFD_CLOEXEC)
+                native.wake_through(wake)
+                self._watched = True
+                spawn(lambda: self._watch(wake))
+
+    def close(self) -> None:
+        """The lease is ending. Until there is another, its quota holds."""
+        with self._lock:
+            if session := self._session:
+                self._session = session.cache = None
+                for slot, device in self.devices.items():
+                    native.move_budget(slot, None, device, 1, 0, session.quota_on(device))
+
+    def refresh(self) -> None:
+        """Counts what is idle, unless the allocator is locked while it waits for the daemon."""
+        for slot in self.devices:
+            if slot == native.PINNED:
+                # Some releases never count these as freed, so any of it may be idle.
+                native.set_budget_idle(slot, native.budget_size(slot))
+            elif not native.torch_is_waiting():
+                native.set_budget_idle(slot, idle_bytes(slot - native.FIRST_GPU))
+
+    def empty(self, device_id: str | None) -> None:
+        for slot, device in self.devices.items():
+            if device_id not in (None, device) or not native.budget_size(slot):
+                continue
+            if slot != native.PINNED:
+                empty_gpu(slot - native.FIRST_GPU)
+            elif _empty(torch._C._host_emptyCache):
+                self.refresh()
+
+    def _watch(self, wake: int) -> None:
+        poll, owes = select.poll(), False
+        poll.register(wake, select.POLLIN)
+        while not self.exiting:
+            if poll.poll(_REFRESH_MILLISECONDS):
+                owes = bool(os.eventfd_read(wake))
+            with contextlib.suppress(Error):
+                # C++ code can start CUDA behind Python's back.
+                uses_gpus = owes and any(map(native.budget_size, _GPU_SLOTS))
+                if uses_gpus or (owes and native.budget_size(native.PINNED)):
+                    self.add(_gpus() if uses_gpus else {}, _default_session())
+                owes = False
+                for slot in self.devices:
+                    native.settle_budget(slot)
+                self.refresh()
+
+
+_cache = _Cache()
+
+
+def library(name: str) -> str:
+    return str(Path(torch.__file__).parent / "lib" / f"lib{name}.so")
+
+
+def charge_gpus() -> None:
+    """It connects when PyTorch starts CUDA."""
+
+    def connect() -> None:
+        try:
+            _cache.add(_gpus(), _default_session())
+        except DaemonUnavailableError as error:
+            warn(f"PyTorch goes on within its quota, and is charged when a daemon is back: {error}")
+
+    for slot in _GPU_SLOTS:
+        native.move_budget(slot, None, "", 1, 0, serving.quota_on_gpus())
+    _cache.watch()
+    torch.cuda._lazy_call(connect)
+
+
+def charge_pinned() -> None:
+    _cache.add({native.PINNED: HOST}, _default_session())
+
+
+@contextlib.contextmanager
+def yielding_gil() -> Iterator[None]:
+    """For PyTorch's calls that keep the GIL while they wait for the allocator's lock."""
+    before = native.yield_gil_to_allocator(True)
+    try:
+        yield
+    finally:
+        native.yield_gil_to_allocator(before)
+
+
+def idle_bytes(ordinal: int) -> int:
+    if torch.cuda.get_allocator_backend() != "native":  # Any other is charged by the tensor.
+        return 0
+    with yielding_gil():
+        stats = torch._C._cuda_memoryStats(ordinal)
+    reserved, allocated = (stats[key]["all"] for key in ("reserved_bytes", "allocated_bytes"))
+    return int(reserved["current"] - allocated["current"])
+
+
+def trim_budgets() -> None:
+    for slot in _cache.devices if not native.torch_is_waiting() else ():
+        native.trim_budget(slot)
+
+
+def is_allocator_free() -> bool:
+    """Not while a thread waits in it for the daemon, which may itself be waiting for the caller."""
+    deadline = time.monotonic() + _GRANT_SECONDS
+    while native.torch_is_waiting() and time.monotonic() < deadline:
+        time.sleep(_GRANT_SECONDS / 20)
+    return not native.torch_is_waiting()
+
+
+def empty_gpu(ordinal: int) -> None:
+    """PyTorch empties every GPU's cache at once."""
+
+    def empty() -> None:
+        # On a thread that has chosen no GPU, freeing would make a context on the first.
+        with torch.cuda.device(ordinal):
+            _empty_cache()  # type: ignore[misc]
+
+    if _empty(empty):
+        _cache.refresh()
+
+
+def _empty(empty: Callable[[], None]) -> bool:
+    """False if that cannot be done now: freeing waits for the GPU, which would ruin a capture."""
+    in_use = [gpu for gpu in cuda.gpus() if gpu.has_context()]
+    with _cache.emptying, streams.no_capture(in_use) as clear:
+        if not (clear and cuda.gpus()) or _cache.exiting or not is_allocator_free():
+            return False
+        empty()
+    trim_budgets()
+    return True
+
+
+def _gpus() -> dict[int, str]:
+    return {slot: uuid for slot, (uuid, _) in zip(_GPU_SLOTS, probe.cards(), strict=False)}
+
+
+def _default_session() -> Session:
+    return default.connector().session()
+
+
+def _move_budget(slot: int, device: str, session: Session) -> None:
+    limit = session.quota_on(device)
+    if served := session.devices.get(device):
+        limit = min(limit, served.capacity_bytes)
+        counter = session.counter(device)
+        native.move_budget(
+            slot, session.channel.holds, device, served.granule_bytes, counter, limit
+        )
+        native.settle_budget(slot)
+    else:
+        native.move_budget(slot, None, device, 1, 0, limit)
+        warn(
+            f"the daemon does not serve gpu{slot - native.FIRST_GPU}, so PyTorch's memory there is "
+            "not charged, and only this process's own quota caps it: run `memlease doctor`"
+        )
+
+
+def _follow(connector: Connector) -> None:
+    if _cache.devices:
+        _cache.add({}, connector.session())
+
+
+def _stop() -> None:
+    """PyTorch aborts if a thread comes out of it while Python exits."""
+    with _cache.emptying:
+        _cache.exiting = True
+
+
+def _start_afresh() -> None:
+    global _cache
+    _cache = _Cache()
+
+
+default.listeners.append(_follow)
+atexit.register(_stop)
+fork.register(fork.InChild.RESET_TORCH_CACHE, _start_afresh)

@@ -1,0 +1,149 @@
+"""Keeping shared memory for a forked child, which has its parent's arrays and no lease.
+
+The parent keeps a reference to each shared object that was alive at the fork, so that its memory is
+neither reused nor moved. The two share a file with a byte for each object, which the child sets
+when it drops that. A child that forks does the same for its own child.
+
+The child's mapping of the file holds a BSD lock, and its descendants inherit the mapping. So the
+lock is free once all have exited or called exec, whichever descriptors they have closed.
+"""
+
+import ctypes
+import fcntl
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+
+from memlease_common import fork, signals
+from memlease_common.drivers import pages
+from memlease_common.errors import Error
+from memlease_common.registry import Registry
+from memlease_common.tasks import spawn
+
+_POLL_SECONDS = 0.05
+_MFD_CLOEXEC = 1
+
+_memfd_create = ctypes.CDLL(None).memfd_create  # conda's Python has no os.memfd_create.
+
+
+class _Child:
+    """What is kept for one fork."""
+
+    def __init__(self, things: Iterable[object]) -> None:
+        self.kept = dict(enumerate(things))
+        self._flags = bytes(len(self.kept))
+
+    def share_flags(self) -> None:
+        size, locked = len(self._flags), _memfd_create(b"memlease-fork", _MFD_CLOEXEC)
+        try:
+            os.ftruncate(locked, size)
+            fcntl.flock(locked, fcntl.LOCK_SH)
+            # Opened anew, so that it does not share the lock.
+            self._fd = os.open(f"/proc/self/fd/{locked}", os.O_RDONLY)
+            weakref.finalize(self, os.close, self._fd).atexit = False
+            self._address = pages.map_shared(locked, size, writable=True)
+        finally:
+            os.close(locked)
+
+    def unmap_flags(self) -> None:
+        pages.unmap(self._address, len(self._flags))
+
+    def report_drops(self) -> None:
+        """In the child."""
+        flags, pid = pages.window(self._address, len(self._flags)), os.getpid()
+
+        def report(index: int) -> None:
+            if os.getpid() == pid:  # A grandchild cannot speak for its parent.
+                flags[index] = 1
+
+        for index, thing in self.kept.items():
+            weakref.finalize(thing, report, index).atexit = False
+
+    def release_dropped(self) -> None:
+        with signals.suppress(OSError):
+            if (flags := os.pread(self._fd, len(self._flags), 0)) != self._flags:
+                for index in list(self.kept):
+                    if flags[index]:
+                        self.kept.pop(index, None)
+                self._flags = flags
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.kept.clear()
+
+
+class _Forking(threading.local):
+    child: _Child | None = None
+
+
+_forking = _Forking()
+_children: set[_Child] = set()
+_unwatched: list[_Child] = []
+_inherited: Registry[object] = Registry()  # What this process's parent keeps for it.
+_polling = threading.Lock()  # Held while a thread polls. Nobody waits for it.
+
+
+def keep_for_child(things: Iterable[object]) -> None:
+    """Before a fork."""
+    child = _Child({id(thing): thing for thing in [*things, *_inherited.alive()]}.values())
+    if not child.kept:
+        return
+    try:
+        child.share_flags()
+    except (OSError, Error):  # Out of descriptors, say. A leak is better than wrong bytes.
+        _unwatched.append(child)
+    else:
+        _forking.child = child
+
+
+def release_dropped() -> None:
+    """Lets go of what no child has any more. It never blocks, and is safe on any thread."""
+    for child in list(_children):
+        child.release_dropped()
+        if not child.kept:
+            _children.discard(child)
+
+
+def is_kept(thing: object) -> bool:
+    """Whether a child may still have it."""
+    release_dropped()
+    children = [*_children, *_unwatched]
+    return any(kept is thing for child in children for kept in list(child.kept.values()))
+
+
+def _watch_child() -> None:
+    child, _forking.child = _forking.child, None
+    if child:
+        child.unmap_flags()
+        _children.add(child)
+        if _polling.acquire(blocking=False):
+            spawn(_poll)
+
+
+def _poll() -> None:
+    while True:
+        while _children:
+            time.sleep(_POLL_SECONDS)
+            release_dropped()
+        _polling.release()
+        if not (_children and _polling.acquire(blocking=False)):  # A fork may have come between.
+            return
+
+
+def _report_drops() -> None:
+    global _polling
+    _polling = threading.Lock()
+    child, _forking.child = _forking.child, None
+    if child:
+        child.report_drops()
+        _children.add(child)
+    # The child needs no more than its own arrays refer to.
+    for each in *_children, *_unwatched:
+        _inherited.update({id(thing): thing for thing in each.kept.values()})
+        each.kept.clear()
+    _children.clear()
+    _unwatched.clear()
+
+
+fork.register(fork.InParent.WATCH_CHILD, _watch_child)
+fork.register(fork.InChild.REPORT_DROPS, _report_drops)

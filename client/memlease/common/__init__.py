@@ -1,1 +1,0 @@
-"""Words and limits that the client and the daemon both use. Private."""

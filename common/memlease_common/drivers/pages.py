@@ -1,0 +1,112 @@
+"""Host memory by address. The `mmap` module cannot place a mapping, and keeps a descriptor."""
+
+import ctypes
+import errno
+import mmap
+import os
+import re
+
+from memlease_common.errors import OutOfMemoryError
+from memlease_common.units import format_size, round_up
+
+PAGE = mmap.PAGESIZE
+HUGE_PAGE = PAGE * (PAGE // 8)  # What one page of the page table covers.
+
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
+_MREMAP_TO_FIXED = 3
+_MADV_COLLAPSE = 25
+_PROT_NONE = 0
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mremap.restype = ctypes.c_ssize_t
+_libc.mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def _mmap(address: int | None, size: int, protection: int, flags: int, fd: int = -1) -> int:
+    if address is not None:
+        flags |= _MAP_FIXED
+    return _checked(_libc.mmap(address, size, protection, flags, fd, 0), size)
+
+
+def _checked(result: int, size: int) -> int:
+    if result != -1:
+        return result
+    code = ctypes.get_errno()
+    if code == errno.ENOMEM:
+        raise OutOfMemoryError(
+            f"the kernel refused to map {format_size(size)}: check `ulimit -v`, "
+            "vm.max_map_count and vm.overcommit_memory",
+            requested_bytes=size,
+        )
+    raise OSError(code, os.strerror(code))
+
+
+def reserve(size: int, address: int | None = None) -> int:
+    """Addresses that fault when touched. Whatever was mapped at `address` is dropped."""
+    return _mmap(address, size, _PROT_NONE, _ANONYMOUS)
+
+
+def map_private(address: int, size: int) -> None:
+    _mmap(address, size, _READ_WRITE, _ANONYMOUS)
+    _libc.madvise(address, size, mmap.MADV_HUGEPAGE)  # Only advice, so it may be refused.
+
+
+def can_pin_private_pages() -> bool:
+    """Before Linux 5.9, and in gVisor, a fork parts private pages from those that a GPU uses."""
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 9)
+
+
+def map_for_pinning(address: int, size: int) -> None:
+    if can_pin_private_pages():
+        map_private(address, size)
+    else:
+        _mmap(address, size, _READ_WRITE, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS)
+
+
+def map_shared(
+    fd: int, size: int, *, writable: bool, address: int | None = None, populate: bool = False
+) -> int:
+    flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
+    return _mmap(address, size, _READ_WRITE if writable else mmap.PROT_READ, flags, fd)
+
+
+def map_copy_on_write(fd: int, size: int) -> int:
+    return _mmap(None, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd)
+
+
+def back_with_huge_pages(fd: int, size: int) -> None:
+    """As far as the kernel can, from Linux 6.1, and whatever its default for shared memory is."""
+    size -= size % HUGE_PAGE
+    room = reserve(size + HUGE_PAGE)
+    try:
+        address = map_shared(fd, size, writable=True, address=round_up(room, HUGE_PAGE))
+        for offset in range(0, size, HUGE_PAGE):
+            os.pwrite(fd, b"\0", offset)  # A range with no page at all is passed over.
+        _libc.madvise(address, size, _MADV_COLLAPSE)
+    finally:
+        unmap(room, size + HUGE_PAGE)
+
+
+def move(source: int, size: int, target: int) -> None:
+    """Puts pages at other addresses, all at once and with no copy."""
+    _checked(_libc.mremap(source, size, size, _MREMAP_TO_FIXED, target), size)
+
+
+def unmap(address: int, size: int) -> None:
+    _libc.munmap(address, size)
+
+
+def window(address: int, size: int) -> memoryview:
+    """The bytes at an address. It does not keep them mapped."""
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+def address_of(view: memoryview) -> int:
+    return ctypes.addressof((ctypes.c_char * len(view)).from_buffer(view))

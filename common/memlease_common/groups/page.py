@@ -1,0 +1,215 @@
+"""The file in which a node's ranks meet: a label, the shared words, and a few notes for each seat.
+
+A note is a message that only its seat's holder writes. The notes are sparse and are never mapped,
+so that a full disk is an error and not a SIGBUS.
+"""
+
+import contextlib
+import enum
+import os
+import struct
+import time
+from collections.abc import Iterable, Iterator
+from typing import Self, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from memlease_common.errors import Error, explained
+from memlease_common.groups import protocol
+from memlease_common.groups.futex import LABEL_BYTES, PageState, span
+from memlease_common.signals import suppress
+from memlease_common.v1.group_pb2 import Failure, GroupStats, Payloads, Stall
+from memlease_common.wire import MAX_RANKS
+
+M = TypeVar("M", bound=Message)
+
+_LENGTH = struct.Struct("I")
+_PROCESS = struct.Struct("Qi")  # A PID namespace, and a pid there.
+_NOTE = 256 << 10  # Room for a payload, or for a list of all ranks.
+_RESULT = 2 * protocol.MAX_GATHERED
+# A seat's notes. Rounds take turns with two payloads, since a quick rank can be one round ahead.
+_FAILURE, _NEWS, _HOLDER, _EVEN, _ODD = _NOTES = range(5)
+
+
+class Status(enum.IntEnum):
+    """Of a seat, where there is a relay."""
+
+    NONE = 0
+    JOINING = 1
+    REFUSED = 2  # The relay has left the reason in this seat's news.
+    ADMITTED = 3
+    OVERDUE = 4  # Its timeout has passed, and it waits for the coordinator's verdict.
+    UNHEARD = 5  # The relay's own: the coordinator is not answering yet.
+
+
+class Page:
+    """It owns the descriptor. `label` has the group's name, size and coordinator."""
+
+    def __init__(self, fd: int, label: GroupStats, state: PageState) -> None:
+        self.fd, self.label, self.state = fd, label, state
+        self.name, self.size = label.name, label.size
+        self.relay = label.size  # Its seat.
+
+    def __del__(self) -> None:
+        if os is not None:
+            os.close(self.fd)
+
+    @classmethod
+    def create(cls, fd: int, label: GroupStats) -> None:
+        os.posix_fallocate(fd, 0, span(label.size))
+        _write(fd, 0, label)
+
+    @classmethod
+    def open(cls, fd: int, *, live: bool) -> Self | None:
+        """None if the file is not a whole page. One that is not `live` is a copy, to look at."""
+        label = _read(fd, 0, LABEL_BYTES, GroupStats)
+        if not 0 < label.size <= MAX_RANKS or os.fstat(fd).st_size < span(label.size):
+            return None
+        if live:
+            state = PageState(fd, label.size, bool(label.coordinator))
+        else:
+            state = PageState(os.pread(fd, span(label.size), 0), label.size)
+        return cls(os.dup(fd), label, state)
+
+    def sign(self, rank: int) -> None:
+        """Says which process has the seat, for whoever looks into a stall."""
+        with suppress(OSError):
+            holder = _PROCESS.pack(_pid_namespace(), os.getpid())
+            os.pwrite(self.fd, holder, self._place(rank, _HOLDER)[0])
+
+    def pids(self, ranks: Iterable[int]) -> Iterator[int]:
+        """A pid from another namespace is left out: here it would be some other process's."""
+        with suppress(OSError):
+            ours = _pid_namespace()
+            for rank in ranks:
+                holder = os.pread(self.fd, _PROCESS.size, self._place(rank, _HOLDER)[0])
+                namespace, pid = _PROCESS.unpack(holder.ljust(_PROCESS.size, b"\0"))
+                if namespace == ours:
+                    yield pid
+
+    def is_deserted(self) -> bool:
+        return not any(alive for entry, alive, *_ in self.state.entries() if entry != self.relay)
+
+    def fail(self, entry: int, failure: Failure, generation: int | None = None) -> None:
+        """Breaks the group, unless it is broken, or the round `generation` is over."""
+        if self.state.author() is None:
+            with contextlib.suppress(Error):  # Better broken with no reason than not at all.
+                self._put(entry, _FAILURE, failure)
+            self.state.fail(entry, generation)
+
+    def deaths(self) -> Failure | None:
+        entries = self.state.entries()
+        dead = [entry for entry, alive, *_ in entries if not alive]
+        if ranks := [entry for entry in dead if entry != self.relay]:
+            return protocol.failure(self.name, f"{protocol.ranks_text(ranks)} died", ranks)
+        if dead:
+            why = "this node's relay has died: see its error output"
+            return protocol.failure(self.name, why, self.absent(entry for entry, *_ in entries))
+        return None
+
+    def failure(self) -> Failure | None:
+        if (author := self.state.author()) is None:
+            return None
+        failure = self._get(author, _FAILURE, Failure)
+        if failure.message:
+            return failure
+        return protocol.failure(self.name, "the runtime directory is full", ())
+
+    def waiting(self, generation: int) -> dict[int, float]:
+        """Since when each rank here has been in that round."""
+        return {
+            entry: since
+            for entry, _, _, entered, since in self.state.entries()
+            if entered > generation and entry != self.relay
+        }
+
+    def absent(self, ranks: Iterable[int]) -> list[int]:
+        return sorted(set(range(self.size)).difference(ranks))
+
+    def missing(self, generation: int) -> list[int]:
+        """As far as this node knows. A rank elsewhere is missing until it is known not to be."""
+        absent = self.absent(self.waiting(generation))
+        stall = self._get(self.relay, _NEWS, Stall)
+        if stall.generation != generation or not stall.missing_ranks:
+            return absent
+        doubtful = {*stall.missing_ranks, *(entry for entry, *_ in self.state.entries())}
+        return [rank for rank in absent if rank in doubtful]
+
+    def stats(self) -> GroupStats:
+        stats, generation = GroupStats(), self.state.generation()
+        stats.CopyFrom(self.label)
+        stats.generation, stats.uid = generation, os.fstat(self.fd).st_uid
+        stats.local_ranks.extend(entry for entry, *_ in self.state.entries() if entry != self.relay)
+        if failure := self.failure() or self.deaths():
+            stats.failure = failure.message
+            stats.missing_ranks.extend(failure.missing_ranks)
+        elif waiting := self.waiting(generation):
+            stats.missing_ranks.extend(self.missing(generation))
+            here = {*stats.missing_ranks} & {*stats.local_ranks}
+            stats.missing_pids.extend(self.pids(sorted(here)))
+            stats.waiting_ranks.extend(self.absent(stats.missing_ranks))
+            stats.waited_seconds = max(time.monotonic() - min(waiting.values()), 0)
+        return stats
+
+    def put_payloads(self, entry: int, generation: int, payloads: Payloads) -> None:
+        self._put(entry, _EVEN + generation % 2, payloads)
+
+    def payloads(self, entries: Iterable[int], generation: int) -> dict[int, bytes]:
+        found: dict[int, bytes] = {}
+        for entry in entries:
+            found.update(self._get(entry, _EVEN + generation % 2, Payloads).by_rank)
+        return found
+
+    def put_stall(self, stall: Stall) -> None:
+        self._put(self.relay, _NEWS, stall)
+
+    def put_trouble(self, text: str) -> None:
+        """Why the coordinator is unheard. It shares a note with payloads, which come later."""
+        self._put(self.relay, _EVEN, Failure(message=text))
+        self.state.set_status(self.relay, Status.UNHEARD)
+
+    def trouble(self) -> str:
+        unheard = self.state.status(self.relay) == Status.UNHEARD
+        return self._get(self.relay, _EVEN, Failure).message if unheard else ""
+
+    def refuse(self, rank: int, refusal: Failure) -> None:
+        self._put(rank, _NEWS, refusal)
+        self.state.set_status(rank, Status.REFUSED)
+
+    def refusal(self, rank: int) -> Failure:
+        return self._get(rank, _NEWS, Failure)
+
+    def _put(self, entry: int, note: int, message: Message) -> None:
+        with explained("write to the group's page in the runtime directory"):
+            _write(self.fd, self._place(entry, note)[0], message)
+
+    def _get(self, entry: int, note: int, kind: type[M]) -> M:
+        return _read(self.fd, *self._place(entry, note), kind)
+
+    def _place(self, entry: int, note: int) -> tuple[int, int]:
+        """An offset, and the room there. The relay's payloads are those of all ranks."""
+        offset = span(self.size) + (len(_NOTES) * entry + note) * _NOTE
+        if entry == self.relay and note >= _EVEN:
+            return offset + (note - _EVEN) * _RESULT, _RESULT
+        return offset, _NOTE
+
+
+def _pid_namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
+def _write(fd: int, offset: int, message: Message) -> None:
+    body = message.SerializeToString()
+    rest = memoryview(_LENGTH.pack(len(body)) + body)
+    while rest:
+        done = os.pwrite(fd, rest, offset)
+        rest, offset = rest[done:], offset + done
+
+
+def _read(fd: int, offset: int, room: int, kind: type[M]) -> M:
+    """Empty if there is none, or if an onlooker has caught it half written."""
+    (length,) = _LENGTH.unpack(os.pread(fd, _LENGTH.size, offset).ljust(_LENGTH.size, b"\0"))
+    try:
+        return kind.FromString(os.pread(fd, min(length, room), offset + _LENGTH.size))
+    except DecodeError:
+        return kind()

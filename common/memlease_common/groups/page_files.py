@@ -1,0 +1,214 @@
+"""The pages in a runtime directory: finding, making, showing and removing them.
+
+Whoever takes a seat or removes a page holds the file's lock, and checks that it still has its name.
+A broken page gives up the name to a new one, while its ranks keep it open.
+"""
+
+import contextlib
+import fcntl
+import functools
+import itertools
+import os
+import stat
+import struct
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from memlease_common import runtime
+from memlease_common.errors import BarrierError, PermissionDeniedError, explained, quote
+from memlease_common.groups import protocol
+from memlease_common.groups.page import Page
+from memlease_common.signals import suppress
+from memlease_common.tasks import raise_if_cancelled
+from memlease_common.v1.group_pb2 import GroupStats
+from memlease_common.wire import MAX_NAME
+
+MAX_SHOWN = 1024  # Pages, and also the most that one sweep looks at.
+_SUBDIRECTORY = "groups"
+_SUFFIX = ".page1"  # With the version of the layout.
+_SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK
+
+
+def runtime_dir() -> Path:
+    """Unlike `find_daemon`, this does not change while a daemon is down."""
+    if given := runtime.given_address():
+        return given
+    if os.access(runtime.SYSTEM_RUNTIME_DIR / _SUBDIRECTORY, os.W_OK, effective_ids=True):
+        return runtime.SYSTEM_RUNTIME_DIR
+    return runtime.user_runtime_dir()
+
+
+def open_to_all(directory: Path) -> None:
+    """For a shared daemon: whoever may enter its directory can keep pages there, as in /tmp."""
+    with explained(f"make a folder for groups in {quote(str(directory))}"):
+        (directory / _SUBDIRECTORY).mkdir(exist_ok=True)
+        (directory / _SUBDIRECTORY).chmod(0o1777)
+
+
+def path_of(directory: Path, label: GroupStats) -> Path:
+    import hashlib
+
+    with explained(f"keep groups in {quote(str(directory))}"):
+        directory.mkdir(0o700, parents=True, exist_ok=True)
+        if directory == runtime.user_runtime_dir():
+            runtime.require_own_directory(directory)
+        (directory / _SUBDIRECTORY).mkdir(0o700, exist_ok=True)
+    # A coordinator judges the size. Or a wrong one, first on its node, would shut out the right.
+    key = repr((label.name, label.coordinator, label.size if label.coordinator else 0))
+    digest = hashlib.sha256(key.encode()).hexdigest()[:32]
+    return directory / _SUBDIRECTORY / f"{_boot()}-{os.geteuid()}-{digest}{_SUFFIX}"
+
+
+def join(path: Path, label: GroupStats, rank: int) -> tuple[Page, bool]:
+    """Seats the rank. Also says whether the page is new."""
+    deadline = time.monotonic() + runtime.daemon_timeout()
+    while time.monotonic() < deadline:
+        raise_if_cancelled()
+        with explained(f"use the group's page {quote(str(path))}"), _open_own(path) as fd:
+            with _locked(fd) as locked:
+                if locked and (found := _join_or_remove(path, fd, label, rank)):
+                    return found
+            if not locked:
+                time.sleep(0.001)
+    raise BarrierError(
+        f"a process that is joining group {quote(label.name)} is stuck with the lock of "
+        f"{quote(str(path))}: resume it, or end it"
+    )
+
+
+def remove_if_over(path: Path) -> None:
+    """Never blocks: whoever else has the lock will find the same."""
+    with suppress(OSError), _opened(path, os.O_RDONLY) as fd, _locked(fd) as locked:
+        if locked and _is_over(Page.open(fd, live=False)):
+            path.unlink()
+
+
+def vacate(path: Path, page: Page) -> None:
+    """Leaves as if this rank had never come."""
+    page.state.leave(True)
+    remove_if_over(path)
+
+
+def show(directory: Path) -> Iterator[GroupStats]:
+    """What this user may see. It also removes the pages whose ranks have all died."""
+    for path in _sweep(directory / _SUBDIRECTORY):
+        with suppress(OSError, IndexError), _opened(path, os.O_RDONLY) as fd:
+            if page := Page.open(fd, live=False):
+                yield page.stats()
+
+
+def node_of(path: Path) -> str:
+    """Tells this page, and those that take its name later, from every other machine's."""
+    status = path.parent.stat()
+    return f"{os.uname().nodename[:64]!a}/{status.st_dev}/{status.st_ino}/{path.name}"[-MAX_NAME:]
+
+
+def _join_or_remove(path: Path, fd: int, label: GroupStats, rank: int) -> tuple[Page, bool] | None:
+    if new := not os.fstat(fd).st_size:
+        _let_the_daemon_read(path, fd)
+        try:
+            Page.create(fd, label)
+        except OSError:
+            path.unlink()
+            raise
+    page = Page.open(fd, live=True)
+    if page is None or (not new and _is_over(page)):
+        path.unlink()
+        return None
+    if page.size != label.size:
+        raise protocol.as_error(protocol.wrong_size(label.name, label.size, page.size))
+    if not page.state.join(rank):
+        raise protocol.as_error(protocol.ranks_are_taken(label.name, [rank]))
+    page.sign(rank)
+    if new:
+        _sweep(path.parent)
+    return page, new
+
+
+def _is_over(page: Page | None) -> bool:
+    return page is None or bool(page.failure() or page.deaths()) or page.is_deserted()
+
+
+def _sweep(folder: Path) -> list[Path]:
+    """Removes what killed ranks have left behind, and gives the other pages."""
+    kept = []
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in itertools.islice(entries, MAX_SHOWN):
+            if entry.name.endswith(_SUFFIX) and not _remove_if_deserted(Path(entry)):
+                kept.append(Path(entry))
+    return [path for path in kept if path.name.startswith(_boot())]
+
+
+def _remove_if_deserted(path: Path) -> bool:
+    def is_deserted(fd: int) -> bool:
+        if not path.name.startswith(_boot()):  # No kernel marked its seats when the power went.
+            return os.fstat(fd).st_mtime < time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        page = Page.open(fd, live=False)
+        return page is None or page.is_deserted()
+
+    with suppress(OSError), _opened(path, os.O_RDONLY) as fd:
+        if is_deserted(fd):  # Before locking too, so as to keep out of a live group's way.
+            with _locked(fd) as locked:
+                if locked and is_deserted(fd):
+                    path.unlink()
+                    return True
+    return False
+
+
+@contextlib.contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    fd = os.open(path, flags | _SAFELY, 0o600)
+    try:
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            raise OSError(0, "it is not a regular file")
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextlib.contextmanager
+def _open_own(path: Path) -> Iterator[int]:
+    with _opened(path, os.O_RDWR | os.O_CREAT) as fd:
+        if (owner := os.fstat(fd).st_uid) != os.geteuid():
+            raise PermissionDeniedError(
+                f"the group's page {quote(str(path))} belongs to uid {owner}: have it removed"
+            )
+        yield fd
+
+
+@contextlib.contextmanager
+def _locked(fd: int) -> Iterator[bool]:
+    """False if another has the lock, or has removed the file."""
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked = os.fstat(fd).st_nlink > 0
+        except BlockingIOError:
+            locked = False
+        yield locked
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # Closing would not do: a mapping or a child has a copy.
+
+
+def _let_the_daemon_read(path: Path, fd: int) -> None:
+    """With an access control list. Without one the group works, and its daemon cannot show it."""
+    daemon, anyone = path.parent.stat().st_uid, 0xFFFFFFFF
+    if daemon not in (0, os.geteuid()):
+        # A tag, rights and an id for the owner, the daemon, the group, the mask and the others.
+        rules = (1, 6, anyone), (2, 4, daemon), (4, 0, anyone), (16, 4, anyone), (32, 0, anyone)
+        acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *rule) for rule in rules)
+        with suppress(OSError):
+            os.setxattr(fd, "system.posix_acl_access", acl)
+
+
+@functools.cache
+def boot_id() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except FileNotFoundError:  # An older gVisor has only the time of its start.
+        return f"{int(Path('/proc/stat').read_text().partition('btime')[2].split()[0]):08x}"
+
+
+def _boot() -> str:
+    return boot_id()[:8]

@@ -1,0 +1,51 @@
+"""What makes a layout valid. The daemon checks before it stores one, and a reader again."""
+
+import math
+
+from memlease_common.errors import InvalidArgumentError, quote
+from memlease_common.v1.buffer_pb2 import Array, Layout
+
+MAX_ARRAYS = 65_536
+MAX_DIMENSIONS = 64
+
+# The types that have a name in every framework that has them at all.
+ITEM_SIZES = {
+    "bool": 1,
+    **{f"{kind}{bits}": bits // 8 for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": bits // 8 for bits in (16, 32, 64)},
+    **{f"complex{bits}": bits // 8 for bits in (32, 64, 128)},
+    "bfloat16": 2,
+    **{f"float8_{kind}": 1 for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+}
+
+
+def size_of(array: Array) -> int:
+    return math.prod(array.shape) * ITEM_SIZES.get(array.dtype, array.item_size_bytes)
+
+
+def check_layout(layout: Layout, size: int) -> None:
+    arrays = layout.arrays
+    if len(arrays) > (MAX_ARRAYS if layout.keyed else 1):
+        raise InvalidArgumentError(
+            f"a layout has one array or, if it is keyed, up to {MAX_ARRAYS}; not {len(arrays)}"
+        )
+    if layout.keyed and len({array.key for array in arrays}) < len(arrays):
+        raise InvalidArgumentError("a layout's keys must differ from each other")
+    for array in arrays:
+        if fault := _fault(array, size, whole=not layout.keyed):
+            which = f"array {quote(array.key)}" if layout.keyed else "array"
+            raise InvalidArgumentError(f"the layout's {which} {fault}")
+
+
+def _fault(array: Array, size: int, *, whole: bool) -> str | None:
+    item_size = ITEM_SIZES.get(array.dtype)
+    if item_size is None and (array.item_size_bytes < 0 or not array.dtype.startswith(('"', "{"))):
+        return f"has the unknown dtype {quote(array.dtype)}: use one of {', '.join(ITEM_SIZES)}"
+    if len(array.shape) > MAX_DIMENSIONS or min(array.shape, default=0) < 0:
+        return f"needs a shape of at most {MAX_DIMENSIONS} numbers, none of them negative"
+    if array.offset_bytes < 0 or array.offset_bytes % (item_size or 1):
+        return "needs an offset from 0 up that is a multiple of its item size"
+    end = array.offset_bytes + size_of(array)
+    if end > size or (whole and end != size):
+        return f"ends at byte {end}, but the buffer has {size}: correct the shape or the size"
+    return None

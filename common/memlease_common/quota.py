@@ -1,0 +1,58 @@
+"""A lease's quota, as people write it: one size, or a size for each device."""
+
+import re
+
+from memlease_common.devices import HOST, Kind, parse_device, uuid_in
+from memlease_common.errors import Error, InvalidArgumentError, quote
+from memlease_common.units import MAX_SIZE, parse_limit
+
+EVERY_DEVICE, EVERY_GPU = "all", "gpu"
+MAX_DEVICES = 256
+
+# Bytes, by what `parse_devices` gives. Where several caps apply to a device, the smallest does.
+Quota = dict[str, int]
+
+
+def parse_devices(text: str) -> str:
+    """Gives "all", "gpu" for every GPU, or one device: "cpu0", "gpu" and a number, or a UUID."""
+    if (word := text.strip().lower()) in (EVERY_DEVICE, EVERY_GPU):
+        return word
+    name = parse_device(text)
+    if name.kind is Kind.ANY:
+        raise InvalidArgumentError(f"{quote(text)} could be either kind: say cpu or gpu0")
+    return name.uuid or (f"gpu{name.ordinal}" if name.kind is Kind.GPU else HOST)
+
+
+def parse_quota(quota: int | str) -> Quota:
+    """Reads a size, which caps each device, or text such as "gpu=8GiB,cpu=32GiB"."""
+    if not isinstance(quota, str) or "=" not in quota:
+        return {EVERY_DEVICE: parse_limit(quota)}
+    sizes: dict[str, str] = {}
+    for part in filter(str.strip, re.split("[,;]", quota)):
+        name, _, size = part.rpartition("=")
+        try:
+            # To a PyTorch user, "cuda" with no number is any GPU.
+            device = parse_devices(EVERY_GPU if name.strip().lower() == "cuda" else name)
+        except Error:
+            raise InvalidArgumentError(
+                f"{quote(part.strip())} does not start with gpu=, gpu0= or cpu=: "
+                "write a quota as in 'gpu=8GiB,cpu=32GiB'"
+            ) from None
+        if device in sizes:
+            raise InvalidArgumentError(f"{quote(quota)} has two sizes for {device}: keep one")
+        sizes[device] = size
+    return {device: parse_limit(size) for device, size in sizes.items()}
+
+
+def tightest(*quotas: Quota) -> Quota:
+    devices = dict.fromkeys(device for quota in quotas for device in quota)
+    return {device: min(quota.get(device, MAX_SIZE) for quota in quotas) for device in devices}
+
+
+def format_quota(quota: Quota) -> str:
+    return ",".join(f"{device}={size}B" for device, size in quota.items())
+
+
+def is_wire_key(device: str) -> bool:
+    """Ordinals differ between processes, so the daemon is not told any."""
+    return device in (HOST, EVERY_GPU, uuid_in(device))

@@ -1,0 +1,83 @@
+// memlease_common.groups.futex: a group's page, as Python sees it. futex.pyi lists the interface.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include <system_error>
+
+#include "page.hpp"
+
+namespace nb = nanobind;
+using namespace memlease;
+
+namespace {
+
+struct WithoutGil {
+  PyThreadState* state = PyEval_SaveThread();
+
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state);
+    } catch (...) {
+      // An exiting interpreter ends its daemon threads by unwinding, which would abort from here.
+      while (true) pause();
+    }
+  }
+};
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+  }
+}
+
+}  // namespace
+
+NB_MODULE(futex, module) {
+  nb::set_leak_warnings(false);  // A daemon thread may still be waiting at the exit.
+  nb::register_exception_translator(translate);
+
+  module.attr("RELEASED") = int{kReleased};
+  module.attr("PENDING") = int{kPending};
+  module.attr("BROKEN") = int{kBroken};
+  module.attr("DEATH") = int{kDeath};
+  module.attr("MISMATCH") = int{kMismatch};
+  module.attr("LABEL_BYTES") = Page::kLabelBytes;
+  module.def("span", &Page::span);
+
+  nb::class_<Page>(module, "PageState")
+      .def(nb::init<int, int, bool>())
+      .def("__init__",
+           [](Page* self, nb::bytes copy, int size) {
+             new (self) Page({copy.c_str(), copy.size()}, size);
+           })
+      .def("join", &Page::join)
+      .def("leave", &Page::leave)
+      .def("inherited", &Page::inherited)
+      .def("arrive",
+           [](Page& page, std::uint32_t call, double seconds) -> int {
+             WithoutGil released;
+             return page.arrive(call, seconds);
+           })
+      .def("wait",
+           [](Page& page, double seconds) -> int {
+             WithoutGil released;
+             return page.wait(seconds);
+           })
+      .def("pause", &Page::pause, nb::call_guard<WithoutGil>())
+      .def("fail", &Page::fail, nb::arg(), nb::arg().none())
+      .def("release", &Page::release)
+      .def("expect", &Page::expect)
+      .def("ticket", &Page::ticket)
+      .def("set_status", &Page::set_status)
+      .def("generation", &Page::generation)
+      .def("call", &Page::call)
+      .def("author", &Page::author)
+      .def("status", &Page::status)
+      .def("entries", &Page::entries);
+}

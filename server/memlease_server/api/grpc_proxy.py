@@ -1,0 +1,40 @@
+"""The way to a shared daemon's gRPC socket.
+
+gRPC cannot tell whose a connection is, so one user could take them all. This listens in its place,
+admits each uid to a fair share, and passes the bytes on to a socket that only the daemon can reach.
+"""
+
+import asyncio
+import contextlib
+from collections import Counter
+
+from memlease_server.api.access import Access
+from memlease_server.core.model import Node
+from memlease_server.core.segments import tally
+
+_CHUNK = 1 << 16
+
+
+class GrpcProxy:
+    def __init__(self, node: Node, access: Access, inner_path: str, limit: int) -> None:
+        self._node, self._access, self._inner_path, self._limit = node, access, inner_path, limit
+        self._counts: Counter[int] = Counter()  # By uid.
+
+    async def admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            uid = self._access.of_socket(writer.get_extra_info("socket"))[1].uid
+            if self._node.room(self._limit, self._counts, uid) < 1:
+                return
+            tally(self._counts, uid, 1)
+            try:
+                answers, requests = await asyncio.open_unix_connection(self._inner_path)
+                await asyncio.gather(_pass_on(reader, requests), _pass_on(answers, writer))
+            finally:
+                tally(self._counts, uid, -1)
+
+
+async def _pass_on(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with contextlib.closing(writer), contextlib.suppress(OSError):
+        while data := await reader.read(_CHUNK):
+            writer.write(data)
+            await writer.drain()

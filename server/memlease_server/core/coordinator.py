@@ -1,0 +1,191 @@
+"""A coordinator's books of one group, from its first node until it breaks.
+
+An mm_server keeps one for each group. Over etcd, the first node's relay keeps its own group's.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from memlease_common.errors import InvalidArgumentError
+from memlease_common.groups import protocol
+from memlease_common.v1.group_pb2 import (
+    Admission,
+    Arrival,
+    Failure,
+    GroupStats,
+    Join,
+    MeetRequest,
+    MeetResponse,
+    Overdue,
+    Release,
+    Stall,
+)
+from memlease_common.wire import check_name, check_rank
+
+N = TypeVar("N", bound=Hashable)  # A node, as its transport knows it.
+
+_STALL_SECONDS = 0.5
+_ROLL_CALL_SECONDS = 0.4  # With a tick, well within BARRIER_GRACE.
+
+
+@dataclass
+class _Round:
+    call: int
+    since: float
+    told_at: float
+    told_of: int = 0
+    arrived: set[int] = field(default_factory=set)
+    payloads: dict[int, bytes] = field(default_factory=dict)
+    payload_bytes: int = 0
+    overdue_rank: int | None = None
+    fail_at: float = math.inf
+    unanswered: set[Hashable] = field(default_factory=set)
+
+
+class Coordinator(Generic[N]):
+    """`send` sends a response to one node, or to all if it is given None."""
+
+    def __init__(self, join: Join, send: Callable[[N | None, MeetResponse], None]) -> None:
+        self.name, self.size = check_name(join.name, "group's name"), join.size
+        check_rank(self.size, 0)
+        self.generation = 0
+        self.broken = False
+        self.nodes: dict[N, set[int]] = {}  # Those that have ranks in the group.
+        self._send = send
+        self._holders: dict[int, N] = {}
+        self._labels: dict[str, N] = {}
+        self._round: _Round | None = None
+
+    @property
+    def payload_bytes(self) -> int:
+        return self._round.payload_bytes if self._round else 0
+
+    def receive(self, node: N, request: MeetRequest, now: float) -> None:
+        """Raises if the request makes no sense. The node should then be dropped."""
+        kind = request.WhichOneof("kind")
+        if self.broken or (kind != "join" and node not in self.nodes):
+            return
+        if kind == "join":
+            self._join(node, request.join)
+        elif kind == "arrival":
+            self._arrive(node, request.arrival, now)
+        elif kind == "overdue":
+            self._call_the_roll(request.overdue, now)
+        elif kind == "failure":
+            missing = {rank for rank in request.failure.missing_ranks if 0 <= rank < self.size}
+            message = request.failure.message[: protocol.MAX_FAILURE] or "a node broke the group"
+            self.fail(Failure(message=message, missing_ranks=sorted(missing)))
+
+    def fail(self, failure: Failure) -> None:
+        if not self.broken:
+            self.broken, self._round = True, None
+            self._send(None, MeetResponse(failure=failure))
+
+    def lose(self, node: N) -> None:
+        if ranks := self.nodes.get(node):
+            self.fail(protocol.lost(self.name, ranks))
+
+    def tick(self, now: float) -> None:
+        """To be called ten times a second."""
+        if (current := self._round) is None:
+            return
+        if now >= current.fail_at:
+            self._fail_overdue(current, now)
+        elif now >= current.told_at + _STALL_SECONDS and current.told_of < len(current.arrived):
+            current.told_at, current.told_of = now, len(current.arrived)
+            stall = Stall(generation=self.generation, missing_ranks=self._missing(current))
+            self._send(None, MeetResponse(stall=stall))
+
+    def stats(self, now: float) -> GroupStats:
+        stats = GroupStats(
+            name=self.name, size=self.size, generation=self.generation, coordinated_here=True
+        )
+        if current := self._round:
+            stats.waiting_ranks.extend(sorted(current.arrived))
+            stats.missing_ranks.extend(self._missing(current))
+            stats.waited_seconds = now - current.since
+        return stats
+
+    def _join(self, node: N, join: Join) -> None:
+        check_name(join.node, "node's label", least=0)
+        ranks = set(join.ranks)
+        for rank in min(ranks, default=-1), max(ranks, default=-1):
+            check_rank(join.size, rank)
+        if (earlier := self._labels.get(join.node, node)) != node:
+            self.lose(earlier)
+        elif join.size != self.size:
+            self._answer(node, ranks, protocol.wrong_size(self.name, join.size, self.size))
+        else:
+            taken = {rank for rank in ranks if self._holders.get(rank, node) != node}
+            if free := ranks - taken:
+                self.nodes.setdefault(node, set()).update(free)
+                self._holders.update(dict.fromkeys(free, node))
+                if join.node:
+                    self._labels[join.node] = node
+                self._answer(node, free, None)
+            if taken:
+                self._answer(node, taken, protocol.ranks_are_taken(self.name, taken))
+
+    def _answer(self, node: N, ranks: set[int], refusal: Failure | None) -> None:
+        self._send(node, MeetResponse(admission=Admission(ranks=sorted(ranks), refusal=refusal)))
+
+    def _arrive(self, node: N, arrival: Arrival, now: float) -> None:
+        if arrival.generation != self.generation:
+            return
+        ranks, payloads = set(arrival.ranks), arrival.payloads.by_rank
+        if not self.nodes[node] >= ranks >= set(payloads):
+            raise InvalidArgumentError("a node speaks only for the ranks that it has been given")
+        if ranks and not self._round:
+            self._round = _Round(arrival.call, now, now)
+        if (current := self._round) is None:
+            return
+        if ranks and arrival.call != current.call:
+            calls = arrival.call, current.call
+            self.fail(protocol.mismatch(self.name, self.generation, sorted(ranks), *calls))
+            return
+        for rank in set(payloads) - current.arrived:
+            data = current.payloads[rank] = payloads[rank]
+            current.payload_bytes += len(data)
+            if len(data) > protocol.MAX_PAYLOAD or current.payload_bytes > protocol.MAX_GATHERED:
+                raise InvalidArgumentError(f"the payload of rank {rank} is too large")
+        current.arrived |= ranks
+        if 0 < arrival.waited_seconds < math.inf:
+            current.since = min(current.since, now - arrival.waited_seconds)
+        if len(current.arrived) == self.size:
+            self._release(current)
+        elif arrival.answers and node in current.unanswered:
+            current.unanswered.remove(node)
+            if not current.unanswered:
+                self._fail_overdue(current, now)
+
+    def _release(self, current: _Round) -> None:
+        batches = list(protocol.batches(current.payloads))
+        for batch in batches:
+            more = batch is not batches[-1]
+            release = Release(generation=self.generation, payloads=batch, more=more)
+            self._send(None, MeetResponse(release=release))
+        self.generation, self._round = self.generation + 1, None
+
+    def _call_the_roll(self, overdue: Overdue, now: float) -> None:
+        """A node reports its ranks together, so some that wait may not have been heard of."""
+        current = self._round
+        if not current or overdue.generation != self.generation or current.overdue_rank is not None:
+            return
+        current.overdue_rank, current.fail_at = overdue.rank, now + _ROLL_CALL_SECONDS
+        current.unanswered = {node for node, ranks in self.nodes.items() if ranks - current.arrived}
+        if current.unanswered:
+            missing = self._missing(current)
+            stall = Stall(generation=self.generation, missing_ranks=missing, roll_call=True)
+            self._send(None, MeetResponse(stall=stall))
+        else:
+            self._fail_overdue(current, now)
+
+    def _fail_overdue(self, current: _Round, now: float) -> None:
+        rank, waited = current.overdue_rank or 0, now - current.since
+        missing = self._missing(current)
+        self.fail(protocol.overdue(self.name, rank, self.generation, waited, missing))
+
+    def _missing(self, current: _Round) -> list[int]:
+        return [rank for rank in range(self.size) if rank not in current.arrived]

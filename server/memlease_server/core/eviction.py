@@ -1,0 +1,237 @@
+"""Getting memory from those who do not need it now: idle heaps, then idle buffers and regions."""
+
+import heapq
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from memlease_common.errors import Error, OutOfMemoryError
+from memlease_common.units import MAX_SIZE
+from memlease_server.core import moves, reclaim, requests, tiers
+from memlease_server.core.model import Buffer, Hold, Lease, Node, Pool
+from memlease_server.core.requests import Limit, Request
+
+_PULSE = 0.1  # How often a worker that is copying a region out must show that it is alive.
+_GRACE, _SLOWEST_COPY = 30.0, 10 << 20  # It gets these seconds, and more at these bytes a second.
+_NO_TIER = "no tier has room for what is idle (see --pinned-capacity and --swap-capacity)"
+
+Movable = Buffer | Hold  # The hold is a parked region's mark.
+
+
+class _Shortage(NamedTuple):
+    size: int
+    idle: dict[Lease, int]  # Of heap, in each lease that is under the limit.
+    movables: list[Movable]  # In the order in which they should go, and no more than enough.
+
+    @property
+    def can_be_met(self) -> bool:
+        return sum(self.idle.values()) + sum(map(_size, self.movables)) >= self.size
+
+
+async def trim_heaps(node: Node, request: Request) -> bool:
+    """Says whether anything was freed."""
+    pool, start = request.pool, request.pool.freed_ever
+    if not (shortages := _shortages(node, request)):
+        return False
+    size, idle, _ = shortages[0]
+    helps = not request.sizes or all(shortage.can_be_met for shortage in shortages)
+    # The first time, even those with nothing to give are asked: one may be dying, or have a
+    # release on its way. It also means that all who are silent cost one second together.
+    first, request.has_reclaimed = not request.has_reclaimed, True
+    asked = [lease for lease in idle if first or (helps and idle[lease])]
+    own = [lease for lease in asked if lease is request.caller.lease and idle[lease]]
+    for group in own, [lease for lease in asked if lease not in own]:
+        if (wanted := start + size - pool.freed_ever) > 0:
+            for lease in group:
+                reclaim.want_heap(node, lease, pool, wanted if helps and idle[lease] else 0)
+            await reclaim.await_answers(node, group, lambda: pool.freed_ever >= start + size)
+    _note_silent(request, asked)
+    # A client counts what is idle in a framework's cache when it is asked.
+    if first and pool.freed_ever == start and any(_idle(node, e, pool) > idle[e] for e in asked):
+        return await trim_heaps(node, request)
+    return pool.freed_ever > start
+
+
+def could_be_met(node: Node, request: Request) -> bool:
+    return all(shortage.can_be_met for shortage in _shortages(node, request))
+
+
+async def move_out(node: Node, request: Request) -> bool:
+    """Moves nothing until it has found enough, and cleared each buffer with its users."""
+    pool, start = request.pool, request.pool.freed_ever
+    chosen: dict[Movable, None] = {}  # The buffers among them are locked.
+    pool.swapping_in += request.swaps_in
+    try:
+        while True:
+            if not (shortages := _shortages(node, request)):
+                return bool(request.sizes)  # It may fit now, though nothing was freed for it.
+            (size, _, movables), *wider = shortages
+            coming = sum(map(_size, chosen))
+            movables = [each for each in movables if each not in chosen]
+            more = _choose(movables, size - coming)
+            hopeless = any(not each._replace(size=each.size - coming).can_be_met for each in wider)
+            if request.sizes and (more is None or hopeless):
+                return await _others_moves(node, pool)
+            more = movables if more is None else more  # Under a lowered quota, any part helps.
+            if not more:
+                break
+            chosen |= dict.fromkeys(more)
+            await _clear_with_users(node, request, more, chosen)
+        if (needed := _choose(list(chosen), size)) is not None:
+            spared = chosen.keys() - needed
+            _let_go(node, chosen, [each for each in chosen if each in spared])
+        regions_answered = await _move(node, request, chosen)
+    finally:
+        pool.swapping_in -= request.swaps_in
+        _let_go(node, chosen, list(chosen))
+    return regions_answered or pool.freed_ever > start
+
+
+def _let_go(node: Node, chosen: dict[Movable, None], movables: list[Movable]) -> None:
+    for each in movables:
+        del chosen[each]
+        if isinstance(each, Buffer):
+            moves.unlock(node, each)
+
+
+def _shortages(node: Node, request: Request) -> list[_Shortage]:
+    """Under each limit that it does not fit, the narrowest first."""
+    short = requests.shortages(node, request)
+    if not request.sizes:  # A quota was lowered, and nothing else matters.
+        short = [(quota, -quota.left) for quota in request.quotas() if quota.left < 0]
+    return [_shortage(node, request, limit, size) for limit, size in short]
+
+
+def _shortage(node: Node, request: Request, limit: Limit, size: int) -> _Shortage:
+    pool = request.pool
+    idle = {
+        lease: _idle(node, lease, pool)
+        for lease in node.leases.values()
+        if (lease.holds or lease.charged[pool]) and limit.covers(lease.tenant, lease)
+    }
+    marks = [
+        mark
+        for mark in pool.marks
+        if mark.target.parked and not mark.wanted and mark.lease in idle
+        if not reclaim.is_silent(node, mark.lease)
+    ]
+    room = max(tier.capacity - tier.used for tier in tiers.below(node, pool))
+    room = MAX_SIZE if request.swaps_in else room
+    buffers, too_large = _idle_buffers(node, pool, limit, size, room)
+    movables = [*buffers, *(mark for mark in marks if _size(mark) <= room)]
+    if (too_large or len(movables) < len(buffers) + len(marks)) and not request.refusal:
+        request.refusal = OutOfMemoryError(_NO_TIER, "tier")
+    return _Shortage(size, idle, sorted(movables, key=lambda each: _rank(pool, each)))
+
+
+def _idle_buffers(
+    node: Node, pool: Pool, limit: Limit, size: int, room: int
+) -> tuple[list[Movable], bool]:
+    """The first that add up to `size`, and whether any was passed over as larger than `room`."""
+    queues = [queue for payer, queue in pool.lru.items() if limit.covers(payer.tenant, payer.lease)]
+    found: list[Movable] = []
+    in_use, too_large = [], False
+    for buffer in heapq.merge(*queues, key=lambda each: _rank(pool, each)):
+        if size <= 0 or (too_large and room < pool.granule):
+            break
+        if buffer.locked:
+            continue
+        if any(hold.wanted for hold in moves.obstacles(buffer)):
+            in_use.append(buffer)
+        elif _size(buffer) > room:
+            too_large = True
+        else:
+            found.append(buffer)
+            size -= _size(buffer)
+    for buffer in in_use:  # So that the next request need not pass over them again.
+        moves.mark_used(node, buffer)
+    return found, too_large
+
+
+def _idle(node: Node, lease: Lease, pool: Pool) -> int:
+    return lease.heap[pool] - node.live_heap(lease, pool)
+
+
+def _size(movable: Movable) -> int:
+    return movable.memory.size if isinstance(movable, Buffer) else int(movable.target.size)
+
+
+def _rank(pool: Pool, movable: Movable) -> tuple[int, float]:
+    owner = movable if isinstance(movable, Buffer) else movable.lease
+    since = movable.used_at if isinstance(movable, Buffer) else movable.target.since
+    return owner.priority + sum(pool.priorities.get(t, 0) for t in owner.tenant.lineage()), since
+
+
+def _choose(candidates: list[Movable], size: int) -> list[Movable] | None:
+    """The earliest candidates that add up to `size`, less any that the rest make needless."""
+    chosen, spare = [], -size
+    for candidate in candidates:
+        if spare >= 0:
+            break
+        chosen.append(candidate)
+        spare += _size(candidate)
+    if spare < 0:
+        return None
+    needed = []
+    for candidate in reversed(chosen):
+        if _size(candidate) <= spare:
+            spare -= _size(candidate)
+        else:
+            needed.append(candidate)
+    return needed[::-1]
+
+
+async def _clear_with_users(
+    node: Node, request: Request, more: list[Movable], chosen: dict[Movable, None]
+) -> None:
+    """Locks the buffers among `more`, and takes those that are in use out of `chosen` again."""
+    buffers = [each for each in more if isinstance(each, Buffer)]
+    for buffer in buffers:
+        buffer.locked = True
+    await moves.reclaim_holds(node, buffers)
+    for buffer in buffers:
+        if holds := moves.obstacles(buffer):
+            _note_silent(request, [hold.lease for hold in holds])
+            _let_go(node, chosen, [buffer])
+
+
+async def _move(node: Node, request: Request, chosen: dict[Movable, None]) -> bool:
+    """Says whether a region's owner has answered, which changes what there is to choose from."""
+    pool = request.pool
+    if not (request.swaps_in or tiers.have_room(node, pool, [_size(each) for each in chosen])):
+        request.refusal = OutOfMemoryError(_NO_TIER, "tier")
+        return False
+    # A region's owner moves it, and does so while the daemon moves the buffers.
+    marks = [each for each in chosen if isinstance(each, Hold) and each in pool.marks]
+    reclaim.want_holds(node, marks)
+    try:
+        for buffer in [each for each in chosen if isinstance(each, Buffer)]:
+            await moves.swap_out(node, buffer)
+            _let_go(node, chosen, [buffer])
+    except Error as failure:
+        request.refusal = OutOfMemoryError(f"an idle buffer could not move: {failure}", "tier")
+    await _until_asleep(node, pool, marks)
+    _note_silent(request, [mark.lease for mark in marks if mark in pool.marks])
+    return any(mark not in pool.marks for mark in marks)
+
+
+async def _others_moves(node: Node, pool: Pool) -> bool:
+    """Waits for what other requests are moving out, which may leave room to spare."""
+    start = pool.freed_ever
+    await _until_asleep(node, pool, [mark for mark in pool.marks if mark.wanted])
+    while pool.leaving and pool.freed_ever == start:
+        await node.scheduler.wait(pool)
+    return pool.freed_ever > start
+
+
+async def _until_asleep(node: Node, pool: Pool, marks: list[Hold]) -> None:
+    """A copy can take long, so this waits for as long as the owners answer, within reason."""
+    deadline = node.scheduler.now + _GRACE + sum(map(_size, marks)) / _SLOWEST_COPY
+    while marks := [m for m in marks if m in pool.marks and not reclaim.is_silent(node, m.lease)]:
+        if node.scheduler.now >= deadline:
+            return
+        reclaim.want_holds(node, marks)
+        await node.scheduler.wait(pool, node.scheduler.now + _PULSE)
+
+
+def _note_silent(request: Request, leases: Iterable[Lease]) -> None:
+    request.silent.update(dict.fromkeys(lease for lease in leases if reclaim.is_pending(lease)))

@@ -1,0 +1,100 @@
+"""A coordinator's books, under messages that are late or repeated."""
+
+import random
+
+import pytest
+
+from memlease.v1.group_pb2 import (
+    Arrival,
+    Join,
+    Letter,
+    MeetRequest,
+    MeetResponse,
+    Overdue,
+    Payloads,
+    Release,
+)
+from memlease_common.groups.protocol import ALL_GATHER, batches, ranges_text
+from memlease_server.core.coordinator import Coordinator
+from memlease_server.relay.etcd_client import notices
+
+NODES = {"a": [0, 1], "b": [2, 3]}
+
+
+def join(label, ranks):
+    return MeetRequest(join=Join(name="g", size=4, node=label, ranks=ranks))
+
+
+def arrival(ranks, **fields):
+    return MeetRequest(arrival=Arrival(ranks=ranks, **fields))
+
+
+@pytest.fixture
+def told():
+    return []
+
+
+@pytest.fixture
+def meeting(told):
+    meeting = Coordinator(join("a", [0]).join, lambda _, response: told.append(response))
+    for node, ranks in NODES.items():
+        meeting.receive(node, join(node, ranks), 0)
+    told.clear()
+    return meeting
+
+
+def test_no_repeated_request_lets_a_round_end_before_its_slowest_rank(meeting, told):
+    chance, sent = random.Random(0), [(node, join(node, NODES[node])) for node in NODES]
+    for generation in range(1000):
+        for rank in chance.sample(range(4), 4):
+            for node, repeat in chance.choices(sent[:2] + sent[-8:], k=3):
+                meeting.receive(node, repeat, 0)
+            assert meeting.generation == generation
+            payloads = Payloads(by_rank={rank: b"%d" % generation})
+            request = arrival([rank], generation=generation, call=ALL_GATHER, payloads=payloads)
+            sent.append(("ab"[rank // 2], request))
+            meeting.receive(*sent[-1], 0)
+        assert told[-1].release.generation == generation
+        assert told[-1].release.payloads.by_rank == dict.fromkeys(range(4), b"%d" % generation)
+    assert sum(each.HasField("release") for each in told) == 1000
+
+
+def test_a_node_that_ignores_the_roll_call_is_missing_whole(meeting, told):
+    meeting.receive("a", arrival([0, 1], waited_seconds=5), 10)
+    meeting.receive("a", MeetRequest(overdue=Overdue(rank=1)), 10)
+    meeting.tick(10.1)
+    assert told[-1].stall.roll_call and not meeting.broken
+    meeting.tick(10.5)
+    assert told[-1].failure.missing_ranks == [2, 3]
+    assert "waited 5.5 s" in told[-1].failure.message
+
+
+def test_a_round_may_still_end_during_the_roll_call(meeting, told):
+    meeting.receive("a", arrival([0, 1]), 0)
+    meeting.receive("a", MeetRequest(overdue=Overdue(rank=1)), 0)
+    meeting.receive("b", arrival([2, 3], answers=True), 0)
+    meeting.receive("a", MeetRequest(overdue=Overdue(rank=1)), 0)
+    meeting.tick(100)
+    assert (meeting.generation, meeting.broken) == (1, False)
+
+
+def test_a_node_that_comes_back_breaks_the_group_that_it_left(meeting, told):
+    meeting.receive("b again", join("b", [2]), 0)
+    assert [each.failure.missing_ranks for each in told] == [[2, 3]]
+
+
+def test_over_etcd_responses_share_a_notice_as_far_as_a_request_holds_them(meeting, told):
+    for _ in range(1000):
+        meeting.receive("a", join("a", [0]), 0)
+    assert len(list(notices([Letter(response=each) for each in told], [0]))) == 1
+
+    parts = batches(dict.fromkeys(range(40), bytes(64 << 10)))
+    told += [MeetResponse(release=Release(payloads=part)) for part in parts]
+    sent = list(notices([Letter(response=each) for each in told], [0]))
+    assert [letter.response for notice in sent for letter in notice.letters] == told
+    assert max(notice.ByteSize() for notice in sent) < 1.5 * 2**20
+
+
+def test_ranks_are_shown_as_runs():
+    assert ranges_text([9, 0, 1, 2, 4, 5]) == "0-2,4-5,9"
+    assert ranges_text(range(0, 100, 2), most=2) == "0,2,..."
