@@ -7,7 +7,7 @@ import cloudpickle
 import hypothesis
 import pytest
 
-from gpu_stages import BufferState
+from gpu_stages import Stage
 from harness import scratch_directory
 from harness.box import Box, Pool, RealGpus
 from harness.machine import Machine
@@ -34,7 +34,7 @@ def is_gpu_check(config):
 
 def pytest_configure(config):
     if config.getoption("--stage"):
-        config.pluginmanager.register(BufferState(config))
+        config.pluginmanager.register(Stage(config))
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every worker would compile PyTorch.
     for name in [name for name in os.environ if name.startswith(_FINDS_A_DAEMON)]:
         del os.environ[name]  # No test may find the user's own daemon.

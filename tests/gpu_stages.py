@@ -24,7 +24,7 @@ def stage_of(item):
     return "alone" if "alone" in marks else "first" if first else "rest"
 
 
-class BufferState:
+class Stage:
     """A pytest plugin. It appends a line of JSON to --results for each thing that happens."""
 
     def __init__(self, config):

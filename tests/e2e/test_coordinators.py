@@ -218,7 +218,7 @@ def test_a_partition_fails_both_sides_and_they_meet_again_when_it_heals(
 
 
 def test_a_relay_starts_without_numpy():
-    modules = (f"memlease_server.relay.{each}" for each in ("__main__", "mm_uplink", "etcd_uplink"))
+    modules = (f"memlease_server.relay.{each}" for each in ("__main__", "mm_client", "etcd_client"))
     check = f"import sys, {', '.join(modules)}; print('numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
 

@@ -27,7 +27,7 @@ GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000 04 00 000
 SERVER = """
 import asyncio
 from memlease_server import mm_server
-from memlease_server.api import barrier, grpc_door, meetings
+from memlease_server.api import barrier, grpc_server, groups
 from memlease_server.core import barriers
 {}
 asyncio.run(mm_server.serve("{}:0", {}))
@@ -100,7 +100,7 @@ def test_the_manual_states_the_limits():
 
 
 def test_one_group_too_many_is_refused_until_another_ends(box, stack, serve):
-    server = serve("meetings.MAX_GROUPS = 2")
+    server = serve("groups.MAX_GROUPS = 2")
     first, _ = (Node(stack, server, name) for name in "ab")
     with Job(box, "{}:{}".format(*server)) as job:
         with pytest.raises(ValueError, match="has 2 groups, which is the limit"):
@@ -122,7 +122,7 @@ def test_one_barrier_too_many_is_refused_and_an_open_one_still_ends(serve):
 
 
 def test_a_payload_that_the_server_has_no_room_for_fails_its_own_group_alone(stack, serve):
-    server = serve("meetings.MAX_PAYLOAD_BYTES = 1000")
+    server = serve("groups.MAX_PAYLOAD_BYTES = 1000")
     fits, too_much, fills = (Node(stack, server, name) for name in "abc")
     fits.give(600)
     assert fits.read().stall.missing_ranks == [1]
@@ -160,7 +160,7 @@ def until_closed(connection):
 
 
 def test_one_connection_too_many_is_closed_until_another_ends(stack, serve):
-    server = serve("grpc_door._MAX_CONNECTIONS = 2")
+    server = serve("grpc_server._MAX_CONNECTIONS = 2")
     first, second = (greets(stack, server) for _ in range(2))
     assert first and second and not greets(stack, server)
     first.close()
@@ -170,8 +170,8 @@ def test_one_connection_too_many_is_closed_until_another_ends(stack, serve):
 def test_what_is_idle_is_closed_but_a_node_with_a_rank_is_not(stack, serve, monkeypatch):
     monkeypatch.setenv("MEMLEASE_TIMEOUT", "1000")  # Or an unanswered ping would close them.
     server = serve(
-        "grpc_door._HANDSHAKE_SECONDS = grpc_door._IDLE_CONNECTION_SECONDS = 2",
-        "meetings.IDLE_SECONDS = barrier.IDLE_SECONDS = 2",
+        "grpc_server._HANDSHAKE_SECONDS = grpc_server._IDLE_CONNECTION_SECONDS = 2",
+        "groups.IDLE_SECONDS = barrier.IDLE_SECONDS = 2",
     )
     node, nothing = Node(stack, server, "a"), queue.SimpleQueue()
     channels = {name: channel_to(server) for name in ("Meet", "WaitAgain")}

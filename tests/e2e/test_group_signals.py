@@ -1,7 +1,6 @@
 """A signal handler's exception comes out of a group's calls as it is, wherever it is raised."""
 
 import itertools
-import os
 import signal
 import socket
 import sys
@@ -9,6 +8,7 @@ import sys
 import pytest
 
 import memlease as ml
+import memlease_common
 from harness import PATIENCE
 from harness.meeting import HOST, free_ports
 
@@ -50,13 +50,13 @@ def test_an_alarm_ends_a_groups_wait(box, coordinator):
 
 def raise_at_each_line(work):
     """Runs `work` once for each line of ours that it reaches, with an alarm at that line."""
-    package, done, rang = os.path.dirname(ml.__file__), set(), []
+    packages, done, rang = (*ml.__path__, *memlease_common.__path__), set(), []
 
     def trace(frame, event, _):
         code = frame.f_code
         # Python itself drops what a finaliser raises.
         callers = itertools.takewhile(bool, itertools.accumulate(range(9), back, initial=frame))
-        if not code.co_filename.startswith(package) or any(map(is_finaliser, callers)):
+        if not code.co_filename.startswith(packages) or any(map(is_finaliser, callers)):
             return None
         if event == "line" and (place := (code.co_filename, frame.f_lineno)) not in done:
             done.add(place)

@@ -112,7 +112,7 @@ def test_a_switch_that_cupy_refuses_changes_nothing(box, framework):
             ):
                 switch()
             switch()
-            served.append(cupy.cuda.get_allocator() is ml._core.cupy_allocate)
+            served.append(cupy.cuda.get_allocator() is ml._internal.native.cupy_allocate)
         return served
 
     assert box.worker()(check) == [True, False]

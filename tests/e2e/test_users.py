@@ -163,7 +163,7 @@ def test_a_reader_sees_nothing_that_the_segment_held_before_or_holds_later(share
     def whole_segment():
         view = held("view")._owner
         block = ml.Block._over(view, view.mapping.address, size, not view.gpu, True)
-        return np.unique(on_host(ml.buffers.values.flat(block, None)), return_counts=True)
+        return np.unique(on_host(ml._internal.buffers.values.flat(block, None)), return_counts=True)
 
     def look():
         buffer = ml.open("open", owner=ANNA)

@@ -105,7 +105,7 @@ class StatsHandlers:
                     priority=lease.priority,
                     quota_bytes=min((each.quota_bytes for each in quotas), default=None),
                     quotas=quotas,
-                    disconnected=lease.disconnected,
+                    absent=lease.disconnected,
                     uses=[
                         stats_pb2.LeaseUse(device=pool.name, reserved_bytes=lease.charged[pool])
                         for pool in devices
