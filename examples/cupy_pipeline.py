@@ -1,9 +1,10 @@
-"""One process puts frames on a GPU, and another reads them there with no copy.
+"""One process puts frames on a GPU, and another process reads them there without copying them.
 
     python examples/cupy_pipeline.py produce &
     python examples/cupy_pipeline.py consume
 
-Either may start first. If the consumer falls behind and the GPU fills, frames wait in host memory.
+Either process may start first. If the consumer falls behind and the GPU fills up, the daemon swaps
+the waiting frames to host memory.
 """
 
 import sys
@@ -20,13 +21,13 @@ FRAMES = 16
 def produce():
     for number in range(FRAMES):
         frame = cupy.asarray(np.full((1080, 1920, 3), number, "uint8"))  # Your kernels go here.
-        ml.put(f"frames/{number}", frame, ttl=600)  # Should nobody take it, it expires.
+        ml.put(f"frames/{number}", frame, ttl=600)  # An unread frame expires after ten minutes.
 
 
 def consume():
     for number in range(FRAMES):
-        frame = ml.get(f"frames/{number}", timeout=60)  # A CuPy array, to be read only.
-        ml.delete(f"frames/{number}")  # The memory stays until the array has gone too.
+        frame = ml.get(f"frames/{number}", timeout=60)  # This CuPy array must not be written to.
+        ml.delete(f"frames/{number}")  # The memory stays valid until `frame` is freed.
         print(f"frame {number}: {frame.shape}, checksum {zlib.crc32(frame.get()):08x}")
 
 

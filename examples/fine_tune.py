@@ -1,5 +1,6 @@
-"""An ordinary transformers program: it fine-tunes a language model, and then continues each line
-of its input. It does not import memlease, so run it under `memlease run`:
+"""Fine-tunes a language model, and then generates a continuation of each line of standard input.
+
+This is an ordinary transformers program that does not import memlease. Run it with `memlease run`:
 
     echo "Errors should" | memlease run --quota 2GiB -- python fine_tune.py
 """
@@ -54,7 +55,7 @@ def main():
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model)
     losses = fine_tune(model, tokenizer, options.compile)
-    gc.collect()  # The optimizer's state goes with the trainer.
+    gc.collect()  # Frees the trainer, and with it the optimizer's state.
     print(*losses, flush=True)
 
     model.eval()

@@ -1,4 +1,4 @@
-"""Holds some memory for a minute, so that there is a worker to look at.
+"""Holds some memory for a minute, so that `memlease ps` has a worker to show.
 
 python examples/hold_memory.py 64MiB
 """

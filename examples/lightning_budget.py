@@ -1,4 +1,4 @@
-"""Lightning trains a deep network within a budget, and prints its losses.
+"""Trains a deep network with Lightning, within a memory budget, and prints the losses.
 
 python lightning_budget.py 40MiB
 """

@@ -1,6 +1,7 @@
-"""Opens a GPU buffer by its legacy IPC handle, as any CUDA program can: with no memlease import.
+"""Opens a GPU buffer through its legacy CUDA IPC handle, without importing memlease.
 
-Put the buffer with `ipc="legacy"`, and give this the JSON that ExportIpcHandle answers with:
+Any CUDA program can do the same. Put the buffer with `ipc="legacy"`, and pipe the JSON response of
+ExportIpcHandle into this program:
 
     grpcurl -plaintext -d '{"name": "frame"}' "unix://$MEMLEASE_ADDRESS/grpc.sock" \\
         memlease.v1.MemoryService/ExportIpcHandle | python examples/open_ipc_handle.py
@@ -13,10 +14,10 @@ import sys
 
 
 def main() -> None:
-    # Protobuf JSON has 64-bit numbers as text, and omits zeros.
+    # Protobuf's JSON encodes 64-bit numbers as strings, and omits fields whose value is zero.
     export = json.load(sys.stdin)
     offset, size = int(export.get("offsetBytes", 0)), int(export.get("sizeBytes", 0))
-    os.environ["CUDA_VISIBLE_DEVICES"] = export["deviceUuid"]  # Makes that GPU device 0.
+    os.environ["CUDA_VISIBLE_DEVICES"] = export["deviceUuid"]  # The buffer's GPU becomes device 0.
 
     import cupy
 
@@ -26,7 +27,7 @@ def main() -> None:
         array = cupy.ndarray(size, "uint8", cupy.cuda.MemoryPointer(memory, 0))
         print(f"{size} bytes, starting with {array[:8].get().tolist()}")
     finally:
-        # The daemon cannot see who has a handle open. Close it before the buffer is deleted.
+        # The daemon cannot track open IPC handles, so close this one before the buffer is deleted.
         cupy.cuda.runtime.ipcCloseMemHandle(base)
 
 

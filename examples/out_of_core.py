@@ -1,8 +1,8 @@
-"""Power iteration on a matrix that is four times the memory it may use.
+"""Runs power iteration on a matrix that is four times as large as the memory budget.
 
     python examples/out_of_core.py
 
-For a GPU, name it in place of "cpu", and make the vector with CuPy.
+To run on a GPU, replace "cpu" with the GPU's name, and create the vector with CuPy.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ blocks = [scheduler.put(np.full((ROWS, SIDE), 0.5)) for _ in range(SIDE // ROWS)
 
 vector = np.ones(SIDE)
 for _ in range(4):
-    with scheduler:  # The first pass is recorded, and the others prefetch.
+    with scheduler:  # The scheduler records the first pass, and prefetches in the later passes.
         vector = np.concatenate([block.get() @ vector for block in blocks])
     eigenvalue = vector.max()
     vector /= eigenvalue

@@ -1,8 +1,9 @@
-"""Checks a long simulation backwards, with room for only a few of its states.
+"""Checks the states of a long simulation in reverse order, with memory for only a few of them.
 
     python examples/recompute_arrays.py
 
-With CuPy in place of NumPy, the same code runs on a GPU.
+The other states are freed, and recomputed when they are needed. To run on a GPU, replace NumPy with
+CuPy.
 """
 
 import numpy as np
@@ -15,7 +16,7 @@ def diffuse(field):
 
 
 with ml.dtr.budget("12MiB") as run:
-    states = [ml.dtr.array(np.linspace, 0, 1, 1 << 17)]  # 1 MiB.
+    states = [ml.dtr.array(np.linspace, 0, 1, 1 << 17)]  # Each state takes 1 MiB.
     for _ in range(63):
         states.append(ml.dtr.array(diffuse, states[-1]))
     while states:

@@ -1,8 +1,8 @@
-"""Four workers serve one copy of a language model. One is killed, and started again.
+"""Four workers serve one shared copy of a language model. One worker is killed and restarted.
 
-    python examples/shared_model.py cpu    # Or cuda.
+    python examples/shared_model.py cpu    # For a GPU, pass cuda.
 
-It needs PyTorch and transformers, and downloads about 350 MB the first time.
+This example needs PyTorch and transformers, and downloads about 350 MB on its first run.
 """
 
 import multiprocessing
@@ -28,7 +28,7 @@ def skeleton() -> PreTrainedModel:
 
 
 def serve(requests):
-    model = ml.torch.shared_model(NAME, load, skeleton)  # Only the first worker loads it.
+    model = ml.torch.shared_model(NAME, load, skeleton)  # Only the first worker calls `load`.
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     while True:
         prompt = tokenizer(requests.recv(), return_tensors="pt").to(DEVICE)
@@ -59,4 +59,4 @@ if __name__ == "__main__":
 
     used = sum(device["usedBytes"] for device in ml.stats()["devices"])
     print(f"together they use {used >> 20} MiB")
-    ml.delete(NAME)  # Otherwise the weights would wait for the next run.
+    ml.delete(NAME)  # Otherwise the daemon would keep the weights after this program exits.

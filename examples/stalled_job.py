@@ -1,9 +1,9 @@
-"""A job in trouble, for an operator to look into. One of its four ranks leaks memory, and stalls.
+"""Runs a faulty job that you can practise diagnosing. One of its four ranks leaks and stalls.
 
     python examples/stalled_job.py &
     memlease top
 
-docs/operations.md goes on from there.
+docs/operations.md shows how to find the faulty rank, and how to limit the memory that it leaks.
 """
 
 import multiprocessing

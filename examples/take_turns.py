@@ -1,10 +1,12 @@
-"""A generator writes text, and a trainer learns from it, on a device too small for both.
+"""A generator writes text and a trainer learns from it, on a device that is too small for both.
 
     memlease serve --cpu-capacity 360MiB --gpu-capacity 360MiB &
-    python examples/take_turns.py cpu    # Or cuda.
+    python examples/take_turns.py cpu    # For a GPU, pass cuda.
 
-Neither moves its memory itself: the daemon does, when the other needs the room.
-It needs PyTorch and transformers, and downloads about 350 MB the first time.
+Neither process swaps its model out explicitly. Each parks its region, and memlease puts the region
+to sleep when the other process needs the memory.
+
+This example needs PyTorch and transformers, and downloads about 350 MB on its first run.
 """
 
 import sys
@@ -23,7 +25,7 @@ TURNS = 3
 def generate():
     tokenizer = GPT2Tokenizer.from_pretrained(MODEL)
     prompt = tokenizer("Two models take turns", return_tensors="pt").to(DEVICE)
-    model = GPT2LMHeadModel.from_pretrained(MODEL)  # 312 MiB.
+    model = GPT2LMHeadModel.from_pretrained(MODEL)  # The weights take 312 MiB.
     region = ml.torch.adopt(model, "generator", DEVICE)
     region.park()
 
@@ -38,8 +40,8 @@ def generate():
 
 def train():
     of_bytes = GPT2Config(vocab_size=256, bos_token_id=0, eos_token_id=0, n_layer=1)
-    model = GPT2LMHeadModel(of_bytes)  # 31 MiB.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)  # Twice that again.
+    model = GPT2LMHeadModel(of_bytes)  # The weights take 31 MiB.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)  # Its state takes another 62 MiB.
     region = ml.torch.adopt(model, "trainer", DEVICE)
     ml.torch.adopt(optimizer, "trainer")
     region.park()

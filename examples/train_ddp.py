@@ -1,9 +1,11 @@
-"""Fine-tunes a language model to tell sentences from shuffled ones, within a memory budget.
+"""Fine-tunes a language model to tell real sentences from shuffled ones, within a memory budget.
 
     torchrun --standalone --nproc-per-node 2 examples/train_ddp.py
 
-Each node has one copy of the data set. The daemon may be restarted at any moment.
-It needs PyTorch and transformers, and downloads about 350 MB the first time.
+The ranks on each node share one copy of the data set. You can restart the daemon at any moment, and
+the job continues.
+
+This example needs PyTorch and transformers, and downloads about 350 MB on its first run.
 """
 
 import pydoc_data.topics
@@ -28,7 +30,7 @@ def make_data():
 
 
 def train(group):
-    # One rank of each node makes it. The others, and the loaders' workers, map its pages.
+    # One rank on each node creates the data set. The other ranks and the DataLoader workers map it.
     data = ml.get_or_create("shuffled sentences", make_data, persistent=False)
     dataset = TensorDataset(data["tokens"], data["labels"])
     loader = DataLoader(dataset, 4, sampler=DistributedSampler(dataset), num_workers=2)
@@ -50,7 +52,7 @@ def train(group):
             optimizer.step()
             optimizer.zero_grad()
             total += loss.item()
-        totals = group.all_gather(b"%f" % total)  # If a rank has died or is stuck, this names it.
+        totals = group.all_gather(b"%f" % total)  # Its error names any dead or stuck rank.
         if group.rank == 0:
             mean, report = sum(map(float, totals)) / group.size / len(loader), budget.report()
             peak = f"{report.peak_bytes >> 20} MiB at the peak, {report.evictions} evictions"

@@ -1,4 +1,4 @@
-"""transformers' `Trainer` trains a small Llama within a budget, and prints its losses.
+"""Trains a small Llama with transformers' `Trainer`, within a memory budget, and prints the losses.
 
 python trainer_budget.py 40MiB
 """
@@ -43,7 +43,7 @@ with tempfile.TemporaryDirectory() as folder:
     trainer = transformers.Trainer(model, settings, train_dataset=examples)
     trainer.remove_callback(transformers.PrinterCallback)
     if options.budget != "none":
-        ml.huggingface.set_budget(trainer, options.budget)  # This is all that it takes.
+        ml.huggingface.set_budget(trainer, options.budget)  # No other change is needed.
     trainer.train()
 
 print(*(entry["loss"] for entry in trainer.state.log_history if "loss" in entry))
