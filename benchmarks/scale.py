@@ -35,7 +35,7 @@ def run(quick: bool) -> Findings:
             stream = stack.enter_context(contextlib.closing(link.open_stream()))
             hello, fds = Hello(key=os.urandom(16)), []
             stream.send(OpenLeaseRequest(hello=hello), wait=True)
-            stream.receive(fds, patient=True)
+            stream.receive(fds, forever=True)
             close_all(fds)
 
         clients[empty].put("0", b"1")

@@ -345,7 +345,7 @@ def _heap(device: str | None) -> Heap:
 
 def _ledger(device: str | None, reset_peaks: bool = False) -> tuple[tuple[int, ...], ...]:
     heap = _heap(device)
-    if cache := heap.session.cache:
+    if cache := heap.session.framework_cache:
         cache.refresh()
     return native.read_usage(heap.backing.slot, reset_peaks)
 

@@ -47,7 +47,7 @@ class Wait:
     def next_slice(self) -> float:
         """Seconds to block for before asking again, or 0 if time is up. Raises if cancelled."""
         if self._task:
-            self._task.check()
+            self._task.raise_if_cancelled()
         if self._check:
             self._check()
         left = self.since + self.seconds - time.monotonic()

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
-from memlease_common.signals import raise_if_from_handler
+from memlease_common.signals import is_from_handler, raise_if_from_handler
 
 
 class Error(Exception):
@@ -14,6 +14,7 @@ class Error(Exception):
 
     _reason: ClassVar[str] = "INTERNAL"
     _status: ClassVar[str] = "INTERNAL"
+    _is_response = False
 
     def _metadata(self) -> dict[str, str]:
         return {}
@@ -140,7 +141,19 @@ _BY_REASON = {kind._reason: kind for kind in Error.__subclasses__()}
 
 def from_wire(reason: str, message: str, metadata: Mapping[str, str]) -> Error:
     """The exception for a reason. One that a newer daemon made up is a plain `Error`."""
-    return _BY_REASON.get(reason, Error)._from_metadata(message, metadata)
+    error = _BY_REASON.get(reason, Error)._from_metadata(message, metadata)
+    error._is_response = True
+    return error
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Returns whether a caught exception is a daemon's refusal, which has granted nothing.
+
+    An internal error, or a shortage of descriptors, can also come after a grant.
+    """
+    if not (isinstance(error, Error) and error._is_response) or is_from_handler(error):
+        return False
+    return type(error) is not Error and getattr(error, "cause", "") != "descriptors"
 
 
 def quote(text: object) -> str:

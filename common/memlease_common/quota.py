@@ -1,6 +1,7 @@
 """A lease's quota, as people write it: one size, or a size for each device."""
 
 import re
+from collections.abc import Mapping
 
 from memlease_common.devices import HOST, Kind, parse_device, uuid_in
 from memlease_common.errors import Error, InvalidArgumentError, quote
@@ -47,6 +48,13 @@ def parse_quota(quota: int | str) -> Quota:
 def tightest(*quotas: Quota) -> Quota:
     devices = dict.fromkeys(device for quota in quotas for device in quota)
     return {device: min(quota.get(device, MAX_SIZE) for quota in quotas) for device in devices}
+
+
+def smallest_cap(overall: int | None, by_device: Mapping[str, int], device_id: str) -> int | None:
+    """Returns the smallest of a lease's quotas that applies to a device, or None if none does."""
+    keys = [HOST] if device_id == HOST else [device_id, EVERY_GPU]
+    caps = overall, *map(by_device.get, keys)
+    return min((cap for cap in caps if cap is not None), default=None)
 
 
 def format_quota(quota: Quota) -> str:

@@ -15,15 +15,22 @@ from memlease_common import finalisers
 T = TypeVar("T")
 
 
-def raise_if_from_handler() -> None:
-    """For the start of an `except` block that catches a built-in type."""
-    # A handler is told apart by its arguments, one of which is the frame that it interrupted.
-    traceback = sys.exc_info()[2]
+def is_from_handler(error: BaseException) -> bool:
+    """Returns whether an exception that has just been caught was raised inside a signal handler."""
+    # One of a handler's arguments is the frame that it interrupted, which is also its caller.
+    traceback = error.__traceback__
     while traceback := traceback and traceback.tb_next:
         frame = traceback.tb_frame
         for value in list(frame.f_locals.values()) if frame.f_back else ():
             if any(each is frame.f_back for each in (value if type(value) is tuple else [value])):
-                raise
+                return True
+    return False
+
+
+def raise_if_from_handler() -> None:
+    """Re-raises a signal handler's exception. Call it first when catching a built-in type."""
+    if (error := sys.exception()) and is_from_handler(error):
+        raise
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """Running work on a helper thread, and cancelling it.
 
-Every thread of the client starts here, so that the collector runs no finaliser of the program's on
-it: see common/native/finalisers.cpp. To cancel is to set a flag, which every wait looks at.
+Every helper thread starts in `spawn`, which keeps the garbage collector from running the program's
+finalisers on it (see common/native/finalisers.cpp). A `Task` is work whose result someone waits
+for. Cancelling a task sets a flag, which every wait checks at least once in `POLL_SECONDS`.
 """
 
 import _thread
@@ -20,7 +21,7 @@ from memlease_common.signals import raise_if_from_handler
 
 T = TypeVar("T")
 
-POLL_SECONDS = 0.1  # The longest that a wait goes without looking at the flag.
+POLL_SECONDS = 0.1
 _CLEANUP_SECONDS = 1.0
 
 
@@ -32,13 +33,13 @@ this_thread = _Thread()
 
 
 def under_gevent() -> bool:
-    """Whether it has patched this process. A wait in native code then stops every greenlet."""
+    """Returns whether gevent has patched this process. A native wait then stops every greenlet."""
     monkey = sys.modules.get("gevent.monkey")
     return bool(monkey and monkey.is_anything_patched())
 
 
 def spawn(work: Callable[[], object], context: contextvars.Context | None = None) -> None:
-    """Starts a helper thread, unknown to `threading`: a program may join all that it lists."""
+    """Starts a helper thread. `threading` does not list it, as a program may join all of those."""
     if finalisers.on_collection not in gc.callbacks:
         gc.callbacks.append(finalisers.on_collection)
     context = contextvars.Context() if context is None else context
@@ -46,79 +47,86 @@ def spawn(work: Callable[[], object], context: contextvars.Context | None = None
 
 
 class Task(Generic[T]):
-    """Work for a helper thread, under its starter's deadline.
+    """Work for a helper thread, which can be waited for and cancelled.
 
-    Not a future, which would keep a view alive, and its buffer in place, after its user is done.
+    A `concurrent.futures.Future` will not do: Ctrl-C can leave its lock held, and it keeps its
+    result alive. A result may be a view, which stops its buffer from moving.
     """
 
-    def __init__(self, work: Callable[[], T], done: Callable[[], object] = lambda: None) -> None:
-        self.grace = 0.0  # For how long its waits go on once it is cancelled.
-        self._work, self._done = work, done
+    def __init__(self, work: Callable[[], T], on_done: Callable[[], object] = lambda: None) -> None:
+        self.done = False
+        self.grace = 0.0  # For how many seconds its waits continue after it is cancelled.
+        self._work, self._on_done = work, on_done
         self._cancelled_at = math.inf
-        self._begun = self._over = False
+        self._begun = False
         self._finished = _thread.allocate_lock()
         self._finished.acquire()
         self._results: list[T] = []
         self._errors: list[BaseException] = []
 
     def start(self) -> bool:
-        """False if the interpreter is exiting, or can have no more threads."""
+        """Runs it on a new thread, under the caller's deadline. False if no thread can start."""
         try:
-            spawn(self._run, contextvars.copy_context())
+            spawn(self.run, contextvars.copy_context())
         except RuntimeError:
             raise_if_from_handler()
             return False
         return True
 
+    def run(self) -> None:
+        """Runs it on the calling thread."""
+        self._begun, outer, this_thread.task = True, this_thread.task, self
+        try:
+            self.raise_if_cancelled()
+            self._results.append(self._work())
+        except BaseException as error:
+            self._errors.append(error)
+        del self._work  # Another thread may still refer to the task, and must not keep its arrays.
+        self.done, this_thread.task = True, outer
+        self._finished.release()
+        self._on_done()
+
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Waits until it is done or the time is up, and returns whether it is done."""
+        deadline = time.monotonic() + seconds
+        # The lock alone would not do, because Ctrl-C may arrive just as it is acquired.
+        while not self.done and (left := deadline - time.monotonic()) > 0:
+            self._finished.acquire(timeout=min(left, POLL_SECONDS))
+        return self.done
+
     def result(self) -> T:
-        """Waits for it, and gives its outcome, once."""
-        self._join()
+        """Waits for it, and returns its result or raises its exception. Call this only once."""
+        self.wait()
         if self._errors:
             raise self._errors.pop()
         return self._results.pop()
 
     def cancel(self) -> None:
-        """Its waits raise `InterruptedError`, and it cleans up as after any error."""
+        """Makes its waits raise `InterruptedError`, so that it cleans up as after any error."""
         self._cancelled_at = min(self._cancelled_at, time.monotonic())
 
     def abort(self) -> None:
-        """Cancels it, waits for it to end, and drops its outcome."""
+        """Cancels it, waits for it to end, and discards its result."""
         self.cancel()
         if self._begun:
-            self._join()
+            self.wait()
         self._results.clear()
         self._errors.clear()
 
-    def check(self) -> None:
+    def raise_if_cancelled(self) -> None:
         if time.monotonic() >= self._cancelled_at + self.grace:
             raise InterruptedError("the wait was cancelled")
 
-    def _join(self) -> None:
-        while not self._over:  # The lock alone would not do: Ctrl-C may strike as it is acquired.
-            self._finished.acquire(timeout=POLL_SECONDS)
-
-    def _run(self) -> None:
-        self._begun, this_thread.task = True, self
-        try:
-            self.check()
-            self._results.append(self._work())
-        except BaseException as error:
-            self._errors.append(error)
-        del self._work  # Another thread may still refer to the task, and must not keep its arrays.
-        self._over, this_thread.task = True, None
-        self._finished.release()
-        self._done()
-
 
 def raise_if_cancelled() -> None:
-    """Raises if this thread's task has been cancelled."""
+    """Raises `InterruptedError` if this thread's task has been cancelled."""
     if task := this_thread.task:
-        task.check()
+        task.raise_if_cancelled()
 
 
 @contextlib.contextmanager
 def deferring_cancellation() -> Iterator[None]:
-    """For calls that clean up. If the task is cancelled, they still get a second to finish."""
+    """Gives the enclosed cleanup one more second to finish if this thread's task is cancelled."""
     if (task := this_thread.task) is None:
         yield
         return
@@ -130,10 +138,11 @@ def deferring_cancellation() -> Iterator[None]:
 
 
 def run_off_main_thread(work: Callable[[], T]) -> T:
-    """Runs `work` on a helper thread, so that a signal handler's exception cannot stop it half way.
+    """Runs `work` on a helper thread, so that Ctrl-C cannot interrupt it half way.
 
-    Such an exception cancels it, and is raised once it has cleaned up. Only the main thread gets
-    them. Under gevent a helper would be a greenlet of the main thread, and so no help.
+    A signal handler's exception cancels the work, and is raised once the work has cleaned up. Only
+    the main thread runs signal handlers, so any other thread runs the work itself. So does a
+    process under gevent, where the helper would only be a greenlet of the main thread.
     """
     on_main = threading.get_ident() == threading.main_thread().ident
     if not on_main or sys.is_finalizing() or under_gevent():

@@ -78,15 +78,6 @@ METHODS = {
 }
 
 
-def has_receipt(method: str, request: Any) -> bool:
-    """Whether the daemon remembers its answer, so that the call can be repeated after a restart."""
-    if method == "CreateBuffer":
-        return bool(request.publish)
-    if method == "GetBuffer":
-        return bool(request.keep)
-    return method in ("PublishBuffer", "DeleteBuffer", "LendBlock", "MarkRegion")
-
-
 def list_all(call: Callable[[str, Any], Any], lost: bool = False) -> Iterator[buffer_pb2.Buffer]:
     """Yields the buffers on every page of ListBuffers."""
     request = memory_pb2.ListBuffersRequest(lost=lost)

@@ -236,7 +236,7 @@ def test_extreme_requests_leave_books_that_the_next_daemon_can_read(box):
     for method in chance.choices(methods, k=4000):
         request = extreme(method.request(), chance, session.channel.holds.ids()[-4:])
         try:
-            session.obtain(method.name, request, lambda *_: None)
+            session.call(method.name, request, lambda *_: None)
             successes.add(method.name)
         except ml.Error as error:
             assert type(error) is not ml.Error, (request, daemon.log)

@@ -18,23 +18,23 @@ def serve(box, **flags):
     return box.serve(**({} if box.device == "gpu0" else {"gpu_capacity": 0}), **flags)
 
 
-def line_of(client):
+def channel_of(client):
     return client._connector.current_session().channel
 
 
 def lose_the_answer(client, method, then):
     """The daemon carries the next such call out, and `then` ends it with its answer unread."""
-    link = line_of(client)._run.link
-    call = link.call
+    sender = channel_of(client).latest.transport
+    call = sender.call
 
     def lose(name, *arguments):
         response = call(name, *arguments)
         if name != method:
             return response
         then()
-        raise link.gone()
+        raise sender.gone()
 
-    link.call = lose
+    sender.call = lose
 
 
 @pytest.mark.parametrize("supervise", [True, False])
@@ -57,16 +57,16 @@ def test_a_claim_outlasts_the_draft_that_a_restart_undoes(box, supervise):
 
 
 def test_a_lease_whose_welcome_is_lost_leaves_no_ghost(box, monkeypatch):
-    daemon, greet = serve(box), LeaseChannel._greet
+    daemon, connect = serve(box), LeaseChannel._connect
 
-    def lose(line, fds):
-        run, _ = greet(line, fds)
+    def lose(channel, fds):
+        connection, _ = connect(channel, fds)
         monkeypatch.undo()
         daemon.restart()
-        run.close()
-        raise run.local.gone()
+        connection.close()
+        raise connection.local.gone()
 
-    monkeypatch.setattr(LeaseChannel, "_greet", lose)
+    monkeypatch.setattr(LeaseChannel, "_connect", lose)
     box.client()
     assert [lease["absent"] for lease in daemon.stats()["leases"]] == [False]
 
@@ -75,11 +75,11 @@ def test_a_client_that_is_closed_in_a_long_outage_leaves_no_ghost(box):
     daemon, client = serve(box), box.client()
     client.create("draft", MiB, "cpu")
     daemon.stop()
-    line = line_of(client)
-    wait_until(lambda: line._lost_at)
-    line._lost_at -= 24 * 3600
+    channel = channel_of(client)
+    wait_until(lambda: channel._disconnected_at)
+    channel._disconnected_at -= 24 * 3600
     client.close()
-    assert not line.hang_up()
+    assert not channel.say_goodbye()
     daemon.start()
     wait_until(lambda: not daemon.stats()["leases"] and not box.used())
 
@@ -213,7 +213,7 @@ def test_a_client_that_ends_as_the_daemon_dies_leaves_no_ghost(box, transport):
     client.close()
     daemon.pause()  # So it never reads the last release.
     del array
-    session.channel.hang_up()
+    session.channel.say_goodbye()
     daemon.restart()
     wait_until(lambda: not daemon.stats()["leases"])
     box.client().open("x").swap_out()

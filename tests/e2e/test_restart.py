@@ -180,7 +180,7 @@ def test_a_stopped_worker_keeps_its_memory_and_brings_it_back_late(box):
 @contextlib.contextmanager
 def dying_before_it_is_heard(daemon, client, method):
     """The daemon carries the call out, and is killed with its answer unread."""
-    link = client._connector.session().channel._run.link
+    link = client._connector.session().channel.latest.transport
     call, struck = link.call, []
 
     def lose_the_answer(name, *arguments):
@@ -220,13 +220,13 @@ def test_nothing_is_gained_by_what_a_client_claims(box):
     def prepare():
         hold("view", ml.put("mine", pattern(MiB, 1)).view())
         hold("block", ml.alloc(MiB, "cpu"))
-        ledger = default.connected().session().channel.holds
+        holds = default.connected().session().channel.holds
         forged = linux.memfd_create("forged")
         os.ftruncate(forged, MiB)
-        for hold_id in [*ledger.ids(), *secret]:
-            ledger.strike([hold_id])
-            ledger.add(hold_id, 100 * MiB)
-            ledger.keep(hold_id, forged, essential=True)
+        for hold_id in [*holds.ids(), *secret]:
+            holds.forget([hold_id])
+            holds.add(hold_id, 100 * MiB)
+            holds.keep(hold_id, forged, essential=True)
 
     cheat(prepare)
     used = box.used()
@@ -239,7 +239,7 @@ def test_nothing_is_gained_by_what_a_client_claims(box):
     with contextlib.closing(LocalTransport(daemon.address).open_stream()) as stream:
         stream.send(OpenLeaseRequest(hello=Hello(key=bytes(16), resume=True)), wait=True)
         with pytest.raises(ml.NotFoundError, match="no such lease"):
-            stream.receive([], patient=False)
+            stream.receive([], forever=False)
 
 
 def test_a_client_keeps_descriptors_within_a_share_of_its_limit(box):
@@ -294,7 +294,7 @@ def test_a_client_of_a_later_release_is_told_why_not(box):
     with contextlib.closing(LocalTransport(box.daemon.address).open_stream()) as stream:
         stream.send(OpenLeaseRequest(hello=Hello(least_revision=wire.REVISION + 1)), wait=True)
         with pytest.raises(ValueError, match="upgrade the daemon"):
-            stream.receive([], patient=False)
+            stream.receive([], forever=False)
     with pytest.raises(ValueError, match="older than its client"):
         box.daemon.link._exchange(LocalRequest(method="Teleport"), [])
 

@@ -130,7 +130,7 @@ def test_a_reader_changes_nothing(shared):
     def reopen_to_write():
         session, request = default.connector().session(), pb.OpenBufferRequest()
         request.id, request.need_descriptor = buffer_id, True
-        session.obtain(
+        session.call(
             "OpenBuffer", request, lambda _, f: os.open(f"/proc/self/fd/{f[0]}", os.O_RDWR)
         )
 
@@ -279,11 +279,11 @@ def test_one_users_flood_over_grpc_leaves_room_for_another(box, need):
     address = daemon.address
 
     def leave_tickets():
-        run = default.connector().session().channel._run
+        run = default.connector().session().channel.latest
         request = pb.OpenBufferRequest(name=ml.put("x", b"1", persistent=False).name)
         request.need_descriptor = True
         with pytest.raises(ml.OutOfMemoryError, match="wait to be fetched"):
-            channel = run.link._dial()
+            channel = run.transport._dial()
             while True:
                 channel.call("OpenBuffer", request, metadata=[(LEASE_KEY, run.token)])
 

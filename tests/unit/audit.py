@@ -9,14 +9,19 @@ from memlease_server.core.model import (
     BrokenInvariant,
     Buffer,
     BufferState,
+    CopyHold,
+    HeapHold,
     Hold,
-    HoldKind,
     Lease,
+    MappingHold,
     Node,
     Payer,
     Pool,
+    ReferenceHold,
+    RegionMark,
     Segment,
     SegmentState,
+    ViewHold,
 )
 from memlease_server.core.moves import is_in_use, why_fixed
 
@@ -66,11 +71,11 @@ def _pool(node: Node, pool: Pool, segments: list[Segment]) -> None:
     _expect(pool.used == sum(segment.size for segment in used), "used bytes")
     _expect(pool.cached == sum(segment.size for segment in cached | retiring), "cached bytes")
     held = [hold for lease in node.leases.values() for hold in lease.holds.values()]
-    copies = [h.target for h in held if h.kind is HoldKind.COPY and h.target.device is pool]
+    copies = [h for h in held if isinstance(h, CopyHold) and h.device is pool]
     swapped = sum(pool.exact(buffer.size) for buffer in away) + sum(copy.size for copy in copies)
     _expect(pool.swapped == swapped, "swapped bytes")
     _expect(all(copy.segment.state is SegmentState.USED for copy in copies), "a region's copy")
-    marks = {h for h in held if h.kind is HoldKind.MARK and h.target.pool is pool}
+    marks = {h for h in held if isinstance(h, RegionMark) and h.pool is pool}
     _expect(set(pool.marks) == marks, "regions' marks")
     _expect(pool.free >= 0 or pool.overdrawn, "capacity")
     listed = {(payer, buffer) for payer, queue in pool.lru.items() for buffer in queue}
@@ -90,7 +95,7 @@ def _pool(node: Node, pool: Pool, segments: list[Segment]) -> None:
 
 def _lease(node: Node, lease: Lease) -> None:
     charged = [segment for segment in node.segments.values() if segment.lease is lease]
-    heap = [hold.target for hold in lease.holds.values() if hold.kind is HoldKind.HEAP]
+    heap = [hold.segment for hold in lease.holds_of(HeapHold)]
     _expect(lease.charged == _totals((s.pool, s.size) for s in charged), "a lease's charges")
     _expect(lease.heap == _totals((s.pool, s.size) for s in heap), "a lease's heap")
     _expect(
@@ -100,11 +105,11 @@ def _lease(node: Node, lease: Lease) -> None:
     for pool in node.devices.values():
         _expect((quota := lease.quota_on(pool)) is None or lease.charged[pool] <= quota, "a quota")
     for hold in lease.holds.values():
-        if hold.kind in (HoldKind.VIEW, HoldKind.KEEP):
-            _expect(hold in hold.target.holds and hold.target.id in node.buffers, "a hold's buffer")
-        if hold.kind is HoldKind.MAPPING:
-            _expect(hold in hold.target.mappings, "a hold's segment")
-            _expect(hold.target.id in node.segments, "a destroyed segment is mapped")
+        if isinstance(hold, ViewHold | ReferenceHold):
+            _expect(hold in hold.buffer.holds and hold.buffer.id in node.buffers, "a hold's buffer")
+        if isinstance(hold, MappingHold):
+            _expect(hold in hold.segment.mappings, "a hold's segment")
+            _expect(hold.segment.id in node.segments, "a destroyed segment is mapped")
 
 
 def _buffer(node: Node, buffer: Buffer) -> None:
@@ -113,7 +118,7 @@ def _buffer(node: Node, buffer: Buffer) -> None:
         _expect(node.published.get(buffer.key) is buffer, "a buffer's name")
     if buffer.state is BufferState.UNLINKED:
         _expect(buffer.is_held, "a buffer that nothing holds")
-    if buffer.awaited or any(hold.in_transit for hold in buffer.holds):
+    if buffer.awaited or any(isinstance(h, ReferenceHold) and h.in_transit for h in buffer.holds):
         _expect(buffer in node.in_transit, "the buffers in transit")
     if buffer.creator:
         _expect(buffer.creator.open and buffer in buffer.creator.buffers, "a buffer's creator")
@@ -128,7 +133,7 @@ def _buffer(node: Node, buffer: Buffer) -> None:
         _expect(buffer.segment.pool is not file.pool, "a snapshot of what is on disk")
     _expect(buffer.offset + buffer.size <= buffer.segment.size, "a buffer's size")
     _expect(not buffer.name or buffer.segment.lease is buffer.creator, "who pays for a buffer")
-    if any(hold.kind is HoldKind.VIEW for hold in buffer.holds):
+    if buffer.views:
         _expect(buffer.resident, "a buffer was moved under a view")
 
 
@@ -152,4 +157,4 @@ def _totals(amounts: Iterable[tuple[K, int]]) -> Counter[K]:
 
 def _expect(holds: bool, what: str) -> None:
     if not holds:
-        raise BrokenInvariant(f"the books are wrong: {what}")
+        raise BrokenInvariant(f"the accounting is wrong: {what}")

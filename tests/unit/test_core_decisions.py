@@ -30,8 +30,8 @@ def test_a_freed_segment_is_reused_within_its_uid_only(world):
     hold = world.heap(ours, 2)
     world.release(hold)
     assert (world.host.used, world.host.cached) == (0, 2 * GRANULE)
-    assert world.heap(theirs, 2).target is not hold.target
-    assert world.heap(world.lease(uid=1, label="other"), 2).target is hold.target
+    assert world.heap(theirs, 2).segment is not hold.segment
+    assert world.heap(world.lease(uid=1, label="other"), 2).segment is hold.segment
 
 
 @pytest.mark.parametrize("ending", ["direct", "death"])
@@ -42,7 +42,7 @@ def test_a_segment_that_was_not_let_go_cleanly_is_destroyed(world, ending):
     else:
         leases.end(world.node, hold.lease)
         world.drain()
-    assert hold.target.handle.destroyed
+    assert hold.segment.handle.destroyed
     assert world.host.cached == 0
 
 
@@ -200,7 +200,7 @@ def test_a_request_is_served_if_the_line_clears_while_it_asks_around(world):
 
 def test_a_heap_gets_no_spare_beyond_its_quota(world):
     lease = world.lease(quota=3 * GRANULE)
-    assert world.heap(lease, 1, preferred=4 * GRANULE).target.size == GRANULE
+    assert world.heap(lease, 1, preferred=4 * GRANULE).segment.size == GRANULE
 
 
 def test_a_waiter_at_its_own_quota_holds_up_nobody(world):
@@ -282,9 +282,7 @@ def test_a_region_whose_owner_stops_half_way_is_given_up_on(world):
 
 def take_turn(world, lease, mark):
     how = {"parked": False, "replaces": mark.id}
-    return regions.mark(
-        world.node, Caller(lease.tenant, lease), world.host, mark.target.size, **how
-    )
+    return regions.mark(world.node, Caller(lease.tenant, lease), world.host, mark.size, **how)
 
 
 def test_a_parked_region_gives_way_to_one_who_waits(ten):
@@ -399,7 +397,7 @@ def test_what_is_wanted_of_a_stopped_client_is_gathered_into_one_ask(world):
 
 
 def test_the_audit_and_the_transition_table_can_fail(world):
-    segment = world.heap(world.lease(), 1).target
+    segment = world.heap(world.lease(), 1).segment
     with pytest.raises(BrokenInvariant):
         advance(segment, SegmentState.USED)
     world.host.used += 1

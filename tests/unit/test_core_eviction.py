@@ -58,7 +58,7 @@ def test_a_region_wakes_though_the_device_and_the_tier_are_full():
     lease = world.lease()
     heap = world.heap(lease, 4, live=False, budget=True)
     copy = world.call(
-        regions.store(world.node, Caller(lease.tenant, lease), world.host, heap.target.size, [])
+        regions.store(world.node, Caller(lease.tenant, lease), world.host, heap.segment.size, [])
     )
     world.release(heap)
     idle = world.put(world.lease(), "idle", 4)

@@ -28,9 +28,12 @@ from memlease_server.core.model import (
     Buffer,
     BufferState,
     Caller,
+    CopyHold,
+    HeapHold,
     Hold,
-    HoldKind,
+    MappingHold,
     Receivers,
+    RegionMark,
     Tenant,
 )
 from memlease_server.core.scheduler import Cancelled
@@ -111,14 +114,14 @@ class CoreMachine(RuleBasedStateMachine):
         lease = self.caller(who).lease
         if lease.holds:
             hold = pick(lease.holds.values(), which)
-            kept = hold.target.size - GRANULE if part and hold.kind is HoldKind.HEAP else 0
+            kept = hold.segment.size - GRANULE if part and isinstance(hold, HeapHold) else 0
             self.attempt(holds.release, lease, [released(hold, kept, direct)])
 
     @with_leases
     @rule(who=index, back=st.integers(1, 4))
-    def roll_back(self, who, back):
+    def cancel(self, who, back):
         caller = self.caller(who)
-        self.attempt(leases.roll_back, caller.lease, max(caller.request_id - back, 1))
+        self.attempt(leases.cancel, caller.lease, max(caller.request_id - back, 1))
 
     @with_leases
     @rule(who=index, which=index)
@@ -213,14 +216,14 @@ class CoreMachine(RuleBasedStateMachine):
     # Regions and quotas
 
     def own(self, caller, kind, which):
-        found = [hold for hold in caller.lease.holds.values() if hold.kind is kind]
+        found = caller.lease.holds_of(kind)
         return pick(found, which) if found else None
 
     @with_leases
     @rule(who=index, which=index, gpu=flag, parked=flag, size=granules)
     def mark(self, who, which, gpu, parked, size):
         caller, pool = self.caller(who), self.world.gpu if gpu else self.world.host
-        old = self.own(caller, HoldKind.MARK, which)
+        old = self.own(caller, RegionMark, which)
         size = min(size * GRANULE, caller.lease.heap[pool])
         how = {"parked": parked, "replaces": old.id if old else 0}
         self.attempt(lambda node: regions.mark(node, caller, pool, size, **how))
@@ -229,7 +232,7 @@ class CoreMachine(RuleBasedStateMachine):
     @rule(who=index, which=index, gpu=flag, size=granules)
     def wait_for_a_turn(self, who, which, gpu, size):
         caller, pool = self.caller(who), self.world.gpu if gpu else self.world.host
-        if mark := self.own(caller, HoldKind.MARK, which):
+        if mark := self.own(caller, RegionMark, which):
             how = {"exactly": [GRANULE] * size, "timeout": 20, "turn_id": mark.id}
             self.call(leases.allocate(self.node, caller, pool, 0, **how))
 
@@ -237,13 +240,13 @@ class CoreMachine(RuleBasedStateMachine):
     @rule(who=index, which=index, back=flag)
     def copy_a_region(self, who, which, back):
         caller = self.caller(who)
-        heap, copy = self.own(caller, HoldKind.HEAP, which), self.own(caller, HoldKind.COPY, which)
+        heap, copy = self.own(caller, HeapHold, which), self.own(caller, CopyHold, which)
         if heap:
             parts = [SimpleNamespace(hold_id=heap.id, offset_bytes=0, size_bytes=GRANULE)]
             if back and copy:
                 self.call(regions.load(self.node, caller, copy.id, parts))
             else:
-                self.call(regions.store(self.node, caller, heap.target.pool, GRANULE, parts))
+                self.call(regions.store(self.node, caller, heap.segment.pool, GRANULE, parts))
 
     @rule(uid=st.sampled_from([0, 1]), gpu=flag, size=st.none() | granules)
     def set_quota(self, uid, gpu, size):
@@ -280,7 +283,7 @@ class CoreMachine(RuleBasedStateMachine):
             hold
             for hold in lease.holds.values()
             if hold.id in tell.hold_ids
-            or (hold.kind is HoldKind.HEAP and tell.heap_bytes.get(hold.target.pool))
+            or (isinstance(hold, HeapHold) and tell.heap_bytes.get(hold.segment.pool))
         ]
         self.world.answer(lease, giving if obliging else [])
 
@@ -299,7 +302,7 @@ class CoreMachine(RuleBasedStateMachine):
         """A daemon that started now would have the same books, and could empty them."""
         for thing in records.everything(self.node):
             being_made = isinstance(thing, Buffer) and thing not in self.contents and thing.name
-            if not being_made and getattr(thing, "kind", None) is not HoldKind.MAPPING:
+            if not being_made and not isinstance(thing, MappingHold):
                 assert self.world.catalogue[thing.id] == self.world.record(thing)
 
         def survives(segment):

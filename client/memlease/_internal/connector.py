@@ -1,13 +1,12 @@
 """A client's way to its daemon: finding it, and having a lease that this process can use."""
 
-import contextlib
 import math
 import os
-import select
 from pathlib import Path
 
 from memlease._internal.heap.growth import Heap
 from memlease._internal.heap.kinds import new_heap
+from memlease._internal.lease.endpoint import Endpoint
 from memlease._internal.lease.session import Session
 from memlease_common import runtime
 from memlease_common.deadline import Wait, within
@@ -23,13 +22,10 @@ from memlease_common.errors import (
     quote,
 )
 from memlease_common.quota import EVERY_DEVICE, Quota, is_wire_key, tightest
-from memlease_common.transport import Check, Transport, claim_grpc
-from memlease_common.transport.local import LocalTransport
 from memlease_common.users import own_label_or_tenant
 from memlease_common.v1.lease_pb2 import Hello
 
 _TRANSPORTS = ("auto", "local", "grpc")
-_STARTUP_SECONDS = 120.0  # A new daemon makes a CUDA context on every GPU.
 
 
 class Connector:
@@ -129,24 +125,22 @@ class Connector:
     def _adopt(self, session: Session) -> None:
         self._session = session
         self.heaps.clear()
-        session.jobs.watch(Connector, self, session.close_when_unused)
+        session.jobs.on_collect(Connector, self, session.close_when_unused)
 
     def _open(self) -> Session:
-        directory = self._given or runtime.find_daemon() or runtime.user_runtime_dir()
-        may_start = not self._given and directory != runtime.SYSTEM_RUNTIME_DIR
-        dialler = _Dialler(directory, self._transport, may_start)
+        endpoint = Endpoint(self._given, use_grpc=self._transport == "grpc")
         # One key for all attempts, so that each ends a lease whose Welcome the last one missed.
         hello = Hello(pid=os.getpid(), key=os.urandom(16))
         hello.MergeFrom(self._hello)
 
         def start_daemon() -> None:  # A first call must not fail because its timeout is short.
-            within(math.inf, lambda: dialler.revive(self.require_open))
+            within(math.inf, lambda: endpoint.ensure_daemon(self.require_open))
 
         start_daemon()
         wait = Wait(runtime.daemon_timeout(), self.require_open)
         while True:
             try:
-                return Session(directory, dialler, hello)
+                return Session(endpoint, hello)
             except DaemonUnavailableError as error:  # It may be starting, or restarting.
                 if isinstance(error, DaemonSilentError) or not wait.pause(0.01):
                     raise
@@ -154,7 +148,7 @@ class Connector:
 
 
 def _close(session: Session) -> None:
-    session.jobs.watches.pop(Connector, None)
+    session.jobs.finalisers.pop(Connector, None)
     session.close()
 
 
@@ -174,45 +168,3 @@ def by_uuid(quota: Quota) -> Quota:
         return uuids[device]
 
     return tightest(*({identify(device): size} for device, size in quota.items()))
-
-
-class _Dialler:
-    def __init__(self, directory: Path, transport: str, may_start: bool) -> None:
-        self._directory, self._transport, self._may_start = directory, transport, may_start
-
-    def dial(self) -> tuple[Transport, LocalTransport]:
-        local = LocalTransport(self._directory)
-        local.reach(0)
-        if self._transport == "grpc" and claim_grpc():
-            from memlease_common.transport.grpc_transport import GrpcTransport
-
-            return GrpcTransport(self._directory, local), local
-        return local, local
-
-    def revive(self, check: Check) -> None:
-        if self._may_start:
-            with contextlib.closing(LocalTransport(self._directory)) as link:
-                _reach_or_start(self._directory, link, Wait(_STARTUP_SECONDS, check))
-
-
-def _reach_or_start(directory: Path, link: LocalTransport, wait: Wait) -> None:
-    exits = None
-    with contextlib.ExitStack() as pipes:
-        while True:
-            with contextlib.suppress(DaemonUnavailableError):
-                return link.reach(0)
-            # The lock's holder is starting or stopping. Once it has stopped, it is our turn.
-            if not runtime.is_locked(directory):
-                if exits is None:
-                    exits = select.poll()
-                    exits.register(pipes.enter_context(runtime.start_private_daemon(directory)))
-                elif exits.poll(0):
-                    break
-            if not wait.pause(0.01):
-                raise DaemonUnavailableError(
-                    f"the private daemon has not started in {wait.seconds:.0f} s: "
-                    f"try again, or see {directory / 'log'}"
-                )
-    log = directory / "log"
-    last = log.read_text(errors="replace").strip().splitlines()[-1:] if log.exists() else []
-    raise DaemonUnavailableError(f"the private daemon did not start: {''.join(last)}. See {log}")

@@ -117,9 +117,11 @@ def _join_or_remove(path: Path, fd: int, label: GroupStats, rank: int) -> tuple[
         path.unlink()
         return None
     if page.size != label.size:
-        raise protocol.as_error(protocol.wrong_size(label.name, label.size, page.size))
+        raise protocol.as_error(
+            protocol.wrong_size(protocol.title(label.name), label.size, page.size)
+        )
     if not page.state.join(rank):
-        raise protocol.as_error(protocol.ranks_are_taken(label.name, [rank]))
+        raise protocol.as_error(protocol.ranks_are_taken(protocol.title(label.name), [rank]))
     page.sign(rank)
     if new:
         _sweep(path.parent)

@@ -41,9 +41,11 @@ def lost(name: str, ranks: Collection[int]) -> Failure:
     return failure(name, f"the node of {ranks_text(ranks)} has died, or is cut off", ranks)
 
 
-def overdue(name: str, rank: int, generation: int, seconds: float, missing: list[int]) -> Failure:
-    why = f"rank {rank} gave up on round {generation}, which had waited {seconds:.3g} s"
-    return failure(name, f"{why} for {ranks_text(missing)}", missing)
+def timeout_reason(rank: int, generation: int, seconds: float, missing: list[int]) -> str:
+    return (
+        f"rank {rank} gave up on round {generation}, which had waited {seconds:.3g} s "
+        f"for {ranks_text(missing)}"
+    )
 
 
 def mismatch(name: str, generation: int, ranks: list[int], call: int, first: int) -> Failure:
@@ -54,16 +56,18 @@ def mismatch(name: str, generation: int, ranks: list[int], call: int, first: int
     return failure(name, why, ranks)
 
 
-def ranks_are_taken(name: str, ranks: Iterable[int]) -> Failure:
-    message = f"group {quote(name)} has a live holder of {ranks_text(ranks)}: give each its own"
+def title(name: str) -> str:
+    return f"group {quote(name)}"
+
+
+def ranks_are_taken(title: str, ranks: Iterable[int]) -> Failure:
+    message = f"{title} has a live holder of {ranks_text(ranks)}: give each process its own rank"
     return Failure(message=message, reason="ALREADY_EXISTS")
 
 
-def wrong_size(name: str, given: int, size: int) -> Failure:
-    return Failure(
-        message=f"group {quote(name)} has {size} ranks, not {given}: "
-        "every rank must give the same size"
-    )
+def wrong_size(title: str, given: int, size: int) -> Failure:
+    message = f"{title} has {size} ranks, not {given}: every rank must give the same size"
+    return Failure(message=message)
 
 
 def as_error(failure: Failure) -> Error:

@@ -36,7 +36,7 @@ class Stream(Protocol):
     def send(self, request: OpenLeaseRequest, *, wait: bool) -> bool:
         """False if it would have had to wait. To a stream that has ended, it sends nothing."""
 
-    def receive(self, fds: list[int], *, patient: bool) -> OpenLeaseResponse:
+    def receive(self, fds: list[int], *, forever: bool) -> OpenLeaseResponse:
         """Raises `DaemonUnavailableError` at the stream's end."""
 
     def close(self) -> None: ...

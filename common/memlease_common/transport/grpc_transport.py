@@ -164,9 +164,9 @@ class _GrpcStream:
         self._outbox.put(request.SerializeToString())
         return True
 
-    def receive(self, fds: list[int], *, patient: bool) -> OpenLeaseResponse:
+    def receive(self, fds: list[int], *, forever: bool) -> OpenLeaseResponse:
         read = self._channel.read
-        body = read() if patient else self._transport.watched(self._channel, read)
+        body = read() if forever else self._transport.watched(self._channel, read)
         if body is None:
             raise self._local.gone()
         response = OpenLeaseResponse.FromString(body)

@@ -138,7 +138,7 @@ class LocalTransport:
     def fetch(self, ticket: str, fds: list[int]) -> None:
         self._exchange(LocalRequest(method=wire.FETCH_DESCRIPTORS, body=ticket.encode()), fds)
 
-    def give_back(self, token: str, fds: dict[int, int]) -> None:
+    def return_descriptors(self, token: str, fds: dict[int, int]) -> None:
         """Descriptors by hold, for a daemon that has restarted."""
         body = ExportSegmentsRequest(hold_ids=fds).SerializeToString()
         envelope = LocalRequest(method=wire.RETURN_DESCRIPTORS, body=body, lease_token=token)
@@ -253,8 +253,8 @@ class _LocalStream:
             return not isinstance(error, BlockingIOError)
         return True
 
-    def receive(self, fds: list[int], *, patient: bool) -> OpenLeaseResponse:
-        response = self._connection.read(fds, None if patient else Wait(self._transport.timeout))
+    def receive(self, fds: list[int], *, forever: bool) -> OpenLeaseResponse:
+        response = self._connection.read(fds, None if forever else Wait(self._transport.timeout))
         return OpenLeaseResponse.FromString(_body(response))
 
     def close(self) -> None:

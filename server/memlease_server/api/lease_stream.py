@@ -15,7 +15,14 @@ from memlease_server.api.service import Reply, Service, as_error
 from memlease_server.backends.host import check_memfd, create_memfd
 from memlease_server.core import holds, leases, reclaim
 from memlease_server.core.actions import SendReclaim
-from memlease_server.core.model import MISSING, Backing, Lease, Node, Peer
+from memlease_server.core.model import (
+    MISSING,
+    Lease,
+    Node,
+    Peer,
+    ReferenceHold,
+    SegmentHold,
+)
 from memlease_server.core.scheduler import Operation
 from memlease_server.restart.exits import ExitWatch, birth_of
 from memlease_server.restart.recovered_leases import RecoveredLeases
@@ -107,7 +114,7 @@ class LeaseStream:
         elif kind == "release" and lease:
             release = request.release
             holds.release(self._node, lease, release.holds, if_held=True)
-            leases.roll_back(
+            leases.cancel(
                 self._node, lease, release.abandoned_request_id, {*release.spared_hold_ids}
             )
         elif kind == "answered_reclaim_id" and lease:
@@ -167,15 +174,19 @@ class LeaseStream:
         self._attach(lease)
         self._welcome(lease, [])
         # What is on its way to a borrower is no longer the lender's to release.
-        stated = [hold for hold in lease.holds.values() if not hold.in_transit]
+        sent = {hold for hold in lease.holds_of(ReferenceHold) if hold.in_transit}
+        stated = [hold for hold in lease.holds.values() if hold not in sent]
         for start in range(0, len(stated) or 1, _STATED):
             response = OpenLeaseResponse()
             response.statement.last = start + _STATED >= len(stated)
             for hold in stated[start : start + _STATED]:
-                line = response.statement.holds.add(id=hold.id, request_id=hold.request_id)
-                if segment := hold.segment:
-                    line.size_bytes = segment.size if segment.backing is Backing.BUDGET else 0
-                    line.descriptor_wanted = segment.handle is MISSING
+                response.statement.holds.add(
+                    id=hold.id,
+                    request_id=hold.request_id,
+                    size_bytes=holds.budget_size(hold),
+                    descriptor_wanted=isinstance(hold, SegmentHold)
+                    and hold.segment.handle is MISSING,
+                )
             self._send(response, [])
         reclaim.resend(self._node, lease)
 

@@ -16,8 +16,8 @@ from memlease_server.core.model import (
     Buffer,
     BufferState,
     Caller,
-    Hold,
-    HoldKind,
+    ClaimHold,
+    HeapHold,
     Node,
     PoolKind,
     Readers,
@@ -67,17 +67,17 @@ class MemoryHandlers:
         )
         response = pb.AllocateResponse()
         for hold in granted:
-            response.segments.add(id=hold.target.id, size_bytes=hold.target.size, hold_id=hold.id)
+            response.segments.add(id=hold.segment.id, size_bytes=hold.segment.size, hold_id=hold.id)
         return response
 
     async def Release(self, caller: Caller, request: pb.ReleaseRequest) -> pb.ReleaseResponse:
         lease = caller.lease or caller.require_lease()  # A closed lease may still release.
         direct = [lease.holds[e.id] for e in request.holds if e.direct and e.id in lease.holds]
         holds.release(self._node, lease, request.holds, request.if_held)
-        leases.roll_back(
-            self._node, lease, request.abandoned_request_id, {*request.spared_hold_ids}
+        leases.cancel(self._node, lease, request.abandoned_request_id, {*request.spared_hold_ids})
+        await segments.until_gone(
+            self._node, [h.segment for h in direct if isinstance(h, HeapHold)]
         )
-        await segments.until_gone(self._node, [h.target for h in direct if h.kind is HoldKind.HEAP])
         return pb.ReleaseResponse()
 
     async def ExportSegments(
@@ -130,7 +130,7 @@ class MemoryHandlers:
     ) -> pb.OpenBufferResponse:
         node = self._node
         how = {"writable": request.writable, "need_descriptor": request.need_descriptor}
-        view: buffers.View | Hold
+        view: buffers.View | ClaimHold
         if request.id:
             buffer = self._find(caller, request, request.writable)
             view = await buffers.open_buffer(node, caller, buffer, **how)
@@ -138,7 +138,7 @@ class MemoryHandlers:
             deadline = node.scheduler.now + parse_seconds(request.timeout_seconds)
             key = self._owner(caller, request), request.name
             view = await buffers.open_named(node, caller, key, deadline, claim=request.claim, **how)
-        if isinstance(view, Hold):
+        if isinstance(view, ClaimHold):
             return pb.OpenBufferResponse(claim_hold_id=view.id)
         response = self._with_buffer(pb.OpenBufferResponse(), view.buffer)
         response.layout.MergeFromString(view.buffer.layout)

@@ -33,7 +33,7 @@ class RegionHandlers:
     ) -> pb.StoreRegionResponse:
         pool = self._node.device(request.device)
         hold = await regions.store(self._node, caller, pool, request.size_bytes, request.extents)
-        path = os.fsencode(hold.target.segment.handle) if pool.kind is PoolKind.HOST else b""
+        path = os.fsencode(hold.segment.handle) if pool.kind is PoolKind.HOST else b""
         return pb.StoreRegionResponse(hold_id=hold.id, swap_file_path=path)
 
     async def LoadRegion(

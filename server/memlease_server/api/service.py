@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.message import DecodeError, Message
 
 from memlease_common.errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
-from memlease_common.wire import METHODS, close_all, has_receipt
+from memlease_common.wire import METHODS, close_all
 from memlease_server.api.access import Access
 from memlease_server.core import leases
 from memlease_server.core.model import NOBODY, Caller, Lease, Node, Peer, Tenant
@@ -71,7 +71,7 @@ class Service:
             else:
                 caller = Caller(self.access.tenant(peer, label), None, 0, descriptors, peer)
             request = METHODS[method].request.FromString(body)
-            if caller.lease and request_id and has_receipt(method, request):
+            if caller.lease and request_id:
                 return await self._once(method, caller, caller.lease, request)
             return await self._handlers[method](caller, request)
 
@@ -86,19 +86,35 @@ class Service:
         return self.engine.submit(operation(), done)
 
     async def _once(self, method: str, caller: Caller, lease: Lease, request: Message) -> Any:
-        if lease.recovered:
+        """Runs a call so that it takes effect once, even if a restart makes the client repeat it.
+
+        The request id is the idempotency key. Whatever the earlier daemon granted to the call is
+        rolled back first. If the call cannot be rolled back, its saved response is returned.
+        """
+        assert self.node, "only a daemon with a node has leases"
+        if (key := caller.request_id) in lease.recovered_requests:
             for saved in lease.saved_responses:
-                if saved.request_id == caller.request_id:
+                if saved.request_id == key:
                     return METHODS[method].response.FromString(saved.response)
+            lease.recovered_requests.remove(key)
+            leases.roll_back(self.node, lease, key)
         response = await self._handlers[method](caller, request)
-        if self.node and lease.key and lease.id in self.node.leases:
-            leases.save_response(self.node, lease, caller.request_id, response.SerializeToString())
+        if _is_irreversible(method, request) and lease.key and lease.id in self.node.leases:
+            leases.save_response(self.node, lease, key, response.SerializeToString())
         return response
 
     def lease(self, token: str) -> Lease:
         if token not in self.leases:
             raise DaemonUnavailableError("this lease has ended, or the daemon has restarted")
         return self.leases[token]
+
+
+def _is_irreversible(method: str, request: Any) -> bool:
+    if method == "CreateBuffer":
+        return bool(request.publish)
+    if method == "GetBuffer":
+        return bool(request.keep)
+    return method in ("PublishBuffer", "DeleteBuffer", "LendBlock", "MarkRegion")
 
 
 def as_error(error: Exception) -> Error:

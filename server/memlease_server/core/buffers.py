@@ -14,13 +14,17 @@ from memlease_server.core.model import (
     Buffer,
     BufferState,
     Caller,
+    ClaimHold,
     Hold,
-    HoldKind,
+    LoanHold,
+    MappingHold,
     Name,
     Node,
     PoolKind,
     Receivers,
+    ReferenceHold,
     Segment,
+    ViewHold,
 )
 from memlease_server.core.requests import Request
 from memlease_server.core.scheduler import Cancelled
@@ -32,8 +36,8 @@ MAX_LAYOUT_BYTES = 1 << 30  # Of all buffers together.
 @dataclass(slots=True)
 class View:
     buffer: Buffer
-    hold: Hold
-    mapping: Hold | None = None
+    hold: ViewHold
+    mapping: MappingHold | None = None
     ipc_handle: bytes = b""
 
 
@@ -115,7 +119,7 @@ async def _before_publishing(node: Node, draft: Buffer) -> None:
 
 async def open_named(
     node: Node, caller: Caller, key: Name, deadline: float, *, claim: bool, **how: bool
-) -> View | Hold:
+) -> View | ClaimHold:
     """Waits for the name to be published. With `claim`, may give a claim on it instead."""
     check_name(key[1])
     while True:
@@ -126,7 +130,7 @@ async def open_named(
             if view := await _open_published(node, caller, buffer, deadline, **how):
                 return view
         elif claim and key[0] == caller.tenant and key not in node.reserved:
-            return holds.grant(node, caller, HoldKind.CLAIM, key)
+            return holds.grant(node, caller, ClaimHold, key)
         elif not late and not _lost_under(node, caller, key):
             await node.scheduler.wait(key, deadline)
         else:
@@ -196,7 +200,7 @@ async def open_buffer(node: Node, caller: Caller, buffer: Buffer, **how: bool) -
 
 def keep(node: Node, caller: Caller, buffer: Buffer) -> Hold:
     holds.check_room(caller)
-    hold = holds.grant(node, caller, HoldKind.KEEP, buffer)
+    hold = holds.grant(node, caller, ReferenceHold, buffer)
     transit.receive(node, buffer)
     return hold
 
@@ -206,11 +210,11 @@ def lend(
 ) -> tuple[Buffer, Hold | None]:
     """Gives the buffer that a borrower should keep, and the loan if this is a new one."""
     held = holds.find(holds.check_room(caller), hold_id)
-    if held.kind is HoldKind.VIEW and not held.target.name:
-        buffer, loan = held.target, None
+    if isinstance(held, ViewHold) and not held.buffer.name:
+        buffer, loan = held.buffer, None
     else:
         buffer = _part_of(node, holds.heap_segment(held.lease, hold_id), offset, size)
-        loan = holds.grant(node, caller, HoldKind.LOAN, buffer)
+        loan = holds.grant(node, caller, LoanHold, buffer)
     transit.send(node, caller, buffer, receivers)
     return buffer, loan
 
@@ -316,9 +320,9 @@ async def _view(
     )
     handle = await Export(segment, writable, caller.descriptors) if export else b""
     holds.check_room(caller)
-    view = View(buffer, holds.grant(node, caller, HoldKind.VIEW, buffer, writable), None, handle)
+    view = View(buffer, holds.grant(node, caller, ViewHold, buffer, writable), None, handle)
     if export:
-        view.mapping = holds.grant(node, caller, HoldKind.MAPPING, segment, writable)
+        view.mapping = holds.grant(node, caller, MappingHold, segment, writable)
     if writable:
         snapshots.invalidate(node, buffer)
     if buffer.state is BufferState.UNLINKED:

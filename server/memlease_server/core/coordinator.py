@@ -23,6 +23,7 @@ from memlease_common.v1.group_pb2 import (
     Stall,
 )
 from memlease_common.wire import check_name, check_rank
+from memlease_server.core.rounds import Round
 
 N = TypeVar("N", bound=Hashable)  # A node, as its transport knows it.
 
@@ -30,13 +31,11 @@ _STALL_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 0.4  # With a tick, well within BARRIER_GRACE.
 
 
-@dataclass
-class _Round:
+@dataclass(eq=False, kw_only=True)
+class _Round(Round):
     call: int
-    since: float
     told_at: float
     told_of: int = 0
-    arrived: set[int] = field(default_factory=set)
     payloads: dict[int, bytes] = field(default_factory=dict)
     payload_bytes: int = 0
     overdue_rank: int | None = None
@@ -95,18 +94,15 @@ class Coordinator(Generic[N]):
             self._fail_overdue(current, now)
         elif now >= current.told_at + _STALL_SECONDS and current.told_of < len(current.arrived):
             current.told_at, current.told_of = now, len(current.arrived)
-            stall = Stall(generation=self.generation, missing_ranks=self._missing(current))
+            stall = Stall(generation=self.generation, missing_ranks=current.missing())
             self._send(None, MeetResponse(stall=stall))
 
     def stats(self, now: float) -> GroupStats:
-        stats = GroupStats(
+        if self._round:
+            return self._round.stats(now)
+        return GroupStats(
             name=self.name, size=self.size, generation=self.generation, coordinated_here=True
         )
-        if current := self._round:
-            stats.waiting_ranks.extend(sorted(current.arrived))
-            stats.missing_ranks.extend(self._missing(current))
-            stats.waited_seconds = now - current.since
-        return stats
 
     def _join(self, node: N, join: Join) -> None:
         check_name(join.node, "node's label", least=0)
@@ -116,7 +112,9 @@ class Coordinator(Generic[N]):
         if (earlier := self._labels.get(join.node, node)) != node:
             self.lose(earlier)
         elif join.size != self.size:
-            self._answer(node, ranks, protocol.wrong_size(self.name, join.size, self.size))
+            self._answer(
+                node, ranks, protocol.wrong_size(protocol.title(self.name), join.size, self.size)
+            )
         else:
             taken = {rank for rank in ranks if self._holders.get(rank, node) != node}
             if free := ranks - taken:
@@ -126,7 +124,9 @@ class Coordinator(Generic[N]):
                     self._labels[join.node] = node
                 self._answer(node, free, None)
             if taken:
-                self._answer(node, taken, protocol.ranks_are_taken(self.name, taken))
+                self._answer(
+                    node, taken, protocol.ranks_are_taken(protocol.title(self.name), taken)
+                )
 
     def _answer(self, node: N, ranks: set[int], refusal: Failure | None) -> None:
         self._send(node, MeetResponse(admission=Admission(ranks=sorted(ranks), refusal=refusal)))
@@ -138,7 +138,9 @@ class Coordinator(Generic[N]):
         if not self.nodes[node] >= ranks >= set(payloads):
             raise InvalidArgumentError("a node speaks only for the ranks that it has been given")
         if ranks and not self._round:
-            self._round = _Round(arrival.call, now, now)
+            self._round = _Round(
+                self.name, self.size, self.generation, now, call=arrival.call, told_at=now
+            )
         if (current := self._round) is None:
             return
         if ranks and arrival.call != current.call:
@@ -153,7 +155,7 @@ class Coordinator(Generic[N]):
         current.arrived |= ranks
         if 0 < arrival.waited_seconds < math.inf:
             current.since = min(current.since, now - arrival.waited_seconds)
-        if len(current.arrived) == self.size:
+        if current.is_complete:
             self._release(current)
         elif arrival.answers and node in current.unanswered:
             current.unanswered.remove(node)
@@ -176,16 +178,12 @@ class Coordinator(Generic[N]):
         current.overdue_rank, current.fail_at = overdue.rank, now + _ROLL_CALL_SECONDS
         current.unanswered = {node for node, ranks in self.nodes.items() if ranks - current.arrived}
         if current.unanswered:
-            missing = self._missing(current)
+            missing = current.missing()
             stall = Stall(generation=self.generation, missing_ranks=missing, roll_call=True)
             self._send(None, MeetResponse(stall=stall))
         else:
             self._fail_overdue(current, now)
 
     def _fail_overdue(self, current: _Round, now: float) -> None:
-        rank, waited = current.overdue_rank or 0, now - current.since
-        missing = self._missing(current)
-        self.fail(protocol.overdue(self.name, rank, self.generation, waited, missing))
-
-    def _missing(self, current: _Round) -> list[int]:
-        return [rank for rank in range(self.size) if rank not in current.arrived]
+        why = current.timeout_reason(current.overdue_rank or 0, now)
+        self.fail(protocol.failure(self.name, why, current.missing()))

@@ -7,14 +7,20 @@ from typing import NamedTuple
 from memlease_common.errors import Error, OutOfMemoryError
 from memlease_common.units import MAX_SIZE
 from memlease_server.core import moves, reclaim, requests, tiers
-from memlease_server.core.model import Buffer, Hold, Lease, Node, Pool
+from memlease_server.core.model import (
+    Buffer,
+    Lease,
+    Node,
+    Pool,
+    RegionMark,
+)
 from memlease_server.core.requests import Limit, Request
 
 _PULSE = 0.1  # How often a worker that is copying a region out must show that it is alive.
 _GRACE, _SLOWEST_COPY = 30.0, 10 << 20  # It gets these seconds, and more at these bytes a second.
 _NO_TIER = "no tier has room for what is idle (see --pinned-capacity and --swap-capacity)"
 
-Movable = Buffer | Hold  # The hold is a parked region's mark.
+Movable = Buffer | RegionMark
 
 
 class _Shortage(NamedTuple):
@@ -111,7 +117,7 @@ def _shortage(node: Node, request: Request, limit: Limit, size: int) -> _Shortag
     marks = [
         mark
         for mark in pool.marks
-        if mark.target.parked and not mark.wanted and mark.lease in idle
+        if mark.parked and not mark.wanted and mark.lease in idle
         if not reclaim.is_silent(node, mark.lease)
     ]
     room = max(tier.capacity - tier.used for tier in tiers.below(node, pool))
@@ -152,12 +158,12 @@ def _idle(node: Node, lease: Lease, pool: Pool) -> int:
 
 
 def _size(movable: Movable) -> int:
-    return movable.memory.size if isinstance(movable, Buffer) else int(movable.target.size)
+    return movable.memory.size if isinstance(movable, Buffer) else movable.size
 
 
 def _rank(pool: Pool, movable: Movable) -> tuple[int, float]:
     owner = movable if isinstance(movable, Buffer) else movable.lease
-    since = movable.used_at if isinstance(movable, Buffer) else movable.target.since
+    since = movable.used_at if isinstance(movable, Buffer) else movable.since
     return owner.priority + sum(pool.priorities.get(t, 0) for t in owner.tenant.lineage()), since
 
 
@@ -201,7 +207,7 @@ async def _move(node: Node, request: Request, chosen: dict[Movable, None]) -> bo
         request.refusal = OutOfMemoryError(_NO_TIER, "tier")
         return False
     # A region's owner moves it, and does so while the daemon moves the buffers.
-    marks = [each for each in chosen if isinstance(each, Hold) and each in pool.marks]
+    marks = [each for each in chosen if isinstance(each, RegionMark) and each in pool.marks]
     reclaim.want_holds(node, marks)
     try:
         for buffer in [each for each in chosen if isinstance(each, Buffer)]:
@@ -223,7 +229,7 @@ async def _others_moves(node: Node, pool: Pool) -> bool:
     return pool.freed_ever > start
 
 
-async def _until_asleep(node: Node, pool: Pool, marks: list[Hold]) -> None:
+async def _until_asleep(node: Node, pool: Pool, marks: list[RegionMark]) -> None:
     """A copy can take long, so this waits for as long as the owners answer, within reason."""
     deadline = node.scheduler.now + _GRACE + sum(map(_size, marks)) / _SLOWEST_COPY
     while marks := [m for m in marks if m in pool.marks and not reclaim.is_silent(node, m.lease)]:

@@ -1,12 +1,30 @@
 """What a lease has of the daemon, and what happens when it gives that back."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from memlease_common.errors import InvalidArgumentError, NotFoundError
 from memlease_server.core import moves, segments, snapshots
 from memlease_server.core.events import Kind
-from memlease_server.core.model import Backing, Caller, Hold, HoldKind, Lease, Node, Segment
+from memlease_server.core.model import (
+    Backing,
+    Caller,
+    ClaimHold,
+    CopyHold,
+    HeapHold,
+    Hold,
+    Lease,
+    LoanHold,
+    MappingHold,
+    Node,
+    ReferenceHold,
+    RegionMark,
+    Segment,
+    ViewHold,
+)
+
+P = ParamSpec("P")
+H = TypeVar("H", bound=Hold)
 
 MAX_HOLDS = 1_000_000  # For one lease.
 
@@ -25,32 +43,40 @@ def check_room(caller: Caller) -> Lease:
     return lease
 
 
-def grant(node: Node, caller: Caller, kind: HoldKind, target: Any, writable: bool = False) -> Hold:
-    lease = caller.require_lease()
-    hold = Hold(next(node.ids), lease, kind, target, caller.request_id, writable)
+def grant(
+    node: Node,
+    caller: Caller,
+    kind: Callable[Concatenate[int, Lease, int, P], H],
+    *fields: P.args,
+    **named: P.kwargs,
+) -> H:
+    """Creates a hold of this class for the caller's lease."""
+    hold = kind(next(node.ids), caller.require_lease(), caller.request_id, *fields, **named)
     node.touch(hold)
-    return enter(node, hold)
-
-
-def enter(node: Node, hold: Hold) -> Hold:
-    lease, kind, target = hold.lease, hold.kind, hold.target
-    lease.holds[hold.id] = hold
-    if kind is HoldKind.VIEW or kind is HoldKind.KEEP:
-        target.holds[hold] = None
-    elif kind is HoldKind.MAPPING:
-        target.mappings[hold] = None
-    elif kind is HoldKind.HEAP:
-        segments.tally(lease.heap, target.pool, target.size)
-    elif kind is HoldKind.CLAIM:
-        node.reserved[target] = hold
-    elif kind is HoldKind.MARK:
-        target.pool.marks[hold] = None
-    elif kind is HoldKind.COPY:
-        target.device.swapped += target.size
-        segments.charge_to(target.segment, lease)
-    else:
-        target.loan = hold
+    enter(node, hold)
     return hold
+
+
+def enter(node: Node, hold: Hold) -> None:
+    """Adds a new or a recovered hold to the accounting. `drop` is the inverse."""
+    lease = hold.lease
+    lease.holds[hold.id] = hold
+    match hold:
+        case ViewHold() | ReferenceHold():
+            hold.buffer.holds[hold] = None
+        case MappingHold():
+            hold.segment.mappings[hold] = None
+        case HeapHold(segment=segment):
+            segments.tally(lease.heap, segment.pool, segment.size)
+        case ClaimHold():
+            node.reserved[hold.name] = hold
+        case RegionMark():
+            hold.pool.marks[hold] = None
+        case CopyHold():
+            hold.device.swapped += hold.size
+            segments.charge_to(hold.segment, lease)
+        case LoanHold():
+            hold.buffer.loan = hold
 
 
 def find(lease: Lease, hold_id: int) -> Hold:
@@ -61,10 +87,16 @@ def find(lease: Lease, hold_id: int) -> Hold:
 
 def heap_segment(lease: Lease, hold_id: int) -> Segment:
     hold = find(lease, hold_id)
-    if hold.kind is not HoldKind.HEAP or hold.target.backing is not Backing.SHARED:
+    if not isinstance(hold, HeapHold) or hold.segment.backing is not Backing.SHARED:
         raise InvalidArgumentError(f"hold {hold_id} is not a shared segment of a heap")
-    segment: Segment = hold.target
-    return segment
+    return hold.segment
+
+
+def budget_size(hold: Hold) -> int:
+    """Returns the size of a budget, which can be released in parts, or 0 for any other hold."""
+    if isinstance(hold, HeapHold) and hold.segment.backing is Backing.BUDGET:
+        return hold.segment.size
+    return 0
 
 
 def release(node: Node, lease: Lease, released: Sequence[Released], if_held: bool = False) -> None:
@@ -75,19 +107,19 @@ def release(node: Node, lease: Lease, released: Sequence[Released], if_held: boo
         if if_held and (each.id not in lease.holds or left.get(lease.holds[each.id]) == 0):
             continue
         hold = find(lease, each.id)
-        divisible = hold.kind is HoldKind.HEAP and hold.target.backing is Backing.BUDGET
-        have = left.get(hold, hold.target.size if divisible else 1)
+        budget = budget_size(hold)
+        have = left.get(hold, budget or 1)
         if not have:
             raise NotFoundError(f"hold {hold.id} is released twice")
-        if each.kept_bytes and not (divisible and each.kept_bytes > 0):
+        if each.kept_bytes and not (budget and each.kept_bytes > 0):
             raise InvalidArgumentError(f"hold {hold.id} is no budget of {each.kept_bytes} bytes")
         left[hold] = min(have, each.kept_bytes)
         if each.direct:
             direct.add(hold)
     for hold, size in left.items():
-        if size:
-            segments.tally(lease.heap, hold.target.pool, size - hold.target.size)
-            segments.shrink(node, hold.target, hold.target.size - size)
+        if size and isinstance(hold, HeapHold):
+            segments.tally(lease.heap, hold.segment.pool, size - hold.segment.size)
+            segments.shrink(node, hold.segment, hold.segment.size - size)
             node.touch(hold)
         else:
             drop(node, hold, clean=hold not in direct)
@@ -95,45 +127,46 @@ def release(node: Node, lease: Lease, released: Sequence[Released], if_held: boo
 
 def drop(node: Node, hold: Hold, *, clean: bool) -> None:
     """Unless it was let go of cleanly, someone may still map the memory: it is never reused."""
-    lease, kind, target = hold.lease, hold.kind, hold.target
+    lease = hold.lease
     del lease.holds[hold.id]
     node.touch(hold)
     if lease.next_reclaim:
         lease.next_reclaim.holds.pop(hold, None)
-    if kind is HoldKind.VIEW or kind is HoldKind.KEEP:
-        del target.holds[hold]
-        if kind is HoldKind.VIEW:
-            target.memory.reusable &= clean
-            moves.mark_used(node, target)
+    match hold:
+        case ViewHold(buffer=buffer):
+            del buffer.holds[hold]
+            buffer.memory.reusable &= clean
+            moves.mark_used(node, buffer)
             if hold.writable:
-                snapshots.invalidate(node, target)
-                moves.protect_soon(node, target)
-        moves.collect(node, target)
-    elif kind is HoldKind.MAPPING:
-        del target.mappings[hold]
-        segments.unmapped(node, target, clean=clean)
-    elif kind is HoldKind.HEAP:
-        segments.tally(lease.heap, target.pool, -target.size)
-        segments.charge_to(target, None)  # Blocks that were lent from it may keep it.
-        segments.free(node, target, direct=not clean)
-    elif kind is HoldKind.CLAIM:
-        if node.reserved.get(target) is hold:
-            del node.reserved[target]
-            node.scheduler.notify(target)
-    elif kind is HoldKind.MARK:
-        del target.pool.marks[hold]
-        node.scheduler.notify(target.pool)
-    elif kind is HoldKind.COPY:
-        target.device.swapped -= target.size
-        if lease.open and lease.id in node.leases:
-            note_copy(node, Kind.REGION_WOKE, hold)
-        segments.charge_to(target.segment, None)
-        segments.free(node, target.segment)  # Nobody but the daemon maps a tier's memory.
-    else:
-        target.loan = None
+                snapshots.invalidate(node, buffer)
+                moves.protect_soon(node, buffer)
+            moves.collect(node, buffer)
+        case ReferenceHold(buffer=buffer):
+            del buffer.holds[hold]
+            moves.collect(node, buffer)
+        case MappingHold(segment=segment):
+            del segment.mappings[hold]
+            segments.unmapped(node, segment, clean=clean)
+        case HeapHold(segment=segment):
+            segments.tally(lease.heap, segment.pool, -segment.size)
+            segments.charge_to(segment, None)  # Blocks that were lent from it may keep it.
+            segments.free(node, segment, direct=not clean)
+        case ClaimHold(name=name) if node.reserved.get(name) is hold:
+            del node.reserved[name]
+            node.scheduler.notify(name)
+        case RegionMark(pool=pool):
+            del pool.marks[hold]
+            node.scheduler.notify(pool)
+        case CopyHold(segment=segment):
+            hold.device.swapped -= hold.size
+            if lease.open and lease.id in node.leases:
+                note_copy(node, Kind.REGION_WOKE, hold)
+            segments.charge_to(segment, None)
+            segments.free(node, segment)  # Only the daemon maps a tier's memory.
+        case LoanHold():
+            hold.buffer.loan = None
 
 
-def note_copy(node: Node, kind: Kind, hold: Hold, seconds: float = 0.0) -> None:
-    segment, device, size = hold.target
-    what = {"device": device.name, "size": size, "seconds": seconds, "detail": segment.pool.name}
-    node.events.note(kind, hold.lease.tenant, pid=hold.lease.pid, **what)
+def note_copy(node: Node, kind: Kind, hold: CopyHold, seconds: float = 0.0) -> None:
+    what = {"device": hold.device.name, "size": hold.size, "detail": hold.segment.pool.name}
+    node.events.note(kind, hold.lease.tenant, pid=hold.lease.pid, seconds=seconds, **what)

@@ -15,13 +15,15 @@ from memlease_server.core.model import (
     Backing,
     BufferState,
     Caller,
-    Hold,
-    HoldKind,
+    ClaimHold,
+    CopyHold,
+    HeapHold,
     Lease,
     Node,
     Peer,
     Pool,
     PoolKind,
+    RegionMark,
     SavedResponse,
     Tenant,
 )
@@ -88,12 +90,12 @@ def close(node: Node, lease: Lease) -> None:
     node.events.note(Kind.LEASE_ENDED, lease.tenant, pid=lease.pid)
     lease.orphaned_heap = lease.heap.copy()
     for hold in list(lease.holds.values()):
-        if hold.kind in (HoldKind.HEAP, HoldKind.MARK, HoldKind.COPY):
+        if isinstance(hold, HeapHold | RegionMark | CopyHold):
             holds.drop(node, hold, clean=False)
     for buffer in list(lease.buffers):
         names.unlink(node, buffer)
     for key, reservation in list(node.reserved.items()):
-        if isinstance(reservation, Hold) and reservation.lease is lease:
+        if isinstance(reservation, ClaimHold) and reservation.lease is lease:
             del node.reserved[key]
             node.scheduler.notify(key)
 
@@ -120,11 +122,15 @@ def save_response(node: Node, lease: Lease, request_id: int, response: bytes) ->
         node.touch(lease.saved_responses.popleft())
 
 
+def cancel(node: Node, lease: Lease, request_id: int, spared: Container[int] = ()) -> None:
+    """Rolls back a call whose response the client could not use, even if it is still running."""
+    if request_id:
+        lease.cancelled_requests.append(request_id)
+        roll_back(node, lease, request_id, spared)
+
+
 def roll_back(node: Node, lease: Lease, request_id: int, spared: Container[int] = ()) -> None:
-    """The client never saw the answer to this call, or could not use it."""
-    if not request_id:
-        return
-    lease.cancelled_requests.append(request_id)
+    """Deletes the drafts and drops the holds that a call has created, except the `spared` holds."""
     for buffer in list(lease.buffers):
         if buffer.request_id == request_id and buffer.state is BufferState.DRAFT:
             names.unlink(node, buffer)
@@ -148,7 +154,7 @@ async def allocate(
     exactly: Sequence[int] = (),
     turn_id: int = 0,
     copy_id: int = 0,
-) -> list[Hold]:
+) -> list[HeapHold]:
     """With `exactly`, it grants segments of those sizes and no descriptors."""
     lease = holds.check_room(caller)
     if len(exactly) > _MAX_SEGMENTS or any(each != pool.exact(each) for each in exactly):
@@ -169,7 +175,7 @@ async def allocate(
         only_if_free=only_if_free,
         will_retry=will_retry,
         turn=holds.find(lease, turn_id) if turn_id else None,
-        swaps_in=bool(copy_id) and holds.find(lease, copy_id).kind is HoldKind.COPY,
+        swaps_in=bool(copy_id) and isinstance(holds.find(lease, copy_id), CopyHold),
     )
     taken = await pressure.obtain(node, request)
     try:
@@ -180,7 +186,7 @@ async def allocate(
         for segment in taken:
             segments.free(node, segment)
         raise
-    return [holds.grant(node, caller, HoldKind.HEAP, segment) for segment in taken]
+    return [holds.grant(node, caller, HeapHold, segment) for segment in taken]
 
 
 async def export(node: Node, caller: Caller, hold_ids: Sequence[int]) -> None:

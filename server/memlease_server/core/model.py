@@ -10,7 +10,7 @@ import itertools
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from memlease_common.errors import (
     DaemonUnavailableError,
@@ -19,10 +19,12 @@ from memlease_common.errors import (
     quote,
 )
 from memlease_common.policy import Policy
-from memlease_common.quota import EVERY_GPU
+from memlease_common.quota import smallest_cap
 from memlease_common.units import round_up
 from memlease_server.core.events import Events
 from memlease_server.core.scheduler import Cancelled, Scheduler
+
+H = TypeVar("H", bound="Hold")
 
 
 class PoolKind(enum.Enum):
@@ -55,17 +57,6 @@ class BufferState(enum.Enum):
     UNLINKED = enum.auto()  # Has no name, and lasts while something holds it.
     GONE = enum.auto()
     LOST = enum.auto()  # Only a name, which says that its memory ended with an earlier daemon.
-
-
-class HoldKind(enum.Enum):
-    HEAP = enum.auto()  # A segment in the lease's heap.
-    MAPPING = enum.auto()  # A buffer's segment is mapped, perhaps idly.
-    VIEW = enum.auto()  # A buffer stays where it is.
-    KEEP = enum.auto()  # A buffer stays, anywhere.
-    LOAN = enum.auto()  # A block of the lease's heap is another process's buffer.
-    CLAIM = enum.auto()  # A name is reserved.
-    MARK = enum.auto()  # A region is parked, or is taking its turn.
-    COPY = enum.auto()  # A sleeping region's bytes, in a tier.
 
 
 TRANSITIONS: dict[enum.Enum, set[enum.Enum]] = {
@@ -164,7 +155,7 @@ class Pool:
     retiring: dict[Segment, None] = field(default_factory=dict)
     quotas: dict[Tenant, int] = field(default_factory=dict)
     priorities: dict[Tenant, int] = field(default_factory=dict)
-    marks: dict[Hold, None] = field(default_factory=dict)
+    marks: dict[RegionMark, None] = field(default_factory=dict)
     # The buffers here that could move to a tier now, the least recently used first.
     lru: dict[Payer, OrderedDict[Buffer, None]] = field(default_factory=dict)
     by_size: dict[int, dict[Buffer, None]] = field(default_factory=dict)  # The buffers here.
@@ -211,25 +202,12 @@ class Segment:
     kept: bool = True  # False if the descriptor store did not take it.
     exposed: bool = False  # Another uid has been given it.
     freed_at: float = 0.0
-    mappings: dict[Hold, None] = field(default_factory=dict)
+    mappings: dict[MappingHold, None] = field(default_factory=dict)
 
 
 class Extent(NamedTuple):
     segment: Segment
     offset: int
-    size: int
-
-
-class Mark(NamedTuple):
-    pool: Pool
-    size: int
-    parked: bool
-    since: float
-
-
-class RegionCopy(NamedTuple):
-    segment: Segment
-    device: Pool
     size: int
 
 
@@ -259,8 +237,9 @@ class Buffer:
     listed_under: Payer | None = None  # In its device's `lru`.
     locked: bool = False
     move: Any = None  # The Copy that is under way.
-    holds: dict[Hold, None] = field(default_factory=dict)
-    loan: Hold | None = None
+    holds: dict[ViewHold | ReferenceHold, None] = field(default_factory=dict)
+    loan: LoanHold | None = None
+    claim: ClaimHold | None = None  # The claim under which this draft was created.
     was: int = 0  # Of a lost name: the id of the buffer that had it.
     awaited: int = 0  # Borrowers who were sent it by a process that has ended since.
     receivers: Receivers = UNKNOWN
@@ -278,6 +257,10 @@ class Buffer:
         return self.segment
 
     @property
+    def views(self) -> list[ViewHold]:
+        return [hold for hold in self.holds if isinstance(hold, ViewHold)]
+
+    @property
     def is_held(self) -> bool:
         return bool(self.holds or self.locked or self.awaited or self.inherited_by)
 
@@ -291,21 +274,81 @@ class Buffer:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Hold:
+    """One resource that a lease holds. Each kind of resource has a subclass."""
+
     id: int
     lease: Lease
-    kind: HoldKind
-    target: Any  # A Segment, Buffer, Name, Mark or RegionCopy, according to the kind.
-    request_id: int
-    writable: bool = False
-    in_transit: bool = False  # It keeps a lent block until the borrower arrives.
-    wanted: bool = False  # The client has been asked for it, and will release it when it can.
+    request_id: int  # The call that granted it.
+    # True once a reclaim request has named it. The client will release it as soon as it can.
+    wanted: bool = field(default=False, kw_only=True)
 
-    @property
-    def segment(self) -> Segment | None:
-        """The memory that it stands for, if its client may have a descriptor of that."""
-        if self.kind in (HoldKind.HEAP, HoldKind.MAPPING, HoldKind.COPY):
-            return self.target.segment if self.kind is HoldKind.COPY else self.target  # type: ignore[no-any-return]
-        return None
+
+@dataclass(eq=False, repr=False, slots=True)
+class SegmentHold(Hold):
+    """A hold on memory that the client may have a descriptor for."""
+
+    segment: Segment
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class HeapHold(SegmentHold):
+    """The segment is part of the lease's heap."""
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class MappingHold(SegmentHold):
+    """The client has a buffer's segment mapped, whether or not an array uses the mapping."""
+
+    writable: bool
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class CopyHold(SegmentHold):
+    """The segment is in a tier, and stores `size` bytes that the client has moved off `device`."""
+
+    device: Pool
+    size: int
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class BufferHold(Hold):
+    buffer: Buffer
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class ViewHold(BufferHold):
+    """The buffer is in use, so it can be neither moved nor freed."""
+
+    writable: bool
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class ReferenceHold(BufferHold):
+    """The buffer may be moved, but not freed."""
+
+    in_transit: bool = False  # The hold is on behalf of a receiver that has yet to take its own.
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class LoanHold(BufferHold):
+    """The buffer is a block of this lease's heap, which another process has borrowed."""
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class ClaimHold(Hold):
+    """The name is reserved for a buffer that this lease is about to create."""
+
+    name: Name
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class RegionMark(Hold):
+    """A region of `size` bytes is parked or, if `parked` is false, is taking its turn."""
+
+    pool: Pool
+    size: int
+    parked: bool
+    since: float
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -342,6 +385,9 @@ class Lease:
     disconnected: bool = False  # And its client has yet to settle with this one.
     saved_responses: deque[SavedResponse] = field(default_factory=deque)
 
+    # The calls that an earlier daemon recorded a result of, which the client may repeat.
+    recovered_requests: set[int] = field(default_factory=set)
+
     open: bool = True
     holds: dict[int, Hold] = field(default_factory=dict)
     buffers: dict[Buffer, None] = field(default_factory=dict)  # Those that end with it.
@@ -357,12 +403,13 @@ class Lease:
     reclaim_sent_at: float = 0.0  # In the scheduler's running time.
     next_reclaim: PendingReclaim | None = None
 
+    def holds_of(self, kind: type[H]) -> list[H]:
+        return [hold for hold in self.holds.values() if isinstance(hold, kind)]
+
     def quota_on(self, pool: Pool) -> int | None:
         if not self.device_quotas:
             return self.quota
-        keys = (pool.id, EVERY_GPU) if pool.kind is PoolKind.GPU else (pool.id,)
-        caps = self.quota, *map(self.device_quotas.get, keys)
-        return min((cap for cap in caps if cap is not None), default=None)
+        return smallest_cap(self.quota, self.device_quotas, pool.id)
 
 
 Thing = Lease | Buffer | Hold | SavedResponse  # What the catalogue has a record of.
@@ -432,7 +479,7 @@ class Node:
         self.segments: dict[int, Segment] = {}
         self.buffers: dict[int, Buffer] = {}
         self.published: dict[Name, Buffer] = {}
-        self.reserved: dict[Name, Buffer | Hold] = {}
+        self.reserved: dict[Name, Buffer | ClaimHold] = {}
         self.in_transit: dict[Buffer, None] = {}  # Some may have arrived since the last look.
         self.configured: Rules = {}
         self.lost: dict[Name, Buffer] = {}

@@ -17,7 +17,6 @@ from memlease_server.core.model import (
     Buffer,
     BufferState,
     Hold,
-    HoldKind,
     Node,
     Payer,
     PoolKind,
@@ -72,13 +71,12 @@ def why_fixed(buffer: Buffer) -> str | None:
 
 def is_in_use(buffer: Buffer) -> bool:
     """Whether it has a view that has been asked for, and so will be released as soon as it can."""
-    return any(hold.wanted and hold.kind is HoldKind.VIEW for hold in buffer.holds)
+    return any(view.wanted for view in buffer.views)
 
 
 def obstacles(buffer: Buffer) -> list[Hold]:
     """The holds that must go before it can move."""
-    views = [hold for hold in buffer.holds if hold.kind is HoldKind.VIEW]
-    return [*views, *buffer.memory.mappings]
+    return [*buffer.views, *buffer.memory.mappings]
 
 
 async def reclaim_holds(node: Node, buffers: Iterable[Buffer]) -> None:
@@ -95,13 +93,9 @@ async def swap_out(node: Node, buffer: Buffer) -> None:
     if holds := obstacles(buffer):
         raise _in_use(buffer, holds)
     source = buffer.memory
-    buffer.device.leaving += 1
-    try:
+    with tiers.swapping_out(node, buffer.device):
         target = await tiers.obtain(node, buffer.device, buffer.tenant, buffer.size, str(buffer))
         await move(node, buffer, target)
-    finally:
-        buffer.device.leaving -= 1
-        node.scheduler.notify(buffer.device)
     with contextlib.suppress(Cancelled):
         await segments.until_gone(node, [source])
 

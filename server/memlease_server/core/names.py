@@ -18,8 +18,7 @@ from memlease_server.core.model import (
     Buffer,
     BufferState,
     Caller,
-    Hold,
-    HoldKind,
+    ClaimHold,
     Name,
     Node,
     Readers,
@@ -102,6 +101,8 @@ def enter(node: Node, caller: Caller, draft: Buffer, claim_id: int) -> None:
     reservation = node.reserved.get(draft.key)
     if reservation not in (None, claim) or (draft.key in node.published and not draft.replace):
         raise _taken(node, draft)
+    if isinstance(reservation, ClaimHold):
+        draft.claim = reservation
     if not draft.replace or reservation:
         node.reserved[draft.key] = draft
     moves.enter(node, draft)
@@ -120,6 +121,7 @@ def publish(node: Node, buffer: Buffer) -> None:
     if key in node.published:
         unlink(node, node.published[key])
     node.reserved.pop(key, None)
+    buffer.claim = None
     forget_loss(node, key)
     node.published[key] = buffer
     node.touch(buffer)
@@ -160,7 +162,9 @@ def unlink(node: Node, buffer: Buffer, why: Kind = Kind.BUFFER_DELETED) -> None:
         del node.published[key]
         _note(node, why, buffer)
     elif node.reserved.get(key) is buffer:
-        if claim := _claim_on(buffer):  # Its creator may try again, as after a restart.
+        claim = buffer.claim
+        if claim and claim.lease.open and claim.id in claim.lease.holds:
+            # The creator may try again, for example after a restart.
             node.reserved[key] = claim
         else:
             del node.reserved[key]
@@ -178,7 +182,7 @@ def unlink(node: Node, buffer: Buffer, why: Kind = Kind.BUFFER_DELETED) -> None:
 def want_views(node: Node, buffer: Buffer) -> None:
     """A client may keep a view's hold after its arrays are gone, until it is asked."""
     if buffer.holds:
-        reclaim.want_holds(node, [hold for hold in buffer.holds if hold.kind is HoldKind.VIEW])
+        reclaim.want_holds(node, buffer.views)
 
 
 def page(named: dict[Name, Buffer], caller: Caller, after: str, count: int) -> list[Buffer]:
@@ -208,11 +212,6 @@ async def _expire(node: Node, buffer: Buffer, deadline: float) -> None:
 def _note(node: Node, kind: Kind, buffer: Buffer) -> None:
     what = {"name": buffer.name, "device": buffer.device.name, "size": buffer.size}
     node.events.note(kind, buffer.tenant, pid=buffer.creator.pid if buffer.creator else 0, **what)
-
-
-def _claim_on(draft: Buffer) -> Hold | None:
-    holds = draft.creator.holds.values() if draft.creator and draft.creator.open else ()
-    return next((h for h in holds if h.kind is HoldKind.CLAIM and h.target == draft.key), None)
 
 
 def _hand_to_tenant(buffer: Buffer) -> None:

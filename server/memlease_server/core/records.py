@@ -11,19 +11,40 @@ from memlease_server.core.model import (
     UNKNOWN,
     Backing,
     Buffer,
+    BufferHold,
     BufferState,
+    ClaimHold,
+    CopyHold,
+    HeapHold,
     Hold,
-    HoldKind,
     Lease,
+    LoanHold,
+    MappingHold,
     Node,
     PoolKind,
+    ReferenceHold,
+    RegionMark,
     SavedResponse,
     Segment,
+    SegmentHold,
     Thing,
+    ViewHold,
 )
 
 # Gives what its back end would know a segment by.
 Describe = Callable[[Segment], str]
+
+# The catalogue's name for each class of hold.
+_HOLD_KINDS: dict[type[Hold], str] = {
+    HeapHold: "HEAP",
+    MappingHold: "MAPPING",
+    CopyHold: "COPY",
+    ViewHold: "VIEW",
+    ReferenceHold: "KEEP",
+    LoanHold: "LOAN",
+    ClaimHold: "CLAIM",
+    RegionMark: "MARK",
+}
 
 
 class Record(NamedTuple):
@@ -117,22 +138,23 @@ def _buffer(buffer: Buffer, describe: Describe, epoch: float) -> Record:
 
 
 def _hold(hold: Hold, describe: Describe) -> Record:
-    kind, target = hold.kind, hold.target
-    fields: dict[str, Any] = {"lease": hold.lease.id, "kind": kind.name, "request": hold.request_id}
-    if hold.writable:
-        fields["writable"] = True
-    if hold.in_transit:
-        fields["in_transit"] = True
-    if segment := hold.segment:
-        fields["segment"] = _segment(segment, describe)
-    if isinstance(target, Buffer):
-        fields["buffer"] = target.id
-    elif kind is HoldKind.CLAIM:
-        fields["name"] = target[1]
-    elif kind is HoldKind.MARK:
-        fields |= {"device": target.pool.id, "size": target.size, "parked": target.parked}
-    elif kind is HoldKind.COPY:
-        fields |= {"device": target.device.id, "size": target.size}
+    kind = _HOLD_KINDS[type(hold)]
+    fields: dict[str, Any] = {"lease": hold.lease.id, "kind": kind, "request": hold.request_id}
+    if isinstance(hold, SegmentHold):
+        fields["segment"] = _segment(hold.segment, describe)
+    elif isinstance(hold, BufferHold):
+        fields["buffer"] = hold.buffer.id
+    match hold:
+        case ViewHold(writable=True) | MappingHold(writable=True):
+            fields["writable"] = True
+        case ReferenceHold(in_transit=True):
+            fields["in_transit"] = True
+        case ClaimHold():
+            fields["name"] = hold.name[1]
+        case RegionMark():
+            fields |= {"device": hold.pool.id, "size": hold.size, "parked": hold.parked}
+        case CopyHold():
+            fields |= {"device": hold.device.id, "size": hold.size}
     return Record(hold.id, "hold", fields)
 
 

@@ -16,19 +16,25 @@ from memlease_server.core.model import (
     Backing,
     Buffer,
     BufferState,
+    ClaimHold,
+    CopyHold,
+    HeapHold,
     Hold,
-    HoldKind,
     Lease,
-    Mark,
+    LoanHold,
+    MappingHold,
     Node,
     Peer,
     Pool,
     Readers,
     Receivers,
-    RegionCopy,
+    ReferenceHold,
+    RegionMark,
     SavedResponse,
     Segment,
+    SegmentHold,
     Tenant,
+    ViewHold,
 )
 from memlease_server.core.records import Record, on_disk
 
@@ -85,6 +91,7 @@ class Restorer:
     def _receipt(self, saved_id: int, fields: dict[str, Any], response: bytes) -> None:
         lease = self._node.leases[fields["lease"]]
         lease.saved_responses.append(SavedResponse(saved_id, lease, fields["request"], response))
+        lease.recovered_requests.add(fields["request"])
 
     def _buffer(self, buffer_id: int, fields: dict[str, Any], layout: bytes) -> None:
         node, state = self._node, BufferState[fields["state"]]
@@ -144,48 +151,61 @@ class Restorer:
         segment.users += 1
         if buffer.creator:
             buffer.creator.buffers[buffer] = None
+            buffer.creator.recovered_requests.add(buffer.request_id)
             segments.charge_to(segment, buffer.creator)
 
     def _hold(self, hold_id: int, fields: dict[str, Any], _: bytes) -> None:
-        node, kind = self._node, HoldKind[fields["kind"]]
-        lease = node.leases[fields["lease"]]
-        if (target := self._target(lease, kind, fields)) is None:
+        node, lease = self._node, self._node.leases[fields["lease"]]
+        if (hold := self._read_hold((hold_id, lease, fields["request"]), fields)) is None:
             return
-        hold = Hold(hold_id, lease, kind, target, fields["request"], fields.get("writable", False))
-        hold.in_transit = fields.get("in_transit", False)
-        taken = kind is HoldKind.CLAIM and (
-            not lease.open or target in node.published or _is_draft(node.reserved.get(target))
-        )
-        if taken:  # It has been used, and reserves nothing any more.
-            lease.holds[hold.id] = hold
-        else:
-            holds.enter(node, hold)
-        if kind is HoldKind.MAPPING:
-            target.exposed |= lease.tenant.uid != target.tenant.uid
-        elif segment := hold.segment:
-            segment.users += 1
-            segments.charge_to(segment, lease)
-        elif kind is HoldKind.LOAN and target.state is BufferState.GONE:
-            reclaim.want_holds(node, [hold])
+        lease.recovered_requests.add(hold.request_id)
+        if isinstance(hold, ClaimHold):
+            draft = node.reserved.get(hold.name)
+            if isinstance(draft, Buffer) and draft.creator is lease:
+                draft.claim = hold
+            if not lease.open or hold.name in node.published or isinstance(draft, Buffer):
+                lease.holds[hold.id] = hold  # The claim has been used, and reserves nothing.
+                return
+        holds.enter(node, hold)
+        match hold:
+            case MappingHold(segment=segment):
+                segment.exposed |= lease.tenant.uid != segment.tenant.uid
+            case SegmentHold(segment=segment):
+                segment.users += 1
+                segments.charge_to(segment, lease)
+            case LoanHold() if hold.buffer.state is BufferState.GONE:
+                reclaim.want_holds(node, [hold])
 
-    def _target(self, lease: Lease, kind: HoldKind, fields: dict[str, Any]) -> Any:
-        """None if it lay on a device that is not here today."""
-        node = self._node
-        if kind is HoldKind.CLAIM:
-            return lease.tenant, fields["name"]
-        if kind is HoldKind.LOAN and fields["buffer"] not in node.buffers:
-            return Buffer(
-                fields["buffer"], lease.tenant, "", 0, node.pools[0], state=BufferState.GONE
-            )
-        if "buffer" in fields:
-            return node.buffers.get(fields["buffer"])
-        device = self._pools.get(fields.get("device") or fields["segment"][1])
-        if device is None:
+    def _read_hold(self, common: tuple[int, Lease, int], fields: dict[str, Any]) -> Hold | None:
+        """Returns None if the hold's memory was on a device that the daemon no longer has."""
+        node, tenant, writable = self._node, common[1].tenant, fields.get("writable", False)
+        buffer = node.buffers.get(fields.get("buffer", 0))
+        match fields["kind"]:
+            case "CLAIM":
+                return ClaimHold(*common, (tenant, fields["name"]))
+            case "VIEW":
+                return ViewHold(*common, buffer, writable) if buffer else None
+            case "KEEP":
+                in_transit = fields.get("in_transit", False)
+                return ReferenceHold(*common, buffer, in_transit) if buffer else None
+            case "LOAN":
+                gone = Buffer(
+                    fields["buffer"], tenant, "", 0, node.pools[0], state=BufferState.GONE
+                )
+                return LoanHold(*common, buffer or gone)
+        if (device := self._pools.get(fields.get("device") or fields["segment"][1])) is None:
             return None
-        if kind is HoldKind.MARK:
-            return Mark(device, fields["size"], fields["parked"], node.scheduler.now)
-        segment = self._segment(fields["segment"])
-        return RegionCopy(segment, device, fields["size"]) if kind is HoldKind.COPY else segment
+        match fields["kind"]:
+            case "MARK":
+                now = node.scheduler.now
+                return RegionMark(*common, device, fields["size"], fields["parked"], now)
+            case "HEAP":
+                return HeapHold(*common, self._segment(fields["segment"]))
+            case "MAPPING":
+                return MappingHold(*common, self._segment(fields["segment"]), writable)
+            case "COPY":
+                return CopyHold(*common, self._segment(fields["segment"]), device, fields["size"])
+        raise ValueError(f"{fields['kind']!r} is not a kind of hold")
 
     def _segment(self, described: list[Any]) -> Segment:
         segment_id, pool, size, backing, tenant, description = described
@@ -215,12 +235,10 @@ def stretch_limits(node: Node) -> list[Pool]:
 
 def write_off(node: Node) -> list[Buffer]:
     """Deals with the buffers whose memory has not come back, and gives the names that are lost."""
-    disconnected = [
-        hold for each in node.leases.values() if each.disconnected for hold in each.holds.values()
-    ]
-    may_return = {hold.segment for hold in disconnected}
-    views = [hold for hold in disconnected if hold.kind is HoldKind.VIEW and hold.writable]
-    may_change = {view.target for view in views if view.target.segment in may_return}
+    away = [lease for lease in node.leases.values() if lease.disconnected]
+    may_return = {hold.segment for lease in away for hold in lease.holds_of(SegmentHold)}
+    written = {view.buffer for lease in away for view in lease.holds_of(ViewHold) if view.writable}
+    may_change = {buffer for buffer in written if buffer.segment in may_return}
     named = []
     for buffer in list(node.buffers.values()):
         segment = buffer.segment
@@ -257,9 +275,9 @@ def _fall_back(node: Node, buffer: Buffer, snapshot: Segment) -> None:
     segments.charge_to(snapshot, buffer.creator)
     node.touch(buffer)
     node.touch(old)
-    for hold in [hold for hold in buffer.holds if hold.kind is HoldKind.VIEW]:
+    for hold in buffer.views:
         del buffer.holds[hold]
-        hold.target, old.holds[hold] = old, None
+        hold.buffer, old.holds[hold] = old, None
         node.touch(hold)
     names.want_views(node, old)
     moves.collect(node, old)
@@ -281,8 +299,4 @@ def _receivers(channels: list[str], processes: list[list[int]], *rest: Any) -> R
 
 
 def _is_mapping(record: Record) -> bool:
-    return record.fields.get("kind") == HoldKind.MAPPING.name
-
-
-def _is_draft(reservation: Buffer | Hold | None) -> bool:
-    return isinstance(reservation, Buffer)
+    return record.fields.get("kind") == "MAPPING"

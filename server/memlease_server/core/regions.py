@@ -11,16 +11,13 @@ from memlease_server.core.actions import Copy, Export
 from memlease_server.core.events import Kind
 from memlease_server.core.model import (
     Caller,
+    CopyHold,
     Extent,
-    Hold,
-    HoldKind,
     Lease,
-    Mark,
     Node,
     Pool,
     PoolKind,
-    RegionCopy,
-    Segment,
+    RegionMark,
 )
 
 
@@ -32,58 +29,53 @@ class Part(Protocol):
 
 def mark(
     node: Node, caller: Caller, pool: Pool, size: int, *, parked: bool, replaces: int
-) -> tuple[Hold, bool]:
+) -> tuple[RegionMark, bool]:
     """Also says whether the region, which was parked, should give way to someone who waits."""
     lease = holds.check_room(caller)
     if not 0 <= size <= (lease.heap[pool] if parked else pool.capacity):
         raise InvalidArgumentError(f"this lease has no region of {size} bytes on {pool.name}")
     give_way = False
-    if (old := lease.holds.get(replaces)) and old.kind is HoldKind.MARK:
-        helps = requests.would_be_helped(pool, lease, old.target.size)
-        give_way = old.target.parked and not parked and (old.wanted or helps)
+    if isinstance(old := lease.holds.get(replaces), RegionMark):
+        helps = requests.would_be_helped(pool, lease, old.size)
+        give_way = old.parked and not parked and (old.wanted or helps)
         holds.drop(node, old, clean=True)
     if parked and size:
         node.scheduler.spawn(tiers.warm(node, pool, lease.tenant, size))
     node.scheduler.notify(pool)
-    said = Mark(pool, size, parked, node.scheduler.now)
-    return holds.grant(node, caller, HoldKind.MARK, said), give_way
+    return holds.grant(node, caller, RegionMark, pool, size, parked, node.scheduler.now), give_way
 
 
-async def store(node: Node, caller: Caller, pool: Pool, size: int, parts: Sequence[Part]) -> Hold:
+async def store(
+    node: Node, caller: Caller, pool: Pool, size: int, parts: Sequence[Part]
+) -> CopyHold:
     lease = holds.check_room(caller)
     if not 0 < size <= lease.heap[pool] or size % PAGE:
         raise InvalidArgumentError(f"{size} bytes are not whole pages of this lease's heap")
     on_gpu, start = pool.kind is PoolKind.GPU, node.scheduler.now
     extents = _resolve(lease, pool, size, parts) if on_gpu else []
-    pool.leaving += 1
-    try:
-        with segments.kept(node, [extent.segment for extent in extents]):
-            target = await tiers.obtain(node, pool, lease.tenant, size, "a region")
-            try:
-                if on_gpu:
-                    await Copy(extents, target, size)
-                if not on_gpu or target.pool.kind is PoolKind.PINNED:
-                    await Export(target, not on_gpu, caller.descriptors)
-                holds.check_room(caller)
-            except BaseException:
-                segments.free(node, target)
-                raise
-    finally:
-        pool.leaving -= 1
-        node.scheduler.notify(pool)
-    hold = holds.grant(node, caller, HoldKind.COPY, RegionCopy(target, pool, size))
+    with tiers.swapping_out(node, pool), segments.kept(node, [each.segment for each in extents]):
+        target = await tiers.obtain(node, pool, lease.tenant, size, "a region")
+        try:
+            if on_gpu:
+                await Copy(extents, target, size)
+            if not on_gpu or target.pool.kind is PoolKind.PINNED:
+                await Export(target, not on_gpu, caller.descriptors)
+            holds.check_room(caller)
+        except BaseException:
+            segments.free(node, target)
+            raise
+    hold = holds.grant(node, caller, CopyHold, target, pool, size)
     holds.note_copy(node, Kind.REGION_SLEPT, hold, node.scheduler.now - start)
     return hold
 
 
 async def load(node: Node, caller: Caller, hold_id: int, parts: Sequence[Part]) -> None:
     hold = holds.find(caller.require_lease(), hold_id)
-    if hold.kind is not HoldKind.COPY or hold.target.device.kind is not PoolKind.GPU:
+    if not isinstance(hold, CopyHold) or hold.device.kind is not PoolKind.GPU:
         raise InvalidArgumentError(f"hold {hold_id} is not the copy of a GPU's region")
-    source: Segment = hold.target.segment
-    extents = _resolve(hold.lease, hold.target.device, hold.target.size, parts)
-    with segments.kept(node, [source, *(extent.segment for extent in extents)]):
-        await Copy(source, extents, hold.target.size)
+    extents = _resolve(hold.lease, hold.device, hold.size, parts)
+    with segments.kept(node, [hold.segment, *(extent.segment for extent in extents)]):
+        await Copy(hold.segment, extents, hold.size)
 
 
 def _resolve(lease: Lease, pool: Pool, size: int, parts: Sequence[Part]) -> list[Extent]:

@@ -13,7 +13,17 @@ from typing import NamedTuple
 
 from memlease_common.errors import OutOfMemoryError
 from memlease_server.core import segments
-from memlease_server.core.model import Backing, Caller, Hold, HoldKind, Lease, Node, Pool, Tenant
+from memlease_server.core.model import (
+    Backing,
+    Caller,
+    Hold,
+    Lease,
+    Node,
+    Pool,
+    RegionMark,
+    Tenant,
+    ViewHold,
+)
 
 
 class Limit(NamedTuple):
@@ -154,9 +164,9 @@ def would_be_helped(pool: Pool, lease: Lease, size: int) -> bool:
     return any(fits(request, size) and not fits(request, 0) for request in pool.queue)
 
 
-def _turns_under_way(pool: Pool) -> list[Hold]:
+def _turns_under_way(pool: Pool) -> list[RegionMark]:
     waiting = [each.turn for each in pool.queue]
-    return [mark for mark in pool.marks if not mark.target.parked and mark not in waiting]
+    return [mark for mark in pool.marks if not mark.parked and mark not in waiting]
 
 
 def _holders(node: Node, limit: Limit, waiters: list[Request]) -> list[Lease]:
@@ -166,12 +176,12 @@ def _holders(node: Node, limit: Limit, waiters: list[Request]) -> list[Lease]:
 
 def _kept_by(node: Node, pool: Pool, leases: Collection[Lease]) -> int:
     """What these leases have in use, and will not give up if they are asked."""
-    parked = sum(m.target.size for m in pool.marks if m.target.parked and m.lease in leases)
+    parked = sum(m.size for m in pool.marks if m.parked and m.lease in leases)
     viewed = {
-        hold.target
+        view.buffer
         for lease in leases
-        for hold in lease.holds.values()
-        if hold.kind is HoldKind.VIEW and hold.wanted and hold.target.device is pool
+        for view in lease.holds_of(ViewHold)
+        if view.wanted and view.buffer.device is pool
     }
     in_heaps = sum(node.live_heap(lease, pool) for lease in leases)
     return max(in_heaps - parked, 0) + sum(buffer.size for buffer in viewed)

@@ -11,7 +11,6 @@ from memlease_server.core.model import (
     Backing,
     Buffer,
     BufferState,
-    HoldKind,
     Node,
     PoolKind,
     Segment,
@@ -29,7 +28,7 @@ def is_needed(buffer: Buffer, memory: Segment) -> bool:
     """Whether a running daemon keeps one. It cannot while someone may write to the buffer."""
     if memory.kept or buffer.state is BufferState.UNLINKED:
         return False
-    writers = any(hold.kind is HoldKind.VIEW and hold.writable for hold in buffer.holds)
+    writers = any(view.writable for view in buffer.views)
     return not writers and buffer.backing is not Backing.LEGACY
 
 

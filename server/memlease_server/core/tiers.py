@@ -1,6 +1,7 @@
 """Room in the tiers, where idle bytes go."""
 
 import contextlib
+from collections.abc import Iterator
 
 from memlease_common.errors import Error, OutOfMemoryError
 from memlease_common.units import format_size
@@ -27,6 +28,17 @@ def have_room(node: Node, device: Pool, sizes: list[int]) -> bool:
 
 def overdraft(node: Node) -> int:
     return sum(max(tier.used - tier.capacity, 0) for tier in node.tiers)
+
+
+@contextlib.contextmanager
+def swapping_out(node: Node, device: Pool) -> Iterator[None]:
+    """Counts a move to a tier while it lasts, so that requests for the device wait for it."""
+    device.leaving += 1
+    try:
+        yield
+    finally:
+        device.leaving -= 1
+        node.scheduler.notify(device)
 
 
 async def obtain(node: Node, device: Pool, tenant: Tenant, size: int, what: str) -> Segment:

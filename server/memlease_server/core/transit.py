@@ -5,7 +5,15 @@ The core cannot see processes. It notes who they may be, and is told when they h
 
 from memlease_common.wire import MAX_RECEIVERS
 from memlease_server.core import holds, moves
-from memlease_server.core.model import Buffer, Caller, Hold, HoldKind, Lease, Node, Receivers
+from memlease_server.core.model import (
+    Buffer,
+    Caller,
+    Lease,
+    Node,
+    Receivers,
+    ReferenceHold,
+    ViewHold,
+)
 
 
 def send(node: Node, caller: Caller, buffer: Buffer, receivers: Receivers) -> None:
@@ -20,7 +28,7 @@ def send(node: Node, caller: Caller, buffer: Buffer, receivers: Receivers) -> No
         )
     buffer.receivers, node.in_transit[buffer] = receivers, None
     node.touch(buffer)
-    holds.grant(node, caller, HoldKind.KEEP, buffer).in_transit = True
+    holds.grant(node, caller, ReferenceHold, buffer, in_transit=True)
 
 
 def receive(node: Node, buffer: Buffer) -> None:
@@ -32,16 +40,20 @@ def receive(node: Node, buffer: Buffer) -> None:
         node.touch(buffer)
 
 
-def sender_of(buffer: Buffer) -> Hold | None:
+def sender_of(buffer: Buffer) -> ReferenceHold | None:
     """The hold of a message in transit whose sender still has its lease."""
-    return next((hold for hold in buffer.holds if hold.in_transit), None)
+    return next(iter(_in_transit(buffer)), None)
+
+
+def _in_transit(buffer: Buffer) -> list[ReferenceHold]:
+    return [hold for hold in buffer.holds if isinstance(hold, ReferenceHold) and hold.in_transit]
 
 
 def outlive(node: Node, lease: Lease) -> None:
     """Before a lease ends. A pool's worker may exit as soon as it has sent its result."""
-    for hold in lease.holds.values():
+    for hold in lease.holds_of(ReferenceHold):
         if hold.in_transit:
-            buffer = hold.target
+            buffer = hold.buffer
             buffer.awaited += 1
             buffer.receivers = buffer.receivers._replace(sender=lease.pid)
             node.touch(buffer)
@@ -53,14 +65,14 @@ def give_up(node: Node, buffer: Buffer) -> None:
     if buffer.awaited:
         buffer.awaited = 0
         node.touch(buffer)
-    for hold in [hold for hold in buffer.holds if hold.in_transit]:
+    for hold in _in_transit(buffer):
         holds.drop(node, hold, clean=True)
     moves.collect(node, buffer)
 
 
 def borrowed_blocks(lease: Lease) -> list[Buffer]:
     """Their lenders would reuse them if the lease ended, though its children may map them."""
-    viewed = (hold.target for hold in lease.holds.values() if hold.kind is HoldKind.VIEW)
+    viewed = (view.buffer for view in lease.holds_of(ViewHold))
     return list(dict.fromkeys(buffer for buffer in viewed if buffer.loan))
 
 

@@ -4,7 +4,13 @@ import logging
 
 from memlease_common.errors import quote
 from memlease_server.core import leases, recovery
-from memlease_server.core.model import Lease, Node, Peer, SegmentState
+from memlease_server.core.model import (
+    Lease,
+    Node,
+    Peer,
+    SegmentHold,
+    SegmentState,
+)
 from memlease_server.engine import Engine
 from memlease_server.restart.catalogue_writer import CatalogueWriter
 from memlease_server.restart.exits import ExitWatch, has_exited
@@ -67,7 +73,7 @@ class RecoveredLeases:
 
     def take_back(self, lease: Lease, hold_id: int, fd: int) -> None:
         hold = lease.holds.get(hold_id)
-        segment = hold.segment if hold and lease.disconnected else None
+        segment = hold.segment if isinstance(hold, SegmentHold) and lease.disconnected else None
         if not segment or segment.state is not SegmentState.USED:
             return
         # Nothing shows what a GPU's descriptor is of, so a reader could change another's buffer.

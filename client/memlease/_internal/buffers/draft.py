@@ -37,7 +37,7 @@ def _delete(session: Session, buffer_id: int, only_name: bool) -> bool:
     """False if there is no daemon."""
     request = DeleteBufferRequest(id=buffer_id, only_unpublished=True, only_name=only_name)
     try:
-        return session.channel._try("DeleteBuffer", request)
+        return session.channel.try_call("DeleteBuffer", request)
     except NotFoundError:
         return True
 

@@ -50,7 +50,7 @@ def _lend(block: Block, address: int) -> tuple[Any, ...]:
             session.when_reclaimed(response.hold_id, loan.clear)
         return response.buffer_id
 
-    return _borrow, (str(session.address), session.obtain("LendBlock", request, accept))
+    return _borrow, (str(session.address), session.call("LendBlock", request, accept))
 
 
 def _borrow(address: str, buffer_id: int) -> Block:

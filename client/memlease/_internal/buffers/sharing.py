@@ -26,7 +26,7 @@ _IPC = {"fd": buffer_pb2.IPC_FD, "legacy": buffer_pb2.IPC_LEGACY}
 def create(connector: Connector, name: str, size: int, device: object, ipc: str) -> Buffer:
     session = connector.session()
     request = _request(name, size, connector.place(device)[1], ipc)
-    info = session.obtain("CreateBuffer", request, lambda response, _: response.buffer)
+    info = session.call("CreateBuffer", request, lambda response, _: response.buffer)
     buffer = Buffer(connector, info, writable=True)
     buffer._draft = Draft(session, info.id)
     return buffer
@@ -69,7 +69,7 @@ def put(
         except BaseException:
             view.release()  # Now, and not when a traceback lets go of this frame.
             raise
-        view.disown()
+        view.detach()
         return published
 
     if gpu is None and packed.size <= _INLINE:
@@ -77,7 +77,7 @@ def put(
         info = session.call("CreateBuffer", request).buffer
     else:
         request.open = True
-        info = session.obtain("CreateBuffer", request, fill)
+        info = session.call("CreateBuffer", request, fill)
     return Buffer(connector, info, writable=False)
 
 

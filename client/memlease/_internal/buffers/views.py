@@ -122,7 +122,7 @@ def accept(
         mapping = Mapping(session, segment, fds, gpu, access)
         if shared:
             session.mappings[segment.id, access.writes] = mapping
-            session.keep(mapping.hold_id, mapping)
+            session.cache(mapping.hold_id, mapping)
     elif segment.hold_id:
         session.release_soon(segment.hold_id)
 
@@ -136,7 +136,7 @@ def accept(
         session.release_soon(granted.hold_id)
     # Letting go of a GPU's memory means waiting for the GPU, which is done only when asked.
     if reusable and (keep or view.gpu):
-        session.keep(view.hold_id, view)
+        session.cache(view.hold_id, view)
     return view
 
 
@@ -155,7 +155,7 @@ def open_view(
         view = accept(session, response.buffer, response.view, fds, choose(response), keep)
         return response, view
 
-    response, held = session.obtain("OpenBuffer", request, on_response)
+    response, held = session.call("OpenBuffer", request, on_response)
     if held is not None:
         return response, held
     request.need_descriptor = True
@@ -168,7 +168,7 @@ def open_view(
 def take_reference(session: Session, buffer_id: int) -> Hold:
     """Keeps a buffer from being freed, without holding it in place."""
     request = pb.GetBufferRequest(id=buffer_id, keep=True)
-    hold: Hold = session.obtain("GetBuffer", request, lambda got, _: Hold(session, got.hold_id))
+    hold: Hold = session.call("GetBuffer", request, lambda got, _: Hold(session, got.hold_id))
     return hold
 
 
@@ -177,4 +177,4 @@ def forget_views(session: Session, buffer_id: int) -> None:
     for writable in False, True:
         view: View | None = session.views.get((buffer_id, writable))
         if view:
-            session.kept.pop(view.hold_id, None)
+            session.cached.pop(view.hold_id, None)

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import math
-import queue
 import socket
 import ssl
 import time
@@ -16,7 +15,7 @@ from google.rpc import status_pb2
 from memlease_common import fork, network, runtime
 from memlease_common.errors import DaemonUnavailableError, Error, quote
 from memlease_common.registry import Registry
-from memlease_common.tasks import POLL_SECONDS, raise_if_cancelled, spawn
+from memlease_common.tasks import POLL_SECONDS, Task, raise_if_cancelled
 from memlease_common.transport.http2 import Ended, Http2Stream, Lost
 from memlease_common.transport.status import error_in
 from memlease_common.v1.barrier_pb2 import WaitAgainRequest
@@ -89,34 +88,28 @@ def _connect(target: str, deadline: float) -> Http2Stream:
 
 
 def _open_stream(target: str, security: network.Security, deadline: float) -> Http2Stream:
-    """Dials on another thread, since looking up a name can be neither timed nor cancelled."""
-    outcomes: queue.SimpleQueue[Http2Stream | Exception] = queue.SimpleQueue()
+    """Connects on a helper thread, because a name lookup can be neither timed nor cancelled."""
 
-    def dial() -> None:
+    def connect() -> Http2Stream:
+        seconds = min(max(deadline - time.monotonic(), POLL_SECONDS), _CONNECT_SECONDS)
         try:
-            seconds = min(max(deadline - time.monotonic(), POLL_SECONDS), _CONNECT_SECONDS)
-            stream = Http2Stream(_dial(target, security, seconds))
-            _open[id(stream)] = stream
-            outcomes.put(stream)
+            stream = Http2Stream(_open_socket(target, security, seconds))
         except Exception as error:
-            outcomes.put(error)
+            raise Lost(str(error)) from error
+        _open[id(stream)] = stream
+        return stream
 
-    try:
-        spawn(dial)
-    except RuntimeError:  # The interpreter is exiting, or can have no more threads.
-        dial()
-    while True:
-        with contextlib.suppress(queue.Empty):
-            outcome = outcomes.get(timeout=POLL_SECONDS)
-            if isinstance(outcome, Exception):
-                raise Lost(str(outcome)) from outcome
-            return outcome
+    task = Task(connect)
+    if not task.start():
+        return connect()
+    while not task.wait(POLL_SECONDS):
         raise_if_cancelled()
         if time.monotonic() >= deadline:
             raise Lost("timed out")
+    return task.result()
 
 
-def _dial(target: str, security: network.Security, seconds: float) -> socket.socket:
+def _open_socket(target: str, security: network.Security, seconds: float) -> socket.socket:
     ((host, port),) = network.endpoints(target)
     with socket.create_connection((host, port), seconds) as plain:
         # The kernel notices a server whose machine has vanished.

@@ -130,8 +130,8 @@ class Member:
             waited = time.monotonic() - min(waiting.values())
             missing = self.page.absent(waiting)
             if self.rank in waiting and missing:
-                failure = protocol.overdue(self.page.name, self.rank, generation, waited, missing)
-                self._fail(failure, generation)
+                why = protocol.timeout_reason(self.rank, generation, waited, missing)
+                self._fail(protocol.failure(self.page.name, why, missing), generation)
             elif self.rank in waiting and self._wait(time.monotonic() + BARRIER_GRACE) == PENDING:
                 last = max(waiting, key=waiting.__getitem__)
                 why = f"rank {last} stopped in the act of entering round {generation}"

@@ -61,7 +61,7 @@ class Heap(native.Heap[Block]):
             Block,
         )
         self._set_capacity(device.capacity_bytes)
-        session.jobs.watch(backing, self, backing.dismantle, backing.busy_gpu)
+        session.jobs.on_collect(backing, self, backing.dismantle, backing.busy_gpu)
 
     def take_for(self, like: str | None, size: object) -> Block | None:
         """As `take`, on the current stream of one framework."""
@@ -232,7 +232,7 @@ class Heap(native.Heap[Block]):
         def release(response: AllocateResponse, _: list[int]) -> None:
             self.session.release([HoldRelease(each.hold_id) for each in response.segments])
 
-        self.session.obtain("Allocate", request, release)
+        self.session.call("Allocate", request, release)
         self._set_capacity(self.status()[0])
 
     def _set_capacity(self, capacity: int) -> None:
@@ -267,13 +267,13 @@ class Heap(native.Heap[Block]):
             if not request.segment_sizes:
                 return map_all(response, fds)
             export = ExportSegmentsRequest(hold_ids=[response.segments[0].hold_id])
-            return self.session.obtain(
+            return self.session.call(
                 "ExportSegments", export, lambda _, fds: map_all(response, fds)
             )
 
         forks = self.session.forks
         try:
-            segments = self.session.obtain("Allocate", request, accept)
+            segments = self.session.call("Allocate", request, accept)
         except BaseException:
             self.forget(address)
             raise

@@ -5,19 +5,16 @@ anything but the blocks' own bytes.
 """
 
 import ctypes
-import functools
 import itertools
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from memlease._internal import streams
 from memlease._internal.heap.growth import Heap
-from memlease._internal.lease.hold import Hold
+from memlease._internal.heap.tier_copy import GpuCopy, HostCopy
 from memlease._internal.lease.hold_table import HoldRelease
-from memlease_common.drivers import pages, swapfile
-from memlease_common.drivers.transfer import Runs, transfer
-from memlease_common.errors import OutOfMemoryError, quote
+from memlease_common.drivers import pages
+from memlease_common.drivers.transfer import Runs
+from memlease_common.errors import quote
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1.region_pb2 import Extent
 from memlease_common.wire import MAX_DESCRIPTORS, MAX_EXTENTS
@@ -36,15 +33,13 @@ class Sleep:
         self._session.release(heap.trim())
         self.discarded = discard
         self.awaits_room = False
-        self._copy: Hold | None = None
-        self._file: tuple[Path, int] | None = None
+        self._copy: HostCopy | GpuCopy | None = None
         self._segments, live = heap.suspend(pages.PAGE)
         heap.catch_up()
         try:
             self._parts = _split(_fewer(live), self._segments)
-            self._live_size = sum(size for _, _, size in self._parts)
             if self._parts and not discard:
-                self._store()
+                self._copy = self._store()
         except BaseException:
             heap.resume([hold for _, _, hold in self._segments])
             raise
@@ -81,7 +76,7 @@ class Sleep:
                 budget=not gpu,
                 timeout_seconds=timeout,
                 turn_hold_id=turn_id,
-                copy_hold_id=self._copy.hold_id if self._copy else 0,
+                copy_hold_id=self._copy.hold.hold_id if self._copy else 0,
             )
             restore = self._restore_on_gpu if gpu else self._restore_on_host
 
@@ -91,38 +86,23 @@ class Sleep:
 
             self.awaits_room = timeout > 0
             try:
-                holds = self._session.obtain("Allocate", request, accept)
+                holds = self._session.call("Allocate", request, accept)
             finally:
                 self.awaits_room = False
         self._heap.backing.forget_faults()
         self._heap.resume(holds)
 
     def drop_copy(self) -> None:
-        copy, self._copy, self._file = self._copy, None, None
+        copy, self._copy = self._copy, None
         if copy:
-            copy.release()
+            copy.hold.release()
 
-    def _store(self) -> None:
-        request = pb.StoreRegionRequest(device=self._heap.device_id, size_bytes=self._live_size)
+    def _store(self) -> HostCopy | GpuCopy:
         if self._heap.gpu:
-            request.extents.extend(self._extents([hold for _, _, hold in self._segments]))
-
-        def accept(response: pb.StoreRegionResponse, fds: list[int]) -> None:
-            if self._heap.gpu:
-                self._copy = Hold(self._session, response.hold_id)
-                return
-            path = Path(os.fsdecode(response.swap_file_path))
-            scattered = _Scattered(self._runs([address for address, _, _ in self._segments]))
-            try:
-                with swapfile.opened(path, fds[0], self._live_size, writable=True) as file:
-                    transfer(scattered, file, self._live_size)
-            except OutOfMemoryError as error:
-                raise OutOfMemoryError(str(error), "tier", self._live_size) from None
-            self._file = path, fds.pop()
-            close = functools.partial(os.close, self._file[1])
-            self._copy = Hold(self._session, response.hold_id, undo=close)
-
-        self._session.obtain("StoreRegion", request, accept)
+            extents = self._extents([hold for _, _, hold in self._segments])
+            return GpuCopy(self._session, self._heap.device_id, extents)
+        scattered = _Scattered(self._runs([address for address, _, _ in self._segments]))
+        return HostCopy(self._session, scattered, sum(size for _, _, size in self._parts))
 
     def _restore_on_host(self, response: pb.AllocateResponse) -> list[int]:
         # The pages are filled elsewhere and then moved, so that no thread can read them early.
@@ -132,9 +112,8 @@ class Sleep:
         unmoved = staging
         try:
             pages.map_private(staging, self.size)
-            if self._file:
-                with swapfile.opened(*self._file, self._live_size, writable=False) as file:
-                    transfer(file, _Scattered(self._runs(bases)), self._live_size)
+            if isinstance(self._copy, HostCopy):
+                self._copy.load(_Scattered(self._runs(bases)))
             for segment in self._segments:
                 address, size, _hold = segment
                 self._mapped.append(segment)
@@ -149,9 +128,8 @@ class Sleep:
 
     def _restore_on_gpu(self, response: pb.AllocateResponse) -> list[int]:
         holds = [segment.hold_id for segment in response.segments]
-        if self._copy:
-            request = pb.LoadRegionRequest(hold_id=self._copy.hold_id, extents=self._extents(holds))
-            self._session.call("LoadRegion", request)
+        if isinstance(self._copy, GpuCopy):
+            self._copy.load(self._extents(holds))
 
         def map_next(_: object, fds: list[int]) -> None:
             for fd in fds:
@@ -162,7 +140,7 @@ class Sleep:
         try:
             for start in range(0, len(holds), MAX_DESCRIPTORS):
                 batch = pb.ExportSegmentsRequest(hold_ids=holds[start : start + MAX_DESCRIPTORS])
-                self._session.obtain("ExportSegments", batch, map_next)
+                self._session.call("ExportSegments", batch, map_next)
             if self.discarded and (gpu := self._heap.gpu):
                 with gpu.own_stream() as stream:
                     for address, size, _hold in self._segments:

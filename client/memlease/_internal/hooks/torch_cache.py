@@ -51,8 +51,8 @@ class _Cache:
             self.devices = self.devices | new
             if session is not self._session:
                 if self._session:
-                    self._session.cache = None
-                self._session, session.cache, new = session, self, self.devices
+                    self._session.framework_cache = None
+                self._session, session.framework_cache, new = session, self, self.devices
             for slot, device in new.items():
                 _move_budget(slot, device, session)
             self.watch()
@@ -69,7 +69,7 @@ class _Cache:
         """The lease is ending. Until there is another, its quota holds."""
         with self._lock:
             if session := self._session:
-                self._session = session.cache = None
+                self._session = session.framework_cache = None
                 for slot, device in self.devices.items():
                     native.move_budget(slot, None, device, 1, 0, session.quota_on(device))
 

@@ -1,6 +1,15 @@
-"""One process's standing with the daemon. Private.
+"""The client's side of one lease.
 
-A `session` keeps each `hold` and answers the daemon. Its `line` carries the calls, through a
-restart too, for which the `ledger` says what is held. The `jobs` does what must not block.
-`inheritance` keeps memory for forked children, and the `lock_file` shows the daemon who lives.
+From the top down:
+
+    hold         a resource of the lease, which is released when its object is collected
+    session      the lease as a whole: its heaps and caches, and its answers to reclaim requests
+    calls        makes each call take effect exactly once
+    channel      the connection to the daemon, which reconnects after a restart
+    hold_table   what the client holds, for reconciling with a restarted daemon
+    endpoint     connects to a runtime directory, and starts a private daemon there
+    jobs         runs deferred work, such as a finaliser's, on a helper thread
+
+`inheritance` keeps shared memory alive for forked children, `lock_file` shows the daemon that the
+process is alive, and `room` computes how much more the lease may allocate.
 """

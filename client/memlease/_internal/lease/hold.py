@@ -1,8 +1,8 @@
-"""Holds, as objects that release themselves.
+"""Holds, as objects that release themselves when they are collected.
 
-Python's reference counts decide what is in use, and a cache is only one more reference. So to
-answer a Reclaim is to drop the cache's reference: the hold goes now if it is idle, and otherwise
-with its last array. No lock is needed.
+Arrays refer to the hold that they need, and the session's cache may refer to it too. When the
+daemon asks for memory back, the session drops its cached reference. The hold is then released at
+once if no array uses it, and otherwise when the last array is freed. No lock is needed.
 """
 
 import contextlib
@@ -13,7 +13,10 @@ from memlease_common.drivers.cuda import Gpu
 
 
 class Hold:
-    """Something that the lease has of the daemon, for as long as this object lives."""
+    """One resource that the lease holds for as long as this object is alive.
+
+    `undo` runs just before the release, once `gpu` has finished its queued work.
+    """
 
     def __init__(
         self,
@@ -22,28 +25,28 @@ class Hold:
         gpu: Gpu | None = None,
         undo: Callable[[], None] | None = None,
     ) -> None:
-        """`undo` runs before the release, and after any work that `gpu` has in hand."""
         forks, steps = session.forks, [undo] if undo else []
 
         def release() -> None:
             with contextlib.suppress(IndexError):
-                steps.pop()()  # Only once, though this may be run again.
+                steps.pop()()  # `release` may run twice, but `undo` must not.
             session.release_soon(hold_id, direct=gpu is None and session.forks != forks)
 
         self.session, self.hold_id, self.gpu = session, hold_id, gpu
         self._forks, self._release = forks, release
-        session.jobs.watch(hold_id, self, release, gpu)
+        session.jobs.on_collect(hold_id, self, release, gpu)
 
     @property
     def was_forked(self) -> bool:
+        """Whether a forked child may have inherited a mapping of this memory."""
         return self.gpu is None and self.session.forks != self._forks
 
     def release(self) -> None:
-        """Now, for a hold that no GPU has work on."""
-        if self.hold_id in self.session.jobs.watches:
+        """Releases the hold now. No GPU may have queued work that uses it."""
+        if self.hold_id in self.session.jobs.finalisers:
             self._release()
-            self.disown()
+            self.detach()
 
-    def disown(self) -> None:
-        """The hold has been released some other way."""
-        self.session.jobs.watches.pop(self.hold_id, None)
+    def detach(self) -> None:
+        """Cancels the release on collection, for a hold that a call has released already."""
+        self.session.jobs.finalisers.pop(self.hold_id, None)

@@ -1,7 +1,11 @@
-"""The thread that does what a finaliser must not: wait for a GPU, or for a socket."""
+"""A helper thread that runs jobs in order.
+
+A finaliser must not block, so it queues whatever has to wait for a GPU or for a socket.
+"""
 
 import queue
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,15 +18,15 @@ _RETRY_SECONDS = 0.1
 
 
 class RetryLater(Exception):
-    """A job raises this to be run again shortly."""
+    """A job raises this to be run again after a short pause."""
 
 
 class _Job(NamedTuple):
     run: Callable[[], object]
-    gpu: Gpu | None  # Must have finished its work first.
+    gpu: Gpu | None  # This GPU must finish its queued work before the job runs.
 
 
-class _Watch(weakref.ref[Any]):
+class _Finaliser(weakref.ref[Any]):
     __slots__ = ("job", "key")
     job: _Job
     key: object
@@ -30,78 +34,75 @@ class _Watch(weakref.ref[Any]):
 
 class JobQueue:
     def __init__(self) -> None:
-        # Its `put` is native and re-entrant: neither a signal nor the collector can break it.
-        self._jobs: queue.SimpleQueue[_Job | _Watch] = queue.SimpleQueue()
-        self.watches: dict[object, _Watch] = {}
+        # `SimpleQueue.put` is native and re-entrant, so a signal or the collector may interrupt it.
+        self._queue: queue.SimpleQueue[_Job | _Finaliser] = queue.SimpleQueue()
+        self.finalisers: dict[object, _Finaliser] = {}
         self._running = True
         spawn(self._serve)
 
     def submit(self, run: Callable[[], object], gpu: Gpu | None = None) -> None:
-        """Jobs run in order, except that one whose GPU is capturing a graph is put off."""
-        self._jobs.put(_Job(run, gpu))
+        """Queues a job. A job whose GPU is capturing a graph is postponed until that is over."""
+        self._queue.put(_Job(run, gpu))
 
-    def watch(
+    def on_collect(
         self, key: object, thing: object, run: Callable[[], object], gpu: Gpu | None = None
     ) -> None:
-        """Runs the job when `thing` is collected, unless `key` has left `watches` by then.
+        """Runs a job when `thing` is collected, unless `key` has been removed from `finalisers`.
 
-        One with no GPU runs on the spot, so it must not block, and must be safe to repeat. This is
-        not `__del__`, during which another thread could still find `thing` by a weak reference.
+        A job with no GPU runs at once, on the collecting thread, so it must not block and must be
+        safe to repeat. Unlike `__del__`, it runs when no weak reference can find `thing` any more.
         """
-        watch = _Watch(thing, self._jobs.put if gpu else finaliser(self._run_now))
-        watch.key, watch.job = key, _Job(run, gpu)
-        self.watches[key] = watch
+        entry = _Finaliser(thing, self._queue.put if gpu else finaliser(self._finalise))
+        entry.key, entry.job = key, _Job(run, gpu)
+        self.finalisers[key] = entry
 
-    def catch_up(self) -> None:
-        """Finishes the jobs that a signal, or the collector's thread, has left half done."""
-        for watch in list(self.watches.values()):
-            if not watch.job.gpu and watch() is None:
-                self._run_now(watch)
-
-    def _run_now(self, watch: _Watch) -> None:
-        watch.job.run()
-        self.watches.pop(watch.key, None)
+    def finish_finalisers(self) -> None:
+        """Completes the finalisers that a signal has interrupted, or another thread is still in."""
+        for entry in list(self.finalisers.values()):
+            if not entry.job.gpu and entry() is None:
+                self._finalise(entry)
 
     def stop(self) -> None:
-        """For a job to call."""
+        """Ends the thread. Call it from a job."""
         self._running = False
 
+    def _finalise(self, entry: _Finaliser) -> None:
+        entry.job.run()
+        self.finalisers.pop(entry.key, None)
+
     def _serve(self) -> None:
-        postponed: list[_Job | _Watch] = []
+        batch: deque[_Job | _Finaliser] = deque()
         while self._running:
-            postponed = self._run_all(self._next_batch(postponed))
-
-    def _next_batch(self, batch: list[_Job | _Watch]) -> list[_Job | _Watch]:
-        try:
-            batch.append(self._jobs.get(timeout=_RETRY_SECONDS if batch else None))
-            while True:
-                batch.append(self._jobs.get_nowait())
-        except queue.Empty:
-            return batch
-
-    def _run_all(self, batch: list[_Job | _Watch]) -> list[_Job | _Watch]:
-        postponed = []
-        quiet: dict[Gpu | None, bool] = {None: True}  # One wait serves the whole batch.
-        for item in batch:
-            job = item.job if isinstance(item, _Watch) else item
             try:
-                if job.gpu and job.gpu not in quiet:
-                    quiet[job.gpu] = quiesce(job.gpu)
-                if not quiet[job.gpu]:
-                    raise RetryLater
-                job.run()
-            except RetryLater:
-                postponed.append(item)
-                continue
-            except Exception as error:
-                # The memory stays on the books, which is the truth, until the process ends.
-                warn(f"could not give memory back: {error}")
-            if isinstance(item, _Watch):
-                self.watches.pop(item.key, None)
-        return postponed
+                batch.append(self._queue.get(timeout=_RETRY_SECONDS if batch else None))
+                while True:
+                    batch.append(self._queue.get_nowait())
+            except queue.Empty:
+                pass
+            is_idle: dict[Gpu, bool] = {}  # One wait for a GPU serves the whole batch.
+            for _ in range(len(batch)):
+                self._run_first(batch, is_idle)
+
+    def _run_first(self, batch: deque[_Job | _Finaliser], is_idle: dict[Gpu, bool]) -> None:
+        entry = batch.popleft()
+        run, gpu = entry.job if isinstance(entry, _Finaliser) else entry
+        try:
+            if gpu and gpu not in is_idle:
+                is_idle[gpu] = quiesce(gpu)
+            if gpu and not is_idle[gpu]:
+                raise RetryLater
+            run()
+        except RetryLater:
+            batch.append(entry)
+            return
+        except Exception as error:
+            # The memory is still allocated, so it rightly stays charged until the process ends.
+            warn(f"could not give memory back: {error}")
+        if isinstance(entry, _Finaliser):
+            self.finalisers.pop(entry.key, None)
 
 
 def warn(message: str) -> None:
-    import logging  # It takes a tenth of the time that importing memlease may.
+    import logging  # Importing it up front would add a tenth to memlease's import time.
 
     logging.getLogger("memlease").warning("%s", message)

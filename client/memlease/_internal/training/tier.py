@@ -1,30 +1,24 @@
 """Copies of arrays in the daemon's tiers, made and read back on a thread of their own."""
 
-import _thread
 import abc
 import contextlib
 import copy
 import ctypes
 import functools
-import os
-import queue
-import resource
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, Protocol
 
 from memlease._internal.heap.block import Block
 from memlease._internal.heap.growth import Heap
-from memlease._internal.lease.hold import Hold
-from memlease_common.drivers import pages, swapfile
+from memlease._internal.heap.tier_copy import GpuCopy, HostCopy
+from memlease._internal.lease.jobs import JobQueue
+from memlease_common.drivers import pages
 from memlease_common.drivers.pages import PAGE
-from memlease_common.drivers.transfer import transfer
-from memlease_common.errors import Error, InvalidArgumentError, explained
-from memlease_common.tasks import spawn
+from memlease_common.errors import Error, InvalidArgumentError
+from memlease_common.tasks import Task
 from memlease_common.units import round_up
-from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1.region_pb2 import Extent
 
 _MAX_STAGING = 64 << 20
@@ -45,36 +39,14 @@ class Frame(Protocol):
     def empty(self, size: int) -> Any: ...
 
 
-class Move:
-    """Work for the tier's thread. Unlike a `Future`, Ctrl-C cannot leave it locked."""
-
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self.done = False
-        self._work: Callable[[], Any] | None = work
-        self._result: Any = None
-        self._failure: Error | None = None
-        self._finished = _thread.allocate_lock()
-        self._finished.acquire()
-
-    def run(self) -> None:
-        try:
-            self._result = self._work and self._work()
-        except Exception as error:
-            # Without its traceback, which refers to the array.
-            error.__context__ = error.__cause__ = error.__traceback__ = None
-            self._failure = error if isinstance(error, Error) else Error(repr(error))
-        self._work, self.done = None, True
-        self._finished.release()
-
-    def wait(self) -> None:
-        while not self.done:
-            self._finished.acquire(timeout=0.05)
+class Move(Task[Any]):
+    """A copy to or from a tier. Unlike other tasks, it keeps its result for repeated use."""
 
     def result(self) -> Any:
         self.wait()
-        if self._failure:
-            raise copy.copy(self._failure)  # A traceback on the original would keep its frames.
-        return self._result
+        if isinstance(outcome := self._results[0], Error):
+            raise copy.copy(outcome)  # A traceback on the original would keep its frames alive.
+        return outcome
 
 
 class Tier(abc.ABC):
@@ -84,9 +56,7 @@ class Tier(abc.ABC):
         self.heap = heap
         # Bytes and seconds so far. The first guess is hopeful, so that swapping gets measured.
         self._pace = _paces.setdefault(heap.device, [1e6, 1e6 / (20e9 if heap.gpu else 2e9)])
-        self._moves: queue.SimpleQueue[Move | None] = queue.SimpleQueue()
-        weakref.finalize(self, self._moves.put, None)
-        self._is_served = False
+        self._jobs: JobQueue | None = None
 
     def seconds(self, size: int) -> float:
         """What one move of this size takes, going by those so far."""
@@ -101,25 +71,28 @@ class Tier(abc.ABC):
 
         def timed(_: Any = data) -> Any:
             began = time.perf_counter()
-            result = work()
+            try:
+                result = work()
+            except Exception as error:
+                return _without_traceback(error)
             took = max(time.perf_counter() - began - _CALL_SECONDS, 0)
             self._pace[:] = [0.9 * self._pace[0] + size, 0.9 * self._pace[1] + took]
             return result
 
         if self.heap.inherited:
             raise InvalidArgumentError("a forked child cannot swap its parent's arrays")
-        if not self._is_served:
-            spawn(functools.partial(_serve, self._moves))
-            self._is_served = True
+        if self._jobs is None:
+            self._jobs = JobQueue()
+            weakref.finalize(self, self._jobs.submit, self._jobs.stop)
         move = Move(timed)
-        self._moves.put(move)
+        self._jobs.submit(move.run)
         return move
 
 
-def _serve(moves: "queue.SimpleQueue[Move | None]") -> None:
-    while move := moves.get():
-        move.run()
-        del move  # Or it would keep its result.
+def _without_traceback(error: Exception) -> Error:
+    """Returns the error as a value. Its traceback would keep the array alive."""
+    error.__context__ = error.__cause__ = error.__traceback__ = None
+    return error if isinstance(error, Error) else Error(repr(error))
 
 
 class DiskTier(Tier):
@@ -138,22 +111,8 @@ class _OnDisk:
         last = first + self._length
         self._head = ctypes.string_at(address, first - address)
         self._tail = ctypes.string_at(last, address + size - last)
-        self._fd: int | None = None
-        session = tier.heap.session
-
-        def accept(response: pb.StoreRegionResponse, fds: list[int]) -> Hold:
-            self._path = Path(os.fsdecode(response.swap_file_path))
-            with swapfile.opened(self._path, fds[0], self._length, writable=True) as file:
-                transfer(pages.window(first, self._length), file, self._length)
-            # A descriptor keeps the file if the daemon dies, but the program needs some too.
-            scarce = fds[0] > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
-            if scarce and os.access(self._path, os.R_OK):
-                return Hold(session, response.hold_id)
-            self._fd = fds.pop()
-            return Hold(session, response.hold_id, undo=functools.partial(os.close, self._fd))
-
-        request = pb.StoreRegionRequest(device=tier.heap.device_id, size_bytes=self._length)
-        self._hold = session.obtain("StoreRegion", request, accept)
+        source = pages.window(first, self._length)
+        self._copy = HostCopy(tier.heap.session, source, self._length, spare_descriptors=True)
 
     def load(self, frame: Frame, data: Any) -> Move:
         address = frame.address(data)
@@ -161,13 +120,7 @@ class _OnDisk:
 
         def read() -> Any:
             first, last = len(self._head), len(self._head) + self._length
-            with explained(f"open the swap file {str(self._path)!r}"):
-                fd = os.open(self._path, os.O_RDONLY) if self._fd is None else os.dup(self._fd)
-            try:
-                with swapfile.opened(self._path, fd, self._length, writable=False) as file:
-                    transfer(file, pages.window(aligned, self._length), self._length)
-            finally:
-                os.close(fd)
+            self._copy.load(pages.window(aligned, self._length))
             if aligned != address + first:
                 ctypes.memmove(address + first, aligned, self._length)
             into[:first], into[last:] = self._head, self._tail
@@ -227,27 +180,19 @@ class GpuTier(Tier):
 class _InPieces:
     def __init__(self, tier: GpuTier, size: int, address: int, stream: int) -> None:
         self._tier, self._size = tier, size
-        self._holds: list[Hold] = []
-        session = tier.heap.session
+        self._copies: list[GpuCopy] = []
+        heap = tier.heap
         for offset, length in tier.pieces(size):
             tier.gpu.copy(tier.staging.ptr, address + offset, length, stream)
             tier.gpu.wait(stream)
-            request = pb.StoreRegionRequest(
-                device=tier.heap.device_id,
-                size_bytes=round_up(length, PAGE),
-                extents=tier.extents(length),
-            )
-            self._holds.append(
-                session.obtain("StoreRegion", request, lambda got, _: Hold(session, got.hold_id))
-            )
+            self._copies.append(GpuCopy(heap.session, heap.device_id, tier.extents(length)))
 
     def load(self, frame: Frame, data: Any) -> Move:
         tier = self._tier
 
         def read(address: int, stream: int) -> Any:
-            for hold, (offset, length) in zip(self._holds, tier.pieces(self._size), strict=True):
-                request = pb.LoadRegionRequest(hold_id=hold.hold_id, extents=tier.extents(length))
-                tier.heap.session.call("LoadRegion", request)
+            for piece, (offset, length) in zip(self._copies, tier.pieces(self._size), strict=True):
+                piece.load(tier.extents(length))
                 tier.gpu.copy(address + offset, tier.staging.ptr, length, stream)
                 tier.gpu.wait(stream)
             return data
