@@ -1,6 +1,6 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t memlease .
+# Build this from the repository's root: docker build -f deploy/Dockerfile -t memlease .
 FROM python:3.12-bookworm AS build
-# The daemon needs the bindings of the node's driver, and no CuPy.
+# The CUDA bindings must match the major version of the node's driver. The daemon needs no CuPy.
 ARG CUDA=13
 COPY . /source
 RUN python -m venv /opt/memlease \

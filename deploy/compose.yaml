@@ -1,4 +1,4 @@
-# From the repository's root: docker compose -f deploy/compose.yaml up
+# Run this from the repository's root: docker compose -f deploy/compose.yaml up
 x-gpus: &gpus
   devices:
     - { driver: nvidia, count: all, capabilities: [gpu] }
@@ -20,10 +20,10 @@ services:
     healthcheck: { test: [CMD, memlease, health], interval: 10s, timeout: 15s, start_period: 180s }
     deploy:
       resources:
-        limits: { memory: 16g } # The two capacities, and 2 GiB for the daemon.
+        limits: { memory: 16g } # This covers the two capacities, plus 2 GiB for the daemon.
         reservations: *gpus
 
-  # Put your own image here, with memlease installed in it.
+  # Replace this image with your own, which must have memlease installed.
   worker:
     image: memlease:0.1.0
     pull_policy: never
@@ -31,7 +31,7 @@ services:
       - python
       - -c
       - import memlease as ml; print(bytes(ml.get_or_create("hello", lambda:b"world")))
-    user: "10001:10001" # The daemon's, unless that runs with --group.
+    user: "10001:10001" # A worker needs the daemon's uid, unless the daemon runs with --group.
     environment: { MEMLEASE_ADDRESS: /run/memlease }
     volumes: ["runtime:/run/memlease"]
     depends_on: { memlease: { condition: service_healthy } }

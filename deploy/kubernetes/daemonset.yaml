@@ -1,16 +1,17 @@
-# One daemon for each GPU node, and a job that uses it. Both need hostPath, which the baseline Pod
-# Security level forbids.
+# Runs one daemon on each GPU node, and a job that uses the daemon. Both need hostPath volumes,
+# which the baseline Pod Security level forbids.
 #
-# Neither requests nvidia.com/gpu, which would take a GPU for one container. They see all of the
-# node's GPUs, and memlease's quotas divide them: schedule no other GPU pods on these nodes.
+# Neither pod requests nvidia.com/gpu, because that would reserve a GPU for a single container.
+# Instead, both see all of the node's GPUs, and memlease's quotas divide the memory. Do not schedule
+# other GPU pods on these nodes.
 #
-# Where the GPU operator uses NRI, apply this through kustomization.yaml.
+# If the GPU operator uses NRI, apply this file through kustomization.yaml.
 apiVersion: v1
-kind: ResourceQuota # Outside kube-system, GKE admits a critical pod only under one.
+kind: ResourceQuota # Outside kube-system, GKE admits a critical pod only if it has a quota.
 metadata:
   name: memlease
 spec:
-  hard: { pods: "100000" } # It is not meant as a limit.
+  hard: { pods: "100000" } # The number is large so that it never acts as a limit.
   scopeSelector:
     matchExpressions:
       - { scopeName: PriorityClass, operator: In, values: [system-node-critical] }
@@ -20,7 +21,8 @@ kind: DaemonSet
 metadata:
   name: memlease
 spec:
-  # A new pod loses the buffers that no worker holds, so you choose the moment for each node.
+  # Replacing the pod stops the daemon, which must then save its buffers within the grace period.
+  # With OnDelete, you choose when this happens on each node.
   updateStrategy: { type: OnDelete }
   selector:
     matchLabels: { app.kubernetes.io/name: memlease }
@@ -40,7 +42,7 @@ spec:
         runAsGroup: 10001
         seccompProfile: { type: RuntimeDefault }
       initContainers:
-        - name: directories # The kubelet makes them root's.
+        - name: directories # The kubelet creates the directories with root as their owner.
           image: memlease:0.1.0
           command: [chown, "10001:10001", /run/memlease, /var/lib/memlease]
           securityContext:
@@ -66,14 +68,16 @@ spec:
           ports:
             - { name: metrics, containerPort: 9477 }
           resources:
-            requests: { cpu: 500m, memory: 16Gi } # The two capacities, and 2 GiB more.
+            # The memory covers the two capacities, plus 2 GiB for the daemon.
+            requests: { cpu: 500m, memory: 16Gi }
             limits: { memory: 16Gi }
           startupProbe:
             exec: { command: [memlease, health] }
             periodSeconds: 2
             timeoutSeconds: 15
             failureThreshold: 90
-          # Slower than the supervisor's watchdog, whose restart keeps the buffers.
+          # This probe is slower than the supervisor's watchdog, so that the supervisor restarts a
+          # hung daemon first. A restart by the supervisor keeps the buffers.
           livenessProbe:
             exec: { command: [memlease, health] }
             periodSeconds: 20
@@ -103,11 +107,11 @@ spec:
       tolerations:
         - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
       securityContext:
-        runAsUser: 20001 # Its tenant.
+        runAsUser: 20001 # This uid is the job's tenant.
         runAsGroup: 20001
         supplementalGroups: [10001]
       containers:
-        # Put your own image here, with memlease installed in it.
+        # Replace this image with your own, which must have memlease installed.
         - name: worker
           image: memlease:0.1.0
           command:

@@ -1,6 +1,6 @@
-# daemonset.yaml for a GPU operator that uses NRI. It has no runtime class: a container asks for the
-# GPUs by an annotation, which counts only in the operator's namespace and in those that the
-# toolkit's NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES lists.
+# Adapts daemonset.yaml to a GPU operator that uses NRI. Such an operator has no runtime class, so a
+# container requests the GPUs with an annotation. The annotation works only in the operator's
+# namespace, and in the namespaces that the toolkit's NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES lists.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: gpu-operator

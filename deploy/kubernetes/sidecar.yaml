@@ -1,7 +1,7 @@
-# A daemon for one pod. It needs Kubernetes 1.34, and NVIDIA's DRA driver.
+# Runs a daemon as a sidecar of one pod. This needs Kubernetes 1.34 and NVIDIA's DRA driver.
 #
-# Both containers name one claim, and so get the same GPU. Two requests for nvidia.com/gpu would
-# get two different ones.
+# Both containers use the same resource claim, so they get the same GPU. If each requested
+# nvidia.com/gpu instead, they would get two different GPUs.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -31,7 +31,7 @@ spec:
         - { name: gpu, resourceClaimTemplateName: one-gpu }
       initContainers:
         - name: memlease
-          restartPolicy: Always # This makes it a sidecar.
+          restartPolicy: Always # This makes the container a sidecar.
           image: memlease:0.1.0
           command:
             - memlease
@@ -41,14 +41,16 @@ spec:
             - --swap-capacity=60GiB
           resources:
             claims: [{ name: gpu }]
-            requests: { cpu: 500m, memory: 16Gi } # The first two capacities, and 2 GiB more.
+            # The memory covers the cpu and pinned capacities, plus 2 GiB for the daemon.
+            requests: { cpu: 500m, memory: 16Gi }
             limits: { memory: 16Gi }
           startupProbe:
             exec: { command: [memlease, health] }
             periodSeconds: 2
             timeoutSeconds: 15
             failureThreshold: 90
-          # Slower than the supervisor's watchdog, whose restart keeps the buffers.
+          # This probe is slower than the supervisor's watchdog, so that the supervisor restarts a
+          # hung daemon first. A restart by the supervisor keeps the buffers.
           livenessProbe:
             exec: { command: [memlease, health] }
             periodSeconds: 20
@@ -62,7 +64,7 @@ spec:
             - { name: runtime, mountPath: /run/memlease }
             - { name: swap, mountPath: /var/lib/memlease }
       containers:
-        # Put your own image here, with memlease installed in it.
+        # Replace this image with your own, which must have memlease installed.
         - name: worker
           image: memlease:0.1.0
           command:

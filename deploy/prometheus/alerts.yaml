@@ -1,4 +1,4 @@
-# For a scrape job called "memlease".
+# These rules assume that the scrape job is named "memlease".
 groups:
   - name: memlease
     rules:
