@@ -1,4 +1,5 @@
-// A hash table by address. The standard one costs a division and a malloc, which a hook would feel.
+// A hash table keyed by address. It replaces std::unordered_map, whose division per lookup and
+// malloc per entry are too slow for an allocator hook.
 #pragma once
 
 #include <cstddef>
@@ -9,24 +10,25 @@
 
 namespace memlease {
 
-// Open addressing with linear probing. Zero is never a key.
+// Uses open addressing with linear probing. A key of zero marks an empty entry.
 template <class Value>
 class AddressMap {
  public:
-  // Null if it is absent. The pointer is good until the next change.
+  // Returns the key's value, or null. The pointer is valid until the next insert or extract.
   Value* find(Address key) {
     Entry& entry = entries_[place_of(key)];
     return entry.key ? &entry.value : nullptr;
   }
 
-  // The key is absent.
+  // Adds an entry. The key must not be in the table yet.
   void insert(Address key, Value value) {
     if (2 * (count_ + 1) > entries_.size()) grow();
     entries_[place_of(key)] = {key, std::move(value)};
     ++count_;
   }
 
-  // The key is present. Later entries of its run move back, so no marker is left behind.
+  // Removes a key, which must be in the table, and returns its value. Later entries of the probe
+  // sequence shift back into the gap, so the table needs no tombstones.
   Value extract(Address key) {
     std::size_t gap = place_of(key);
     Value value = std::move(entries_[gap].value);

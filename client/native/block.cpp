@@ -14,7 +14,7 @@ struct Block {
   PyObject* owner;
   PyObject* weakrefs;
   ProcessHeap* heap;
-  Chunk* chunk;  // Null for memory that is not a heap's, and once it is given back.
+  Chunk* chunk;  // Null if the memory does not come from a heap, or has been returned to the heap.
   unsigned long long address;
   unsigned long long size;
   unsigned long long stream;
@@ -27,7 +27,7 @@ struct Block {
 
 Block* as_block(PyObject* object) { return reinterpret_cast<Block*>(object); }
 
-void give_back(Block* block) {
+void return_to_heap(Block* block) {
   Chunk* chunk = std::exchange(block->chunk, nullptr);
   if (chunk && !block->heap->inherited()) block->heap->free(chunk, block->stream);
 }
@@ -37,7 +37,8 @@ bool check_not_freed(const Block* block) {
   return !block->freed;
 }
 
-// Whoever has a pinned block's address can queue a copy of it, on any stream.
+// Records that the program now knows the block's address. If the block is pinned, the program can
+// queue a copy of it on any stream.
 void reveal_address(Block* block) {
   if (block->expects_copies) block->stream = kMany;
 }
@@ -61,20 +62,21 @@ PyObject* block_over(PyObject* type, PyObject* args) {
 void block_dealloc(PyObject* self) {
   Block* block = as_block(self);
   if (block->weakrefs) PyObject_ClearWeakRefs(self);
-  give_back(block);
+  return_to_heap(block);
   Py_CLEAR(block->owner);
   PyTypeObject* type = Py_TYPE(self);
   type->tp_free(self);
   Py_DECREF(type);
 }
 
-// NumPy and PyTorch can keep a pointer after they have released an export. So a block that was
-// ever exported is given back only when the object itself, which they do keep, is collected.
+// Marks the block as freed, and returns whether its memory went back to the heap at once. NumPy and
+// PyTorch can keep a pointer after releasing an export, but they also keep the Block object. The
+// memory of an exported block therefore goes back only when the object is collected.
 PyObject* block_free(PyObject* self, PyObject*) {
   Block* block = as_block(self);
   const bool now = block->chunk && !block->exported;
   block->freed = true;
-  if (now) give_back(block);
+  if (now) return_to_heap(block);
   return PyBool_FromLong(now);
 }
 
@@ -101,7 +103,7 @@ int block_get_buffer(PyObject* self, Py_buffer* view, int flags) {
   }
   block->exported = true;
   reveal_address(block);
-  static char nothing;  // Consumers take a null pointer for failure, even with no bytes.
+  static char nothing;  // Consumers treat a null pointer as a failure, even for an empty buffer.
   void* data = block->size ? reinterpret_cast<void*>(block->address) : &nothing;
   return PyBuffer_FillInfo(view, self, data, static_cast<Py_ssize_t>(block->size),
                            block->readonly, flags);
@@ -154,7 +156,7 @@ PyObject* make_block_type() { return PyType_FromSpec(&spec); }
 void untrack_blocks(PyTypeObject* type) {
   if (type->tp_base->tp_dealloc != block_dealloc || type->tp_basicsize != sizeof(Block) ||
       type->tp_dictoffset) {
-    throw std::invalid_argument("this is no plain subclass of Block");
+    throw std::invalid_argument("the type must be a direct subclass of Block that adds no fields");
   }
   type->tp_flags &= ~Py_TPFLAGS_HAVE_GC;
   type->tp_dealloc = block_dealloc;
@@ -185,7 +187,7 @@ Address address_of_block(PyObject* block) { return as_block(block)->address; }
 
 void expect_no_copies(PyObject* block) { as_block(block)->expects_copies = false; }
 
-Held unwrap_chunk(PyObject* object) {
+Allocation unwrap_chunk(PyObject* object) {
   Block* block = as_block(object);
   block->freed = true;
   block->chunk->owner = nullptr;

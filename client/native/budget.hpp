@@ -1,8 +1,8 @@
-// The account of the memory that PyTorch takes from the CUDA driver itself, on one device.
+// Accounting for the memory that PyTorch allocates directly from the CUDA driver, on one device.
 //
-// The daemon grants a budget before each allocation, and gets it back after each free. While there
-// is no daemon an allocation goes ahead on credit, as far as the lease's own quota allows, and
-// Python has it charged later.
+// The daemon grants a budget before each allocation, and the budget is released after each free.
+// While no daemon is running, an allocation goes ahead "on credit": without a grant, up to the
+// lease's quota. Python has those bytes charged once a daemon is running again.
 #pragma once
 
 #include <atomic>
@@ -15,46 +15,47 @@ namespace memlease {
 
 class Budget {
  public:
-  // Who pays.
+  // The lease and the device that the memory is charged to.
   struct Account {
     std::shared_ptr<Lease> lease;
     std::string device;
     Size granule = 1;
     std::atomic<std::int64_t>* live_counter = nullptr;
-    Size limit = ~Size{0};  // On credit.
+    Size limit = ~Size{0};  // The most that the process may use while it allocates on credit.
   };
 
   explicit Budget(Slot slot) : slot_(slot) {}
 
-  // Gives the earlier lease everything back. The new one, if any, owes for all that is in use.
+  // Releases all grants of the previous lease, and switches to `account`. The bytes in use are then
+  // on credit until they are charged to the new lease, if there is one.
   void move_to(Account account);
 
-  // Throws a Refusal. `may_retry` says that PyTorch empties its cache after a first one.
-  // False if it is on credit.
+  // Charges `size` bytes, or throws AllocationError. Returns false if some bytes are on credit.
+  // `may_retry` means that PyTorch empties its cache and tries again after a first failure.
   bool charge(Size size, bool may_retry);
   void refund(Size size);
-  // Gives back what is granted and not in use.
+  // Releases the bytes that are granted but not in use.
   void trim();
-  // Asks for what was taken on credit.
-  void settle();
+  // Requests a grant for the bytes that were allocated on credit.
+  void charge_credit();
 
-  // Enters a charged allocation in the profile, or with `Log::Freed` its end.
+  // Records a charged allocation in the profiler's log, or its free if `kind` is `Log::Freed`.
   void log(Log::Kind kind, Address address, Size size) const;
-  // How much of what is in use lies idle in PyTorch's cache.
+  // Sets how many of the bytes in use are idle in PyTorch's cache.
   void set_idle(Size size);
-  // What is in use or, if that is more, granted.
+  // Returns the bytes in use or the bytes granted, whichever is larger.
   Size size() const { return std::max<Size>(used_, granted_); }
 
-  // The threads that wait for the daemon inside PyTorch's allocator, which is locked meanwhile.
+  // The number of threads that wait for the daemon while they hold PyTorch's allocator lock.
   static inline std::atomic<int> waiting{0};
 
  private:
-  void obtain(Size missing, Size block_size, bool will_retry);
+  void request_grants(Size missing, Size block_size, bool will_retry);
   void release_beyond(Size kept);
   void count(std::int64_t used, std::int64_t idle, std::int64_t granted);
 
   const Slot slot_;
-  std::mutex mutex_;  // Held across calls of the daemon, so never taken with the GIL.
+  std::mutex mutex_;  // Held during calls to the daemon, so never lock it while holding the GIL.
   Account account_;
   std::vector<Lease::Grant> grants_;
   bool was_refused_ = false;
@@ -63,10 +64,10 @@ class Budget {
   std::int64_t idle_ = 0;
 };
 
-// Counts this thread in `Budget::waiting`.
-struct Waiting {
-  Waiting() { ++Budget::waiting; }
-  ~Waiting() { --Budget::waiting; }
+// Counts the calling thread in `Budget::waiting` for the lifetime of this object.
+struct WaitingScope {
+  WaitingScope() { ++Budget::waiting; }
+  ~WaitingScope() { --Budget::waiting; }
 };
 
 }  // namespace memlease

@@ -1,4 +1,5 @@
-// CuPy's two allocators. They are Python callables, so they have the GIL and can raise.
+// CuPy's device allocator and pinned allocator. CuPy calls them as Python functions, so they run
+// with the GIL and can raise exceptions.
 #include "driver.hpp"
 #include "hooks.hpp"
 #include "routes.hpp"
@@ -6,17 +7,19 @@
 namespace memlease {
 namespace {
 
-// From memlease/cupy.py. They are never released, so that the hooks work during Python's exit.
+// The Python objects that memlease/cupy.py supplies. The references are never released, so that the
+// hooks keep working while Python exits.
 struct {
   nb::handle serve, serve_graph, current_device, memory, pointer, pinned_pointer, zero;
 } cupy;
 
-// `how` is a stream, in either of the forms that a heap takes.
-template <class How>
-nb::object take(Slot slot, Size size, const How& how, std::uint64_t handle) {
+// Allocates a block from this thread's heap, or through Python if that heap cannot serve it.
+// `stream` is a stream tag or a CurrentStream.
+template <class StreamOrTag>
+nb::object take(Slot slot, Size size, const StreamOrTag& stream, std::uint64_t handle) {
   PythonHeap* heap = slot < kSlots ? this_thread.to(slot) : nullptr;
   if (heap && size && size < Size{1} << 63) {
-    nb::object block = checked(heap->take(heap->object, size, how));
+    nb::object block = checked(heap->take(heap->object, size, stream));
     if (!block.is_none()) return block;
   }
   return checked(serve_and_route(cupy.serve.ptr(), slot, size, handle));
@@ -42,7 +45,7 @@ nb::object allocate(nb::handle bytes) {
 
 nb::object allocate_pinned(Size size) {
   const nb::object block = take(kPinned, size, kIdle, 0);
-  expect_no_copies(block.ptr());  // CuPy keeps it until its copies are done.
+  expect_no_copies(block.ptr());  // CuPy keeps the block until its copies have finished.
   return call(cupy.pinned_pointer, block, cupy.zero);
 }
 
@@ -54,7 +57,7 @@ void prepare(nb::object serve, nb::object serve_graph, nb::handle cuda) {
           keep(nb::int_(0))};
 }
 
-// Python refuses to set one on a compiled class.
+// Sets an attribute on a compiled class, which `setattr` refuses to do.
 void set_attribute(nb::type_object type, const char* name, nb::handle value) {
   auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());
   nb::borrow(raw->tp_dict)[name] = value;

@@ -14,10 +14,11 @@ constexpr int kNotFound = 500, kCaptureModeRelaxed = 2, kFileDescriptor = 1;
 constexpr int kMemoryType = 2, kIsManaged = 8, kDeviceMemory = 2;
 using Handle = unsigned long long;
 struct Access {
-  int location_type = 1, device, flags = 3;  // A device may read and write.
+  int location_type = 1, device, flags = 3;  // Read and write access for a device.
 };
 
 template <class... Arguments>
+// A function of libcuda, found at run time. A call returns kNotFound if the function is missing.
 class Function {
  public:
   explicit Function(const char* name) {
@@ -63,7 +64,8 @@ void* context_of(int ordinal) {
   return context;
 }
 
-// A device's primary context, in a mode that cannot break another thread's graph capture.
+// Makes a device's primary context current for the lifetime of this object. It also selects the
+// relaxed capture mode, so that a call cannot break another thread's graph capture.
 class Current {
  public:
   explicit Current(int device) : pushed_(api().push_context(context_of(device)) == 0) {
@@ -116,7 +118,7 @@ int map(int device, const std::vector<int>& peers, Address address, Size size, i
   if (const int status = api().import(&handle, fd, kFileDescriptor)) return status;
   int status = api().map(address, size, 0, handle, 0);
   if (status == 0 && (status = open_to(device)) != 0) api().unmap(address, size);
-  api().release(handle);  // The mapping holds the memory.
+  api().release(handle);  // The mapping keeps the memory alive.
   if (status == 0) std::for_each(peers.begin(), peers.end(), open_to);
   return status;
 }

@@ -1,5 +1,5 @@
-// The few calls of the CUDA driver that the hooks make, mostly without the GIL. Each works from
-// any thread. All others are in memlease_common/drivers/cuda.py.
+// The few CUDA driver calls that the hooks make, mostly without the GIL. Any thread may call them.
+// All other driver calls are in common/memlease_common/drivers/cuda.py.
 #pragma once
 
 #include <vector>
@@ -11,13 +11,13 @@ namespace memlease::driver {
 using StreamHandle = void*;
 
 bool is_capturing(StreamHandle stream);
-// False for host memory, and for managed memory, which the driver pages.
+// Returns whether the address is in GPU memory. Managed memory, which the driver pages, is not.
 bool is_on_device(Address address);
 void synchronize(int device);
 
-// Zero if the driver refuses.
+// Reserves device addresses and returns the first, or zero if the driver refuses.
 Address reserve(int device, Size size, Size alignment);
-// Maps a segment for its own GPU and for its peers. Gives the driver's status.
+// Maps the segment `fd`, and lets `device` and its peers access it. Returns the driver's status.
 int map(int device, const std::vector<int>& peers, Address address, Size size, int fd);
 
 }  // namespace memlease::driver

@@ -1,8 +1,9 @@
-// A heap's free chunks, for an exact best fit.
+// An index of a heap's free chunks, which finds the exact best fit.
 //
-// Each doubling of size has 32 bins, and two bit scans find the next that is not empty. A bin is a
-// treap by stream, size and address. Most hold one chunk, and a full one is still logarithmic.
-// The links are in the chunks, so a free allocates nothing and cannot fail.
+// Each power of two of size is divided into 32 bins, and two bit scans find the next non-empty bin.
+// A bin is a treap ordered by stream, size and address. Most bins hold one chunk, and a crowded bin
+// still takes logarithmic time. The tree's links are stored in the chunks, so freeing a block
+// allocates nothing and cannot fail.
 #pragma once
 
 #include <tuple>
@@ -14,7 +15,7 @@ namespace memlease {
 
 class FreeIndex {
  public:
-  // Until it is erased, the chunk's stream, size and address must not change.
+  // Adds a chunk. Its stream, size and address must not change until it is erased.
   void insert(Chunk* chunk) {
     const int bin = bin_of(chunk->size);
     rows_ |= std::uint64_t{1} << bin / kColumns;
@@ -22,13 +23,13 @@ class FreeIndex {
 
     Chunk** link = &roots_[bin];
     while (*link && rank(*link) > rank(chunk)) link = &(*link)->children[before(*link, chunk)];
-    // What hung there is divided between the chunk's two sides.
+    // Split the displaced subtree into the chunk's left and right children.
     Chunk** ends[2] = {&chunk->children[0], &chunk->children[1]};
     Chunk* rest = *link;
-    hang(chunk, link);
+    attach(chunk, link);
     while (rest) {
       const bool side = before(chunk, rest);
-      hang(rest, ends[side]);
+      attach(rest, ends[side]);
       ends[side] = &rest->children[!side];
       rest = *ends[side];
     }
@@ -40,11 +41,11 @@ class FreeIndex {
     Chunk* sides[2] = {chunk->children[0], chunk->children[1]};
     while (sides[0] && sides[1]) {
       const bool side = rank(sides[1]) > rank(sides[0]);
-      hang(sides[side], link);
+      attach(sides[side], link);
       link = &sides[side]->children[!side];
       sides[side] = *link;
     }
-    hang(sides[0] ? sides[0] : sides[1], link);
+    attach(sides[0] ? sides[0] : sides[1], link);
 
     const int bin = bin_of(chunk->size);
     if (roots_[bin]) return;
@@ -53,7 +54,8 @@ class FreeIndex {
     }
   }
 
-  // The smallest that fits and is idle or the stream's. Of equals, the stream's, and the lowest.
+  // Returns the smallest chunk that fits and is idle or tagged with `stream`, or null. A tie goes
+  // to the stream's own chunk, and then to the lowest address.
   Chunk* best_fit(Size size, Stream stream) const {
     for (int bin = first_from(bin_of(size)); bin < kBins; bin = first_from(bin + 1)) {
       Chunk* own = least_in(bin, size, stream);
@@ -63,7 +65,7 @@ class FreeIndex {
     return nullptr;
   }
 
-  // Those whose stream is from `low` to `high`.
+  // Returns the chunks whose stream tag is between `low` and `high`, inclusive.
   std::vector<Chunk*> on_streams(Stream low, Stream high) const {
     std::vector<Chunk*> found;
     for (int bin = first_from(0); bin < kBins; bin = first_from(bin + 1)) {
@@ -81,7 +83,7 @@ class FreeIndex {
  private:
   static constexpr int kColumnBits = 5, kColumns = 1 << kColumnBits, kBins = 60 * kColumns;
 
-  // A size as a small floating-point number.
+  // Returns the bin of a size: the size written as a floating-point number with a 5-bit mantissa.
   static int bin_of(Size size) {
     const int shift = 63 - __builtin_clzll(size | kColumns) - kColumnBits;
     return shift * kColumns + (size >> shift);
@@ -91,17 +93,18 @@ class FreeIndex {
     return std::tie(a->stream, a->size, a->address) < std::tie(b->stream, b->size, b->address);
   }
 
-  static void hang(Chunk* chunk, Chunk** link) {
+  static void attach(Chunk* chunk, Chunk** link) {
     if ((*link = chunk)) chunk->link = link;
   }
 
-  // As good as random, and not stored. A parent outranks its children.
+  // Returns the chunk's treap priority, which is a hash of its address and need not be stored. A
+  // parent has a higher rank than its children.
   static std::uint64_t rank(const Chunk* chunk) {
     const std::uint64_t mixed = chunk->address * 0x9E3779B97F4A7C15;
     return (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93;
   }
 
-  // `kBins` if all from there on are empty.
+  // Returns the first non-empty bin at or after `bin`, or `kBins` if there is none.
   int first_from(int bin) const {
     int row = bin / kColumns;
     std::uint32_t columns = columns_[row] & ~0u << bin % kColumns;
@@ -131,7 +134,7 @@ class FreeIndex {
   }
 
   std::uint64_t rows_ = 0;
-  std::uint32_t columns_[kBins / kColumns + 1] = {};  // The last is for `first_from(kBins)`.
+  std::uint32_t columns_[kBins / kColumns + 1] = {};  // One extra row for `first_from(kBins)`.
   Chunk* roots_[kBins] = {};
 };
 

@@ -12,28 +12,30 @@
 namespace memlease {
 namespace {
 
-// A heap grows by at least this share of itself: few messages, and 3% of slack at the most.
-constexpr Size kGrowth = 32, kMaxSpare = 256 << 20;
+// A heap grows by at least 1/32 of its size, which needs few requests and wastes at most 3%.
+constexpr Size kGrowthDivisor = 32, kMaxSpare = 256 << 20;
 constexpr Size kLeastMove = 64 << 10, kMaxMoves = 4096;
-constexpr Size kTolerated = 64;  // This share of a heap may lie idle in small runs.
+// Compaction ignores small idle ranges until more than 1/64 of the heap is idle.
+constexpr Size kIdleDivisor = 64;
 constexpr Size kLeastSpan = 1 << 30, kMaxSpan = Size{1} << 42;
 
 Address map_pages(Address address, Size size, int protection) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0);
   void* pages = mmap(reinterpret_cast<void*>(address), size, protection, flags, -1, 0);
   if (pages == MAP_FAILED) return 0;
-  if (protection) madvise(pages, size, MADV_HUGEPAGE);  // Only advice, so it may be refused.
+  if (protection) madvise(pages, size, MADV_HUGEPAGE);  // This is only advice, so it may fail.
   return reinterpret_cast<Address>(pages);
 }
 
-// The old addresses stay mapped, or another thread's mmap could take them.
+// Moves pages to a new address. The old range stays mapped, because another thread's mmap could
+// otherwise take it.
 bool move_pages(Address from, Size size, Address to) {
   constexpr int kDontUnmap = 4;  // From Linux 5.7.
   const int flags = MREMAP_MAYMOVE | MREMAP_FIXED | kDontUnmap;
   return mremap(reinterpret_cast<void*>(from), size, size, flags, to) != MAP_FAILED;
 }
 
-Refusal no_addresses() {
+AllocationError mapping_error() {
   return {
       "the kernel refused a mapping: check `ulimit -v`, vm.max_map_count and "
       "vm.overcommit_memory"};
@@ -41,8 +43,9 @@ Refusal no_addresses() {
 
 }  // namespace
 
-// A GPU's own heap takes twice the capacity at once. Thousands of regions would use up the address
-// space, and a program may limit it, so every other heap takes addresses in step with its size.
+// A GPU's main heap reserves twice the device's capacity at once. Every other heap reserves
+// addresses in proportion to its size, because thousands of regions would otherwise exhaust the
+// address space, which a program may also limit.
 bool GrowingHeap::reserve(Size size) {
   const Size least = round_up(size, granule());
   Size span = std::min(2 * source.capacity, kMaxSpan);
@@ -50,14 +53,15 @@ bool GrowingHeap::reserve(Size size) {
     span = std::min(span, std::max(8 * (backed_bytes() + least), kLeastSpan));
   }
   if (rlimit limit; getrlimit(RLIMIT_AS, &limit) == 0)
-    span = std::min(span, limit.rlim_cur / kGrowth);
+    span = std::min(span, limit.rlim_cur / kGrowthDivisor);
   for (;; span /= 8) {
     span = std::max(round_up(span, granule()), least);
-    const Size total = span + granule();  // With a gap, so that no block spans two reservations.
+    // The extra granule leaves a gap, so that no block spans two reservations.
+    const Size total = span + granule();
     const Address address =
         gpu() < 0 ? map_pages(0, total, PROT_NONE) : driver::reserve(gpu(), total, granule());
     if (address) {
-      note(additions_.reserved, {address, total});
+      record(additions_.reserved, {address, total});
       add_range({round_up(address, granule()), span});
       return true;
     }
@@ -65,11 +69,11 @@ bool GrowingHeap::reserve(Size size) {
   }
 }
 
-Size GrowingHeap::step() const { return std::min(backed_bytes() / kGrowth, kMaxSpare); }
+Size GrowingHeap::step() const { return std::min(backed_bytes() / kGrowthDivisor, kMaxSpare); }
 
 Chunk* GrowingHeap::allocate_or_grow(Size size) {
   const std::lock_guard lock(growth_mutex_);
-  if (is_suspended()) throw Refusal{"the region is asleep: wake it first"};
+  if (is_suspended()) throw AllocationError{"the region is asleep: wake it first"};
   Chunk* chunk = allocate(size, kIdle);
   if (!chunk && in_step && gpu() < 0) chunk = compact(size);
   // Another thread may take the free space that the first growth counted on.
@@ -87,7 +91,7 @@ void GrowingHeap::unmap_idle() {
 Heap::Claim GrowingHeap::claim_or_reserve(Size size, Size preferred, bool extend) {
   for (;;) {
     if (const auto claimed = claim(size, preferred, kIdle, extend)) return *claimed;
-    if (!reserve(footprint(size))) throw no_addresses();
+    if (!reserve(footprint(size))) throw mapping_error();
   }
 }
 
@@ -97,7 +101,8 @@ Size GrowingHeap::move_unit() const {
   return unit;
 }
 
-// Null if the idle pages are too few. They then lie together, where the heap can grow.
+// Moves idle pages next to each other, and allocates the block from them. Returns null if there are
+// too few idle pages. The moved pages then lie where the heap can grow to extend them.
 Chunk* GrowingHeap::compact(Size size) {
   const Size wanted = round_up(footprint(size), kLeastMove);
   if (wanted > source.capacity) return nullptr;
@@ -119,8 +124,8 @@ Chunk* GrowingHeap::compact(Size size) {
     }
   };
   gather(kHugePage);
-  // Smaller runs break huge pages up, so they move only if they add up to much.
-  if (next < address + wanted && backed_bytes() - live_bytes() > backed_bytes() / kTolerated) {
+  // Moving smaller ranges splits huge pages, so do it only if much of the heap is idle.
+  if (next < address + wanted && backed_bytes() - live_bytes() > backed_bytes() / kIdleDivisor) {
     gather(move_unit());
   }
   if (!moved.empty()) return commit(moved, size, kIdle);
@@ -128,6 +133,8 @@ Chunk* GrowingHeap::compact(Size size) {
   return nullptr;
 }
 
+// Adds backing for a block, and allocates the block. With `extend`, the new backing may only
+// complete a free neighbour, so the result is null if another thread takes that neighbour first.
 Chunk* GrowingHeap::grow(Size size, bool extend) {
   if (!source.lease) {
     const auto [address, needed, room] =
@@ -137,24 +144,26 @@ Chunk* GrowingHeap::grow(Size size, bool extend) {
       return commit({{address, grown, 0}}, size, kIdle);
     }
     forget(address);
-    throw no_addresses();
+    throw mapping_error();
   }
   Lease& lease = *source.lease;
   const bool on_host = gpu() < 0;
   const Size taken = footprint(size);
-  if (taken > source.capacity) {  // The daemon refuses, unless a restart has given it more.
+  // Let the daemon produce the error before any addresses are reserved. The request succeeds only
+  // if the daemon has restarted with a larger capacity.
+  if (taken > source.capacity) {
     for (const auto& grant : lease.allocate({source.device, taken, 0, size, true})) {
       lease.release(grant.hold, 0);
     }
   }
   const Size spare = in_step && on_host ? 0 : step();
   const auto [address, needed, room] = claim_or_reserve(size, taken + spare + kHugePage, extend);
-  // The kernel gives a huge page only where all of it is mapped.
+  // The kernel uses a huge page only if the whole aligned range is mapped.
   const Address end = round_up(address + std::max(needed, spare), kHugePage);
 
   std::vector<Lease::Grant> grants;
   std::vector<Segment> segments;
-  std::optional<Refusal> refusal;
+  std::optional<AllocationError> failure;
   try {
     grants = lease.allocate({source.device, needed, std::min(end - address, room), size, on_host});
     for (const Lease::Grant& grant : grants) {
@@ -163,43 +172,43 @@ Chunk* GrowingHeap::grow(Size size, bool extend) {
       map(next, grant);
       segments.push_back({next, grant.size, grant.hold});
     }
-  } catch (const Refusal& caught) {
-    refusal = caught;
+  } catch (const AllocationError& caught) {
+    failure = caught;
   }
   for (std::size_t i = 0; i < grants.size(); ++i) {
     if (grants[i].fd >= 0) close(grants[i].fd);
     if (i >= segments.size()) lease.release(grants[i].hold, 0);
   }
-  // What was mapped before a failure stays, as idle memory.
+  // Segments that were mapped before a failure stay in the heap as idle memory.
   Chunk* chunk = nullptr;
   if (segments.empty()) {
     forget(address);
   } else {
-    chunk = commit(segments, refusal ? 0 : size, kIdle);
+    chunk = commit(segments, failure ? 0 : size, kIdle);
   }
-  if (refusal) throw *refusal;
+  if (failure) throw *failure;
   return chunk;
 }
 
 void GrowingHeap::map(Address address, const Lease::Grant& grant) {
   if (gpu() < 0) {
-    if (!map_pages(address, grant.size, PROT_READ | PROT_WRITE)) throw no_addresses();
+    if (!map_pages(address, grant.size, PROT_READ | PROT_WRITE)) throw mapping_error();
     return;
   }
-  if (grant.fd < 0) throw Refusal{"this process has no descriptor left: raise `ulimit -n`"};
+  if (grant.fd < 0) throw AllocationError{"this process has no descriptor left: raise `ulimit -n`"};
   if (const int status = driver::map(gpu(), source.peers, address, grant.size, grant.fd)) {
-    throw Refusal{"the driver could not map a segment: status " + std::to_string(status)};
+    throw AllocationError{"the driver could not map a segment: status " + std::to_string(status)};
   }
-  note(additions_.mapped, {address, grant.size});
+  record(additions_.mapped, {address, grant.size});
 }
 
-Heap::Snapshot GrowingHeap::fall_asleep(Size unit) {
+Heap::Snapshot GrowingHeap::suspend_after_growth(Size unit) {
   std::unique_lock lock(growth_mutex_, std::defer_lock);
   without_gil([&] { lock.lock(); });
   return suspend(unit);
 }
 
-void GrowingHeap::note(std::vector<Range>& list, Range range) {
+void GrowingHeap::record(std::vector<Range>& list, Range range) {
   const std::lock_guard lock(heaps_mutex);
   list.push_back(range);
 }

@@ -1,6 +1,7 @@
-// Growing a heap with no help from Python, for PyTorch's hooks. lease.hpp says why.
+// Grows a heap without running Python, for PyTorch's hooks. lease.hpp explains why they need this.
 //
-// memlease/_internal/heap/growth.py grows the same heaps for everyone else. Only it follows plans and waits.
+// All other callers grow the same heaps through client/memlease/_internal/heap/growth.py. Only the
+// Python code follows a heap's plan, and can wait for memory to become free.
 #pragma once
 
 #include "block.hpp"
@@ -10,37 +11,40 @@ namespace memlease {
 
 inline constexpr Size kHugePage = 2 << 20;
 
-// Whether this thread is in a training step. A host heap then moves its idle pages to where a block
-// needs them before it grows, so that its resident size follows its live blocks.
+// Whether this thread is in a training step. During a step, a host heap moves its idle pages to
+// where a block needs them before it grows, so that its resident size tracks its live blocks.
 inline thread_local bool in_step = false;
 
 class GrowingHeap : public ProcessHeap {
  public:
   using ProcessHeap::ProcessHeap;
 
-  // Where its memory comes from.
+  // Where the heap's memory comes from.
   struct Source {
-    std::shared_ptr<Lease> lease;  // With none, it takes private pages without asking.
+    std::shared_ptr<Lease> lease;  // If null, the heap maps private pages without the daemon.
     std::string device;
     Size capacity;
-    std::vector<int> peers;  // The other GPUs that can address it.
+    std::vector<int> peers;  // The other GPUs that can access the memory.
   } source;
   bool is_region = false;
 
-  // Adds addresses for a block of this footprint. False if the system has none.
+  // Reserves addresses for a block with this footprint. Returns false if the system refuses.
   bool reserve(Size size);
-  // The least that it should grow by, if that much is free.
+  // Returns the minimum size by which the heap should grow, if the daemon has that much free.
   Size step() const;
-  // Never null: it throws a Refusal. For a heap of private pages, or of a GPU.
+  // Allocates a block, and grows the heap if necessary. It throws AllocationError and never returns
+  // null. The heap must be backed by private pages or by GPU memory.
   Chunk* allocate_or_grow(Size size);
-  // The least run of idle pages that it moves. Each move may cost one of the kernel's mappings.
+  // Returns the size of the smallest idle range that compaction moves. The size grows with the
+  // heap, because each move can add a kernel mapping, and their number is limited.
   Size move_unit() const;
-  // For a heap with no lease.
+  // Returns all idle pages to the kernel. The heap must have no lease.
   void unmap_idle();
-  // As `suspend`, between two growths.
-  Snapshot fall_asleep(Size unit);
+  // Waits for any growth in progress to finish, and then calls `suspend`.
+  Snapshot suspend_after_growth(Size unit);
 
-  // What it has reserved, and mapped on a GPU, since the last call. Python undoes both.
+  // The ranges that this class has reserved, and has mapped on a GPU, since the last call of
+  // `take_additions`. Python is responsible for freeing and unmapping them.
   struct Additions {
     std::vector<Range> reserved, mapped;
   };
@@ -51,11 +55,11 @@ class GrowingHeap : public ProcessHeap {
   Chunk* grow(Size size, bool extend);
   Chunk* compact(Size size);
   void map(Address address, const Lease::Grant& grant);
-  void note(std::vector<Range>& list, Range range);
+  void record(std::vector<Range>& list, Range range);
   int gpu() const { return slot().value_or(kCpu) - kFirstGpu; }  // Negative on the host.
 
-  std::mutex growth_mutex_;  // Held across calls of the daemon.
-  Additions additions_;      // Under `heaps_mutex`.
+  std::mutex growth_mutex_;  // Held during calls to the daemon.
+  Additions additions_;      // Guarded by `heaps_mutex`.
 };
 
 }  // namespace memlease

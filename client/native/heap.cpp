@@ -13,8 +13,8 @@ void expect(bool holds, const char* what) {
   if (!holds) throw std::logic_error(std::string("heap invariant broken: ") + what);
 }
 
-// The daemon only reads the counter, and its writers exclude each other, so the sum need not be
-// one atomic step.
+// Adds `change` to a counter that the daemon reads. The writers already exclude each other, so a
+// load and a store are enough, without an atomic addition.
 void publish(std::atomic<std::int64_t>* counter, std::int64_t change) {
   counter->store(counter->load(std::memory_order_relaxed) + change, std::memory_order_relaxed);
 }
@@ -40,10 +40,11 @@ Heap::Heap(Backing backing, Size alignment, Size granule, std::atomic<std::int64
       slot_(slot),
       rounding_(rounding) {
   if (slot && (*slot < 0 || *slot >= kSlots)) {
-    throw std::invalid_argument("a process can use 64 GPUs: set CUDA_VISIBLE_DEVICES");
+    throw std::invalid_argument("a process can use at most 64 GPUs: set CUDA_VISIBLE_DEVICES");
   }
   if (!is_power_of_two(alignment) || !is_power_of_two(granule) || alignment > granule) {
-    throw std::invalid_argument("alignment and granule must be powers of two, in that order");
+    throw std::invalid_argument(
+        "alignment and granule must be powers of two, and alignment must not exceed granule");
   }
 }
 
@@ -52,7 +53,8 @@ Heap::~Heap() {
   while (last_) delete std::exchange(last_, last_->prev);
 }
 
-// Holders of the GIL that use a host heap share nothing with other threads but the log.
+// Locks `heaps_mutex` if this heap needs it. The GIL alone guards a host heap, unless the
+// profiler's log is open or threads without the GIL use host heaps.
 std::unique_lock<std::mutex> Heap::guard() const {
   if (slot_ && *slot_ < kFirstGpu && !(allocation_log.open | host_heaps_need_lock)) return {};
   return std::unique_lock(heaps_mutex);
@@ -93,7 +95,9 @@ bool Heap::resize(Chunk* chunk, Size size) {
   const Size aligned = footprint(size);
   const Chunk* next = chunk->next;
   const bool touches = next && next->address == chunk->end() && !next->starts_island;
-  if (suspended_ || aligned > chunk->size + (touches ? usable_beside(next, kIdle) : 0)) return false;
+  if (suspended_ || aligned > chunk->size + (touches ? usable_beside(next, kIdle) : 0)) {
+    return false;
+  }
 
   count_live(chunk, 0);
   if (aligned > chunk->size) {
@@ -127,6 +131,7 @@ std::vector<void*> Heap::owners() const {
   return found;
 }
 
+// Returns the size of `neighbour` if it is free and `stream` may reuse it, and otherwise zero.
 Size Heap::usable_beside(const Chunk* neighbour, Stream stream) const {
   const bool ours = neighbour->stream == stream || neighbour->stream == kIdle;
   return neighbour->state == State::Free && ours ? neighbour->size : 0;
@@ -144,7 +149,8 @@ void Heap::settle(std::optional<Stream> stream, std::uint64_t clock) {
   auto done = free_.on_streams(std::max(stream.value_or(kIdle), kIdle + 1), stream.value_or(kMany));
   const auto is_later = [clock](const Chunk* chunk) { return chunk->freed_at > clock; };
   done.erase(std::remove_if(done.begin(), done.end(), is_later), done.end());
-  // All are set aside first, so that none joins another while that still has its stream.
+  // Take all the chunks out of the index first. Otherwise an idle chunk could merge with a chunk
+  // that is not yet settled, and inherit its stream.
   for (Chunk* chunk : done) {
     free_.erase(chunk);
     chunk->state = State::Busy;
@@ -175,7 +181,7 @@ bool Heap::may_join(const Chunk* left, const Chunk* right) const {
 
 void Heap::make_free(Chunk* chunk) {
   chunk->state = State::Free;
-  // Idle memory that joins a stream's chunk becomes that stream's.
+  // When an idle chunk merges with a stream's chunk, the result belongs to that stream.
   const auto join = [this](Chunk* left) {
     left->stream = std::max(left->stream, left->next->stream);
     left->freed_at = std::max(left->freed_at, left->next->freed_at);
@@ -193,9 +199,9 @@ void Heap::make_free(Chunk* chunk) {
   free_.insert(chunk);
 }
 
-// The list
+// The list of chunks
 
-// Leaves `size` bytes in `chunk`, and returns the rest as a chunk like it.
+// Leaves `size` bytes in `chunk`, and returns the rest as a new chunk in the same state.
 Chunk* Heap::split(Chunk* chunk, Size size) {
   Chunk* rest = spares_ ? std::exchange(spares_, spares_->prev) : new Chunk{};
   *rest = *chunk;
@@ -219,7 +225,8 @@ void Heap::absorb_next(Chunk* chunk) {
 
 // Totals
 
-// A chunk's requested size goes from zero, or to zero.
+// Sets a chunk's requested size, and updates the counters and the log. Either the old size or the
+// new size must be zero.
 void Heap::count_live(Chunk* chunk, Size requested, Log::Kind kind) {
   const Size before = std::exchange(chunk->requested, requested);
   const auto bytes = static_cast<std::int64_t>(requested - before);
@@ -241,17 +248,18 @@ void Heap::count_backed(Range range, Log::Kind kind) {
   if (allocation_log.open) allocation_log.add(kind, *slot_, range.address, 0, range.size);
 }
 
-// All of its bytes leave the device, or come back.
-void Heap::count_presence(int sign) {
+// Adds (+1) or subtracts (-1) all of the heap's bytes in the counters, on resume or suspend.
+void Heap::count_all_bytes(int sign) {
   publish(live_counter_, sign * static_cast<std::int64_t>(live_));
   if (!slot_) return;
   usage_by_slot[*slot_].live_bytes.move(sign * static_cast<std::int64_t>(live_));
   usage_by_slot[*slot_].backed_bytes.move(sign * static_cast<std::int64_t>(backed_));
 }
 
-void Heap::leave_usage() {
+void Heap::remove_from_usage() {
   const auto lock = guard();
-  if (slot_ && !suspended_) usage_by_slot[*slot_].backed_bytes.move(-static_cast<std::int64_t>(backed_));
+  if (!slot_ || suspended_) return;
+  usage_by_slot[*slot_].backed_bytes.move(-static_cast<std::int64_t>(backed_));
 }
 
 Size Heap::backed_bytes() const {
@@ -285,7 +293,8 @@ void Heap::validate() const {
     if (chunk->state == State::Live) live += chunk->requested;
   }
   for (const auto& entry : segments_) in_segments += entry.second.size;
-  expect(count[State::Free] == free_.on_streams(kIdle, kMany).size(), "the free index has strays");
+  expect(count[State::Free] == free_.on_streams(kIdle, kMany).size(),
+         "the free index has extra chunks");
   expect(count[State::Unbacked] == holes_.size(), "the holes are miscounted");
   expect(count[State::Busy] == busy_.size(), "the claims are miscounted");
   expect(backed == backed_ && in_segments == backed_, "backed bytes are miscounted");

@@ -1,4 +1,5 @@
-// The books of one heap: best fit with coalescing, over addresses that it never touches.
+// The bookkeeping of one heap: a best-fit allocator with coalescing. It manages only addresses, and
+// never reads or writes the memory.
 //
 // Every reserved byte is in exactly one chunk. A range's chunks are linked in address order:
 //
@@ -7,13 +8,13 @@
 //            <--------       <----------       <----------
 //             forget()        take_idle()         free()
 //
-// Busy chunks belong to a caller that is mapping or unmapping them. That is how the heap grows
-// and shrinks with no lock held while the daemon or the driver is called.
+// A busy chunk belongs to a caller that is mapping or unmapping it. This state lets the heap grow
+// and shrink without holding a lock during calls to the daemon or the driver.
 //
-// A free chunk carries the stream that last used it, and is handed out only on that stream
-// until settle() says that its work is done. To the heap a stream is only a number.
+// A free chunk is tagged with the stream that last used it. Only that stream can reuse the chunk
+// until settle() reports that its work has finished. The heap treats a stream as a plain number.
 //
-// heap.cpp has the blocks and the chunks, and heap_backing.cpp the memory behind them.
+// heap.cpp allocates and frees blocks. heap_backing.cpp adds and removes the memory behind them.
 #pragma once
 
 #include <atomic>
@@ -39,89 +40,97 @@ struct Segment {
   std::int64_t hold;
 };
 
-// What the backing allows.
+// How the memory behind a heap can be released, and whether a block can span segments.
 enum class Backing {
-  Pages,     // Any whole pages can be given back.
-  Segments,  // Segments go back whole. A block may span several.
-  Islands,   // Segments go back whole. A block lies within one.
+  Pages,     // Any whole pages can be released.
+  Segments,  // Only whole segments can be released. A block may span several segments.
+  Islands,   // Only whole segments can be released. A block lies within one segment.
 };
 
-// MXNet's size classes. memlease_common/policy.py explains them.
+// Rounds sizes up to MXNet's size classes, which common/memlease_common/policy.py explains.
 struct Rounding {
-  Size page = 0;  // Zero for none.
+  Size page = 0;  // Zero turns rounding off.
   Size large = 1;
-  bool doubles = false;  // Up to `large`, sizes are powers of two.
+  bool doubles = false;  // If true, sizes up to `large` are rounded to powers of two.
 
   Size apply(Size size) const;
 };
 
 class Heap {
  public:
-  // `live_counter` follows the requested bytes of live blocks. Several heaps may share one.
-  // A heap with no `slot` is in no ledger.
+  // The heap adds the requested bytes of its live blocks to `live_counter`, which several heaps may
+  // share. A heap without a `slot` is left out of the usage counters and the profiler's log.
+  // `granule` is the unit in which backing is added and removed.
   Heap(Backing backing, Size alignment, Size granule, std::atomic<std::int64_t>* live_counter,
        std::optional<Slot> slot = std::nullopt, Rounding rounding = {});
   ~Heap();
   Heap(const Heap&) = delete;
   Heap& operator=(const Heap&) = delete;
 
-  // Null if nothing fits. The size is above zero and below 2^63.
+  // Returns a live chunk, or null if no free chunk fits. `size` must be above zero and below 2^63.
   Chunk* allocate(Size size, Stream stream);
   void free(Chunk* chunk, Stream stream) noexcept;
-  // Changes a block's size where it lies, if there is room. For memory that has no stream.
+  // Resizes a block in place, or returns false if there is no room. The block must have no stream.
   bool resize(Chunk* chunk, Size size);
-  // Counts a block as `size` bytes of the same footprint, or with zero as freed, leaving it in place.
+  // Changes the size that a live chunk is counted as, without freeing it. `size` must have the same
+  // footprint as the chunk, or be zero to count the chunk as freed.
   void recount(Chunk* chunk, Size size) noexcept;
-  // The bytes that a block of this size takes up.
+  // Returns the bytes that a block of this size occupies after rounding and alignment.
   Size footprint(Size size) const;
-  // Of the live chunks.
+  // Returns the `owner` of each live chunk that has one.
   std::vector<void*> owners() const;
 
-  // Adds reserved addresses. Only an island may touch a range that was added before.
+  // Adds reserved, unbacked addresses. The range may be adjacent to an earlier range only if the
+  // backing is Islands.
   void add_range(Range range);
 
   struct Claim {
     Address address;
-    Size needed;   // Backing this much, from the start, makes room for the block.
+    Size needed;   // The block fits once this many bytes from `address` are backed.
     Size claimed;  // At least `needed`.
   };
-  // Takes unbacked addresses, up to `preferred` bytes or what a block of `size` needs. With
-  // `extend`, free neighbours count towards the block. Nothing, if more must be reserved.
+  // Claims unbacked addresses for the caller to map: as many as a block of `size` needs, and up to
+  // `preferred` bytes if there is room. With `extend`, adjacent free chunks count towards the
+  // block. Returns nothing if more addresses must be reserved first.
   std::optional<Claim> claim(Size size, Size preferred, Stream stream, bool extend);
-  // Gives up the start of a claim, so that it begins on a multiple of `unit`. It must be larger.
+  // Drops the start of a claim so that it begins on a multiple of `unit`, and returns the new
+  // start. The claim must be larger than `unit`.
   Address align_claim(Address address, Size unit);
-  // Ends a claim: `segments` now back its start. Then allocates, before another thread can,
-  // unless `size` is zero.
+  // Ends a claim whose start is now backed by `segments`. Unless `size` is zero, it also allocates
+  // a block of that size before another thread can take the new memory.
   Chunk* commit(const std::vector<Segment>& segments, Size size, Stream stream);
-  // Ends a claim, or a segment from take_idle(), with nothing backing it.
+  // Marks a claim, or a segment from take_idle(), as unbacked.
   void forget(Address address);
 
-  // Takes backing that holds no live block until it has `wanted` bytes, from the last chunk back.
-  // With `around`, looks only at the free space that this address lies in. With `whole`, it
-  // takes no part of a segment, whatever the backing allows. With a `unit`, it takes only aligned
-  // runs of that size.
+  // Removes backing that holds no live block, for the caller to unmap. It works from the last chunk
+  // backwards until it has `wanted` bytes. With `around`, it considers only the free range that
+  // contains this address. With `whole`, it takes only whole segments, whatever the backing allows.
+  // With a `unit`, it takes only ranges that are aligned to that size.
   std::vector<Segment> take_idle(Size wanted, std::optional<Address> around, bool whole = false,
                                  Size unit = 0);
-  // The free bytes that share an aligned `unit` with a live block.
+  // Returns the free bytes that share an aligned `unit` with a live block.
   Size fragmented_bytes(Size unit) const;
   std::optional<Segment> segment_at(Address address) const;
 
   struct Snapshot {
     std::vector<Segment> segments;
-    std::vector<Range> live;  // Rounded out to `unit`, and merged.
+    std::vector<Range> live;  // The live blocks, rounded outwards to `unit` and merged.
   };
-  // For a region that goes to sleep. Until resume(), nothing is allocated or taken, and live
-  // blocks are left out of the counter. They can still be freed.
+  // Suspends the heap of a region that goes to sleep, and returns its layout. Until resume(),
+  // allocate() and take_idle() return nothing, and live blocks are left out of the counters. Blocks
+  // can still be freed.
   Snapshot suspend(Size unit);
-  // `holds` has a new hold for each of the snapshot's segments. If every block has been freed
-  // meanwhile it may be empty, and the heap goes on with no backing.
+  // Ends a suspension. `holds` has a new hold for each segment of the snapshot. If every block has
+  // been freed meanwhile, `holds` may be empty, and the heap then continues with no backing.
   void resume(const std::vector<std::int64_t>& holds);
 
-  // Counts frees. Read it, see that a stream has no work left, then settle with the reading.
+  // Returns the number of frees so far. To make memory reusable by all streams, read the clock,
+  // check that the streams have finished their work, and pass the reading to settle().
   std::uint64_t clock() const;
-  // Opens to all streams what was freed on `stream`, or on any, up to `clock`.
+  // Marks as idle the chunks that were freed up to `clock` on `stream`, or on any stream if none is
+  // given. Every stream can then reuse them.
   void settle(std::optional<Stream> stream, std::uint64_t clock);
-  // The free bytes of every stream that has a chunk, live or free.
+  // Returns the free bytes of each stream that has a live or free chunk.
   std::map<Stream, Size> streams() const;
 
   Size backed_bytes() const;
@@ -133,7 +142,8 @@ class Heap {
   void validate() const;
 
  protected:
-  void leave_usage();
+  // Subtracts this heap's backed bytes from the process's usage counters.
+  void remove_from_usage();
 
  private:
   std::unique_lock<std::mutex> guard() const;
@@ -153,7 +163,7 @@ class Heap {
   void absorb_next(Chunk* chunk);
   void count_live(Chunk* chunk, Size requested, Log::Kind kind = Log::Reused);
   void count_backed(Range range, Log::Kind kind);
-  void count_presence(int sign);
+  void count_all_bytes(int sign);
 
   const Backing backing_;
   const Size alignment_;
@@ -162,15 +172,16 @@ class Heap {
   const std::optional<Slot> slot_;
   const Rounding rounding_;
 
-  Chunk* last_ = nullptr;
-  std::map<Address, Chunk*> holes_;
+  Chunk* last_ = nullptr;  // The end of the list of chunks.
+  std::map<Address, Chunk*> holes_;  // The unbacked chunks.
   std::map<Address, Chunk*> busy_;
   std::map<Address, Segment> segments_;
   std::uint64_t clock_ = 0;
   Size backed_ = 0;
   Size live_ = 0;
   bool suspended_ = false;
-  Chunk* spares_ = nullptr;  // Linked by `prev`. They save a split and a join a trip to malloc.
+  // Unused Chunk objects, linked by `prev`. Reusing them keeps malloc out of splits and merges.
+  Chunk* spares_ = nullptr;
   FreeIndex free_;
 };
 

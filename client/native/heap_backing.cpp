@@ -64,7 +64,7 @@ Chunk* Heap::commit(const std::vector<Segment>& segments, Size size, Stream stre
 
   for (const Segment& segment : segments) segments_[segment.address] = segment;
   count_backed({chunk->address, total}, Log::Backed);
-  chunk->stream = stream;  // Were it idle, it could join another stream's chunk.
+  chunk->stream = stream;  // An idle chunk could merge into another stream's chunk.
   chunk->freed_at = 0;
   chunk->starts_island = backing_ == Backing::Islands;
   make_free(chunk);
@@ -102,7 +102,7 @@ std::vector<Segment> Heap::take_idle_locked(Size wanted, std::optional<Address> 
   for (Chunk* chunk = last_; chunk && wanted > 0; chunk = chunk->prev) {
     if (chunk->state != State::Free) continue;
 
-    // Neighbours that different streams freed are separate chunks, yet one idle run.
+    // Adjacent free chunks of different streams are not merged, but they form one free range.
     const Address end = chunk->end();
     while (chunk->prev && chunk->prev->state == State::Free &&
            chunk->prev->end() == chunk->address) {
@@ -121,7 +121,8 @@ std::vector<Segment> Heap::take_idle_locked(Size wanted, std::optional<Address> 
   return taken;
 }
 
-// Moves backing that lies wholly in `run` from the table to `found`, highest first.
+// Moves the backing that lies entirely within `run` from `segments_` to `found`, highest address
+// first, and subtracts its size from `wanted`.
 void Heap::idle_segments_in(Range run, bool only_whole, Size& wanted, std::vector<Segment>& found) {
   const Address low = run.address;
   Address high = run.address + run.size;
@@ -150,7 +151,7 @@ void Heap::idle_segments_in(Range run, bool only_whole, Size& wanted, std::vecto
   }
 }
 
-// Makes one busy chunk of `range`, which is free and starts at or after `chunk`.
+// Turns `range` into one busy chunk. The range must be free, and start at or after `chunk`.
 Chunk* Heap::carve(Chunk* chunk, Range range) {
   while (chunk->end() <= range.address) chunk = chunk->next;
   free_.erase(chunk);
@@ -160,7 +161,7 @@ Chunk* Heap::carve(Chunk* chunk, Range range) {
   }
   while (chunk->size < range.size) {
     free_.erase(chunk->next);
-    chunk->stream = chunk->next->stream;  // What is split off below keeps its own stream.
+    chunk->stream = chunk->next->stream;  // The remainder, split off below, keeps its stream.
     chunk->freed_at = chunk->next->freed_at;
     absorb_next(chunk);
   }
@@ -182,7 +183,9 @@ std::optional<Segment> Heap::segment_at(Address address) const {
 
 Heap::Snapshot Heap::suspend(Size unit) {
   const auto lock = guard();
-  if (suspended_ || !is_power_of_two(unit)) throw std::invalid_argument("cannot suspend");
+  if (suspended_ || !is_power_of_two(unit)) {
+    throw std::invalid_argument("the heap is already suspended, or the unit is not a power of two");
+  }
   Snapshot snapshot;
   for (const auto& entry : segments_) snapshot.segments.push_back(entry.second);
 
@@ -197,7 +200,7 @@ Heap::Snapshot Heap::suspend(Size unit) {
     if (live.empty() || start > live.back().address + live.back().size) live.push_back({start, 0});
     live.back().size = std::max(live.back().size, end - live.back().address);
   }
-  count_presence(-1);
+  count_all_bytes(-1);
   suspended_ = true;
   return snapshot;
 }
@@ -209,10 +212,12 @@ void Heap::resume(const std::vector<std::int64_t>& holds) {
       make_unbacked(pop_busy(segment.address));
     }
   }
-  if (!suspended_ || holds.size() != segments_.size()) throw std::invalid_argument("cannot resume");
+  if (!suspended_ || holds.size() != segments_.size()) {
+    throw std::invalid_argument("the heap is not suspended, or there is not one hold per segment");
+  }
   auto hold = holds.begin();
   for (auto& entry : segments_) entry.second.hold = *hold++;
-  count_presence(+1);
+  count_all_bytes(+1);
   suspended_ = false;
 }
 

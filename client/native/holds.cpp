@@ -9,11 +9,12 @@
 namespace memlease {
 namespace {
 
-constexpr rlim_t kShare = 4;  // Of the numbers that the program can use, we take a quarter.
-rlim_t kept_descriptors = 0;  // By all leases.
+constexpr rlim_t kLimitDivisor = 4;  // Holds use at most 1/4 of the soft limit on descriptors.
+rlim_t kept_descriptors = 0;  // The total for all leases.
 
-// A descriptor stays valid above the soft limit, where it takes no number from the program. To
-// leave the limit raised would break programs that use select().
+// Duplicates `fd` to a number above the soft limit, which leaves the lower numbers to the program.
+// Returns -1 on failure. The limit is raised only for the call, because a higher limit would break
+// programs that use select(). The copy stays valid afterwards.
 int copy_above_limit(int fd, const rlimit& limit) {
   const rlimit raised{limit.rlim_max, limit.rlim_max};
   if (limit.rlim_cur == limit.rlim_max || setrlimit(RLIMIT_NOFILE, &raised) != 0) return -1;
@@ -35,13 +36,13 @@ void Holds::keep(HoldId id, int fd, bool essential) {
   if (hold.fd >= 0) return;
   rlimit limit;
   getrlimit(RLIMIT_NOFILE, &limit);
-  const bool within_share = kept_descriptors < limit.rlim_cur / kShare;
+  const bool within_share = kept_descriptors < limit.rlim_cur / kLimitDivisor;
   if (essential || within_share) hold.fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
   if (hold.fd < 0) hold.fd = copy_above_limit(fd, limit);
   kept_descriptors += hold.fd >= 0;
 }
 
-Size Holds::give_up(HoldId id, Size size) {
+Size Holds::remove(HoldId id, Size size) {
   const std::lock_guard lock(heaps_mutex);
   const auto found = holds_.find(id);
   if (found == holds_.end()) return 0;
@@ -60,7 +61,7 @@ void Holds::clear() {
 bool Holds::is_short_of_descriptors() {
   rlimit limit;
   getrlimit(RLIMIT_NOFILE, &limit);
-  const rlim_t allowed = limit.rlim_cur / kShare + (limit.rlim_max - limit.rlim_cur);
+  const rlim_t allowed = limit.rlim_cur / kLimitDivisor + (limit.rlim_max - limit.rlim_cur);
   const std::lock_guard lock(heaps_mutex);
   return kept_descriptors >= allowed - allowed / 8;
 }

@@ -1,6 +1,6 @@
-// What a lease holds, with the descriptors that bring its memory back to a restarted daemon.
+// A lease's hold table, with the descriptors that a restarted daemon needs to recover the memory.
 //
-// It is native because threads without the GIL take and release holds too.
+// The table is in C++ because threads without the GIL also add and remove holds.
 #pragma once
 
 #include <map>
@@ -17,18 +17,20 @@ class Holds {
  public:
   ~Holds() { clear(); }
 
-  // The size is zero for all but a heap's holds. A hold that is there already stays as it is.
+  // Adds a hold, unless it is already in the table. `size` is zero except for a heap's holds.
   void add(HoldId id, Size size);
-  // Keeps a copy of the descriptor, unless the process has too few and it is not `essential`.
+  // Stores a duplicate of the hold's descriptor. If the process is short of descriptors, a hold
+  // that is not `essential` may be left without one.
   void keep(HoldId id, int fd, bool essential);
-  // Takes `size` bytes off a budget, and gives what is left. With zero it removes any hold.
-  Size give_up(HoldId id, Size size);
+  // Subtracts `size` bytes from a hold, and returns the bytes that remain. The hold is removed if
+  // none remain, or if `size` is zero.
+  Size remove(HoldId id, Size size);
   void clear();
-  // Whether all leases together have kept seven eighths of the descriptors that they may.
+  // Returns whether all leases together store at least 7/8 of the descriptors that they may store.
   static bool is_short_of_descriptors();
 
   std::optional<Size> size_of(HoldId id) const;
-  // A new one, for the caller to close.
+  // Returns a duplicate of the hold's descriptor, which the caller must close.
   std::optional<int> descriptor(HoldId id) const;
   std::vector<HoldId> ids() const;
 
@@ -39,7 +41,7 @@ class Holds {
   };
   static void close_descriptor(const Hold& hold);
 
-  std::map<HoldId, Hold> holds_;  // Under `heaps_mutex`, which a fork leaves unlocked.
+  std::map<HoldId, Hold> holds_;  // Guarded by `heaps_mutex`, which is unlocked after a fork.
 };
 
 }  // namespace memlease

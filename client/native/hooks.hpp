@@ -1,4 +1,4 @@
-// The entry points that frameworks call. Each is in a file of its own.
+// Declarations shared by the allocator hooks that frameworks call. Each hook has its own file.
 #pragma once
 
 #include "python_heap.hpp"
@@ -16,20 +16,26 @@ void bind_step_heap(nb::module_& module);
 void bind_lease(nb::module_& module);
 void bind_faults(nb::module_& module);
 
+// Redirects the mutex calls of PyTorch's CUDA allocator, as torch_lock.cpp explains.
 void hook_allocator_lock(const std::string& c10_cuda);
-// Charges for the physical memory that a library creates and maps. False if it does not.
+// Hooks a library's cuMemCreate and related calls, so that the memory it creates is charged.
+// Returns false if the library does not import them.
 bool charge_for_handles(const std::string& library);
-// Has Python connect for this thread's host tensors, if it has not and can.
+// Calls Python to connect to the daemon and find the heap for this thread's host tensors. It does
+// nothing if the thread already has a heap, or must not call Python.
 void connect_for_host_tensors() noexcept;
-// The heap that serves every host tensor of this thread, if there is one. With `routes_mutex`.
+// Returns the heap for this thread's host tensors, or null. The caller must hold `routes_mutex`.
 GrowingHeap* heap_of_host_tensors();
-// From the training steps' heap. Null for a size that is left to the C library. It throws a Refusal.
+// Allocates from the heap for training steps, or throws AllocationError. Returns null if the size
+// is so small that the C library should serve it.
 void* allocate_for_step(Size size);
-// False if the address is not that heap's. With `routes_mutex`.
+// Frees a block of the heap for training steps. Returns false if the address is not from that heap.
+// The caller must hold `routes_mutex`.
 bool free_for_step(Address address);
-// Frees the small blocks of this heap that NumPy's hook keeps at hand.
+// Frees the small blocks of this heap that NumPy's hook has cached.
 void free_spare_arrays(const Heap& heap);
-// Makes PyTorch's pools forget a region that is about to go. The caller has `routes_mutex`.
+// Detaches PyTorch's pools from a region that is about to be destroyed. The caller must hold
+// `routes_mutex`.
 void forget_pluggable(const Heap& region);
 
 }  // namespace memlease

@@ -19,13 +19,13 @@ Handle open_loaded(const std::string& library) {
   return {dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD), dlclose};
 }
 
-// The entries of the global offset table that the loader fills with this symbol's address.
+// Returns the entries of the global offset table that the loader fills with this symbol's address.
 std::vector<void**> entries_for(const link_map& object, const char* name) {
   ElfW(Addr) tags[DT_NUM] = {};
   for (const ElfW(Dyn)* entry = object.l_ld; entry->d_tag != DT_NULL; ++entry) {
     if (entry->d_tag < DT_NUM) tags[entry->d_tag] = entry->d_un.d_ptr;
   }
-  // glibc has added the load address to these already, and musl has not.
+  // glibc has already added the load address to these values, but musl has not.
   const auto address = [&](int tag) {
     return tags[tag] + (tags[tag] < object.l_addr) * object.l_addr;
   };
@@ -45,8 +45,8 @@ std::vector<void**> entries_for(const link_map& object, const char* name) {
   return entries;
 }
 
-// The loader may have made the table read-only. The page stays writable, since other data that
-// shares it may have to be.
+// Overwrites an entry of the table, which the loader may have made read-only. The page is left
+// writable, because it may also contain data that must be writable.
 void overwrite(void** entry, void* function) {
   const auto page = reinterpret_cast<ElfW(Addr)>(entry) & -static_cast<ElfW(Addr)>(getpagesize());
   if (mprotect(reinterpret_cast<void*>(page), 1, PROT_READ | PROT_WRITE) != 0) {
@@ -65,7 +65,7 @@ bool redirect_import(const std::string& library, const char* name, void* replace
   const std::vector<void**> entries = entries_for(*object, name);
   if (entries.empty()) return false;
 
-  // An entry that has never been called still leads to the library's own stub.
+  // With lazy binding, an entry that has never been called still points to the library's own stub.
   const bool is_bound = library_at(*entries[0]) != object->l_name;
   if (!*original) *original = is_bound ? *entries[0] : resolve_import(library, name);
   if (!*original) return false;

@@ -1,14 +1,14 @@
-// Redirecting the calls that one loaded library makes to another's functions.
+// Redirects the calls that one loaded library makes to the functions of another.
 //
-// It does for a single library, at any time, what LD_PRELOAD does for all of them at the start.
+// The effect is like LD_PRELOAD, but it applies to a single library and can start at any time.
 #pragma once
 
 #include <string>
 
 namespace memlease {
 
-// From now on the library's calls of `name` go to `replacement`. The first time, `*original` is
-// set to the function that they reached before. False if the library does not import that name.
+// Redirects the library's calls of `name` to `replacement`. If `*original` is null, it is set to
+// the function that the calls reached before. Returns false if the library does not import `name`.
 bool redirect_import(const std::string& library, const char* name, void* replacement,
                      void** original);
 
@@ -19,10 +19,11 @@ bool redirect(const std::string& library, const char* name, Result (*replacement
                          reinterpret_cast<void**>(&original));
 }
 
-// The function that the library would reach under this name, or null.
+// Returns the function that `name` resolves to for this library, or null.
 void* resolve_import(const std::string& library, const char* name);
 
-// The path of the library that has this code. Empty if it was generated at run time.
+// Returns the path of the library that contains `code`, or "" if the code was generated at run
+// time.
 std::string library_at(const void* code);
 
 }  // namespace memlease

@@ -1,4 +1,4 @@
-// The field numbers here are those of local.proto and memory.proto.
+// The protobuf field numbers in this file must match local.proto and memory.proto.
 #include "lease.hpp"
 
 #include <sys/socket.h>
@@ -21,7 +21,7 @@ constexpr std::size_t kMaxPacket = 1 + 65536, kMaxDescriptors = 64;
 constexpr double kForever = 1e8;
 
 template <class Work>
-auto despite_signals(Work work) {
+auto retry_on_eintr(Work work) {
   for (;;) {
     if (const auto result = work(); result >= 0 || errno != EINTR) return result;
   }
@@ -29,14 +29,16 @@ auto despite_signals(Work work) {
 
 }  // namespace
 
-// One call, on a connection of its own.
+// One request to the daemon and its response. Each call opens a separate connection.
 class Lease::Call {
  public:
   explicit Call(Lease& lease) : lease_(lease) {
     const std::lock_guard lock(lease.mutex_);
-    if (lease.token_.empty()) throw gone();
+    if (lease.token_.empty()) throw no_daemon_error();
     socket_ = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    if (socket_ < 0) throw Refusal{"this process has no descriptor left: raise `ulimit -n`"};
+    if (socket_ < 0) {
+      throw AllocationError{"this process has no descriptor left: raise `ulimit -n`"};
+    }
     lease.sockets_.insert(socket_);
     lease.socket_path_.copy(address_.sun_path, sizeof address_.sun_path - 1);
     token_ = lease.token_;
@@ -62,13 +64,14 @@ class Lease::Call {
     Writer packet{std::string(1, '\0')};
     packet.add(1, method).add(2, body.bytes).add(3, token_).add(5, id);
     const auto* address = reinterpret_cast<const sockaddr*>(&address_);
-    check(despite_signals([&] { return ::connect(socket_, address, sizeof address_); }) == 0);
-    check(despite_signals([&] {
+    check(retry_on_eintr([&] { return ::connect(socket_, address, sizeof address_); }) == 0);
+    check(retry_on_eintr([&] {
             return ::send(socket_, packet.bytes.data(), packet.bytes.size(), MSG_NOSIGNAL);
           }) > 0);
   }
 
-  // The response's body. An empty response only shows that the daemon is alive.
+  // Returns the body of the response, or throws AllocationError. It skips empty messages, which the
+  // daemon sends only to show that it is alive.
   std::string receive() {
     std::string message;
     while (receive_packet(message) || message.empty()) {
@@ -76,7 +79,7 @@ class Lease::Call {
     const Reader response(message);
     if (response.texts(2).empty()) return std::string(response.text(1));
     const Reader error(response.text(2));
-    throw Refusal{std::string(error.text(2)), error.text(1) == "DAEMON_UNAVAILABLE"};
+    throw AllocationError{std::string(error.text(2)), error.text(1) == "DAEMON_UNAVAILABLE"};
   }
 
   std::int64_t id;
@@ -84,7 +87,7 @@ class Lease::Call {
   bool timed_out = false;
 
  private:
-  // True if the message goes on in another.
+  // Appends one packet to `message`. Returns true if the message continues in another packet.
   bool receive_packet(std::string& message) {
     std::string packet(kMaxPacket, '\0');
     alignas(cmsghdr) char control[CMSG_SPACE(kMaxDescriptors * sizeof(int))];
@@ -92,7 +95,7 @@ class Lease::Call {
     msghdr header{nullptr, 0, &part, 1, control, sizeof control, 0};
     errno = 0;
     const ssize_t size =
-        despite_signals([&] { return recvmsg(socket_, &header, MSG_CMSG_CLOEXEC); });
+        retry_on_eintr([&] { return recvmsg(socket_, &header, MSG_CMSG_CLOEXEC); });
     check(size > 0);
     if (const cmsghdr* rights = CMSG_FIRSTHDR(&header)) {
       fds.resize((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
@@ -104,13 +107,15 @@ class Lease::Call {
 
   void check(bool succeeded) {
     if (succeeded) return;
-    if (errno != EAGAIN) throw gone();
+    if (errno != EAGAIN) throw no_daemon_error();
     timed_out = true;
-    throw Refusal{"the daemon is silent: see whether it is stopped, or raise MEMLEASE_TIMEOUT"};
+    throw AllocationError{
+        "the daemon is silent: check whether it is stopped, or raise MEMLEASE_TIMEOUT"};
   }
 
-  static Refusal gone() {
-    return {"the daemon has gone, or this lease has ended: start one with `memlease serve`", true};
+  static AllocationError no_daemon_error() {
+    return {"the daemon has gone, or this lease has ended: start a daemon with `memlease serve`",
+            true};
   }
 
   Lease& lease_;
@@ -170,20 +175,20 @@ std::vector<Lease::Grant> Lease::allocate(const Request& request) {
     }
     call.fds.clear();
     return grants;
-  } catch (const Refusal&) {
-    // A daemon that goes on later must not keep what it grants to this call.
+  } catch (const AllocationError&) {
+    // Cancel the request, so that a stalled daemon that resumes does not keep a grant for it.
     if (call.timed_out) Call(*this).send("Release", Writer().add(2, call.id));
     throw;
   }
 }
 
 void Lease::release(HoldId id, Size size) noexcept {
-  const Size kept = give_up(id, size);
+  const Size kept = remove(id, size);
   try {
     Call call(*this);
     call.send("Release", Writer().add(1, Writer().add(1, id).add(2, kept).bytes).add(4, true));
     call.receive();
-  } catch (const Refusal&) {
+  } catch (const AllocationError&) {
   }
 }
 

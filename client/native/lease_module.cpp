@@ -1,4 +1,4 @@
-// Lease, as Python sees it. memlease/_internal/lease/hold_table.py derives from it.
+// The Python bindings of Lease. client/memlease/_internal/lease/hold_table.py subclasses it.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -18,7 +18,7 @@ void bind_lease(nb::module_& module) {
           },
           nb::arg("hold_id"), nb::arg("fd"), nb::arg("essential"))
       .def("remove",
-           [](LeaseHandle& self, HoldId id, Size size) { return self->give_up(id, size); })
+           [](LeaseHandle& self, HoldId id, Size size) { return self->remove(id, size); })
       .def("size_of", [](LeaseHandle& self, HoldId id) { return self->size_of(id); })
       .def("descriptor", [](LeaseHandle& self, HoldId id) { return self->descriptor(id); })
       .def("ids", [](LeaseHandle& self) { return self->ids(); })

@@ -1,4 +1,5 @@
-// memlease._internal.native: the heap and its blocks, as Python sees them. native.pyi lists the interface.
+// The Python bindings of the heap and its blocks: the module memlease._internal.native.
+// client/memlease/_internal/native.pyi lists the interface.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -28,8 +29,9 @@ std::vector<SegmentTuple> as_tuples(const std::vector<Segment>& segments) {
   return tuples;
 }
 
-// take(size, stream=the current one): the hot path. For anything but a plain size that fits, it
-// returns None and leaves the checking, growing and explaining to Python.
+// Heap.take(size, stream=<current stream>), the hot path of allocation. It returns a block if
+// `size` is a positive int and a free chunk fits. Otherwise it returns None, and Python validates
+// the size, grows the heap or raises the error.
 PyObject* take(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   auto* heap = nb::inst_ptr<PythonHeap>(self);
   if (count < 1 || !PyLong_CheckExact(args[0]) || heap->inherited()) Py_RETURN_NONE;
@@ -43,7 +45,7 @@ PyObject* take(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   } catch (nb::python_error& error) {
     error.restore();
   } catch (const nb::cast_error&) {
-    PyErr_SetString(PyExc_TypeError, "a stream's handle is an integer from 0 up");
+    PyErr_SetString(PyExc_TypeError, "a stream handle must be a non-negative integer");
   } catch (const std::bad_alloc&) {
     PyErr_NoMemory();
   }
@@ -53,8 +55,8 @@ PyObject* take(PyObject* self, PyObject* const* args, Py_ssize_t count) {
 PyMethodDef take_method = {
     "take", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(take)), METH_FASTCALL, nullptr};
 
-// memlease.alloc. Calling a Python function costs more than a warm allocation does, so this serves
-// what it can from the default client's heaps, and hands all else to Python.
+// The fast path of memlease.alloc. Calling a Python function costs more than allocating from a warm
+// heap, so `alloc` tries the default client's heaps first and calls `slow_alloc` otherwise.
 PyObject* default_heaps = nullptr;  // A dict of PythonHeap, by device.
 PyObject* slow_alloc = nullptr;
 
@@ -110,10 +112,11 @@ std::vector<SegmentTuple> take_idle(PythonHeap& heap, Size wanted, std::optional
 
 std::vector<nb::object> blocks(const PythonHeap& heap) {
   std::vector<nb::object> found;
-  if (heap.inherited()) return found;  // Its books no longer follow its blocks.
+  if (heap.inherited()) return found;  // An inherited heap does not record frees.
   for (void* owner : heap.owners()) {
     auto* block = static_cast<PyObject*>(owner);
-    if (Py_REFCNT(block) > 0) found.push_back(nb::borrow(block));  // Or it is being collected.
+    // A block with no references is being destroyed.
+    if (Py_REFCNT(block) > 0) found.push_back(nb::borrow(block));
   }
   return found;
 }
@@ -125,7 +128,7 @@ auto as_tuples(const std::vector<Range>& ranges) {
 }
 
 auto suspend(PythonHeap& heap, Size unit) {
-  const Heap::Snapshot snapshot = heap.fall_asleep(unit);
+  const Heap::Snapshot snapshot = heap.suspend_after_growth(unit);
   return std::tuple(as_tuples(snapshot.segments), as_tuples(snapshot.live));
 }
 
@@ -139,7 +142,7 @@ void set_source(PythonHeap& heap, const LeaseHandle& lease, std::string device, 
   heap.source = {lease, std::move(device), capacity, std::move(peers)};
 }
 
-// The GIL may be what guards a host heap.
+// Reserves addresses. A host heap keeps the GIL meanwhile, because the GIL may be its only lock.
 bool reserve(PythonHeap& heap, Size size) {
   return heap.on_host ? heap.reserve(size) : without_gil([&] { return heap.reserve(size); });
 }
@@ -149,12 +152,12 @@ std::optional<SegmentTuple> segment_at(const PythonHeap& heap, Address address) 
   return segment ? std::optional(as_tuple(*segment)) : std::nullopt;
 }
 
-// Ends the hooks' claim on a heap, unless it still has a block.
-bool let_go(nb::pointer_and_handle<PythonHeap> self) {
+// Drops the hooks' reference to a heap. Returns false if the heap has a live block or is growing.
+bool release_from_hooks(nb::pointer_and_handle<PythonHeap> self) {
   if (self.p->live_bytes()) return false;
   reset_routes();
   std::unique_lock lock(routes_mutex);
-  // A thread without the GIL may have been quicker.
+  // A thread without the GIL may have started to allocate since the first check.
   if (self.p->growing || self.p->live_bytes()) return false;
   free_spare_arrays(*self.p);
   forget_pluggable(*self.p);
@@ -164,7 +167,7 @@ bool let_go(nb::pointer_and_handle<PythonHeap> self) {
   return true;
 }
 
-// The gauges of live bytes and of backed bytes.
+// Returns the gauges of a slot's live bytes and backed bytes.
 auto read_usage(std::uint8_t slot, bool reset_peaks) {
   const std::lock_guard lock(heaps_mutex);
   auto& [live, backed] = usage_by_slot[std::min<Slot>(slot, kSlots - 1)];
@@ -174,12 +177,12 @@ auto read_usage(std::uint8_t slot, bool reset_peaks) {
   return std::tuple(live.read(), backed.read());
 }
 
-// False if it is open already.
-bool open_log(Size room) {
+// Opens the allocation log with room for `capacity` entries. Returns false if it is already open.
+bool open_log(Size capacity) {
   const std::lock_guard lock(heaps_mutex);
   if (allocation_log.open) return false;
-  allocation_log.entries.reserve(room);  // So that a free, which cannot fail, needs no memory.
-  allocation_log.room = room;
+  allocation_log.entries.reserve(capacity);  // Logging a free must not allocate or fail.
+  allocation_log.capacity = capacity;
   return allocation_log.open = true;
 }
 
@@ -196,7 +199,7 @@ auto close_log() {
   return std::tuple(entries, log.dropped);
 }
 
-// Threads without the GIL use the heaps too, so a fork has to wait for them.
+// Locks both mutexes before a fork, because threads without the GIL may be using the heaps.
 void before_fork() {
   routes_mutex.lock();
   heaps_mutex.lock();
@@ -215,7 +218,8 @@ void start_child() {
   after_fork();
 }
 
-// The capsule's deleter has to be native: a consumer calls it from any thread, at any time.
+// Wraps GPU memory for DLPack. The deleter must be native code, because a consumer may call it from
+// any thread at any time.
 nb::ndarray<std::uint8_t> cuda_capsule(nb::handle owner, Address address, std::size_t size,
                                        int ordinal) {
   return {reinterpret_cast<void*>(address), {size}, owner, {}, nb::dtype<std::uint8_t>(),
@@ -225,7 +229,7 @@ nb::ndarray<std::uint8_t> cuda_capsule(nb::handle owner, Address address, std::s
 }  // namespace
 
 NB_MODULE(native, m) {
-  // Heaps that back live arrays rightly outlast the interpreter.
+  // A heap that backs live arrays is expected to outlive the interpreter.
   nb::set_leak_warnings(false);
   pthread_atfork(before_fork, after_fork, start_child);
 
@@ -272,7 +276,7 @@ NB_MODULE(native, m) {
   heap.def(nb::init<Backing, Size, Size, Address, Slot, std::tuple<Size, Size, bool>,
                     nb::type_object>())
       .def("footprint", &Heap::footprint)
-      .def("let_go", let_go)
+      .def("let_go", release_from_hooks)
       .def("add_range", [](PythonHeap& self, Address at, Size size) { self.add_range({at, size}); })
       .def("set_source", set_source)
       .def("reserve", reserve)

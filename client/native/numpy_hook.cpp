@@ -1,10 +1,11 @@
 // NumPy's allocator handler (NEP 49).
 //
-// The current handler is a context variable, which new threads do not inherit. So this one goes
-// inside the capsule of NumPy's default, which every thread has. It is then also asked to free
-// older arrays, and passes those on to the handler that it replaced.
+// NumPy stores the current handler in a context variable, which new threads do not inherit. This
+// handler is therefore placed inside the capsule of NumPy's default handler, which every thread
+// uses. As a result it also receives the frees of older arrays, and forwards them to the handler
+// that it replaced.
 //
-// NumPy holds the GIL in all of these but `realloc`, and the GIL guards everything here.
+// The GIL guards everything in this file. NumPy holds it in every callback except `realloc`.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -17,7 +18,8 @@
 namespace memlease {
 namespace {
 
-// Version 1 of PyDataMem_Handler, and its place in NumPy's table. Both are part of NumPy's ABI.
+// Version 1 of PyDataMem_Handler, and the index of the default handler in NumPy's API table. Both
+// are part of NumPy's ABI.
 struct Handler {
   char name[127];
   std::uint8_t version;
@@ -30,18 +32,19 @@ struct Handler {
 constexpr int kDefaultHandler = 306;
 
 constexpr Size kMaxSize = (Size{1} << 63) - 1;
-constexpr Size kLazyZeros = 32 << 20;  // From here glibc, too, always takes fresh pages.
+constexpr Size kLazyZeros = 32 << 20;  // From this size up, glibc also always maps fresh pages.
 
 const Handler* original = nullptr;
 PyObject* serve = nullptr;  // Null while the hook is off.
-auto& arrays = *new AddressMap<Held>;
+auto& arrays = *new AddressMap<Allocation>;
 
 void* pointer_to(const Chunk* chunk) {
   return reinterpret_cast<void*>(chunk->address);
 }
 
-// A few freed blocks of each small size, of one heap that is not a region's. NumPy has such a cache
-// too, and best fit alone cannot match it. The books count them as free.
+// A cache of a few freed blocks of each small size. It serves one heap at a time, and never a
+// region's heap. NumPy's own allocator has such a cache, and best fit alone cannot match its speed.
+// The usage counters count the cached blocks as free.
 class Spares {
  public:
   [[gnu::flatten]] Chunk* take(const Heap* from, Size size) {
@@ -52,17 +55,17 @@ class Spares {
     return chunk;
   }
 
-  [[gnu::flatten]] bool keep(const Held& held) {
-    const Size size = held.chunk->requested;
-    if (held.heap != heap_ || size > kLargest || bin_of(size).count == kDepth) return false;
+  [[gnu::flatten]] bool keep(const Allocation& allocation) {
+    const Size size = allocation.chunk->requested;
+    if (allocation.heap != heap_ || size > kLargest || bin_of(size).count == kDepth) return false;
     if (!heap_->is_pooled) return false;
     Bin& bin = bin_of(size);
-    heap_->recount(held.chunk, 0);
-    bin.chunks[bin.count++] = held.chunk;
+    heap_->recount(allocation.chunk, 0);
+    bin.chunks[bin.count++] = allocation.chunk;
     return true;
   }
 
-  // Frees them all. From now on it keeps those of `next`.
+  // Frees all cached blocks, and caches the blocks of `next` from now on.
   void switch_to(PythonHeap* next) {
     for (Bin& bin : bins_) {
       while (bin.count) {
@@ -71,7 +74,7 @@ class Spares {
         if (!heap_->inherited()) heap_->free(chunk, kIdle);
       }
     }
-    // Under MXNet's rounding, the blocks of one bin could differ in size.
+    // Do not cache for a heap with MXNet's rounding, where blocks of one bin could differ in size.
     heap_ = next && next->footprint(1) == kStep && next->footprint(kLargest) == kLargest ? next
                                                                                          : nullptr;
   }
@@ -93,46 +96,48 @@ class Spares {
 
 bool is_on() { return serve && !python_is_exiting(); }
 
-// Kept out of line, so that the path to a spare block saves no registers.
-[[gnu::noinline, gnu::flatten]] void* allocate_anew(std::size_t size) {
+// Allocates when the cache has no block. It is not inlined, so that the cached path saves no
+// registers.
+[[gnu::noinline, gnu::flatten]] void* allocate_uncached(std::size_t size) {
   if (!is_on()) return original->malloc(original->context, size);
   if (size > kMaxSize) return nullptr;
   size = std::max<Size>(size, 1);
-  Held held{this_thread.to(kCpu)};
+  Allocation allocation{this_thread.to(kCpu)};
   try {
-    if (held.heap) held.chunk = held.heap->allocate(size, kIdle);
-    if (!held.chunk) {
-      spares.switch_to(nullptr);  // They may be all that splits a large hole.
-      held = serve_quietly(serve, kCpu, size, 0);
-      if (!held.chunk) return nullptr;
+    if (allocation.heap) allocation.chunk = allocation.heap->allocate(size, kIdle);
+    if (!allocation.chunk) {
+      spares.switch_to(nullptr);  // Cached blocks may be all that splits a large free range.
+      allocation = serve_quietly(serve, kCpu, size, 0);
+      if (!allocation.chunk) return nullptr;
     }
-    if (held.heap != spares.heap() && !this_thread.in_region) {
-      spares.switch_to(static_cast<PythonHeap*>(held.heap));
+    if (allocation.heap != spares.heap() && !this_thread.in_region) {
+      spares.switch_to(static_cast<PythonHeap*>(allocation.heap));
     }
-    arrays.insert(held.chunk->address, held);
-    return pointer_to(held.chunk);
+    arrays.insert(allocation.chunk->address, allocation);
+    return pointer_to(allocation.chunk);
   } catch (const std::bad_alloc&) {
-    if (held.chunk) held.heap->free(held.chunk, kIdle);
+    if (allocation.chunk) allocation.heap->free(allocation.chunk, kIdle);
     return nullptr;
   }
 }
 
 void* allocate(void*, std::size_t size) {
   Chunk* chunk = serve && size ? spares.take(this_thread.to(kCpu), size) : nullptr;
-  return chunk ? pointer_to(chunk) : allocate_anew(size);
+  return chunk ? pointer_to(chunk) : allocate_uncached(size);
 }
 
 [[gnu::flatten]] void release(void*, void* pointer, std::size_t size) {
-  const Held* found = arrays.find(reinterpret_cast<Address>(pointer));
+  const Allocation* found = arrays.find(reinterpret_cast<Address>(pointer));
   if (!found) return original->free(original->context, pointer, size);
-  const Held held = *found;
-  const bool ours = !held.heap->inherited();
-  if (ours && spares.keep(held)) return;
+  const Allocation allocation = *found;
+  const bool ours = !allocation.heap->inherited();
+  if (ours && spares.keep(allocation)) return;
   arrays.extract(reinterpret_cast<Address>(pointer));
-  if (ours) held.heap->free(held.chunk, kIdle);
+  if (ours) allocation.heap->free(allocation.chunk, kIdle);
 }
 
-// A large array that is mostly left alone costs no memory without the hook, so it must not with it.
+// Fills memory with zeros. For a large array it discards the pages instead of writing to them, so
+// that untouched pages use no memory, as with NumPy's own allocator.
 void clear(char* start, Size size) {
   if (size >= kLazyZeros) {
     const Size page = getpagesize();
@@ -159,16 +164,17 @@ void* allocate_zeros(void*, std::size_t count, std::size_t item_size) {
 
 void* reallocate_with_gil(void* pointer, std::size_t size) {
   if (!pointer) return allocate(nullptr, size);
-  const Held* found = arrays.find(reinterpret_cast<Address>(pointer));
+  const Allocation* found = arrays.find(reinterpret_cast<Address>(pointer));
   if (!found) return original->realloc(original->context, pointer, size);
   if (size > kMaxSize) return nullptr;
-  const Held held = *found;
-  if (!held.heap->inherited() && held.heap->resize(held.chunk, std::max<Size>(size, 1))) {
+  const Allocation allocation = *found;
+  if (!allocation.heap->inherited() &&
+      allocation.heap->resize(allocation.chunk, std::max<Size>(size, 1))) {
     return pointer;
   }
   void* moved = allocate(nullptr, size);
   if (!moved) return nullptr;
-  std::memcpy(moved, pointer, std::min<Size>(size, held.chunk->requested));
+  std::memcpy(moved, pointer, std::min<Size>(size, allocation.chunk->requested));
   release(nullptr, pointer, 0);
   return moved;
 }
@@ -182,7 +188,8 @@ void* reallocate(void*, void* pointer, std::size_t size) {
 
 Handler handler = {"", 1, nullptr, allocate, allocate_zeros, reallocate, release};
 
-// With None, new arrays go to NumPy's own allocator again.
+// Installs the handler, with `function` as its slow path. If `function` is None, new arrays use
+// NumPy's own allocator again.
 void hook_numpy(nb::capsule api, nb::handle function) {
   if (!original) {
     PyObject* capsule = *static_cast<PyObject***>(api.data())[kDefaultHandler];

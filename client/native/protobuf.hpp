@@ -1,6 +1,6 @@
-// Protobuf's integer and string fields, which are all that lease.cpp sends and reads.
+// A minimal protobuf writer and reader for integer and string fields, which is all lease.cpp needs.
 //
-// The C++ library would clash with the copies that PyTorch and Python's protobuf bring.
+// Linking the protobuf library would clash with the copies in PyTorch and in Python's protobuf.
 #pragma once
 
 #include <cstdint>

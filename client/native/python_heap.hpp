@@ -1,4 +1,5 @@
-// A heap as a Python object. memlease/_internal/heap/growth.py derives from it, and adds the slow paths.
+// A heap as a Python object. client/memlease/_internal/heap/growth.py subclasses it, and adds the
+// slow paths.
 #pragma once
 
 #include "growth.hpp"
@@ -16,7 +17,7 @@ struct PythonHeap : GrowingHeap {
         ordinal(slot - kFirstGpu),
         block_type(std::move(block_type)) {}
 
-  // Each gives a new reference to a block, or to None for want of a chunk.
+  // `wrap` and `take` return a new reference to a block, or to None if there is no chunk.
   PyObject* wrap(PyObject* self, Chunk* chunk, Size size, Stream stream) {
     if (!chunk) Py_RETURN_NONE;
     auto* type = reinterpret_cast<PyTypeObject*>(block_type.ptr());
@@ -40,13 +41,16 @@ struct PythonHeap : GrowingHeap {
   const bool on_host;
   const nb::int_ ordinal;
   const nb::object block_type;
-  nb::dict known_streams;  // By handle. CuPy's objects keep their handles valid.
-  bool is_pooled = true;   // Otherwise it is to keep nothing that is idle.
-  // A hook's block holds no reference to its heap, since it may be freed without the GIL. So from
-  // when a route first leads here, the hooks together hold one.
+  nb::dict known_streams;  // Maps handles to stream objects, which keep CuPy's handles valid.
+  bool is_pooled = true;   // If false, the heap must not keep idle memory.
+  // Whether the hooks hold a reference to this heap. A hook's block may be freed without the GIL,
+  // so it cannot hold a reference itself. Instead the hooks share one reference, which they take
+  // when a thread is first routed to the heap.
   bool is_routed = false;
-  int growing = 0;             // Threads, under `routes_mutex`. They rely on that reference.
-  PyObject* object = nullptr;  // Itself, once it is routed.
+  // The number of threads that are growing the heap, and so rely on the hooks' reference. Guarded
+  // by `routes_mutex`.
+  int growing = 0;
+  PyObject* object = nullptr;  // This heap's Python object, set when the heap is first routed.
 };
 
 }  // namespace memlease

@@ -7,7 +7,7 @@ namespace {
 
 template <class Work>
 void with_gil(Work work) {
-  const PyGILState_STATE state = trapping_exit(PyGILState_Ensure);
+  const PyGILState_STATE state = guard_against_exit(PyGILState_Ensure);
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
   work();
@@ -15,7 +15,8 @@ void with_gil(Work work) {
   PyGILState_Release(state);
 }
 
-// The version is that of the routes when Python was asked.
+// Routes this thread's allocations on `slot` to `heap`. `version` is the value that
+// `routes_version` had before Python was called.
 void route(nb::handle heap, Slot slot, unsigned version) {
   if (this_thread.version != version) this_thread = {this_thread.in_region, version};
   this_thread.heaps[slot] = keep_for_hooks(heap);
@@ -38,7 +39,7 @@ void reset_routes() {
 PyObject* serve_and_route(PyObject* serve, Slot slot, Size size, std::uint64_t stream) {
   const unsigned version = routes_version;
   PyObject* block =
-      trapping_exit([&] { return PyObject_CallFunction(serve, "iKK", slot, size, stream); });
+      guard_against_exit([&] { return PyObject_CallFunction(serve, "iKK", slot, size, stream); });
   if (!block || PyTuple_Check(block)) return block;
 
   PyObject* owner = PyObject_GetAttrString(block, "_owner");
@@ -53,14 +54,14 @@ PyObject* serve_and_route(PyObject* serve, Slot slot, Size size, std::uint64_t s
 
 Served serve_quietly(PyObject* serve, Slot slot, Size size, std::uint64_t stream) {
   Served served;
-  served.why = "Python is exiting, or raised the exception that it has printed";
+  served.why = "Python is exiting, or raised the exception that is printed on stderr";
   if (python_is_exiting()) return served;
   with_gil([&] {
     PyObject* answer = despite_signals([&] { return serve_and_route(serve, slot, size, stream); });
     int out_of_memory;
     const char* why;
     if (answer && !PyTuple_Check(answer)) {
-      static_cast<Held&>(served) = unwrap_chunk(answer);
+      static_cast<Allocation&>(served) = unwrap_chunk(answer);
     } else if (answer && PyArg_ParseTuple(answer, "py", &out_of_memory, &why)) {
       served.out_of_memory = out_of_memory;
       served.why = why;
@@ -71,7 +72,7 @@ Served serve_quietly(PyObject* serve, Slot slot, Size size, std::uint64_t stream
 }
 
 std::string route_quietly(PyObject* find, Slot slot, bool reconnect) {
-  std::string why = "Python raised the exception that it has printed";
+  std::string why = "Python raised the exception that is printed on stderr";
   with_gil([&] {
     const unsigned version = routes_version;
     PyObject* answer = despite_signals([&] { return PyObject_CallFunction(find, "i", reconnect); });

@@ -1,8 +1,10 @@
-// Which heap a framework's allocation goes to, and what happens when that one cannot serve it.
+// Routing: chooses the heap for a framework's allocation, and calls Python if that heap cannot
+// serve it.
 //
-// Python decides: it knows the default client, and the regions that a thread is in. Each thread
-// remembers the heap that last served it on each device, and goes straight there until it enters or
-// leaves a region, or all routes are reset.
+// Python chooses the heap, because it knows the default client and the regions that a thread is in.
+// Each thread caches, for each device, the heap that last served it. This cached heap is the
+// thread's route, and it is valid until the thread enters or leaves a region, or all routes are
+// reset.
 #pragma once
 
 #include <string>
@@ -12,9 +14,10 @@
 
 namespace memlease {
 
-// A thread without the GIL holds this while it follows a route. It comes before `heaps_mutex`.
+// A thread without the GIL holds this mutex while it uses a route. Lock it before `heaps_mutex`.
 inline std::mutex routes_mutex;
-// It changes under both that mutex and the GIL, so either is enough to read it.
+// Incremented to invalidate all routes. It changes only while both `routes_mutex` and the GIL are
+// held, so either lock is enough to read it.
 inline unsigned routes_version = 1;
 
 struct Routes {
@@ -29,26 +32,28 @@ inline thread_local Routes this_thread;
 
 void reset_routes();
 
-// With the GIL: the hooks hold this heap from now on, until Python has them let go of it.
+// Takes the hooks' shared reference to this heap, which lasts until Python calls `Heap.let_go`. The
+// caller must hold the GIL.
 PythonHeap* keep_for_hooks(nb::handle heap);
 
-// With the GIL: calls `serve(slot, size, handle)`, and routes this thread to the heap of the block
-// that it gives. Anything else that it gives is passed on, and null means that it raised.
+// Calls `serve(slot, size, stream)` and returns its result, or null if it raised. If the result is
+// a block, this thread is routed to the block's heap. The caller must hold the GIL.
 PyObject* serve_and_route(PyObject* serve, Slot slot, Size size, std::uint64_t stream);
 
-// The same for a caller that may lack the GIL, and has no way to raise a Python exception. In place
-// of a block, `serve` gives a tuple of `out_of_memory` and `why`.
-struct Served : Held {
+// `serve_quietly` is `serve_and_route` for a caller that may not hold the GIL and cannot raise a
+// Python exception. On failure, `serve` returns the tuple (out_of_memory, why) instead of a block.
+struct Served : Allocation {
   bool out_of_memory = false;
   std::string why;
 };
 Served serve_quietly(PyObject* serve, Slot slot, Size size, std::uint64_t stream);
 
-// Likewise routes this thread to the heap that `find(reconnect)` gives. In place of a heap that
-// gives the reason as bytes, which is returned.
+// Routes this thread to the heap that `find(reconnect)` returns, and returns an empty string. On
+// failure, `find` returns the reason as bytes, and this function returns that reason. The caller
+// need not hold the GIL.
 std::string route_quietly(PyObject* find, Slot slot, bool reconnect);
 
-// As `heap.allocate_or_grow`, with the caller's lock on `routes_mutex` released meanwhile.
+// Calls `heap.allocate_or_grow`, and releases the caller's lock on `routes_mutex` during the call.
 Chunk* allocate_unlocked(PythonHeap& heap, Size size, std::unique_lock<std::mutex>& lock);
 
 }  // namespace memlease

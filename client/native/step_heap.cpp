@@ -1,7 +1,8 @@
-// The heap of the host arrays that training steps make.
+// The heap for the host arrays that training steps allocate.
 //
-// malloc would keep freed memory where no budget could use it, or fault it in anew each time. This
-// heap needs no daemon, and keeps idle pages only while some thread is in a step.
+// malloc would either keep freed memory, which then lies outside every step's budget, or release it
+// and take page faults on every reuse. This heap needs no daemon, and keeps idle pages only while
+// some thread is in a step.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/tuple.h>
 
@@ -17,14 +18,15 @@ constexpr Size kAlignment = 4096;  // For direct I/O.
 constexpr Size kGranule = 64 << 10;
 constexpr Size kCapacity = Size{1} << 46;
 
-// All are under `routes_mutex`.
+// `routes_mutex` guards these three variables.
 GrowingHeap* heap = nullptr;
-auto& blocks = *new AddressMap<Held>;
+auto& blocks = *new AddressMap<Allocation>;
 int open_steps = 0;
 
 std::atomic<std::int64_t> live_counter{0};
 
-// A forked child leaves its parent's heap as it is.
+// Returns this process's heap, and creates it on first use. A forked child creates a new heap, and
+// leaves the inherited heap untouched.
 GrowingHeap& own_heap() {
   if (!heap || heap->inherited()) {
     heap = new GrowingHeap(Backing::Pages, kAlignment, kGranule, &live_counter);
@@ -48,7 +50,7 @@ nb::ndarray<nb::numpy, std::uint8_t> step_array(Size size) {
   void* data = nullptr;
   try {
     data = allocate_for_step(std::max(size, kLeast));
-  } catch (const Refusal&) {
+  } catch (const AllocationError&) {
     throw std::bad_alloc();
   }
   const nb::capsule owner(data, [](void* pointer) noexcept {
@@ -58,8 +60,8 @@ nb::ndarray<nb::numpy, std::uint8_t> step_array(Size size) {
   return {data, {size}, owner};
 }
 
-// The live bytes and the fragmented bytes of the heaps that serve this thread's steps, and the
-// live bytes of the steps' own heap.
+// Returns three figures: the live bytes and the fragmented bytes of the two heaps that serve this
+// thread's steps, and the live bytes of this file's heap alone.
 std::tuple<Size, Size, Size> step_usage() {
   const std::lock_guard lock(routes_mutex);
   Size live = 0, fragmented = 0;
@@ -82,9 +84,9 @@ void* allocate_for_step(Size size) {
 
 bool free_for_step(Address address) {
   if (address % kAlignment || !blocks.find(address)) return false;
-  const Held held = blocks.extract(address);
-  if (held.heap->inherited()) return true;
-  held.heap->free(held.chunk, kIdle);
+  const Allocation allocation = blocks.extract(address);
+  if (allocation.heap->inherited()) return true;
+  allocation.heap->free(allocation.chunk, kIdle);
   if (!open_steps) heap->unmap_idle();
   return true;
 }

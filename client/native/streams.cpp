@@ -9,11 +9,13 @@
 namespace memlease {
 namespace {
 
-// memlease/_internal/streams.py keeps a function of the ordinal for each framework. None is ever released.
+// `finders` is a list from client/memlease/_internal/streams.py. For each framework it has a
+// function that takes a GPU's ordinal and returns the current stream. These references are never
+// released.
 nb::handle finders, modules, cupy_name, torch_name, ptr_name;
 constexpr int kCupy = 0, kTorch = 1;
 
-nb::object ask(int framework, nb::handle ordinal) {
+nb::object call_finder(int framework, nb::handle ordinal) {
   return call(nb::borrow(PyList_GET_ITEM(finders.ptr(), framework)), ordinal);
 }
 
@@ -21,7 +23,7 @@ bool is_loaded(nb::handle name) { return PyDict_Contains(modules.ptr(), name.ptr
 
 CurrentStream stream_in_torch(nb::handle ordinal) {
   if (!is_loaded(torch_name)) return {};
-  return {std::max(nb::cast<std::uint64_t>(ask(kTorch, ordinal)), kLegacyHandle), {}};
+  return {std::max(nb::cast<std::uint64_t>(call_finder(kTorch, ordinal)), kLegacyHandle), {}};
 }
 
 CurrentStream stream_in_loaded_cupy(nb::handle ordinal) {
@@ -43,7 +45,7 @@ Stream tag_of(std::uint64_t handle) {
 }
 
 CurrentStream stream_in_cupy(nb::handle ordinal) {
-  nb::object stream = ask(kCupy, ordinal);
+  nb::object stream = call_finder(kCupy, ordinal);
   if (stream.is_none()) return {};
   const auto handle = nb::cast<std::uint64_t>(nb::getattr(stream, ptr_name));
   return handle ? CurrentStream{handle, std::move(stream)} : CurrentStream{};

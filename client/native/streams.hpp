@@ -1,4 +1,4 @@
-// Which CUDA stream the calling thread is on, in the frameworks that are loaded.
+// Finds the calling thread's current CUDA stream in CuPy or PyTorch, if they are loaded.
 #pragma once
 
 #include "calls.hpp"
@@ -8,15 +8,16 @@ namespace memlease {
 
 inline constexpr std::uint64_t kLegacyHandle = 1, kPerThreadHandle = 2;
 
-// The number by which heaps know the stream with this handle.
+// Returns the tag by which heaps identify the stream with this handle.
 Stream tag_of(std::uint64_t handle);
 
 struct CurrentStream {
   std::uint64_t handle = kLegacyHandle;
-  nb::object owner;  // CuPy's object for it, if it is one of CuPy's.
+  nb::object owner;  // CuPy's stream object, if the stream comes from CuPy.
 };
 
-// These need the GIL. The second gives CuPy's stream or, if that is the default, PyTorch's.
+// Both functions return the current stream, and need the GIL. `stream_in_either` returns CuPy's
+// stream, or PyTorch's if CuPy is on the default stream.
 CurrentStream stream_in_cupy(nb::handle ordinal);
 CurrentStream stream_in_either(nb::handle ordinal);
 

@@ -1,7 +1,7 @@
-// The calls by which PyTorch's allocators get memory from CUDA and give it back.
+// Hooks the CUDA calls with which PyTorch's allocators allocate and free memory.
 //
-// PyTorch keeps its own allocators, and only these calls come here. Nothing is compiled against
-// PyTorch or CUDA: the types below are those of CUDA's C interface.
+// PyTorch keeps its own allocators, and only their calls to CUDA are redirected. This file is not
+// compiled against PyTorch or CUDA, so it declares the types of CUDA's C interface itself.
 #include <nanobind/stl/string.h>
 
 #include <cstdio>
@@ -25,7 +25,7 @@ struct AllocationProperties {
   int type, handle_types, location_type, device;
 };
 
-// What the calls reached before.
+// The original functions, which the hooks forward to.
 struct {
   int (*get_device)(int*);
   int (*malloc)(Address*, Size);
@@ -46,7 +46,8 @@ struct {
 
 int (*current_stream)(int device, StreamHandle*);  // From PyTorch's stable C interface.
 
-// During a capture PyTorch also allocates on other streams, and that is not the graph's memory.
+// Returns whether PyTorch's current stream is being captured. During a capture PyTorch also
+// allocates on other streams, and that memory does not belong to the graph.
 bool is_capturing(Slot slot) {
   StreamHandle stream = nullptr;
   return current_stream(slot - kFirstGpu, &stream) == 0 && stream && driver::is_capturing(stream);
@@ -58,7 +59,8 @@ Slot current_slot() {
   return kFirstGpu + device;
 }
 
-// For a function that gives a status, and puts an address or a handle in `*out`.
+// Charges for `size` bytes and calls `function`, which returns a status and stores an address or a
+// handle in `*out`. Returns that status, or `refused` if the charge fails.
 template <class... Rest>
 int charged(Slot slot, Use use, int refused, int (*function)(Address*, Size, Rest...), Address* out,
             Size size, Rest... rest) {
@@ -77,9 +79,10 @@ int refunded(int (*function)(Address, Rest...), Address key, Rest... rest) {
   return status;
 }
 
-// For a call whose failure PyTorch reports with no place for the reason.
-int explained(int status) {
-  if (const std::string why = status ? torch_memory::take_refusal() : ""; !why.empty()) {
+// Prints the reason for a failed allocation, and returns `status`. It is for the calls whose error
+// message in PyTorch cannot include the reason.
+int print_failure(int status) {
+  if (const std::string why = status ? torch_memory::take_last_failure() : ""; !why.empty()) {
     std::fprintf(stderr, "memlease: %s\n", why.c_str());
   }
   return status;
@@ -127,7 +130,8 @@ int unmap_handles(Address address, Size size) {
   return status;
 }
 
-// PyTorch asks the runtime for the driver's functions.
+// Replaces a driver function with its hook. PyTorch looks these functions up through the CUDA
+// runtime instead of importing them.
 int substitute(const char* name, void** function, int status) {
   const auto swap = [&](const char* wanted, auto* ours, auto*& original) {
     if (status != 0 || !*function || std::strcmp(name, wanted) != 0) return;
@@ -163,7 +167,7 @@ int free_async(Address address, StreamHandle stream) {
 
 int allocate_for_nccl(Address* out, Size size) {
   const Slot slot = current_slot();
-  return explained(charged(slot, Use::Tensor, kNcclCudaError, cuda.nccl_alloc, out, size));
+  return print_failure(charged(slot, Use::Tensor, kNcclCudaError, cuda.nccl_alloc, out, size));
 }
 
 int free_for_nccl(Address address) { return refunded(cuda.nccl_free, address); }
@@ -171,13 +175,15 @@ int free_for_nccl(Address address) { return refunded(cuda.nccl_free, address); }
 // Pinned host memory
 
 int allocate_pinned(Address* out, Size size, unsigned flags) {
-  connect_for_host_tensors();  // Unlike the others, this call comes with no lock held.
-  return explained(charged(kPinned, Use::Segment, kOutOfMemory, cuda.host_alloc, out, size, flags));
+  connect_for_host_tensors();  // PyTorch holds no lock during this call, so Python may run.
+  return print_failure(
+      charged(kPinned, Use::Segment, kOutOfMemory, cuda.host_alloc, out, size, flags));
 }
 
 int free_pinned(Address address) { return refunded(cuda.free_host, address); }
 
-// Installing. Each free is redirected before its allocation, so that none is missed.
+// Installing the hooks. Each free function is redirected before its allocation function, so that no
+// free is missed.
 
 bool hook_torch_cuda(const std::string& c10_cuda, const std::string& torch_cuda) {
   cuda.get_device = reinterpret_cast<int (*)(int*)>(resolve_import(c10_cuda, "cudaGetDevice"));

@@ -1,7 +1,9 @@
-// PyTorch's host tensors, on the cpu heap, or else in a training step on the steps' heap.
+// Allocates PyTorch's host tensors from the cpu heap. If the program has not enabled the cpu heap,
+// only the tensors of a training step are redirected, to the heap in step_heap.cpp.
 //
-// libc10 gets their memory from posix_memalign and gives it to free, and those two calls come here
-// instead: from any thread, with or without the GIL. Older tensors go on to the C library.
+// libc10 allocates tensors with posix_memalign and frees them with free. Both calls are redirected
+// here, and may come from any thread, with or without the GIL. Tensors that were allocated before
+// the hook was installed are freed by the C library.
 #include <nanobind/stl/string.h>
 
 #include <cerrno>
@@ -23,61 +25,65 @@ struct {
   char* (*strerror_r)(int, char*, std::size_t);
 } libc;
 
-// From memlease/_internal/hooks/torch_host.py: gives this thread's heap, or why there is none.
-// It is null until the program asks for the cpu heap.
+// A function from client/memlease/_internal/hooks/torch_host.py that returns this thread's heap, or
+// the reason why there is none. It is null until the program enables the cpu heap.
 PyObject* find_heap = nullptr;
 
-// Both are under `routes_mutex`. The route is for threads that Python does not know.
-auto& tensors = *new AddressMap<Held>;
+// `routes_mutex` guards both variables. `outside_regions` is the route for threads that have no
+// route yet, such as threads that Python does not know.
+auto& tensors = *new AddressMap<Allocation>;
 Routes outside_regions;
 
-thread_local std::string last_refusal;
+thread_local std::string last_failure;
 
-// With `routes_mutex`.
+// Returns this thread's heap, or null. The caller must hold `routes_mutex`.
 PythonHeap* current_heap() {
   PythonHeap* heap = this_thread.to(kCpu);
   return heap || this_thread.in_region ? heap : outside_regions.to(kCpu);
 }
 
-void* hand_out(PythonHeap* heap, Chunk* chunk, Size alignment) {
+void* record_tensor(PythonHeap* heap, Chunk* chunk, Size alignment) {
   const Address address = round_up(chunk->address, alignment);
   tensors.insert(address, {heap, chunk});
   return reinterpret_cast<void*>(address);
 }
 
-// A thread of OpenMP's never waits for Python, since its master may hold the GIL and wait for it.
-bool may_ask_python() { return PyGILState_GetThisThreadState() && !python_is_exiting(); }
+// Returns whether this thread may call Python. An OpenMP worker must not, because the thread that
+// started it may hold the GIL while it waits for the worker.
+bool may_call_python() { return PyGILState_GetThisThreadState() && !python_is_exiting(); }
 
-// With `reconnect`, Python first waits for a daemon, and opens a new lease if it must.
-void ask_for_route(bool reconnect) {
+// Calls Python to route this thread, or throws AllocationError. With `reconnect`, Python first
+// waits for a daemon, and opens a new lease if necessary.
+void request_route(bool reconnect) {
   const std::string why = route_quietly(find_heap, kCpu, reconnect);
-  if (!why.empty()) throw Refusal{why};
+  if (!why.empty()) throw AllocationError{why};
   const std::lock_guard lock(routes_mutex);
   if (!this_thread.in_region) outside_regions = this_thread;
 }
 
-// Null if this thread has no route.
+// Allocates from this thread's heap, and grows it if necessary. Returns null if there is no route.
 void* grow_and_allocate(Size size, Size alignment) {
   std::unique_lock lock(routes_mutex);
   PythonHeap* heap = current_heap();
   if (!heap) return nullptr;
   Chunk* chunk = allocate_unlocked(*heap, size, lock);
-  return hand_out(heap, chunk, alignment);
+  return record_tensor(heap, chunk, alignment);
 }
 
-// Null if the C library must serve it.
+// The slow path, which finds a route, grows the heap and reconnects as needed. Returns null if the
+// C library must serve the allocation.
 [[gnu::noinline]] void* allocate_slowly(Size size, Size alignment) {
   for (int attempt = 1;; ++attempt) {
     bool reconnect = false;
     try {
       if (void* data = without_gil([&] { return grow_and_allocate(size, alignment); })) return data;
-    } catch (const Refusal& refusal) {
-      if (!refusal.no_daemon || attempt >= Lease::kMaxAttempts) throw;
+    } catch (const AllocationError& failure) {
+      if (!failure.no_daemon || attempt >= Lease::kMaxAttempts) throw;
       reconnect = true;
     }
-    if (!may_ask_python()) return nullptr;
+    if (!may_call_python()) return nullptr;
     if (reconnect) without_gil([] { std::this_thread::sleep_for(Lease::kPause); });
-    ask_for_route(reconnect);
+    request_route(reconnect);
   }
 }
 
@@ -93,14 +99,14 @@ int allocate(void** out, std::size_t wanted_alignment, std::size_t bytes) noexce
     }
     PythonHeap* heap = current_heap();
     if (Chunk* chunk = heap ? heap->allocate(size, kIdle) : nullptr) {
-      *out = hand_out(heap, chunk, alignment);
+      *out = record_tensor(heap, chunk, alignment);
       return 0;
     }
     lock.unlock();
     *out = allocate_slowly(size, alignment);
     return *out ? 0 : libc.posix_memalign(out, wanted_alignment, bytes);
-  } catch (const Refusal& refusal) {
-    last_refusal = "memlease: " + refusal.why;
+  } catch (const AllocationError& failure) {
+    last_failure = "memlease: " + failure.why;
   } catch (const std::bad_alloc&) {
   }
   return ENOMEM;
@@ -111,8 +117,8 @@ void release(void* pointer) noexcept {
   if (address && address % kAlignment == 0) {
     const std::lock_guard lock(routes_mutex);
     if (tensors.find(address)) {
-      const Held held = tensors.extract(address);
-      if (!held.heap->inherited()) held.heap->free(held.chunk, kIdle);
+      const Allocation allocation = tensors.extract(address);
+      if (!allocation.heap->inherited()) allocation.heap->free(allocation.chunk, kIdle);
       return;
     }
     if (free_for_step(address)) return;
@@ -120,14 +126,16 @@ void release(void* pointer) noexcept {
   libc.free(pointer);
 }
 
-// PyTorch quotes the description of ENOMEM in its error, and that is how ours gets there.
+// Replaces strerror_r. PyTorch quotes the description of ENOMEM in its error, so this function
+// returns the reason for the last failed allocation as that description.
 char* describe(int error, char* buffer, std::size_t size) noexcept {
-  if (error != ENOMEM || last_refusal.empty()) return libc.strerror_r(error, buffer, size);
+  if (error != ENOMEM || last_failure.empty()) return libc.strerror_r(error, buffer, size);
   thread_local std::string shown;
-  return (shown = std::exchange(last_refusal, {})).data();
+  return (shown = std::exchange(last_failure, {})).data();
 }
 
-// False if this PyTorch has an allocator of its own, as builds with mimalloc do.
+// Installs the hook. Returns false if this build of PyTorch has its own allocator, such as
+// mimalloc.
 bool hook_torch_host(const std::string& library, nb::object function) {
   if (!function.is_none()) {
     const std::lock_guard lock(routes_mutex);
@@ -145,7 +153,7 @@ GrowingHeap* heap_of_host_tensors() { return find_heap ? current_heap() : nullpt
 
 void connect_for_host_tensors() noexcept {
   std::unique_lock lock(routes_mutex);
-  if (current_heap() || !may_ask_python()) return;
+  if (current_heap() || !may_call_python()) return;
   lock.unlock();
   route_quietly(find_heap, kCpu, false);
 }

@@ -1,7 +1,9 @@
-// Waiting for the lock of PyTorch's CUDA allocator without starving its holder of the GIL.
+// Prevents a deadlock between the GIL and the lock of PyTorch's CUDA allocator.
 //
-// The holder needs the GIL after it has waited for the daemon, and may need it in a program's
-// pluggable allocator. In the first case, and on our own threads, a waiter lets go of the GIL.
+// The thread that holds the allocator's lock needs the GIL after it has waited for the daemon, and
+// may need the GIL in a program's pluggable allocator. A thread that waits for the lock therefore
+// releases the GIL in two cases: while any thread waits for the daemon, and when memlease itself is
+// calling PyTorch and has set `yields_gil`.
 #include <pthread.h>
 
 #include <utility>

@@ -22,67 +22,70 @@ struct Charge {
 
 using Charges = std::map<Address, Charge>;
 
-// A forked child starts a new one, since all of this is its parent's.
+// The accounting of one process. A forked child creates a new instance, because the inherited
+// instance describes its parent's memory.
 struct Accounts {
   Accounts() {
     for (Slot slot = 0; slot < kSlots; ++slot) budgets[slot] = std::make_unique<Budget>(slot);
   }
   std::unique_ptr<Budget> budgets[kSlots];
-  std::atomic<int> wake_fd{-1};  // An eventfd. It tells Python that a daemon is needed.
+  std::atomic<int> wake_fd{-1};  // An eventfd that signals to Python that a daemon is needed.
 
-  // These are under `routes_mutex`.
+  // `routes_mutex` guards the remaining members.
   Charges charges;
-  std::map<Address, Address> mapped;  // Handles, by where a pluggable allocator has mapped them.
-  std::string refusal;
-  std::thread::id refused_thread;
+  // The handle that a pluggable allocator has mapped at each address.
+  std::map<Address, Address> mapped;
+  std::string failure;
+  std::thread::id failed_thread;
 };
 
-Accounts* accounts = new Accounts;  // It outlasts the tensors that are freed as the process exits.
-auto& in_regions = *new AddressMap<Held>;  // Under `routes_mutex`.
+Accounts* accounts = new Accounts;  // Never deleted, because tensors are still freed during exit.
+auto& in_regions = *new AddressMap<Allocation>;  // Guarded by `routes_mutex`.
 
 void wake_python() { eventfd_write(accounts->wake_fd, 1); }
 
-// With `routes_mutex`.
-void note_refusal(std::string why) {
-  accounts->refusal = std::move(why);
-  accounts->refused_thread = std::this_thread::get_id();
+// Records why this thread's allocation failed. The caller must hold `routes_mutex`.
+void note_failure(std::string why) {
+  accounts->failure = std::move(why);
+  accounts->failed_thread = std::this_thread::get_id();
 }
 
 void note_success() {
-  if (accounts->refused_thread == std::this_thread::get_id()) accounts->refusal.clear();
+  if (accounts->failed_thread == std::this_thread::get_id()) accounts->failure.clear();
 }
 
 Budget& budget_of(Slot slot) { return *accounts->budgets[std::clamp(slot, 0, kSlots - 1)]; }
 
-void give_back(const Charge& charge) {
+void refund_charge(const Charge& charge) {
   budget_of(charge.slot).refund(charge.size);
   if (charge.use == Use::Segment) budget_of(charge.slot).trim();
 }
 
-// The daemon may ask this very process for memory, and Python has to answer.
+// Runs `work` without the GIL. While `work` waits, the daemon may send a reclaim request to this
+// same process, and Python must be able to answer it.
 template <class Work>
 auto letting_python_run(Work work) {
   if (!has_gil()) return work();
-  const Waiting waits;
+  const WaitingScope scope;
   return without_gil(work);
 }
 
 Address take_from_region(PythonHeap* const& region, Slot slot, Size size) {
-  const Waiting waits;
+  const WaitingScope scope;
   std::unique_lock lock(routes_mutex);
   for (int attempt = 1;; ++attempt) {
     try {
       PythonHeap* heap = region;
       if (!heap || !heap->is_routed || heap->inherited()) {
-        throw Refusal{"the region's client is closed: make a new region"};
+        throw AllocationError{"the region's client is closed: make a new region"};
       }
-      if (heap->slot() != slot) throw Refusal{"this pool's region is on another GPU"};
+      if (heap->slot() != slot) throw AllocationError{"this pool's region is on another GPU"};
       Chunk* chunk = allocate_unlocked(*heap, std::clamp<Size>(size, 1, Size{1} << 62), lock);
       in_regions.insert(chunk->address, {heap, chunk});
       note_success();
       return chunk->address;
-    } catch (const Refusal& refusal) {
-      if (refusal.no_daemon && region && attempt < Lease::kMaxAttempts) {
+    } catch (const AllocationError& failure) {
+      if (failure.no_daemon && region && attempt < Lease::kMaxAttempts) {
         const auto lease = region->source.lease;
         lock.unlock();
         wake_python();
@@ -90,7 +93,7 @@ Address take_from_region(PythonHeap* const& region, Slot slot, Size size) {
         lock.lock();
         if (is_back) continue;
       }
-      note_refusal(refusal.why);
+      note_failure(failure.why);
       return 0;
     }
   }
@@ -107,17 +110,17 @@ void move_budget(Slot slot, const LeaseHandle* lease, std::string device, Size g
 
 bool charge(Slot slot, Size size, Use use, const std::function<Address()>& allocate) {
   try {
-    if (slot >= kSlots) throw Refusal{"only a process's first 64 GPUs are served"};
+    if (slot >= kSlots) throw AllocationError{"a process can use at most 64 GPUs"};
     const bool may_retry = use == Use::Segment && slot >= kFirstGpu;
     if (!letting_python_run([&] { return budget_of(slot).charge(size, may_retry); })) wake_python();
-  } catch (const Refusal& refusal) {
+  } catch (const AllocationError& failure) {
     const std::lock_guard lock(routes_mutex);
-    note_refusal(refusal.why);
+    note_failure(failure.why);
     return false;
   }
   const Address key = allocate();
   if (!key) {
-    give_back({slot, size, Use::Segment});
+    refund_charge({slot, size, Use::Segment});
     return true;
   }
   budget_of(slot).log(Log::Allocated, key, size);
@@ -128,13 +131,13 @@ bool charge(Slot slot, Size size, Use use, const std::function<Address()>& alloc
 }
 
 void refund(Address key, const std::function<void()>& free) {
-  // The key goes first, since another thread may be given it as soon as it is free.
+  // Remove the key before freeing, because another thread may then receive the same address.
   std::unique_lock lock(routes_mutex);
   const auto charged = accounts->charges.extract(key);
   lock.unlock();
   if (charged) budget_of(charged.mapped().slot).log(Log::Freed, key, charged.mapped().size);
   free();
-  if (charged) give_back(charged.mapped());
+  if (charged) refund_charge(charged.mapped());
 }
 
 void note_mapping(Address address, Address handle) {
@@ -174,18 +177,19 @@ Address allocate_in_region(PythonHeap* const& region, Slot slot, Size size) {
 bool free_in_region(Address address) {
   std::unique_lock lock(routes_mutex);
   if (!in_regions.find(address)) return false;
-  const Held held = in_regions.extract(address);
-  if (held.heap->inherited()) return true;
+  const Allocation allocation = in_regions.extract(address);
+  if (allocation.heap->inherited()) return true;
   lock.unlock();
-  driver::synchronize(*held.heap->slot() - kFirstGpu);  // As cudaFree does. PyTorch counts on it.
+  // PyTorch relies on cudaFree to synchronise the device, so do the same here.
+  driver::synchronize(*allocation.heap->slot() - kFirstGpu);
   lock.lock();
-  held.heap->free(held.chunk, kIdle);
+  allocation.heap->free(allocation.chunk, kIdle);
   return true;
 }
 
-std::string take_refusal() {
+std::string take_last_failure() {
   const std::lock_guard lock(routes_mutex);
-  return std::exchange(accounts->refusal, {});
+  return std::exchange(accounts->failure, {});
 }
 
 }  // namespace memlease::torch_memory
@@ -199,13 +203,14 @@ void memlease::bind_torch_memory(nb::module_& module) {
   module.def("wake_through", [](int fd) { accounts->wake_fd = fd; });
   module.def("move_budget", move_budget, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg());
-  module.def("settle_budget", [](Slot slot) { without_gil([&] { budget_of(slot).settle(); }); });
+  module.def("settle_budget",
+             [](Slot slot) { without_gil([&] { budget_of(slot).charge_credit(); }); });
   module.def("trim_budget", [](Slot slot) { without_gil([&] { budget_of(slot).trim(); }); });
   module.def("budget_size", [](Slot slot) { return budget_of(slot).size(); });
   module.def("set_budget_idle", [](Slot slot, Size size) { budget_of(slot).set_idle(size); });
   module.def("torch_is_waiting", [] { return Budget::waiting > 0; });
   module.def("take_refusal", [] {
-    const std::string why = take_refusal();
+    const std::string why = take_last_failure();
     return nb::bytes(why.data(), why.size());
   });
   module.def(

@@ -1,6 +1,7 @@
-// The allocators of PyTorch's MemPools: a region's, or the program's own, which is charged.
+// The pluggable allocators of PyTorch's MemPools. Each either allocates from a region, or wraps an
+// allocator of the program and charges for its memory.
 //
-// PyTorch passes them no context, so each needs a pair of functions to itself.
+// PyTorch passes no context pointer to an allocator, so each needs a separate pair of functions.
 #include <nanobind/stl/pair.h>
 
 #include "driver.hpp"
@@ -18,9 +19,9 @@ using torch_memory::Use;
 using Allocate = Address (*)(Size, int, StreamHandle);
 using Free = void (*)(Address, Size, int, StreamHandle);
 
-// Either a region's, or the program's own.
+// Either `region` is set, or the program's `allocate` and `free` are.
 struct Pluggable {
-  PythonHeap* region;  // Under `routes_mutex`.
+  PythonHeap* region;  // Guarded by `routes_mutex`.
   Allocate allocate;
   Free free;
 };
@@ -33,7 +34,8 @@ std::size_t pluggable_count = 0;
                                         StreamHandle stream) {
   const Slot slot = kFirstGpu + device;
   if (!pluggable.allocate) return torch_memory::allocate_in_region(pluggable.region, slot, size);
-  // Managed or host memory takes no room on the GPU, but only the result shows which it is.
+  // Managed and host memory are not charged to the GPU, but only the returned address shows the
+  // kind. If the charge is refused, allocate anyway, and keep the result unless it is on the GPU.
   Address address = 0;
   const auto allocate = [&] {
     address = pluggable.allocate(size, device, stream);
@@ -69,7 +71,8 @@ Functions functions_at(std::size_t index, std::index_sequence<indices...>) {
   return {reinterpret_cast<Address>(allocators[index]), reinterpret_cast<Address>(freers[index])};
 }
 
-// PyTorch may call one for as long as the process lives, so a place is never used again.
+// Registers an allocator, and returns the addresses of its pair of functions. PyTorch may call them
+// for as long as the process lives, so an index is never reused for another allocator.
 Functions add_pluggable(const Pluggable& wanted) {
   const std::lock_guard lock(routes_mutex);
   const auto is_same = [&](const Pluggable& each) {
@@ -80,7 +83,8 @@ Functions add_pluggable(const Pluggable& wanted) {
       std::find_if(pluggables, pluggables + pluggable_count, is_same) - pluggables;
   if (index == kMaxPluggables) {
     throw std::invalid_argument(
-        "a process can have 1,024 pluggable allocators and regions with a MemPool: reuse them");
+        "a process can have at most 1,024 pluggable allocators and regions with a MemPool: "
+        "reuse them");
   }
   pluggables[index] = wanted;
   pluggable_count = std::max(pluggable_count, index + 1);
@@ -88,7 +92,8 @@ Functions add_pluggable(const Pluggable& wanted) {
 }
 
 Functions charge_pluggable(Address allocate, Address free) {
-  // One that maps its memory may also unmap it behind PyTorch's back, as vLLM's does to sleep.
+  // An allocator that maps its own memory may also unmap it without PyTorch knowing, as vLLM's does
+  // when it sleeps. For such an allocator, hook its driver calls instead of wrapping it.
   const std::string library = library_at(reinterpret_cast<void*>(allocate));
   if (!library.empty() && charge_for_handles(library)) return {allocate, free};
   return add_pluggable(

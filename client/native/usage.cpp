@@ -4,8 +4,9 @@
 
 namespace memlease {
 
-[[gnu::noinline]] void Log::add(Kind kind, Slot slot, Address address, Size requested, Size actual) noexcept {
-  if (entries.size() >= room) {
+[[gnu::noinline]] void Log::add(Kind kind, Slot slot, Address address, Size requested,
+                                Size actual) noexcept {
+  if (entries.size() >= capacity) {
     ++dropped;
     return;
   }

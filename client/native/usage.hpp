@@ -1,4 +1,4 @@
-// What this process has of each device, and the log that the profiler reads.
+// This process's usage counters for each device, and the allocation log that the profiler reads.
 #pragma once
 
 #include <algorithm>
@@ -11,17 +11,20 @@
 
 namespace memlease {
 
-// Guards the GPUs' heaps and ledgers, and the log. With one lock, a fork has only one to take.
+// Guards the GPU heaps, the usage counters and the log. They share one mutex so that the fork
+// handler has only one to lock.
 inline std::mutex heaps_mutex;
-// The GIL guards the host's heaps, until PyTorch's hook lets threads without it use them.
+// False while the GIL is enough to guard the host heaps. PyTorch's host hook sets it, because
+// threads without the GIL then use those heaps too.
 inline bool host_heaps_need_lock = false;
 
-// A device as the native code knows it: a kind of host memory, or a GPU by its ordinal.
+// A slot is the native code's index for a device: a kind of host memory, or kFirstGpu plus a GPU's
+// ordinal.
 using Slot = int;
 inline constexpr Slot kCpu = 0, kPinned = 1, kShared = 2, kFirstGpu = 3, kSlots = kFirstGpu + 64;
 
 struct Gauge {
-  std::int64_t current = 0, peak = 0, added = 0;  // The last is the sum of its rises.
+  std::int64_t current = 0, peak = 0, added = 0;  // `added` is the sum of all increases.
 
   void move(std::int64_t by) {
     current += by;
@@ -53,8 +56,8 @@ struct Log {
 
   void add(Kind kind, Slot slot, Address address, Size requested, Size actual) noexcept;
 
-  bool open = false;  // It changes under both the mutex and the GIL.
-  Size room = 0;  // In entries. Those beyond it are only counted.
+  bool open = false;  // Changed only while both `heaps_mutex` and the GIL are held.
+  Size capacity = 0;  // The most entries to keep. Further events are only counted in `dropped`.
   Size dropped = 0;
   std::vector<Entry> entries;
   static inline thread_local int scope = 0;

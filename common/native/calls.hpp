@@ -1,4 +1,5 @@
-// Calling Python from an allocator: quickly, and safely while the interpreter exits.
+// Helpers for calling Python from an allocator. They are fast, and safe while the interpreter
+// exits.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -10,10 +11,11 @@ namespace nb = nanobind;
 
 inline bool python_is_exiting() { return !Py_IsInitialized(); }
 
-// Python ends a thread that wants the GIL during its exit by unwinding the thread's stack, which
-// C++ frames do not survive. Such a thread stops here until the process is gone.
+// Runs `work`, which may acquire the GIL. If the interpreter is exiting, Python ends such a thread
+// by unwinding its stack, which would abort the process in a C++ frame that cannot unwind. This
+// function instead blocks the thread until the process has ended.
 template <class Work>
-auto trapping_exit(Work work) {
+auto guard_against_exit(Work work) {
   struct Trap {
     bool armed = true;
     ~Trap() {
@@ -36,13 +38,14 @@ auto without_gil(Work work) {
   struct Released {
     PyThreadState* thread;
     ~Released() noexcept(false) {
-      if (thread) trapping_exit([this] { return PyEval_RestoreThread(thread), 0; });
+      if (thread) guard_against_exit([this] { return PyEval_RestoreThread(thread), 0; });
     }
   };
   const Released released{has_gil() ? PyEval_SaveThread() : nullptr};
   return work();
 }
 
+// Takes ownership of the result of a C API call, or throws the pending exception if it is null.
 inline nb::object checked(PyObject* object) {
   if (!object) throw nb::python_error();
   return nb::steal(object);
@@ -52,7 +55,7 @@ template <class... Handles>
 nb::object call(nb::handle function, const Handles&... handles) {
   PyObject* arguments[] = {nullptr, handles.ptr()...};
   const std::size_t count = sizeof...(handles) | PY_VECTORCALL_ARGUMENTS_OFFSET;
-  return checked(trapping_exit(
+  return checked(guard_against_exit(
       [&] { return PyObject_Vectorcall(function.ptr(), arguments + 1, count, nullptr); }));
 }
 

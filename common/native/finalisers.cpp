@@ -1,12 +1,13 @@
 // memlease_common.finalisers: protects memlease's finalisers from signals, and keeps the cycle
 // collector from running the program's finalisers on memlease's helper threads.
 //
-// A finaliser may need a lock that the program holds while it waits for such a thread, or may be
-// tied to the thread that made its object. Python collects on whichever thread crosses a threshold,
-// and has no switch for one thread. So a collection that starts on one of ours finds every object
-// referenced, and the main thread then collects in its place.
+// A finaliser may need a lock that the program holds while it waits for a helper thread, or may
+// have to run on the thread that created its object. Python collects on whichever thread crosses a
+// threshold, and collection cannot be disabled for a single thread. When a collection starts on a
+// helper thread, this module therefore holds a reference to every object so that nothing is freed,
+// and schedules a collection on the main thread instead.
 //
-// None of this is Python code, during which other threads and signal handlers could run.
+// The module is in C++ because other threads and signal handlers could interrupt Python code.
 #include <algorithm>
 #include <utility>
 
@@ -18,9 +19,11 @@ namespace {
 constexpr int kNone = -1, kOldest = 2;
 
 PyObject* gc_module;
-PyObject* helper_mark;  // A context variable, since gevent's threads are not the system's.
-PyObject* referenced;   // A list, during a collection on a helper.
-int owed = kNone;       // The generation that the main thread is to collect.
+// A context variable that is set on helper threads. A thread_local would not work, because gevent's
+// threads are not system threads.
+PyObject* helper_mark;
+PyObject* referenced;  // A list that keeps all objects alive during a collection on a helper.
+int deferred = kNone;  // The generation that the main thread must collect.
 bool is_scheduled = false;
 
 bool on_helper() {
@@ -30,26 +33,30 @@ bool on_helper() {
   return mark;
 }
 
-int collect_owed(void*) {
+int collect_deferred(void*) {
   is_scheduled = false;
-  if (on_helper()) return 0;  // Under gevent. The next collection schedules this again.
-  const int generation = std::exchange(owed, kNone);
+  // Under gevent, a helper can run on the main thread. The next collection schedules this again.
+  if (on_helper()) return 0;
+  const int generation = std::exchange(deferred, kNone);
   if (generation == kNone || !PyGC_IsEnabled()) return 0;
   PyObject* count = PyObject_CallMethod(gc_module, "collect", "i", generation);
   Py_XDECREF(count);
   return count ? 0 : -1;
 }
 
-// For gc.callbacks.
+// The callback for gc.callbacks, which Python calls at the start and the end of each collection.
 PyObject* on_collection(PyObject*, PyObject* arguments) {
   PyObject *phase, *info;
   if (!PyArg_ParseTuple(arguments, "UO!", &phase, &PyDict_Type, &info)) return nullptr;
   if (PyUnicode_CompareWithASCIIString(phase, "start")) {
     Py_CLEAR(referenced);
-    if (owed != kNone && !is_scheduled) is_scheduled = !Py_AddPendingCall(collect_owed, nullptr);
+    if (deferred != kNone && !is_scheduled) {
+      is_scheduled = !Py_AddPendingCall(collect_deferred, nullptr);
+    }
   } else if (on_helper()) {
     const int generation = PyLong_AsLong(PyDict_GetItemString(info, "generation"));
-    owed = std::max(owed, std::min(generation + 1, kOldest));  // That is where the garbage moves.
+    // The garbage survives this collection, and so moves to the next older generation.
+    deferred = std::max(deferred, std::min(generation + 1, kOldest));
     referenced = generation ? PyObject_CallMethod(gc_module, "get_objects", nullptr)
                             : PyObject_CallMethod(gc_module, "get_objects", "i", 0);
     if (!referenced) return nullptr;
@@ -58,7 +65,8 @@ PyObject* on_collection(PyObject*, PyObject* arguments) {
 }
 
 PyObject* become_helper(PyObject*, PyObject*) {
-  const bool was_enabled = PyGC_Disable();  // Setting the mark makes objects.
+  // Setting the mark allocates, which could start a collection.
+  const bool was_enabled = PyGC_Disable();
   PyObject* token = PyContextVar_Set(helper_mark, Py_True);
   if (was_enabled) PyGC_Enable();
   return token;
@@ -74,13 +82,15 @@ PyObject* run_as_helper(PyObject*, PyObject* work) {
 PyObject* call_despite_signals(PyObject*, PyObject* arguments) {
   PyObject *function, *argument;
   if (!PyArg_UnpackTuple(arguments, "despite_signals", 2, 2, &function, &argument)) return nullptr;
-  // At exit the modules are half gone, and a forked child may still use what is being dropped.
+  // Skip the call at exit: modules are partly destroyed, and a forked child may still use the
+  // resource that the call would release.
   if (python_is_exiting()) Py_RETURN_NONE;
   Py_XDECREF(despite_signals([&] { return PyObject_CallOneArg(function, argument); }));
   Py_RETURN_NONE;
 }
 
-// Not bound by nanobind, whose frames do not survive the end of a thread at Python's exit.
+// These functions use the C API, because nanobind's frames abort the process when an exiting
+// interpreter unwinds a thread.
 PyMethodDef functions[] = {
     {"on_collection", on_collection, METH_VARARGS, nullptr},
     {"become_helper", become_helper, METH_NOARGS, nullptr},

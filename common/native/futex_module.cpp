@@ -1,4 +1,5 @@
-// memlease_common.groups.futex: a group's page, as Python sees it. futex.pyi lists the interface.
+// The Python bindings of a group's page: the module memlease_common.groups.futex.
+// common/memlease_common/groups/futex.pyi lists the interface.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
@@ -21,7 +22,8 @@ struct WithoutGil {
     try {
       PyEval_RestoreThread(state);
     } catch (...) {
-      // An exiting interpreter ends its daemon threads by unwinding, which would abort from here.
+      // An exiting interpreter ends its daemon threads by unwinding them. Unwinding out of a
+      // destructor would abort the process, so block until the process has ended.
       while (true) pause();
     }
   }
@@ -73,11 +75,11 @@ NB_MODULE(futex, module) {
       .def("fail", &Page::fail, nb::arg(), nb::arg().none())
       .def("release", &Page::release)
       .def("expect", &Page::expect)
-      .def("ticket", &Page::ticket)
+      .def("ticket", &Page::wakeup_count)
       .def("set_status", &Page::set_status)
       .def("generation", &Page::generation)
       .def("call", &Page::call)
-      .def("author", &Page::author)
+      .def("author", &Page::broken_by)
       .def("status", &Page::status)
       .def("entries", &Page::entries);
 }

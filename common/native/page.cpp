@@ -26,24 +26,27 @@ using Word = std::atomic<std::uint32_t>;
 using Wide = std::atomic<std::uint64_t>;
 static_assert(Wide::is_always_lock_free && std::atomic<double>::is_always_lock_free);
 
-// Seconds between looks for the dead. A relay looks for all of its ranks, and they only for it.
-constexpr double kLookEvery = 0.02;
-constexpr double kRelayLooksEvery = 0.04;
-constexpr double kLookAtRelayEvery = 0.9;
+// The seconds between checks for dead holders. With a relay, the relay checks often on behalf of
+// all its ranks, and the ranks check rarely, only to detect the death of the relay.
+constexpr double kCheckInterval = 0.02;
+constexpr double kCheckIntervalOfRelay = 0.04;
+constexpr double kCheckIntervalWithRelay = 0.9;
 
 constexpr int kSpins = 200;  // A few microseconds: about what sleeping would cost.
 constexpr int kYields = 8;
 constexpr double kSlowYield = 500e-6;
-constexpr double kYieldBackOff = 20;  // Times as long as the slow one took.
+// After a slow yield, stop yielding for 20 times its duration.
+constexpr double kYieldBackOff = 20;
 
-// The state is the generation, this flag, and a count of arrivals or else the break's author.
+// From its highest bits down, the state word holds the generation, the broken flag and a count. The
+// count is the number of arrivals or, once the group is broken, the index that broke it.
 constexpr int kGenerationShift = 18;
 constexpr std::uint64_t kBrokenFlag = 1 << 17;
 constexpr std::uint64_t kCountMask = kBrokenFlag - 1;
 constexpr std::uint64_t kCallMask = (1 << kGenerationShift) - 1;
 
 std::uint64_t generation_of(std::uint64_t state) { return state >> kGenerationShift; }
-std::uint64_t fresh(std::uint64_t generation) { return generation << kGenerationShift; }
+std::uint64_t state_for(std::uint64_t generation) { return generation << kGenerationShift; }
 
 std::atomic<unsigned> forks{0};
 [[maybe_unused]] const int counting_forks = pthread_atfork(nullptr, nullptr, [] { ++forks; });
@@ -62,7 +65,8 @@ void relax() {
 #endif
 }
 
-// With more ranks than cores, a spinner would keep the core from the rank that it waits for.
+// Returns how often a rank spins before it yields. With more ranks than cores it does not spin,
+// because it would take a core from the rank that it is waiting for.
 int spins_for(int size, bool relayed) {
   cpu_set_t cores;
   if (relayed || sched_getaffinity(0, sizeof cores, &cores)) return 0;
@@ -79,19 +83,20 @@ void* map(int fd, int size) {
 }  // namespace
 
 struct Page::Wakeup {
-  Word rings;
+  Word count;
   Word sleepers;
 
-  void ring() {
-    ++rings;
-    if (sleepers) syscall(SYS_futex, &rings, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  void notify() {
+    ++count;
+    if (sleepers) syscall(SYS_futex, &count, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
-  // For less than a second. False if a signal ended it.
-  bool sleep(std::uint32_t ticket, double seconds) {
+  // Sleeps until the count differs from `seen`, for at most `seconds`, which must be below one.
+  // Returns false if a signal interrupted the sleep.
+  bool sleep(std::uint32_t seen, double seconds) {
     timespec limit{0, static_cast<long>(std::max(seconds, 0.0) * 1e9)};
     ++sleepers;
-    long result = syscall(SYS_futex, &rings, FUTEX_WAIT, ticket, &limit, nullptr, 0);
+    long result = syscall(SYS_futex, &count, FUTEX_WAIT, seen, &limit, nullptr, 0);
     --sleepers;
     return result == 0 || errno != EINTR;
   }
@@ -100,7 +105,7 @@ struct Page::Wakeup {
 struct alignas(64) Page::Header {
   char label[kLabelBytes];
   Wide state;
-  Wide call;  // The first arrival's, under the number of rounds that it has entered.
+  Wide call;  // The first arrival's call in the low bits, and its round number in the high bits.
   Wakeup ranks;
   Wakeup relay;
   Word expected;
@@ -113,16 +118,17 @@ struct Page::Entry {
   std::atomic<double> since;
 };
 
-// It gives the kernel a robust list of its own instead of using a pthread mutex, whose layout is
-// one C library's: the ranks may be in different containers.
+// A thread that holds an entry's robust futex for the lifetime of this object. It registers its own
+// robust list with the kernel instead of using a pthread mutex, because the layout of a mutex
+// depends on the C library, and the ranks may be in different containers.
 class Page::FutexOwner {
  public:
   explicit FutexOwner(Word& holder) {
-    sigset_t all, before;  // Signals are for the threads that can act on them.
+    sigset_t all, before;  // Block all signals in the new thread, which cannot handle them.
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
-      thread_ = std::thread([this, &holder] { keep(holder); });
+      thread_ = std::thread([this, &holder] { hold(holder); });
     } catch (...) {
       pthread_sigmask(SIG_SETMASK, &before, nullptr);
       throw;
@@ -138,7 +144,7 @@ class Page::FutexOwner {
   int error() { return error_future_.get(); }
 
  private:
-  void keep(Word& holder) {
+  void hold(Word& holder) {
     pthread_setname_np(pthread_self(), "memlease-entry");
     head_.list.next = &head_.list;
     head_.futex_offset =
@@ -165,7 +171,7 @@ class Page::FutexOwner {
 
 std::size_t Page::span(int size) {
   if (size < 1 || static_cast<std::uint64_t>(size) >= kCountMask) {
-    throw std::invalid_argument("no page has this size");
+    throw std::invalid_argument("the number of ranks is out of range");
   }
   return sizeof(Header) + (size + 1) * sizeof(Entry);
 }
@@ -197,7 +203,7 @@ bool Page::join(int index) {
 }
 
 void Page::leave(bool vacate) {
-  if (inherited()) static_cast<void>(owner_.release());  // Its thread is the parent's.
+  if (inherited()) static_cast<void>(owner_.release());  // The thread exists only in the parent.
   if (owner_ && vacate) {
     entry(index_).status = 0;
     entry(index_).holder = 0;
@@ -213,49 +219,50 @@ Outcome Page::arrive(std::uint32_t call, double seconds) {
   if (state & kBrokenFlag) return kBroken;
   entered_ = generation_of(state) + 1;
 
-  std::uint64_t ours = fresh(entered_) | (call & kCallMask), first = header.call;
+  std::uint64_t ours = state_for(entered_) | (call & kCallMask), first = header.call;
   if (generation_of(first) != entered_ && header.call.compare_exchange_strong(first, ours)) {
     first = ours;
   }
   if (first != ours) return kMismatch;
 
   Entry& own = entry(index_);
-  // A second Ctrl-C can keep a rank from breaking the group. It must not then count as two.
+  // A second Ctrl-C can stop an interrupted rank from breaking the group. If that rank arrives
+  // again in the same round, it must not be counted twice.
   if (own.entered == entered_) return wait(seconds);
   own.since.store(now(), std::memory_order_relaxed);
   own.entered.store(entered_, std::memory_order_release);
   bool last;
   do {
-    // The relay may have seen the seat, and have ended the round already.
+    // The relay may already have seen this rank's entry and completed the round.
     if (state & kBrokenFlag || generation_of(state) == entered_) return outcome();
     last = !relayed_ && (state & kCountMask) + 1 == static_cast<std::uint64_t>(size_);
     if (last && anyone_died()) return kDeath;
-  } while (!header.state.compare_exchange_weak(state, last ? fresh(entered_) : state + 1));
+  } while (!header.state.compare_exchange_weak(state, last ? state_for(entered_) : state + 1));
 
   if (last) {
-    header.ranks.ring();
+    header.ranks.notify();
     return kReleased;
   }
-  if (relayed_ && (state & kCountMask) + 1 >= header.expected) header.relay.ring();
-  if (!relayed_) linger();
+  if (relayed_ && (state & kCountMask) + 1 >= header.expected) header.relay.notify();
+  if (!relayed_) spin_then_yield();
   return wait(seconds);
 }
 
 Outcome Page::wait(double seconds) {
   for (double deadline = now() + seconds;; seconds = deadline - now()) {
-    std::uint32_t ticket = this->ticket();
+    std::uint32_t seen = this->wakeup_count();
     if (outcome() != kPending) return outcome();
-    bool undisturbed = seconds > 0 && sleep(ticket, seconds);
+    bool undisturbed = seconds > 0 && sleep(seen, seconds);
     if (outcome() != kPending) return outcome();
     if (anyone_died()) return kDeath;
     if (!undisturbed) return kPending;
   }
 }
 
-// Sleeping and being woken costs several times as much as spinning or yielding. But a yield can
-// hand the core to a stranger for a whole time slice, so after one that did, there are none for a
-// while.
-void Page::linger() {
+// Waits briefly without sleeping, because a sleep and a wake-up cost several times as much as
+// spinning or yielding. A yield can lose the core to an unrelated process for a whole time slice,
+// so after a slow yield the rank stops yielding for a while.
+void Page::spin_then_yield() {
   for (int spin = 0; spin < spins_ && outcome() == kPending; ++spin) relax();
   double before = entry(index_).since.load(std::memory_order_relaxed);
   for (int yield = 0; yield < kYields && before >= yield_from_ && outcome() == kPending; ++yield) {
@@ -266,44 +273,44 @@ void Page::linger() {
   }
 }
 
-void Page::fail(int author, std::optional<std::uint64_t> generation) {
+void Page::fail(int index, std::optional<std::uint64_t> generation) {
   std::uint64_t state = header_->state;
   do {
     if (state & kBrokenFlag || (generation && *generation != generation_of(state))) return;
   } while (!header_->state.compare_exchange_weak(
-      state, fresh(generation_of(state)) | kBrokenFlag | (author & kCountMask)));
-  header_->ranks.ring();
-  header_->relay.ring();
+      state, state_for(generation_of(state)) | kBrokenFlag | (index & kCountMask)));
+  header_->ranks.notify();
+  header_->relay.notify();
 }
 
 void Page::release() {
   std::uint64_t state = header_->state;
   do {
     if (state & kBrokenFlag) return;
-  } while (!header_->state.compare_exchange_weak(state, fresh(generation_of(state) + 1)));
-  header_->ranks.ring();
+  } while (!header_->state.compare_exchange_weak(state, state_for(generation_of(state) + 1)));
+  header_->ranks.notify();
 }
 
 void Page::expect(std::uint32_t arrivals) { header_->expected = arrivals; }
 
-std::uint32_t Page::ticket() const { return wakeup().rings; }
+std::uint32_t Page::wakeup_count() const { return wakeup().count; }
 
-void Page::pause(std::uint32_t ticket, double seconds) {
+void Page::pause(std::uint32_t seen, double seconds) {
   for (double deadline = now() + seconds; seconds > 0; seconds = deadline - now()) {
-    if (!sleep(ticket, seconds) || this->ticket() != ticket || anyone_died()) return;
+    if (!sleep(seen, seconds) || this->wakeup_count() != seen || anyone_died()) return;
   }
 }
 
 void Page::set_status(int index, int status) {
   entry(index).status = status;
-  (index_ == size_ ? header_->ranks : header_->relay).ring();
+  (index_ == size_ ? header_->ranks : header_->relay).notify();
 }
 
 std::uint64_t Page::generation() const { return generation_of(header_->state); }
 
 std::uint32_t Page::call() const { return header_->call & kCallMask; }
 
-std::optional<int> Page::author() const {
+std::optional<int> Page::broken_by() const {
   std::uint64_t state = header_->state;
   if (state & kBrokenFlag) return state & kCountMask;
   return std::nullopt;
@@ -316,7 +323,8 @@ std::vector<EntryView> Page::entries() const {
   for (int index = 0; index <= size_; ++index) {
     const Entry& each = entry(index);
     if (std::uint32_t holder = each.holder) {
-      std::uint64_t entered = each.entered;  // First, so that the time is no older than it.
+      // Read before `since`, so that the time is at least as recent as the round.
+      std::uint64_t entered = each.entered;
       taken.emplace_back(index, !(holder & FUTEX_OWNER_DIED), each.status, entered, each.since);
     }
   }
@@ -330,9 +338,11 @@ Page::Entry& Page::entry(int index) const {
 
 Page::Wakeup& Page::wakeup() const { return index_ == size_ ? header_->relay : header_->ranks; }
 
-bool Page::sleep(std::uint32_t ticket, double seconds) const {
-  double most = !relayed_ ? kLookEvery : index_ == size_ ? kRelayLooksEvery : kLookAtRelayEvery;
-  return wakeup().sleep(ticket, std::min(seconds, most));
+bool Page::sleep(std::uint32_t seen, double seconds) const {
+  double interval = !relayed_         ? kCheckInterval
+                    : index_ == size_ ? kCheckIntervalOfRelay
+                                      : kCheckIntervalWithRelay;
+  return wakeup().sleep(seen, std::min(seconds, interval));
 }
 
 bool Page::anyone_died() const {
@@ -342,7 +352,8 @@ bool Page::anyone_died() const {
   return false;
 }
 
-// A round that ended stays ended, though a quicker rank may have closed the group since.
+// Returns the state of the round that this rank has entered. A completed round stays completed,
+// even if a faster rank has closed the group since.
 Outcome Page::outcome() const {
   std::uint64_t state = header_->state;
   if (generation_of(state) >= entered_) return kReleased;

@@ -1,12 +1,14 @@
-// The shared page on which the ranks of one node meet.
+// The page of shared memory that implements the barrier between a group's ranks on one node.
 //
-// Nothing here takes a lock, so a process that is stopped or killed at any instruction holds up
-// nobody. One word has the generation, the arrivals, and whether the group is broken: a round
-// therefore ends or fails, and never both.
+// The page uses no locks, so a process that is stopped or killed at any instruction cannot leave it
+// locked. A single atomic word holds the generation (the number of completed rounds), the count of
+// arrivals, and whether the group is broken. A round therefore either completes or fails, and never
+// both.
 //
-// Each rank has a seat, and after them comes one for the node's relay. A seat is a robust futex,
-// held by a thread that does nothing else. The kernel marks it as soon as that thread is gone,
-// which is before it frees the process's memory and long before it closes its descriptors.
+// Each rank has an entry on the page, and the last entry belongs to the node's relay. An entry
+// contains a robust futex, which a dedicated thread holds. The kernel marks the futex as soon as
+// that thread dies, which is before it frees the process's memory and long before it closes the
+// process's descriptors.
 #pragma once
 
 #include <cstddef>
@@ -20,57 +22,67 @@
 namespace memlease {
 
 enum Outcome {
-  kReleased,  // The round is over.
-  kPending,   // Not yet: the time is up, or a signal came.
+  kReleased,  // The round has completed.
+  kPending,   // The round is still open: the wait timed out, or a signal interrupted it.
   kBroken,
-  kDeath,     // A seat's holder has died, and nobody has broken the group yet.
-  kMismatch,  // Another rank made a different call in this round. This one has not arrived.
+  kDeath,     // The holder of an entry has died, and the group is not yet marked as broken.
+  kMismatch,  // Another rank made a different call in this round, so this rank did not arrive.
 };
 
-// A seat's index, whether its holder lives, its status, the rounds that it has entered, and when
-// it entered the last, by CLOCK_MONOTONIC.
+// A copy of an entry: its index, whether its holder is alive, its status, the number of rounds that
+// it has entered, and the CLOCK_MONOTONIC time at which it entered the last round.
 using EntryView = std::tuple<int, bool, int, std::uint64_t, double>;
 
 class Page {
  public:
-  static constexpr std::size_t kLabelBytes = 2048;  // At the start, and not used here.
+  static constexpr std::size_t kLabelBytes = 2048;  // Reserved for Python at the start of the page.
+  // Returns the size in bytes of the page for `size` ranks.
   static std::size_t span(int size);
 
-  // Maps a file of at least span(size) bytes, which were zero at first. The last arrival ends a
-  // round, unless it is `relayed`.
+  // Maps a file of at least span(size) bytes, which must have been created full of zeros. The last
+  // rank to arrive completes a round, unless the page is `relayed`, in which case the relay does.
   Page(int fd, int size, bool relayed);
-  // For onlookers: over a copy of such a file, which its owner cannot cut short under them.
+  // Creates a private page from a copy of such a file, for observers. Mapping the file itself would
+  // crash an observer if the owner truncated the file.
   Page(std::string_view copy, int size);
   Page(const Page&) = delete;
   ~Page();
 
-  // False if the seat is taken.
+  // Takes the entry at `index`. Returns false if the entry is already taken.
   bool join(int index);
-  // A seat that is left counts as a death, unless it is vacated.
+  // Leaves this process's entry. With `vacate` the entry becomes free again, and without it the
+  // other ranks see a death.
   void leave(bool vacate);
-  // Whether this is a forked child's copy, which has no seat and must touch nothing.
+  // Returns whether this object is a forked child's copy, which has no entry and must not be used.
   bool inherited() const;
 
   // Enters the current round, and waits as `wait` does.
   Outcome arrive(std::uint32_t call, double seconds);
+  // Waits up to `seconds` for the round that this rank has entered to complete.
   Outcome wait(double seconds);
-  // Breaks the group in this seat's name, unless it is broken or `generation` is over.
-  void fail(int author, std::optional<std::uint64_t> generation);
+  // Marks the group as broken by the entry at `index`. It does nothing if the group is already
+  // broken, or if `generation` is given and that round has completed.
+  void fail(int index, std::optional<std::uint64_t> generation);
 
-  // For the relay.
+  // Completes the current round. Only the relay calls it.
   void release();
-  void expect(std::uint32_t arrivals);  // At which it is woken.
+  // Sets the number of arrivals at which the ranks wake the relay.
+  void expect(std::uint32_t arrivals);
 
-  // To wait for anything else: take a ticket, look, and pause until the ticket is out of date.
-  std::uint32_t ticket() const;
-  void pause(std::uint32_t ticket, double seconds);
+  // To wait for any other condition, read `wakeup_count`, check the condition, and pass the count
+  // to `pause`. It returns when the count changes, a holder dies, a signal arrives or time runs
+  // out.
+  std::uint32_t wakeup_count() const;
+  void pause(std::uint32_t seen, double seconds);
   void set_status(int index, int status);
 
   std::uint64_t generation() const;
+  // Returns the call that the first rank to arrive made in the latest round.
   std::uint32_t call() const;
-  std::optional<int> author() const;  // Of the break.
+  // Returns the index of the entry that broke the group, if the group is broken.
+  std::optional<int> broken_by() const;
   int status(int index) const;
-  std::vector<EntryView> entries() const;  // Those that are taken.
+  std::vector<EntryView> entries() const;  // Returns the entries that are taken.
 
  private:
   struct Wakeup;
@@ -80,8 +92,8 @@ class Page {
 
   Entry& entry(int index) const;
   Wakeup& wakeup() const;
-  void linger();
-  bool sleep(std::uint32_t ticket, double seconds) const;
+  void spin_then_yield();
+  bool sleep(std::uint32_t seen, double seconds) const;
   bool anyone_died() const;
   Outcome outcome() const;
 

@@ -1,4 +1,4 @@
-// Calling Python from where no exception can be raised: an allocator's hook, or a finaliser.
+// Helpers for calling Python where no exception can be raised: in an allocator hook or a finaliser.
 #pragma once
 
 #include <sys/syscall.h>
@@ -13,7 +13,7 @@ inline PyObject* take_exception() {
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
   PyErr_NormalizeException(&type, &value, &traceback);
-  // memlease_common/signals.py recognises a signal handler's exception by its traceback.
+  // common/memlease_common/signals.py recognises a signal handler's exception by its traceback.
   if (traceback) PyException_SetTraceback(value, traceback);
   Py_XDECREF(type);
   Py_XDECREF(traceback);
@@ -34,15 +34,15 @@ inline void raise_later(PyObject* exception) {
   }
 }
 
-// Calls a Python function that reports its own failures by value. Any exception therefore comes from
-// a signal handler, such as Ctrl-C's: the call is repeated, and the exception is raised when Python
-// next runs. A second exception is printed, because it may be the only sign of a fault.
+// Calls a Python function that reports its failures in its return value. Any exception therefore
+// comes from a signal handler, such as Ctrl-C's: the call is repeated, and the exception is raised
+// when Python next runs. A second exception is printed, because it may be the only sign of a bug.
 template <class Call>
 PyObject* despite_signals(Call call) {
-  if (PyObject* result = trapping_exit(call)) return result;
+  if (PyObject* result = guard_against_exit(call)) return result;
   PyObject* exception = take_exception();
-  PyObject* result = trapping_exit(call);
-  if (!result) trapping_exit([] { return PyErr_WriteUnraisable(nullptr), 0; });
+  PyObject* result = guard_against_exit(call);
+  if (!result) guard_against_exit([] { return PyErr_WriteUnraisable(nullptr), 0; });
   raise_later(exception);
   return result;
 }

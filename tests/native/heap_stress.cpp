@@ -1,5 +1,5 @@
-// Drives one heap from several threads, for the sanitizers. The addresses are real memory here,
-// so two blocks that overlap are both a wrong byte and a data race.
+// A stress test that uses one heap from several threads, to run under the sanitizers. The addresses
+// are real memory here, so overlapping blocks show up both as wrong bytes and as a data race.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -19,7 +19,7 @@ constexpr Size kSpan = 64 << 20;
 constexpr int kThreads = 4;
 constexpr int kSteps = 20000;
 
-struct Held {
+struct MarkedBlock {
   Chunk* chunk;
   Size size;
   Stream stream;
@@ -50,10 +50,11 @@ Chunk* allocate(Heap& heap, Backing backing, Size size, Stream stream) {
   return chunk;
 }
 
-void give_back(Heap& heap, const Held& held) {
-  const auto intact = [&](unsigned char byte) { return byte == held.mark; };
-  require(std::all_of(held.bytes(), held.bytes() + held.size, intact), "a block was overwritten");
-  heap.free(held.chunk, held.stream);
+void check_and_free(Heap& heap, const MarkedBlock& block) {
+  const auto intact = [&](unsigned char byte) { return byte == block.mark; };
+  require(std::all_of(block.bytes(), block.bytes() + block.size, intact),
+          "a block was overwritten");
+  heap.free(block.chunk, block.stream);
 }
 
 void trim(Heap& heap, Size wanted) {
@@ -65,7 +66,7 @@ void trim(Heap& heap, Size wanted) {
 
 void work(Heap& heap, Backing backing, unsigned seed) {
   std::mt19937 random(seed);
-  std::vector<Held> live;
+  std::vector<MarkedBlock> live;
   for (int step = 0; step < kSteps; ++step) {
     const unsigned choice = random() % 100;
     if (choice < 48 && live.size() < 200) {
@@ -76,7 +77,7 @@ void work(Heap& heap, Backing backing, unsigned seed) {
       std::memset(live.back().bytes(), mark, size);
     } else if (choice < 96 && !live.empty()) {
       std::swap(live[random() % live.size()], live.back());
-      give_back(heap, live.back());
+      check_and_free(heap, live.back());
       live.pop_back();
     } else if (choice == 97) {
       trim(heap, 1 + random() % (32 * kGranule));
@@ -86,10 +87,11 @@ void work(Heap& heap, Backing backing, unsigned seed) {
       heap.validate();
     }
   }
-  for (const Held& held : live) give_back(heap, held);
+  for (const MarkedBlock& block : live) check_and_free(heap, block);
 }
 
-// Against a standard map. Few keys and many steps make long runs, which also wrap around.
+// Compares AddressMap with std::map. Few keys and many steps produce long probe sequences, some of
+// which wrap around the end of the table.
 void check_address_map() {
   std::mt19937 random(0);
   AddressMap<std::vector<int>> table;
@@ -97,7 +99,7 @@ void check_address_map() {
   for (int step = 0; step < 10 * kSteps; ++step) {
     const Address key = 64 * (1 + random() % (200 + step / 100));
     const auto known = model.extract(key);
-    require(!known == !table.find(key), "the table has lost or made up a key");
+    require(!known == !table.find(key), "the table has a missing or extra key");
     if (known) {
       require(table.extract(key) == std::vector{known.mapped()}, "the table has a wrong value");
     } else {
@@ -123,10 +125,10 @@ int main() {
     for (std::thread& thread : threads) thread.join();
 
     const Stream stream = backing == Backing::Segments ? 1 : kIdle;
-    const Held last{allocate(heap, backing, 1, stream), 0, stream, 0};
+    const MarkedBlock last{allocate(heap, backing, 1, stream), 0, stream, 0};
     const Heap::Snapshot snapshot = heap.suspend(kGranule);
     require(snapshot.live.size() == 1 && live_bytes == 0, "a sleeping heap is miscounted");
-    give_back(heap, last);
+    check_and_free(heap, last);
     heap.resume(std::vector<std::int64_t>(snapshot.segments.size(), 2));
 
     trim(heap, kSpan);

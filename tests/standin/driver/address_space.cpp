@@ -59,7 +59,7 @@ void free_addresses(CUdeviceptr start) {
 }
 
 Mapping& add_legacy_mapping(std::shared_ptr<Physical> physical, size_t size, Origin origin) {
-  // The spare byte makes sure that an overrun meets a hole, and never a neighbour.
+  // The extra byte makes an overrun reach unmapped addresses, and never a neighbouring allocation.
   const CUdeviceptr start = reserve_addresses(round_up(size + 1, granularity), granularity, origin);
   Mapping& mapping = mappings[start] = {{start, size}, origin, std::move(physical)};
   mapping.context = &current_context();

@@ -63,7 +63,7 @@ inline auto& mappings = *new std::map<CUdeviceptr, Mapping>;
 CUdeviceptr reserve_addresses(size_t size, size_t alignment, Origin origin);
 void free_addresses(CUdeviceptr start);
 
-// Legacy memory comes and goes together with its addresses.
+// Legacy memory is allocated and freed together with its addresses.
 Mapping& add_legacy_mapping(std::shared_ptr<Physical> physical, size_t size, Origin origin);
 void drop_legacy_mapping(CUdeviceptr start);
 void drop_legacy_mappings(const Context& context);

@@ -1,4 +1,5 @@
-// What graph capture forbids. Each of these throws, and invalidates the captures it offends.
+// Checks for the calls that graph capture forbids. A check that fails throws, and invalidates the
+// captures that the call conflicts with.
 #pragma once
 
 #include "streams.h"

@@ -40,7 +40,7 @@ void push_context(CUcontext handle) {
   context_stack[context_depth++] = handle;
 }
 
-// Gives a descriptor that keeps other processes off the card for as long as it is open.
+// Returns a descriptor that keeps other processes off the card for as long as it is open.
 int lock_card(int card) {
   const std::string path = machine_path("context-" + std::to_string(card));
   const int fd = open(path.c_str(), O_RDONLY | O_CREAT | O_CLOEXEC, 0644);
@@ -148,7 +148,7 @@ CUresult cuCtxSynchronize_v2(CUcontext handle) {
 
 CUresult cuCtxSynchronize() { return cuCtxSynchronize_v2(nullptr); }
 
-// This says nothing about VMM memory, which has cuMemSetAccess.
+// This does not affect VMM memory, whose access is set by cuMemSetAccess.
 CUresult cuCtxEnablePeerAccess(CUcontext handle, unsigned flags) {
   return enter(__func__, Needs::context, [&] {
     Context& owner = context_of(handle);

@@ -23,7 +23,7 @@ std::string uuid_text(const CUuuid& uuid) {
   return text;
 }
 
-// A card goes by its index, or by any start of its UUID that no other card shares.
+// A card is named by its index, or by any prefix of its UUID that no other card shares.
 std::optional<int> card_named(const std::string& name) {
   std::vector<int> matches;
   for (int card = 0; card < static_cast<int>(machine()->card_count); ++card) {

@@ -27,7 +27,7 @@ void* own_symbol(const std::string& name) {
 }  // namespace
 
 CUresult enter(const char* function, Needs needs, const std::function<void()>& body) {
-  // Before the lock, which a thread that did not survive the fork may hold.
+  // Check before locking, because a thread that did not survive the fork may hold the lock.
   if (forked) return CUDA_ERROR_NOT_INITIALIZED;
   if (CUresult injected = obey_rules(function)) return injected;
 

@@ -25,7 +25,7 @@ enum class Needs {
 
 CUresult enter(const char* function, Needs needs, const std::function<void()>& body);
 
-// Fails this call, and every later one that needs health.
+// Fails this call with a sticky error, which also fails every later call that checks `health`.
 [[noreturn]] void raise_sticky(CUresult error);
 
 inline void require(bool condition, CUresult otherwise = CUDA_ERROR_INVALID_VALUE) {

@@ -15,7 +15,7 @@ auto& events = *new std::map<CUevent, Event>;
 
 Event& event_of(CUevent handle) { return lookup(events, handle, CUDA_ERROR_INVALID_HANDLE); }
 
-// The record that the host is about to wait for, or to ask about.
+// Returns the event's record, which the host is about to wait for or query.
 Ticket awaited_record(CUevent handle) {
   const Event& event = event_of(handle);
   if (event.captured_in) {

@@ -13,7 +13,7 @@ namespace {
 
 constexpr uint64_t ipc_magic = 0x6e69'646e'6174'73;
 
-// It has no padding, so one allocation always gives the same bytes.
+// It has no padding, so one allocation always produces the same bytes.
 struct IpcHandle {
   uint64_t magic;
   PhysicalId id;

@@ -20,7 +20,7 @@ struct Card {
   uint64_t exclusive;  // its compute mode is EXCLUSIVE_PROCESS
 };
 
-// A test's order to fail or to stall calls of one function.
+// A test's request to fail or to stall the calls of one function.
 struct Rule {
   char function[64];
   int64_t pid;   // 0 for any process

@@ -3,8 +3,8 @@
 // which is exactly CUDA's rule for when memory is freed. A file that can be locked exclusively
 // is therefore free.
 //
-// Nobody hears of a holder that dies, so a card's `booked` figure can be too high. It is
-// recounted only when it says that a request does not fit, which keeps allocation cheap.
+// No process is notified when a holder dies, so a card's `booked` figure can be too high. The
+// figure is recounted only when a request appears not to fit, which keeps allocation cheap.
 //
 // Files hold each byte XOR the poison. A new, empty file thus reads as poison at no cost.
 #include "physical.h"
@@ -61,7 +61,7 @@ std::optional<PhysicalId> id_of(const std::filesystem::path& path) {
   return id;
 }
 
-// Takes the memory off the books if nobody holds it. Returns whether it is gone.
+// Subtracts the memory from the card's usage if no process holds it. Returns whether it is freed.
 bool reap(const PhysicalId& id, const BooksLock&) {
   const std::string path = path_of(id);
   if (access(path.c_str(), F_OK) != 0) return true;
@@ -124,7 +124,7 @@ std::shared_ptr<Physical> Physical::from_id(const PhysicalId& id) {
 Physical::Physical(const PhysicalId& id, int fd) : id(id) {
   void* address = mmap(nullptr, id.size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
   require(address != MAP_FAILED, CUDA_ERROR_OPERATING_SYSTEM);
-  madvise(address, id.size, MADV_DONTFORK);  // a forked child is no holder
+  madvise(address, id.size, MADV_DONTFORK);  // a forked child must not hold the memory
   bytes_ = static_cast<uint8_t*>(address);
 }
 

@@ -51,7 +51,7 @@ Stream& stream_of(CUstream handle) {
   if (handle == CU_STREAM_PER_THREAD) {
     return default_stream(thread_number(), Stream::Kind::blocking);
   }
-  // To a real driver a handle is a pointer, which it follows.
+  // A real driver would dereference the invalid handle as a pointer.
   if (!streams.count(handle)) complain("stream %p is used, and does not exist", handle);
   return lookup(streams, handle, CUDA_ERROR_INVALID_HANDLE);
 }

@@ -109,7 +109,7 @@ CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void*
   });
 }
 
-// The address is only a hint, so it is never taken.
+// The requested address is only a hint, and the stand-in always ignores it.
 CUresult cuMemAddressReserve(CUdeviceptr* start, size_t size, size_t alignment, CUdeviceptr,
                              unsigned long long flags) {
   return enter(__func__, Needs::health, [&] {

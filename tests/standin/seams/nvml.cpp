@@ -1,4 +1,4 @@
-// The little of NVML that PyTorch's allocator asks: these GPUs have no fabric, and list no process.
+// The few NVML functions that PyTorch's allocator calls. They report no fabric and no processes.
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -9,7 +9,8 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char*, void** device) {
   return 0;
 }
 
-int nvmlDeviceGetGpuFabricInfoV(void*, void*) { return 0; }  // The caller's "not supported" stands.
+// Leaves the caller's default value, "not supported", unchanged.
+int nvmlDeviceGetGpuFabricInfoV(void*, void*) { return 0; }
 
 int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count, void*) {
   *count = 0;

@@ -28,7 +28,7 @@ inline CUresult device_attribute(int* value, int attribute, int device) {
   return cuDeviceGetAttribute(value, static_cast<CUdevice_attribute>(attribute), device);
 }
 
-// Retained on first use, and for good.
+// The context is retained on first use, and never released.
 inline CUresult primary_context(CUcontext* context, int device) {
   static std::mutex lock;
   static auto& retained = *new std::map<int, CUcontext>;

@@ -69,7 +69,7 @@ cudaError_t cudaRuntimeGetVersion(int* version) {
   return cudaSuccess;
 }
 
-// PyTorch insists on finding functions that it may never call.
+// PyTorch requires some functions to exist even though it may never call them.
 cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned version,
                                              unsigned long long flags,
                                              cudaDriverEntryPointQueryResult* status) {
@@ -172,7 +172,8 @@ cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { ret
 
 cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, size_t) { return cudaSuccess; }
 
-// Legacy IPC. An event cannot cross processes, so to export one waits for it.
+// Legacy IPC. The stand-in cannot share an event between processes, so exporting an event waits for
+// it instead.
 
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* start) {
   return forward(cuIpcGetMemHandle, reinterpret_cast<CUipcMemHandle*>(handle), address(start));
