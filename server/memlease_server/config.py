@@ -1,4 +1,4 @@
-"""The daemon's settings. A flag beats a MEMLEASE_* variable, which beats the TOML file."""
+"""The daemon's settings. A flag overrides a MEMLEASE_* variable, which overrides the TOML file."""
 
 import os
 import re
@@ -18,15 +18,20 @@ from memlease_common.users import gid_of
 from memlease_server import jobs
 from memlease_server.tenants import Rule, parse_tenant, read_rules
 
-_MAX_FILE = 1 << 20
-# Outside a string, TOML refuses a space such as the no-break one that web pages have.
+_MAX_FILE_BYTES = 1 << 20
+# Matches a quoted string (group 1), or an unusual space outside a string. TOML rejects such spaces,
+# and text that is copied from a web page often contains no-break spaces.
 _ODD_SPACE = re.compile(r"""("(?:\\.|[^"\\])*"?|'[^']*'?)|[^\S\t ]""")
 _KINDS = ("cpu", "gpu", "pinned")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A capacity of None is worked out from the machine. A float is a share of what there is."""
+    """The daemon's settings, parsed. docs/configuration.md describes each of them.
+
+    A capacity is an int for bytes, a float for a fraction of what the machine has, or None for the
+    default.
+    """
 
     runtime_dir: Path = field(default_factory=user_runtime_dir)
     cpu_capacity: int | float | None = None
@@ -35,11 +40,11 @@ class Settings:
     swap_dir: Path | None = None
     swap_capacity: int | float | None = None
     state_dir: Path | None = None
-    supervise: bool | None = None  # By default, unless systemd keeps the descriptors.
+    supervise: bool | None = None  # None means on, unless systemd stores the descriptors.
     listen: str | None = None
     metrics: str | None = None
     log_format: str = "text"
-    group: int | None = None  # With one, the daemon is shared.
+    group: int | None = None  # If set, the daemon is shared with this Unix group.
     admin_group: int | None = None
     idle_exit: float | None = None
     cache_seconds: float = 30.0
@@ -56,22 +61,25 @@ class Settings:
 
 
 def temporary_swap_dir() -> Path:
+    """Return the swap directory for a user whose state directory cannot be used."""
     return Path(f"/var/tmp/memlease-{os.geteuid()}")
 
 
 def _default_swap_dir(runtime_dir: Path) -> Path:
-    """In the user's state directory, which nothing cleans. Machines may share a home.
+    """Return the swap directory to use when none is configured.
 
-    What a batch job's daemon leaves is of no use after the job, so that goes elsewhere.
+    It is normally in the user's state directory, which no cleaner empties, and includes the host
+    name because machines may share a home. A batch job's files are useless after the job, so they
+    go to /var/tmp.
     """
     if runtime_dir == job_runtime_dir():
         return jobs.swap_dir(runtime_dir)
     base = Path(os.environ.get("XDG_STATE_HOME", ""))
     base = base if base.is_absolute() else Path(os.path.expanduser("~/.local/state"))
-    there = next(each for each in (base, *base.parents) if os.path.exists(each))
-    # After `sudo`, the home may be another user's.
-    is_own = base.is_absolute() and there.stat().st_uid == os.geteuid()
-    if not (is_own and os.access(there, os.W_OK)):
+    existing = next(each for each in (base, *base.parents) if os.path.exists(each))
+    # Under `sudo`, the home directory may belong to another user.
+    is_own = base.is_absolute() and existing.stat().st_uid == os.geteuid()
+    if not (is_own and os.access(existing, os.W_OK)):
         return temporary_swap_dir()
     return base / "memlease" / socket.gethostname()
 
@@ -83,6 +91,7 @@ def _path(text: str) -> Path:
 
 
 def _capacity(text: str) -> int | float:
+    """Parse a size into bytes, or a percentage into a fraction."""
     if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+) *%", text, re.ASCII)):
         return parse_limit(text)
     if float(match[1]) > 100:
@@ -91,7 +100,7 @@ def _capacity(text: str) -> int | float:
 
 
 def _gpu_capacity(text: str) -> int | float:
-    """It may also be a fraction, as in PyTorch and vLLM."""
+    """Parse a GPU's capacity, which may also be a fraction such as 0.9, as in PyTorch and vLLM."""
     if re.fullmatch(r"[2-9]|[1-9]\d|100", text, re.ASCII):
         raise ValueError(f"did you mean {text}GiB? Write either '{text}%' or '{text}GiB'")
     if not re.fullmatch(r"\d*\.\d+|1", text, re.ASCII):
@@ -140,8 +149,10 @@ PARSERS: dict[str, Callable[[str], Any]] = {
 
 
 def load(file: Path | None, flags: Mapping[str, str | None], env: Mapping[str, str]) -> Settings:
+    """Merge the file, the environment and the flags into settings, or raise if one is invalid."""
     given: dict[str, Given] = {}
-    if address := env.get("MEMLEASE_ADDRESS", "").strip():  # Where the clients will look.
+    # Clients look for the daemon at this address, so it is the default runtime directory.
+    if address := env.get("MEMLEASE_ADDRESS", "").strip():
         given["runtime_dir"] = _parse("runtime_dir", address, "MEMLEASE_ADDRESS", env)
     if named := file or env.get("MEMLEASE_CONFIG"):
         file = expand_path(str(named), env)
@@ -159,6 +170,7 @@ def load(file: Path | None, flags: Mapping[str, str | None], env: Mapping[str, s
 
 
 def _parse(key: str, text: str, where: str, env: Mapping[str, str]) -> Given:
+    """Parse one setting. `where` names its source for error messages."""
     try:
         value = PARSERS[key](text.strip())
         return Given(expand_path(str(value), env) if isinstance(value, Path) else value, where)
@@ -167,18 +179,20 @@ def _parse(key: str, text: str, where: str, env: Mapping[str, str]) -> Given:
 
 
 def _pop_policy(kind: str, given: dict[str, Given], env: Mapping[str, str]) -> Policy:
+    """Remove the `KIND_pool_*` settings from `given`, and return the policy that they describe."""
     prefix = f"{kind}_pool_"
     own = {key: given.pop(prefix + key) for key in _POLICY_KEYS if prefix + key in given}
     return policy_for(kind, own, env) or Policy()
 
 
 def _read(file: Path, env: Mapping[str, str], *, shared: bool) -> Iterator[tuple[str, Given]]:
+    """Yield each setting in a TOML file, with its key."""
     title, lines = quote(str(file)), []
     try:
         with file.open("rb") as stream:
-            raw = stream.read(_MAX_FILE + 1)
-        if len(raw) > _MAX_FILE:
-            raise ValueError(f"it is larger than {_MAX_FILE} bytes")
+            raw = stream.read(_MAX_FILE_BYTES + 1)
+        if len(raw) > _MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {_MAX_FILE_BYTES} bytes")
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         lines = [
             _ODD_SPACE.sub(lambda m: m[1] or " ", each) for each in re.split(r"\r\n?|\n", text)
@@ -188,32 +202,37 @@ def _read(file: Path, env: Mapping[str, str], *, shared: bool) -> Iterator[tuple
         raise InvalidArgumentError(f"cannot read the config {title}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         at = re.search(r"at line (\d+)", str(error))
-        culprit = f" in {quote(lines[int(at[1]) - 1])}" if at else ""
+        bad_line = f" in {quote(lines[int(at[1]) - 1])}" if at else ""
         raise InvalidArgumentError(
-            f"the config {title} is not TOML in UTF-8: {error}{culprit}. "
+            f"the config {title} is not TOML in UTF-8: {error}{bad_line}. "
             'A setting looks like: cpu_capacity = "8GiB"'
         ) from None
 
-    def place(*keys: str) -> str:
-        """TOML's parser keeps no lines, so this looks for each key after the one before."""
+    def locate(*keys: str) -> str:
+        """Return the file and line of a nested key, for an error message.
+
+        tomllib does not record line numbers, so this searches the text for each key in turn.
+        """
         line = 0
         for key in keys:
-            stands = re.compile(rf"""(^|[\s\[{{.,])["']?{re.escape(key)}["']?\s*[]=.]""")
+            pattern = re.compile(rf"""(^|[\s\[{{.,])["']?{re.escape(key)}["']?\s*[]=.]""")
             found = (
-                n for n in range(line, len(lines)) if stands.search(lines[n].partition("#")[0])
+                n for n in range(line, len(lines)) if pattern.search(lines[n].partition("#")[0])
             )
             line = next(found, line)
         return f"{title}, line {line + 1}: {quote(keys[-1])}"
 
     seen = set()
-    shared |= "group" in map(_normal, table)
+    shared |= "group" in map(_normalise_key, table)
     for written, value in table.items():
-        key, where = _normal(written), place(written)
+        key, where = _normalise_key(written), locate(written)
         if key in seen:
             raise InvalidArgumentError(f"{where} is set twice: remove one")
         seen.add(key)
         if key == "tenants" and isinstance(value, dict):
-            rules = [r for label in value for r in _rules(label, value[label], place, shared)]
+            rules = [
+                r for label in value for r in _tenant_rules(label, value[label], locate, shared)
+            ]
             yield key, Given(rules, where)
         elif key not in PARSERS:
             closest = nearest(key, PARSERS)
@@ -228,15 +247,20 @@ def _read(file: Path, env: Mapping[str, str], *, shared: bool) -> Iterator[tuple
             yield key, _parse(key, str(value), where, env)
 
 
-def _normal(key: str) -> str:
+def _normalise_key(key: str) -> str:
     return key.strip().lower().replace("-", "_")
 
 
-def _rules(label: str, table: Any, place: Callable[..., str], shared: bool) -> Iterator[Rule]:
+def _tenant_rules(
+    label: str, table: Any, locate: Callable[..., str], shared: bool
+) -> Iterator[Rule]:
+    """Yield the rules of one [tenants.NAME] table, key by key, so that an error has its line."""
     try:
         parse_tenant(label, shared=shared)
     except (InvalidArgumentError, NotFoundError) as error:
-        raise InvalidArgumentError(f"{place('tenants', label)} is no tenant: {error}") from None
+        raise InvalidArgumentError(
+            f"{locate('tenants', label)} is not a valid tenant: {error}"
+        ) from None
     for keys, part in (
         [([key], {key: value}) for key, value in table.items()]
         if isinstance(table, dict)
@@ -245,7 +269,7 @@ def _rules(label: str, table: Any, place: Callable[..., str], shared: bool) -> I
         try:
             yield from read_rules(label, part)
         except InvalidArgumentError as error:
-            where = place("tenants", label, *keys)
-            misplaced = keys and _normal(keys[0]) in PARSERS
+            where = locate("tenants", label, *keys)
+            misplaced = keys and _normalise_key(keys[0]) in PARSERS
             why = "a setting goes above the first [tenants.NAME]" if misplaced else error
             raise InvalidArgumentError(f"{where} has a mistake: {why}") from None

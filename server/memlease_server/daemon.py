@@ -1,4 +1,4 @@
-"""Puts the daemon together, runs it, and takes it down."""
+"""Assembles the daemon from its parts, runs it, and shuts it down."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,7 @@ from memlease_server.core.model import Node, Pool
 from memlease_server.descriptor_store import RESTART_STATUS, DescriptorStore
 from memlease_server.engine import Engine
 from memlease_server.restart import catalogue, migration, receivers
-from memlease_server.restart.catalogue_writer import CatalogueWriter, SetAside
+from memlease_server.restart.catalogue_writer import CatalogueWriter, DamagedCatalogueError
 from memlease_server.restart.lock_files import LockFiles
 from memlease_server.restart.recovered_leases import RecoveredLeases
 from memlease_server.restart.shutdown import Shutdown, StopCall
@@ -46,57 +46,72 @@ from memlease_server.restart.supervisor import SIGNALS
 
 log = logging.getLogger("memlease")
 
-_SYNC_SECONDS = 600  # That systemd is asked to allow for the last writes.
-_LOOK_SECONDS = 0.25  # Less than another daemon needs to start in a directory that was removed.
+_SYNC_SECONDS = 600  # How long systemd is asked to allow for the final writes to disk.
+# How often to check that the runtime directory still exists. This is less than the time that
+# another daemon would need to start there.
+_REMOVAL_POLL_SECONDS = 0.25
 
 
-Orders = asyncio.Queue[int | StopCall]  # Signals, and calls.
+# Signal numbers and Stop calls, for `_Daemon.run` to handle.
+Commands = asyncio.Queue[int | StopCall]
 
 
 async def serve(settings: Settings, reread: Callable[[], Settings]) -> int:
-    """Serves until it is told otherwise, and gives the process's status."""
+    """Run the daemon until a signal or a Stop call ends it, and return the exit status.
+
+    `reread` loads the settings again, for SIGHUP.
+    """
     loop, store = asyncio.get_running_loop(), DescriptorStore()
-    orders: Orders = asyncio.Queue()
+    commands: Commands = asyncio.Queue()
     for number in SIGNALS:
-        loop.add_signal_handler(number, orders.put_nowait, number)
+        loop.add_signal_handler(number, commands.put_nowait, number)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-    if restored := runtime_dir.to_restore(store):
+    if restored := runtime_dir.removed_directory(store):
         settings = dataclasses.replace(settings, runtime_dir=restored)
     directory = settings.runtime_dir.absolute()
     wire.socket_path(directory)
-    if "lock" not in store.kept and runtime_dir.is_stopping(directory):
+    if "lock" not in store.inherited and runtime_dir.is_stopping(directory):
         log.info("waiting for the daemon that is stopping")
-        while runtime_dir.is_stopping(directory) and orders.empty():
+        while runtime_dir.is_stopping(directory) and commands.empty():
             await asyncio.sleep(0.01)
 
     with runtime_dir.locked(directory, settings.group, store) as lock:
         try:
-            daemon = _Daemon(settings, directory, store, lock, orders)
-        except SetAside:
-            daemon = _Daemon(settings, directory, store, lock, orders)
+            daemon = _Daemon(settings, directory, store, lock, commands)
+        except DamagedCatalogueError:
+            # The catalogue has been renamed, so this attempt starts without it.
+            daemon = _Daemon(settings, directory, store, lock, commands)
         async with contextlib.AsyncExitStack() as servers:
             restarting = False
             try:
                 await daemon.open(servers)
                 restarting = await daemon.run(reread)
-                store.tell("STOPPING=1\nSTATUS=" + ("Restarting" if restarting else "Stopping"))
+                store.notify("STOPPING=1\nSTATUS=" + ("Restarting" if restarting else "Stopping"))
                 store.extend_timeout(_SYNC_SECONDS)
             finally:
-                # Before the doors close, or the leases would end with their streams.
+                # Stop the engine before the servers close. Otherwise each lease would end when its
+                # stream closes, and could not be resumed after a restart.
                 daemon.engine.close()
-                daemon.writer.close(sync=not (restarting and store.outlasts_a_restart))
+                daemon.writer.close(sync=not (restarting and store.survives_restart))
     log.info("stopped")
     return RESTART_STATUS if restarting else 0
 
 
 class _Daemon:
+    """The daemon's parts, wired together. The constructor also restores the catalogue's state."""
+
     def __init__(
-        self, settings: Settings, directory: Path, store: DescriptorStore, lock: int, orders: Orders
+        self,
+        settings: Settings,
+        directory: Path,
+        store: DescriptorStore,
+        lock: int,
+        commands: Commands,
     ) -> None:
         self.settings, self.directory, self.store = settings, directory, store
-        self._lock, self._orders = lock, orders
+        self._lock, self._commands = lock, commands
         descriptors = machine.raise_descriptor_limit()
-        # For connections, tickets, swap files and the driver.
+        # The descriptors that are set aside for connections, tickets, swap files and the driver.
         self.reserve = max(descriptors // 8, min(descriptors // 2, 256))
 
         swap_dir = machine.make_swap_dir(settings)
@@ -113,7 +128,8 @@ class _Daemon:
             descriptor_limit=descriptors - self.reserve,
             cache_seconds=settings.cache_seconds,
             shared=settings.group is not None,
-            first_id=time.time_ns() // 1000,  # So that no id of an earlier daemon comes again.
+            # Starting from the clock keeps the ids distinct from those of an earlier daemon.
+            first_id=time.time_ns() // 1000,
         )
         access = Access(shared=node.shared, admin_group=settings.admin_group)
         self.writer = CatalogueWriter(engine, node, stored, store)
@@ -123,7 +139,7 @@ class _Daemon:
             engine, node, self.writer, LockFiles(engine, node, directory)
         )
         unlimited = settings.swap_capacity is None
-        self.shutdown = Shutdown(engine, node, store, orders.put_nowait, overdraw=unlimited)
+        self.shutdown = Shutdown(engine, node, store, commands.put_nowait, overdraw=unlimited)
 
         self.service = service = Service(engine, access, node)
         self.barriers = BarrierHandlers(service, directory)
@@ -140,32 +156,35 @@ class _Daemon:
         self.quotas.configure(settings.tenants, anew=False)
 
     async def open(self, stack: contextlib.AsyncExitStack) -> None:
+        """Start the servers and the background tasks. Closing `stack` stops them."""
         settings = self.settings
         directories = self.directory, settings.swap_path, settings.state_path
-        stack.enter_context(runtime_dir.spared_by_tmpfiles(directories))
+        stack.enter_context(runtime_dir.protected_from_tmpfiles(directories))
         await self._start_servers(stack)
         self.engine.spawn(self.recovered.wait())
-        chores = [
-            _sample(pool, backend, self.stats)
+        background = [
+            _sample_unmanaged(pool, backend, self.stats)
             for pool, backend in self.engine.backends.items()
             if isinstance(backend, CudaBackend)
         ]
-        chores.append(receivers.watch(self.engine, self.node))
+        background.append(receivers.watch(self.engine, self.node))
         if self.settings.idle_exit is not None:
-            chores.append(self._stop_when_idle(self.settings.idle_exit))
+            background.append(self._stop_when_idle(self.settings.idle_exit))
         if self.directory == job_runtime_dir():
-            chores.append(asyncio.to_thread(jobs.remove_ended))
+            background.append(asyncio.to_thread(jobs.remove_ended_jobs))
         if self.store:
-            chores.append(self._restart_if_removed())
+            background.append(self._restart_if_removed())
         if self.store.watchdog_seconds:
-            chores.append(self._feed_watchdog())
-        for chore in chores:
-            stack.callback(asyncio.create_task(chore).cancel)
+            background.append(self._feed_watchdog())
+        for coroutine in background:
+            stack.callback(asyncio.create_task(coroutine).cancel)
         pools = ", ".join(f"{pool.name} {format_size(pool.capacity)}" for pool in self.node.pools)
         log.info("serving at %s with %s", quote(str(self.directory)), pools)
-        self.store.tell(f"READY=1\nSTATUS=Serving {pools}")
+        self.store.notify(f"READY=1\nSTATUS=Serving {pools}")
 
     def reload(self, reread: Callable[[], Settings]) -> None:
+        """Read the settings again, and apply the tenants' quotas and priorities."""
+
         async def configure() -> None:
             try:
                 self.quotas.configure(reread().tenants, anew=True)
@@ -174,23 +193,23 @@ class _Daemon:
             else:
                 log.info("read the quotas again. Other settings need a restart")
 
-        self.store.tell(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        self.store.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
         self.engine.spawn(configure())
         self.engine.commit()
-        self.store.tell("READY=1")
+        self.store.notify("READY=1")
 
     async def run(self, reread: Callable[[], Settings]) -> bool:
-        """Until the buffers are saved for a stop or a restart. It says whether for a restart."""
+        """Handle commands until the buffers are saved for an exit. Return True for a restart."""
         while True:
-            order = await self._orders.get()
-            if order == signal.SIGHUP:
+            command = await self._commands.get()
+            if command == signal.SIGHUP:
                 self.reload(reread)
                 continue
-            restarting = order == signal.SIGUSR2 and bool(self.store)
+            restarting = command == signal.SIGUSR2 and bool(self.store)
             runtime_dir.mark_stopping(self.directory, True)
-            kept = restarting and self.store.outlasts_a_restart
-            unsaved = await self.shutdown.save(all_of_them=not kept)
-            if self.shutdown.conclude(order if isinstance(order, StopCall) else None, unsaved):
+            store_survives = restarting and self.store.survives_restart
+            unsaved = await self.shutdown.save(include_stored=not store_survives)
+            if self.shutdown.conclude(command if isinstance(command, StopCall) else None, unsaved):
                 return restarting
             runtime_dir.mark_stopping(self.directory, False)
 
@@ -204,9 +223,10 @@ class _Daemon:
             port = metrics.serve(settings.metrics, self.engine, self.stats)
             log.info("serving metrics on %s:%d", settings.metrics.rpartition(":")[0], port)
         if settings.listen:
-            # A port has no uids, so it must not take the descriptors that users need.
-            most = self.reserve // 8 if self.node.shared else None
-            tcp = GrpcServer(service, [BARRIER, STATS], self.barriers, most_connections=most)
+            # TCP callers are anonymous, so a shared daemon limits how many descriptors they can
+            # take from its users.
+            limit = self.reserve // 8 if self.node.shared else None
+            tcp = GrpcServer(service, [BARRIER, STATS], self.barriers, most_connections=limit)
             stack.push_async_callback(tcp.close)
             port = await tcp.start(settings.listen)
             log.info(
@@ -225,24 +245,24 @@ class _Daemon:
             stack.callback((await asyncio.start_unix_server(proxy.admit, path)).close)
             stack.callback(Path(path).unlink, missing_ok=True)
         await server.start("unix:" + urllib.parse.quote(os.fsencode(inner)))
-        runtime_dir.open_to(inner, None)
-        set_rights = functools.partial(runtime_dir.open_to, group=settings.group)
-        set_rights(path)
-        # Last, so that an answer here means that everything is up.
+        runtime_dir.set_socket_access(inner, None)
+        set_access = functools.partial(runtime_dir.set_socket_access, group=settings.group)
+        set_access(path)
+        # The local socket opens last, so that a reply on it means that every server is ready.
         path = wire.socket_path(self.directory)
-        stack.callback(LocalServer(streams, tickets, path, self.reserve // 2, set_rights).close)
+        stack.callback(LocalServer(streams, tickets, path, self.reserve // 2, set_access).close)
 
     async def _feed_watchdog(self) -> None:
         while True:
-            self.store.tell("WATCHDOG=1")
+            self.store.notify("WATCHDOG=1")
             await asyncio.sleep(self.store.watchdog_seconds / 3)
 
     async def _restart_if_removed(self) -> None:
-        """With no sockets nobody new could connect. The next daemon makes them again."""
+        """Restart if the sockets or the lock file are deleted, so that they are created again."""
         while not runtime_dir.was_removed(self.directory, self._lock):
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_REMOVAL_POLL_SECONDS)
         log.warning("files of the runtime directory have been removed: restarting")
-        self._orders.put_nowait(signal.SIGUSR2)
+        self._commands.put_nowait(signal.SIGUSR2)
 
     async def _stop_when_idle(self, seconds: float) -> None:
         loop, node, service = asyncio.get_running_loop(), self.node, self.service
@@ -252,13 +272,16 @@ class _Daemon:
             if node.leases or node.buffers or self.barriers.busy or service.requests != requests:
                 since, requests = loop.time(), service.requests
             elif loop.time() - since >= seconds:
-                log.info("idle and empty for %g s", seconds)
-                self._orders.put_nowait(signal.SIGTERM)
+                log.info("stopping: idle and empty for %g s", seconds)
+                self._commands.put_nowait(signal.SIGTERM)
                 return
 
 
-async def _sample(pool: Pool, backend: CudaBackend, stats: StatsHandlers) -> None:
-    """Off the loop and off the request path, since the driver can be slow or stuck."""
+async def _sample_unmanaged(pool: Pool, backend: CudaBackend, stats: StatsHandlers) -> None:
+    """Measure, once a second, how much of a GPU's memory is used outside the daemon.
+
+    The driver can be slow or stuck, so it is called on a thread and never during a request.
+    """
     while True:
         with contextlib.suppress(Error):
             before = pool.used + pool.cached

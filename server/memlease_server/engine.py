@@ -1,4 +1,9 @@
-"""Joins the core to the event loop: it gives the core the time, and performs its actions."""
+"""Runs the core on the asyncio event loop.
+
+The core does no I/O. Its operations are coroutines that yield actions, such as "create this
+segment" or "copy these bytes". The engine supplies the time, performs each action on a backend, and
+resumes the operation with the result.
+"""
 
 import asyncio
 import logging
@@ -31,46 +36,51 @@ log = logging.getLogger("memlease")
 
 T = TypeVar("T")
 
-_THREADS = 4  # For each pool, and as many again for its copies.
+_THREADS = 4  # Each pool has this many threads for copies and pinning, and as many for other work.
 
 
 def stored_name(segment_id: int) -> str:
+    """Return the name of a segment's descriptor in the descriptor store."""
     return f"{segment_id:x}"
 
 
 def epoch() -> float:
-    """What turns the scheduler's time into seconds since 1970."""
+    """Return the offset that converts the scheduler's monotonic time to Unix time."""
     return time.time() - time.monotonic()
 
 
 class Engine:
+    """Drives the core's scheduler, and performs the actions that its operations request."""
+
     def __init__(self, store: DescriptorStore | None = None) -> None:
-        self.commit: Callable[[], None] = lambda: None  # Puts changes into the catalogue.
-        self.recovering = False
-        self.stopping = False  # Calls for memory wait, since the buffers are being saved.
+        self.commit: Callable[[], None] = lambda: None  # Writes pending changes to the catalogue.
+        self.recovering = False  # True while clients have time to reconnect after a restart.
+        self.stopping = False  # True while the buffers are saved. Calls for memory wait meanwhile.
         self._store = store
         self.scheduler = Scheduler(lambda error: log.error("cleaning up failed", exc_info=error))
         self.scheduler.now = asyncio.get_running_loop().time()
         self.backends: dict[Pool, Any] = {}
         self.listeners: dict[Lease, Callable[[SendReclaim], None]] = {}
         self._loop = asyncio.get_running_loop()
-        # A pool has threads of its own, so that a stuck driver or a long copy holds up no other.
+        # Each pool has its own threads, so that a stuck driver or a long copy cannot delay another
+        # pool. The key's second item is True for the threads that copy and pin.
         self._threads: dict[tuple[Pool, bool], ThreadPoolExecutor] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._running = False
 
     def submit(self, operation: Operation[Any], done: Done) -> Task:
-        """`done` is called once, and perhaps before this returns."""
+        """Start an operation. `done` receives its outcome once, possibly before this returns."""
         task = self.scheduler.start(operation, done)
         self._run()
         return task
 
     def spawn(self, operation: Operation[None]) -> None:
+        """Start an operation whose result nobody waits for."""
         self.scheduler.spawn(operation)
         self._run()
 
     async def outcome(self, operation: Operation[T]) -> T:
-        """For a coroutine of asyncio's."""
+        """Run an operation from an asyncio coroutine, and return its result."""
         future: asyncio.Future[T] = self._loop.create_future()
 
         def done(result: T, error: Exception | None) -> None:
@@ -81,14 +91,17 @@ class Engine:
         return await future
 
     async def until_recovered(self) -> None:
+        """Wait, inside an operation, until recovery from a restart has finished."""
         while self.recovering:
             await self.scheduler.wait(self)
 
     async def until_resumed(self) -> None:
+        """Wait, inside an operation, for as long as the daemon is trying to stop."""
         while self.stopping:
             await self.scheduler.wait(self)
 
     def resume(self) -> None:
+        """Let the waiting calls continue, because the stop has been cancelled."""
         self.stopping = False
         self.scheduler.notify(self)
 
@@ -96,28 +109,32 @@ class Engine:
         self.recovering = False
         self.scheduler.notify(self)
 
-    def keep(self, segment: Segment, handle: Any) -> None:
-        """Gives the keeper a descriptor of the memory, if there is a keeper and such a thing."""
+    def store_descriptor(self, segment: Segment, handle: Any) -> None:
+        """Put a segment's descriptor in the descriptor store, so that it survives a restart.
+
+        This does nothing without a store, or for memory that has no descriptor to store.
+        """
         if not self._store or segment.pool.kind is PoolKind.DISK:
             return
         segment.kept = False
         try:
             fd = self.backends[segment.pool].export(handle, writable=True)
         except Error as error:
-            log.warning("a segment will not outlast a restart: %s", error)
+            log.warning("a segment will not survive a restart: %s", error)
             return
         if isinstance(fd, int):
             segment.kept = self._store.store(stored_name(segment.id), fd)
             os.close(fd)
-        segment.reusable &= segment.kept  # Its successor may find room in the store.
+        # Do not cache a segment that could not be stored, because a new segment may find room.
+        segment.reusable &= segment.kept
 
     def cancel(self, task: Task) -> None:
         self.scheduler.cancel(task)
         self._run()
 
     def close(self) -> None:
-        """From now on no operation takes a step, so nothing changes and nobody is answered."""
-        self._running = True
+        """Stop running operations. The state then stays unchanged, and no call is answered."""
+        self._running = True  # This makes every later `_run` return at once.
         if self._timer:
             self._timer.cancel()
         for threads in self._threads.values():
@@ -126,6 +143,7 @@ class Engine:
             backend.close()
 
     def _run(self) -> None:
+        """Run operations and start their actions until none is ready, and then set the timer."""
         if self._running:
             return
         self._running = True
@@ -151,18 +169,21 @@ class Engine:
         self._run()
 
     def _perform(self, task: Task, action: Action[Any]) -> None:
+        """Commit the catalogue, and perform an action: inline if it is small, else on a thread."""
         self.commit()
         if isinstance(action, SendReclaim):
             if listener := self.listeners.get(action.lease):
                 listener(action)
             self.scheduler.finish(task, None, None)
             return
-        if any(segment.handle is MISSING for segment in _touched(action)):
-            self.scheduler.finish(task, None, None if isinstance(action, Destroy) else _lost())
+        if any(segment.handle is MISSING for segment in _segments_of(action)):
+            self.scheduler.finish(
+                task, None, None if isinstance(action, Destroy) else _data_loss_error()
+            )
             return
         pool, size, work = self._plan(action)
-        if size <= self.backends[pool].quick_size:
-            self._settle(task, work)
+        if size <= self.backends[pool].max_inline_size:
+            self._finish_task(task, work)
             return
         key = pool, isinstance(action, Copy | Pin)
         if key not in self._threads:
@@ -170,12 +191,13 @@ class Engine:
 
         def finished(future: "asyncio.Future[Any]") -> None:
             if not future.cancelled():
-                self._settle(task, future.result)
+                self._finish_task(task, future.result)
                 self._run()
 
         self._loop.run_in_executor(self._threads[key], work).add_done_callback(finished)
 
-    def _settle(self, task: Task, outcome: Callable[[], Any]) -> None:
+    def _finish_task(self, task: Task, outcome: Callable[[], Any]) -> None:
+        """Resume `task` with what `outcome` returns or raises."""
         try:
             result = outcome()
         except Exception as error:
@@ -184,7 +206,7 @@ class Engine:
             self.scheduler.finish(task, result, None)
 
     def _plan(self, action: Action[Any]) -> tuple[Pool, float, Callable[[], Any]]:
-        """Whose work it is, how many bytes it touches, and the work."""
+        """Return an action's pool, the number of bytes it touches, and a function that does it."""
         backends = self.backends
         match action:
             case Export(segment):
@@ -214,15 +236,15 @@ class Engine:
         legacy = action.backing is Backing.LEGACY
         handles: list[Any] = self.backends[action.pool].create_all(action.sizes, legacy=legacy)
         for segment, handle in zip(action.segments, handles, strict=True):
-            self.keep(segment, handle)
+            self.store_descriptor(segment, handle)
         return handles
 
     def _destroy(self, segment: Segment) -> None:
         backend = self.backends[segment.pool]
         if self._store and segment.kept and segment.pool.kind is not PoolKind.DISK:
             self._store.remove(stored_name(segment.id))
-            if segment.size > backend.quick_size:
-                self._store.catch_up()
+            if segment.size > backend.max_inline_size:
+                self._store.wait_until_processed()
         backend.destroy(segment.handle)
 
     def _copy(self, action: Copy) -> None:
@@ -241,7 +263,7 @@ class Engine:
         return b""
 
 
-def _touched(action: Action[Any]) -> list[Segment]:
+def _segments_of(action: Action[Any]) -> list[Segment]:
     if isinstance(action, Copy):
         ends = action.source, action.target
         lists = [[end] if isinstance(end, Segment) else [e.segment for e in end] for end in ends]
@@ -249,7 +271,7 @@ def _touched(action: Action[Any]) -> list[Segment]:
     return [] if isinstance(action, Create | CheckRoom) else [action.segment]  # type: ignore[attr-defined]
 
 
-def _lost() -> DataLossError:
+def _data_loss_error() -> DataLossError:
     return DataLossError(
         "this memory was not kept when the daemon restarted, and no process has handed it back: "
         "resume the process that has it, or make it again"
@@ -257,6 +279,7 @@ def _lost() -> DataLossError:
 
 
 def _locate(end: Segment | list[Extent]) -> tuple[Pool, Any]:
+    """Return the pool and the backend's handle for the source or target of a copy."""
     if isinstance(end, Segment):
         return end.pool, end.handle
     return end[0].segment.pool, [(segment.handle, offset, size) for segment, offset, size in end]

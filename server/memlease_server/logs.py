@@ -1,4 +1,4 @@
-"""The daemon's log, on standard error: a line of text or of JSON for each entry."""
+"""The daemon's log. Each entry goes to standard error, as text or as a line of JSON."""
 
 import datetime
 import json
@@ -20,6 +20,7 @@ class _Json(logging.Formatter):
 
 
 def start(kind: str) -> None:
+    """Set up logging in the format `kind`, which is "text" or "json"."""
     handler = logging.StreamHandler()
     text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
     handler.setFormatter(_Json() if kind == "json" else text)

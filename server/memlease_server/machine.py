@@ -1,4 +1,4 @@
-"""Finds what this machine has, and makes a pool and a back end of each part."""
+"""Finds this machine's devices and tiers, and creates a pool and a backend for each."""
 
 import logging
 import resource
@@ -22,13 +22,13 @@ from memlease_server.core.model import Pool, PoolKind
 
 log = logging.getLogger("memlease")
 
-# Each process's CUDA context takes about 500 MiB that the daemon never sees. This leaves room
-# for the daemon's own and eight workers'.
+# The GPU memory that the default capacity leaves free. Each process's CUDA context takes about 500
+# MiB outside the daemon's accounting, and this is enough for the daemon and eight workers.
 _HEADROOM = 9 * (500 << 20)
 
 
 def find_pools(settings: Settings, files: DiskBackend) -> dict[Pool, Backend[Any]]:
-    """The devices, then the tiers in the order in which they are tried."""
+    """Return each pool with its backend: the devices, then the tiers in order of preference."""
     ram, policies = host_memory(), settings.policies
     capacity = _capacity(settings.cpu_capacity, ram, default=0.5)
     if capacity > ram:
@@ -44,13 +44,14 @@ def find_pools(settings: Settings, files: DiskBackend) -> dict[Pool, Backend[Any
         pinned = Pool(PoolKind.PINNED, PoolKind.PINNED.value, capacity, PAGE, policies["pinned"])
         pools[pinned] = PinnedBackend(next(iter(gpus.values())).gpu)
 
-    capacity = _capacity(settings.swap_capacity, files.room(), default=0.5)
+    capacity = _capacity(settings.swap_capacity, files.available_bytes(), default=0.5)
     uncached = Policy(Strategy.UNPOOLED)
     pools[Pool(PoolKind.DISK, PoolKind.DISK.value, capacity, PAGE, uncached)] = files
     return pools
 
 
 def raise_descriptor_limit() -> int:
+    """Raise this process's limit on open descriptors as far as allowed, and return the limit."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit = min(hard, 1 << 20)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
@@ -58,6 +59,7 @@ def raise_descriptor_limit() -> int:
 
 
 def _capacity(wanted: int | float | None, whole: int, default: float) -> int:
+    """Convert a capacity setting to bytes. A float, like `default`, is a fraction of `whole`."""
     if isinstance(wanted, int):
         return wanted
     return int(whole * (default if wanted is None else wanted)) // PAGE * PAGE
@@ -80,7 +82,8 @@ def _find_gpus(settings: Settings) -> dict[Pool, CudaBackend]:
                     "its compute mode is EXCLUSIVE_PROCESS or PROHIBITED, and the daemon and its "
                     "workers each need a context: run `nvidia-smi -c DEFAULT`, or use MPS"
                 )
-            # This makes the daemon's context, which could not be done once the GPU is full.
+            # This call also creates the daemon's CUDA context, which would fail on a full GPU
+            # later.
             _, total = gpu.memory()
         except Error as error:
             log.warning("leaving out %s (%s): %s", gpu.name, gpu.uuid, error)
@@ -99,6 +102,7 @@ def _gpu_capacity(wanted: int | float | None, total: int) -> int:
 
 
 def make_swap_dir(settings: Settings) -> Path:
+    """Create the swap directory if necessary, and return it. Warn if it is not on a disk."""
     directory = settings.swap_path
     try:
         directory.mkdir(0o700, parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Prometheus metrics over HTTP. They are the statistics, less whatever has a pid or a name."""
+"""Serves the daemon's statistics as Prometheus metrics, without pids or buffer names."""
 
 import asyncio
 import contextlib
@@ -20,18 +20,20 @@ from memlease_server.core.model import REMOTE, Caller, Tenant
 from memlease_server.engine import Engine
 from memlease_server.tenants import show_tenant
 
-_SECONDS = 5  # For a scraper to send its request, and for the daemon to give its books.
+# The time allowed for a scraper to send its request, and for the daemon to collect statistics.
+_TIMEOUT_SECONDS = 5
 _MAX_CONNECTIONS = 8
-_MAX_TENANTS = 1000  # Users choose their labels, and so could make series without end.
+# Users choose their own labels, so without a limit they could create any number of series.
+_MAX_TENANTS = 1000
 
-_DEVICE = {
-    "capacity": "What the daemon may grant.",
-    "used": "Resident and held by a lease or a buffer.",
-    "cached": "Freed, and kept for reuse.",
-    "swapped": "Belongs to the device, and is in a tier.",
-    "unmanaged": "In use and off the books.",
+_POOL_HELP = {
+    "capacity": "Memory that the daemon may hand out.",
+    "used": "Resident memory that a lease or a buffer holds.",
+    "cached": "Memory that has been freed and is kept for reuse.",
+    "swapped": "Memory that has been swapped out from the device to a tier.",
+    "unmanaged": "Memory in use on the device that the daemon does not manage.",
 }
-_MOVES = {
+_SWAP_DIRECTIONS = {
     pb.EVENT_KIND_SWAPPED_OUT: "out",
     pb.EVENT_KIND_REGION_SLEPT: "out",
     pb.EVENT_KIND_SWAPPED_IN: "in",
@@ -39,72 +41,102 @@ _MOVES = {
 }
 
 
-def families(books: pb.GetStatsResponse) -> Iterator[Metric]:
-    for field, text in _DEVICE.items():
-        yield _by_name("device", field, text, books.devices)
+def families(stats: pb.GetStatsResponse) -> Iterator[Metric]:
+    """Convert the daemon's statistics into metric families."""
+    for field, text in _POOL_HELP.items():
+        yield _pool_family("device", field, text, stats.devices)
     for field in "capacity", "used", "cached":
-        yield _by_name("tier", field, _DEVICE[field], books.tiers)
-    yield from _tenants(books)
-    yield from _events(books)
-    leases = books.leases
+        yield _pool_family("tier", field, _POOL_HELP[field], stats.tiers)
+    yield from _tenants(stats)
+    yield from _events(stats)
+    leases = stats.leases
     for name, text, value in (
         ("leases", "Open leases.", len(leases)),
-        ("absent_leases", "Not back since the restart.", sum(each.absent for each in leases)),
+        (
+            "absent_leases",
+            "Leases whose client has not reconnected since the restart.",
+            sum(each.absent for each in leases),
+        ),
         (
             "leases_reserved_bytes",
-            "Charged to leases.",
+            "Memory that is charged to leases.",
             sum(each.reserved_bytes for each in leases),
         ),
-        ("leases_live_bytes", "In their blocks and buffers.", sum(e.live_bytes for e in leases)),
-        ("buffers", "Buffers that take up memory.", books.buffer_count),
-        ("lost_buffers", "Names whose memory was lost in a restart.", books.lost_buffer_count),
-        ("descriptors_left", "For more host buffers and leases.", books.descriptors_left),
-        ("catalogue_behind", "1 while it cannot be written.", bool(books.catalogue_error)),
+        (
+            "leases_live_bytes",
+            "Memory that is in use in leases' blocks and buffers.",
+            sum(e.live_bytes for e in leases),
+        ),
+        ("buffers", "Buffers that take up memory.", stats.buffer_count),
+        ("lost_buffers", "Buffers whose memory was lost in a restart.", stats.lost_buffer_count),
+        (
+            "descriptors_left",
+            "Descriptors left for more host buffers and leases.",
+            stats.descriptors_left,
+        ),
+        (
+            "catalogue_behind",
+            "1 while the catalogue cannot be written.",
+            bool(stats.catalogue_error),
+        ),
     ):
         yield GaugeMetricFamily(f"memlease_{name}", text, value)
-    waits = [g.waited_seconds for g in books.groups if g.waiting_ranks and not g.failure]
-    text = "Of the barrier that has waited longest."
+    waits = [g.waited_seconds for g in stats.groups if g.waiting_ranks and not g.failure]
+    text = "The longest current wait at any barrier."
     yield GaugeMetricFamily("memlease_barrier_wait_seconds", text, max(waits, default=0))
-    yield CounterMetricFamily("memlease_requests", "Calls and lease messages.", books.request_count)
-    yield _family("build_info", "The daemon's release.", "version", [([books.version], 1)])
+    yield CounterMetricFamily("memlease_requests", "Calls and lease messages.", stats.request_count)
+    yield _family("build_info", "The daemon's release.", "version", [([stats.version], 1)])
 
 
-def _tenants(books: pb.GetStatsResponse) -> Iterator[Metric]:
-    largest = sorted(books.tenants, key=lambda each: -each.used_bytes)[:_MAX_TENANTS]
-    rows = [([show_tenant(t.tenant, t.uid, shared=books.shared), t.device], t) for t in largest]
+def _tenants(stats: pb.GetStatsResponse) -> Iterator[Metric]:
+    largest = sorted(stats.tenants, key=lambda each: -each.used_bytes)[:_MAX_TENANTS]
+    rows = [([show_tenant(t.tenant, t.uid, shared=stats.shared), t.device], t) for t in largest]
     used = [(labels, each.used_bytes) for labels, each in rows]
     quotas = [(labels, each.quota_bytes) for labels, each in rows if each.HasField("quota_bytes")]
-    yield _family("tenant_used_bytes", "Resident. A uid's has its labels'.", "tenant device", used)
+    yield _family(
+        "tenant_used_bytes",
+        "The tenant's resident memory. A uid's figure includes its labels.",
+        "tenant device",
+        used,
+    )
     yield _family("tenant_quota_bytes", "The tenant's quota.", "tenant device", quotas)
 
 
-def _events(books: pb.GetStatsResponse) -> Iterator[Metric]:
-    # Each series starts at zero, or a rate would miss its first event.
-    names = [device.name for device in books.devices]
+def _events(stats: pb.GetStatsResponse) -> Iterator[Metric]:
+    # Every series is exported from zero, because rate() would otherwise miss its first event.
+    names = [device.name for device in stats.devices]
     refusals = {(d, c): 0 for d in names for c in ("capacity", "quota", "tier", "descriptors")}
     moved = {
-        (d, t.name, way): [0.0] * 3 for d in names for t in books.tiers for way in ("in", "out")
+        (d, t.name, direction): [0.0] * 3
+        for d in names
+        for t in stats.tiers
+        for direction in ("in", "out")
     }
-    for total in books.event_totals:
+    for total in stats.event_totals:
         if total.kind == pb.EVENT_KIND_OUT_OF_MEMORY:
             refusals[total.device, total.detail] = total.count
-        elif total.kind in _MOVES:
-            sums = moved[total.device, total.detail, _MOVES[total.kind]]
-            for at, more in enumerate((total.count, total.size_bytes, total.duration_seconds)):
-                sums[at] += more
-    yield _family("out_of_memory_total", "Requests refused.", "device cause", refusals.items())
-    for at, (name, text) in enumerate(
+        elif total.kind in _SWAP_DIRECTIONS:
+            sums = moved[total.device, total.detail, _SWAP_DIRECTIONS[total.kind]]
+            for index, amount in enumerate((total.count, total.size_bytes, total.duration_seconds)):
+                sums[index] += amount
+    yield _family(
+        "out_of_memory_total",
+        "Requests refused for lack of memory.",
+        "device cause",
+        refusals.items(),
+    )
+    for index, (name, text) in enumerate(
         [
-            ("swaps_total", "Moves of buffers and regions."),
-            ("swap_bytes_total", "Bytes moved."),
-            ("swap_seconds_total", "Time that the daemon spent on moves."),
+            ("swaps_total", "Swaps of buffers and regions."),
+            ("swap_bytes_total", "Bytes swapped."),
+            ("swap_seconds_total", "Time that the daemon spent on swaps."),
         ]
     ):
-        rows = [(labels, sums[at]) for labels, sums in moved.items()]
+        rows = [(labels, sums[index]) for labels, sums in moved.items()]
         yield _family(name, text, "device tier direction", rows)
 
 
-def _by_name(kind: str, field: str, text: str, pools: Iterable[Any]) -> Metric:
+def _pool_family(kind: str, field: str, text: str, pools: Iterable[Any]) -> Metric:
     rows = [([pool.name], getattr(pool, f"{field}_bytes")) for pool in pools]
     return _family(f"{kind}_{field}_bytes", text, kind, rows)
 
@@ -112,6 +144,7 @@ def _by_name(kind: str, field: str, text: str, pools: Iterable[Any]) -> Metric:
 def _family(
     name: str, text: str, labels: str, rows: Iterable[tuple[Sequence[str], float]]
 ) -> Metric:
+    """Build a counter if `name` ends in _total, and otherwise a gauge."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"memlease_{name}", text, labels=labels.split())
     for values, value in rows:
@@ -119,7 +152,7 @@ def _family(
     return family
 
 
-class _Books(Collector):
+class _StatsCollector(Collector):
     def __init__(self, read: Callable[[], pb.GetStatsResponse]) -> None:
         self._read = read
 
@@ -128,14 +161,17 @@ class _Books(Collector):
 
 
 class _Handler(WSGIRequestHandler):
-    timeout = _SECONDS
+    timeout = _TIMEOUT_SECONDS
 
     def log_message(self, *_: object) -> None:
         pass
 
 
 class _Server(socketserver.ThreadingMixIn, WSGIServer):
-    """A thread per connection. At the limit the oldest is closed, so none can delay others."""
+    """An HTTP server with a thread for each connection.
+
+    At the limit it closes the oldest connection, so that an idle client cannot block the others.
+    """
 
     daemon_threads = True
     request_queue_size = 128
@@ -161,7 +197,8 @@ class _Server(socketserver.ThreadingMixIn, WSGIServer):
             self._closed.notify()
 
     def server_bind(self) -> None:
-        socketserver.TCPServer.server_bind(self)  # Its parent would ask DNS for this host's name.
+        # Skip HTTPServer.server_bind, which looks up this host's name in DNS.
+        socketserver.TCPServer.server_bind(self)
         self.server_name, self.server_port = self.socket.getsockname()[:2]
         self.setup_environ()
 
@@ -170,14 +207,14 @@ class _Server(socketserver.ThreadingMixIn, WSGIServer):
 
 
 def serve(address: str, engine: Engine, stats: StatsHandlers) -> int:
-    """For as long as the process lives. Gives the port."""
+    """Serve metrics on a background thread until the process exits, and return the port."""
     loop, registry = asyncio.get_running_loop(), prometheus_client.CollectorRegistry()
 
     def read() -> pb.GetStatsResponse:
-        books = engine.outcome(stats.books(Caller(Tenant(REMOTE.uid), peer=REMOTE)))
-        return asyncio.run_coroutine_threadsafe(books, loop).result(_SECONDS)
+        reading = engine.outcome(stats.books(Caller(Tenant(REMOTE.uid), peer=REMOTE)))
+        return asyncio.run_coroutine_threadsafe(reading, loop).result(_TIMEOUT_SECONDS)
 
-    registry.register(_Books(read))
+    registry.register(_StatsCollector(read))
     prometheus_client.ProcessCollector(registry=registry)
     host, _, port = address.rpartition(":")
     _Server.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,7 +1,8 @@
-"""The process behind `create_mm_server`: barriers and their stats over TCP, and nothing else.
+"""The coordinator process that `create_mm_server` starts.
 
-Its arguments are HOST:PORT, its caller's pid, and any UDP sockets on which to tell its port.
-It prints the port, or why it has none.
+It serves only barriers and their statistics, over TCP. Its arguments are HOST:PORT, the pid of the
+process that started it, and the descriptors of any UDP sockets on which ranks ask for its port. It
+prints the port, or the reason why it cannot listen.
 """
 
 import asyncio
@@ -26,7 +27,7 @@ class _Stats:
         self._service, self._barriers = service, barriers
 
     async def GetStats(self, caller: Caller, _: object) -> GetStatsResponse:
-        self._service.requests -= 1  # Asking does not count.
+        self._service.requests -= 1  # A request for statistics is not counted.
         return GetStatsResponse(
             daemon_pid=os.getpid(),
             request_count=self._service.requests,
@@ -34,14 +35,15 @@ class _Stats:
         )
 
 
-def _tell_port(sock: socket.socket, port: int) -> None:
-    with contextlib.suppress(OSError):  # Whoever has no answer asks again.
-        question, asker = sock.recvfrom(len(WHICH_PORT), socket.MSG_DONTWAIT)
+def _answer_port_query(sock: socket.socket, port: int) -> None:
+    with contextlib.suppress(OSError):  # A rank that receives no answer asks again.
+        question, sender = sock.recvfrom(len(WHICH_PORT), socket.MSG_DONTWAIT)
         if question == WHICH_PORT:
-            sock.sendto(b"%d" % port, socket.MSG_DONTWAIT, asker)
+            sock.sendto(b"%d" % port, socket.MSG_DONTWAIT, sender)
 
 
 async def serve(address: str, caller: int, *udp_fds: int) -> None:
+    """Serve barriers until the process `caller` has exited and no barrier is in use."""
     raise_descriptor_limit()
     service = Service(Engine())
     barriers = BarrierHandlers(service)
@@ -53,9 +55,11 @@ async def serve(address: str, caller: int, *udp_fds: int) -> None:
         print(error, flush=True)
         return
     for fd in udp_fds:
-        asyncio.get_running_loop().add_reader(fd, _tell_port, socket.socket(fileno=fd), port)
+        asyncio.get_running_loop().add_reader(
+            fd, _answer_port_query, socket.socket(fileno=fd), port
+        )
     print(port, flush=True)
-    # The caller is usually rank 0, and may well exit before the others have heard.
+    # The caller is usually rank 0, which may exit before the other ranks have their replies.
     while os.getppid() == caller or barriers.busy:
         await asyncio.sleep(0.1)
     await server.close()

@@ -1,4 +1,4 @@
-"""Tenants' quotas and priorities, as an operator writes them."""
+"""Parses and formats tenants, quotas and priorities for the settings and the command line."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ from memlease_common.wire import check_tenant
 
 
 class Rule(NamedTuple):
+    """One configured quota or priority, for a tenant on one or more devices."""
+
     tenant: str
     key: str  # "quota" or "priority".
     device: str
@@ -19,15 +21,20 @@ class Rule(NamedTuple):
 
 
 def matches(devices: str, name: str, uuid: str) -> bool:
+    """Return whether `devices`, such as "gpu" or "all", includes the given device."""
     return devices in (EVERY_DEVICE, name, uuid) or (devices == EVERY_GPU and bool(uuid))
 
 
 def parse_tenant(text: str, *, shared: bool) -> str:
-    """For the wire. A bare word is a user on a shared daemon, and a label on a private one."""
+    """Convert a tenant, as an operator writes it, to the form that requests use.
+
+    A bare word names a user on a shared daemon, and a label on a private daemon.
+    """
     return check_tenant(tenant_of(text) if shared else own_label_or_tenant(text))
 
 
 def show_tenant(tenant: str, uid: int, *, shared: bool) -> str:
+    """Format a tenant for display. On a shared daemon, a label is shown as UID/LABEL."""
     return f"{uid}/{tenant}" if shared and tenant != str(uid) else tenant
 
 
@@ -38,7 +45,7 @@ def parse_priority(text: str) -> int:
 
 
 def read_rules(label: str, table: Any) -> Iterator[Rule]:
-    """One tenant's table. Rules for single devices come last, so that they win."""
+    """Yield the rules in a tenant's table. Rules for single devices come last, so they win."""
     parsers = {"quota": parse_limit, "priority": parse_priority}
     if not isinstance(table, dict):
         raise InvalidArgumentError('a tenant is a table, such as { quota = { gpu0 = "8GiB" } }')

@@ -1,4 +1,4 @@
-"""What every back end offers, and copying between any two of them."""
+"""The interface that every backend implements, and copying between any two backends."""
 
 import abc
 import contextlib
@@ -13,35 +13,43 @@ H = TypeVar("H")
 
 
 class Backend(abc.ABC, Generic[H]):
-    # Work on up to this many bytes is over sooner than a thread could be handed it.
-    quick_size = -1
+    """Manages the memory of one pool. `H` is the type of the backend's handle for a segment."""
+
+    # The engine runs work on up to this many bytes on the event loop, because that is quicker than
+    # passing the work to a thread.
+    max_inline_size = -1
 
     @abc.abstractmethod
     def create(self, size: int, *, legacy: bool) -> H:
-        """Memory that is really there. Raises `OutOfMemoryError` if there is none."""
+        """Allocate physical memory or disk space now, or raise `OutOfMemoryError`."""
 
     @abc.abstractmethod
-    def destroy(self, handle: H) -> None: ...
+    def destroy(self, handle: H) -> None:
+        """Free the memory."""
 
     @abc.abstractmethod
     def open(
         self, handle: H, size: int, *, writable: bool
     ) -> contextlib.AbstractContextManager[End]:
-        """The first `size` bytes, which are whole pages."""
+        """Open the first `size` bytes for a copy. `size` is a whole number of pages."""
 
     @abc.abstractmethod
     def export(self, handle: H, *, writable: bool) -> int | bytes:
-        """A new descriptor, or a legacy IPC handle."""
+        """Return a target_handle descriptor of the memory, or its legacy CUDA IPC handle."""
 
     @abc.abstractmethod
     def describe(self, handle: H) -> str:
-        """What a later daemon is to know this memory by."""
+        """Return the text that the catalogue stores, from which `adopt` recognises this memory."""
 
     @abc.abstractmethod
     def adopt(self, description: str, size: int, fd: int | None) -> H:
-        """An earlier daemon's memory. It raises if `fd`, which stays the caller's, is not that."""
+        """Return a handle for memory that an earlier daemon created.
+
+        Raises if `fd` is not the memory that was described. The caller still owns `fd`.
+        """
 
     def create_all(self, sizes: list[int], *, legacy: bool) -> list[H]:
+        """Allocate a segment of each size. If one allocation fails, free the others."""
         with contextlib.ExitStack() as undo:
             handles = []
             for size in sizes:
@@ -51,14 +59,15 @@ class Backend(abc.ABC, Generic[H]):
         return handles
 
     def close(self) -> None:
-        """The daemon is stopping."""
+        """Stop any background work, because the daemon is stopping."""
 
 
 class DeviceBackend(Backend[H]):
-    """Memory that workers map."""
+    """The backend of a device, whose memory workers can map."""
 
     @abc.abstractmethod
-    def clear(self, handle: H, start: int) -> None: ...
+    def clear(self, handle: H, start: int) -> None:
+        """Fill the memory with zeros from offset `start` to its end."""
 
     @abc.abstractmethod
     def read(self, handle: H, offset: int, size: int) -> bytes: ...
@@ -69,15 +78,16 @@ class DeviceBackend(Backend[H]):
 
 def copy(
     source: Backend[Any],
-    old: Any,
+    source_handle: Any,
     target: Backend[Any],
-    new: Any,
+    target_handle: Any,
     size: int,
     progress: Callable[[int], None],
 ) -> None:
+    """Copy `size` bytes, rounded up to whole pages, and report each chunk's size to `progress`."""
     if size := round_up(size, PAGE):
         with (
-            source.open(old, size, writable=False) as reader,
-            target.open(new, size, writable=True) as writer,
+            source.open(source_handle, size, writable=False) as reader,
+            target.open(target_handle, size, writable=True) as writer,
         ):
             transfer(reader, writer, size, progress)

@@ -1,4 +1,7 @@
-"""GPU memory: VMM handles, and cuMemAlloc blocks for legacy IPC. It launches no kernels."""
+"""The backend for GPU memory. It launches no kernels.
+
+Memory comes from CUDA's virtual memory management (VMM) calls, or from cuMemAlloc for legacy IPC.
+"""
 
 import contextlib
 import os
@@ -14,21 +17,29 @@ from memlease_server.backends.base import DeviceBackend
 
 
 class Vmm(NamedTuple):
+    """A VMM allocation, which is shared by descriptor."""
+
     handle: int
     size: int
-    fd: int | None = None  # Of one that was adopted. The driver exports only what it made here.
+    # Set for memory adopted from an earlier daemon. The driver exports only memory that this
+    # process created, so this descriptor is duplicated instead.
+    fd: int | None = None
 
 
 class Legacy(NamedTuple):
+    """A cuMemAlloc allocation, which is shared by legacy IPC handle."""
+
     address: int
     size: int
     ipc_handle: bytes
 
 
-Parts = list[tuple[Vmm | Legacy, int, int]]  # Each a handle, an offset and a size.
+Parts = list[tuple[Vmm | Legacy, int, int]]  # Each part is a handle, an offset and a size.
 
 
 class _Mapped:
+    """Ranges of mapped GPU memory, which are read and written as one sequence of bytes."""
+
     chunk_size = 256 << 20
 
     def __init__(self, gpu: Gpu, runs: list[tuple[int, int]]) -> None:
@@ -48,13 +59,15 @@ class _Mapped:
 
 
 class CudaBackend(DeviceBackend[Vmm | Legacy]):
+    """The memory of one GPU. If the daemon is `shared`, new memory is filled with zeros."""
+
     def __init__(self, gpu: Gpu, *, shared: bool) -> None:
         self.gpu, self._shared = gpu, shared
 
     def create(self, size: int, *, legacy: bool) -> Vmm | Legacy:
         handle = self._create(size, legacy)
         try:
-            if self._shared:  # The driver may give this process what another uid has just freed.
+            if self._shared:  # The driver may return memory that still holds another user's data.
                 self.clear(handle, 0)
         except BaseException:
             self.destroy(handle)
@@ -74,6 +87,7 @@ class CudaBackend(DeviceBackend[Vmm | Legacy]):
             raise _driver_is_full(self.gpu.memory()[0]) from None
 
     def check_room(self, size: int) -> None:
+        """Raise `OutOfMemoryError` unless the driver has `size` bytes free."""
         if (free := self.gpu.memory()[0]) < size:
             raise _driver_is_full(free)
 
@@ -90,7 +104,7 @@ class CudaBackend(DeviceBackend[Vmm | Legacy]):
 
     def adopt(self, description: str, size: int, fd: int | None) -> Vmm:
         if description != "vmm" or fd is None:
-            raise DataLossError("only a descriptor brings GPU memory back")
+            raise DataLossError("GPU memory can be recovered only from a descriptor")
         with contextlib.ExitStack() as undo:
             handle = self.gpu.import_fd(fd)
             undo.callback(self.gpu.release, handle)
@@ -146,6 +160,6 @@ class CudaBackend(DeviceBackend[Vmm | Legacy]):
 
 def _driver_is_full(free: int) -> OutOfMemoryError:
     return OutOfMemoryError(
-        f"the driver refused with {format_size(free)} free (see nvidia-smi for the rest)",
+        f"the driver refused with {format_size(free)} free (see nvidia-smi for what uses the rest)",
         free_bytes=free,
     )

@@ -15,12 +15,17 @@ from memlease_common.errors import explained
 from memlease_server.backends import labels
 from memlease_server.backends.base import Backend
 
-_SYNCS = 16  # At once, so that the disk can flush them together.
+_SYNC_THREADS = 16  # Files are synced in parallel, so that the disk can flush them together.
 
 
 class DiskBackend(Backend[Path]):
+    """Creates, labels and removes swap files. A segment's handle is the path of its file."""
+
     def __init__(self, directory: Path, prefix: str, owner: str) -> None:
-        """Daemons may share the directory. This one's files start with the prefix."""
+        """Manage the files whose names start with `prefix`. Other daemons may share `directory`.
+
+        `owner` identifies this daemon in the files' labels.
+        """
         self.owner = owner
         self._directory, self._prefix = directory, prefix
 
@@ -65,7 +70,7 @@ class DiskBackend(Backend[Path]):
         return self._directory / description
 
     def label(self, name: str, size: int, buffer: dict[str, Any] | None) -> None:
-        """Says which buffer the file holds, or that it holds none that is to last."""
+        """Write a buffer's record into a file's label. None means that it has no buffer to keep."""
         fd = os.open(path := self._directory / name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
             labels.write(path, fd, size, {"owner": self.owner, "buffer": buffer})
@@ -73,10 +78,14 @@ class DiskBackend(Backend[Path]):
             os.close(fd)
 
     def read_labels(self) -> dict[str, dict[str, Any] | None]:
+        """Return the label of each of this daemon's files, by file name."""
         return {path.name: labels.read(path) for path in self._files()}
 
     def sweep(self, spared: Container[str]) -> list[Path]:
-        """Removes the other files. It gives those that stay because they have no label."""
+        """Remove this daemon's files, except those named in `spared`.
+
+        A file that has data but no valid label is not removed. Returns the paths of such files.
+        """
         unknown = []
         for path in self._files():
             if path.name not in spared:
@@ -87,14 +96,15 @@ class DiskBackend(Backend[Path]):
                         unknown.append(path)
         return unknown
 
-    def room(self) -> int:
-        """The free space, and what its own files have."""
+    def available_bytes(self) -> int:
+        """Return the disk's free space plus the space that this daemon's files already take."""
         return shutil.disk_usage(self._directory).free + sum(
             p.stat().st_size for p in self._files()
         )
 
     def sync(self) -> None:
-        with ThreadPoolExecutor(_SYNCS) as threads:
+        """Flush this daemon's files, and their directory, to disk."""
+        with ThreadPoolExecutor(_SYNC_THREADS) as threads:
             threads.map(_sync, [*self._files(), self._directory])
 
     def _files(self) -> list[Path]:
@@ -110,13 +120,13 @@ def _sync(path: Path) -> None:
 
 
 def prefix_of(owner: str, directory: Path) -> str | None:
-    """That of the files whose labels name this owner."""
+    """Return the name prefix of the swap files whose labels name `owner`, if there are any."""
     found = (p for p in directory.glob("*-*.swap") if (labels.read(p) or {}).get("owner") == owner)
     return next((path.name.partition("-")[0] for path in found), None)
 
 
 def is_in_memory(directory: Path, mounts: Path = Path("/proc/self/mountinfo")) -> bool:
-    """Whether swapping to it would free nothing."""
+    """Return whether `directory` is on tmpfs or ramfs, where swapping would free no memory."""
     device = directory.stat().st_dev
     for line in mounts.read_text(errors="replace").splitlines():
         if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":

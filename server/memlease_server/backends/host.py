@@ -1,4 +1,4 @@
-"""Host memory: memfd segments, and the pinned tier that is made of them."""
+"""The backends for host memory and for the pinned tier. Both keep each segment in a memfd."""
 
 import contextlib
 import ctypes
@@ -17,18 +17,20 @@ from memlease_common.errors import DataLossError, Error, explained
 from memlease_server import linux
 from memlease_server.backends.base import Backend, DeviceBackend
 
-# Only the size is sealed: a seal on writing is for ever, and would forbid reuse.
+# Only the size is sealed. A write seal cannot be removed, so it would prevent reuse.
 _SEALS = linux.F_SEAL_SHRINK | linux.F_SEAL_GROW | linux.F_SEAL_SEAL
 
-# From here on, huge pages make a segment several times quicker to fill and to free.
-_LARGE = 16 * pages.HUGE_PAGE
+# From this size up, huge pages make a segment several times quicker to fill and to free.
+_MIN_SIZE_FOR_HUGE_PAGES = 16 * pages.HUGE_PAGE
 
-# What one call pins. A CUDA copy must lie within one registration, so this is a multiple of the
-# size of a GPU's chunks.
+# How many bytes one call to the driver pins. A CUDA copy must lie within one pinned range, so this
+# is a multiple of the chunk size of GPU copies.
 _PIECE = 256 << 20
 
 
 class Memfd(NamedTuple):
+    """An open memfd. Its inode number identifies it after a restart."""
+
     fd: int
     size: int
     inode: int
@@ -43,14 +45,17 @@ def _reopen(fd: int, mode: int) -> int:
 
 
 def check_memfd(fd: int | None, size: int, inode: str | None = None) -> int:
-    """That it is one of this user's making, which cannot shrink under a mapping."""
-    # Seals first: on a file that is not memory, even fstat could block.
+    """Return `fd` if it is a sealed memfd of this user with the given size and inode, or raise.
+
+    The seals guarantee that the file cannot shrink while it is mapped.
+    """
+    # Check the seals first, because even fstat could block on a file that is not a memfd.
     if fd is not None and fcntl.fcntl(fd, linux.F_GET_SEALS) & _SEALS == _SEALS:
         found = os.fstat(fd)
         right = (found.st_uid, found.st_size) == (os.geteuid(), size)
         if right and inode in (None, str(found.st_ino)):
             return fd
-    raise DataLossError("this descriptor is not of the memory that was granted")
+    raise DataLossError("this descriptor does not refer to the memory that was granted")
 
 
 def _adopt(inode: str, size: int, fd: int | None) -> Memfd:
@@ -58,15 +63,16 @@ def _adopt(inode: str, size: int, fd: int | None) -> Memfd:
 
 
 def create_memfd(size: int, name: str = "memlease") -> Memfd:
-    """Its pages are allocated now, so that nobody meets a SIGBUS later."""
+    """Create a sealed memfd. Its pages are allocated now, so that no later access raises SIGBUS."""
     with explained("make shared memory"):
         fd = linux.memfd_create(name)
         try:
-            if size >= _LARGE:
+            if size >= _MIN_SIZE_FOR_HUGE_PAGES:
                 os.ftruncate(fd, size)
                 pages.back_with_huge_pages(fd, size)
             os.posix_fallocate(fd, 0, size)
-            os.fchmod(fd, 0o600)  # Or another uid could reopen a read-only descriptor to write.
+            # Without this mode, another user could reopen a read-only descriptor for writing.
+            os.fchmod(fd, 0o600)
             fcntl.fcntl(fd, linux.F_ADD_SEALS, _SEALS)
         except BaseException:
             os.close(fd)
@@ -75,7 +81,9 @@ def create_memfd(size: int, name: str = "memlease") -> Memfd:
 
 
 class HostBackend(DeviceBackend[Memfd]):
-    quick_size = 1 << 20
+    """The memory of the host device."""
+
+    max_inline_size = 1 << 20
 
     def create(self, size: int, *, legacy: bool) -> Memfd:
         return create_memfd(size)
@@ -114,23 +122,28 @@ class HostBackend(DeviceBackend[Memfd]):
 
 @dataclass
 class Pinned:
+    """A segment of the pinned tier, which is pinned piece by piece from its start."""
+
     memfd: Memfd
     address: int
-    registered: int = 0  # Bytes, from the start.
-    settled: bool = False  # It is all pinned, or pinning has failed, or the memory is gone.
-    copies: list[None] = field(default_factory=list)  # One for each that has the lock or wants it.
+    registered: int = 0  # How many bytes have been pinned.
+    pinning_done: bool = False  # All of it is pinned, pinning failed, or it was freed.
+    # One item for each copy that holds or awaits the lock. A list serves as a thread-safe counter.
+    copies: list[None] = field(default_factory=list)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class PinnedBackend(Backend[Pinned]):
-    """Pinning is many times slower than a copy, so no request waits for it.
+    """The tier of pinned host memory, for data that is swapped out of a GPU.
 
-    A new segment takes its first copy as pageable memory, and is pinned afterwards, piece by piece.
-    A copy that comes meanwhile waits for one piece, and the pinning goes on after it.
+    Pinning is many times slower than copying, so no request waits for a whole segment to be pinned.
+    The first copy into a new segment uses pageable memory, and the segment is then pinned piece by
+    piece. A copy that arrives meanwhile waits for the current piece, and pinning continues after
+    the copy.
     """
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu  # Any will do: the memory is pinned for all of them.
+        self._gpu = gpu  # Any GPU will do, because the memory is pinned for all of them.
         self._pinner = ThreadPoolExecutor(1, "pin")
 
     def create(self, size: int, *, legacy: bool) -> Pinned:
@@ -154,9 +167,10 @@ class PinnedBackend(Backend[Pinned]):
             raise
 
     def pin(self, handle: Pinned) -> None:
-        while not (handle.settled or handle.copies):
+        """Pin the rest of the segment, but return early if a copy needs the segment."""
+        while not (handle.pinning_done or handle.copies):
             with handle.lock:
-                if not handle.settled:
+                if not handle.pinning_done:
                     self._pin_piece(handle)
 
     def _pin_piece(self, handle: Pinned) -> None:
@@ -164,15 +178,16 @@ class PinnedBackend(Backend[Pinned]):
         try:
             self._gpu.pin(handle.address + handle.registered, size)
         except Error as error:
-            handle.settled = True
+            handle.pinning_done = True
             logging.getLogger("memlease").warning("a tier's memory stays pageable: %s", error)
         else:
             handle.registered += size
             if handle.registered == handle.memfd.size:
-                handle.settled = True
+                handle.pinning_done = True
 
     def destroy(self, handle: Pinned) -> None:
-        handle.settled = True  # Before the lock, so that no further piece is begun.
+        # Set before taking the lock, so that no further piece is pinned.
+        handle.pinning_done = True
         with handle.lock:
             for offset in range(0, handle.registered, _PIECE):
                 self._gpu.unpin(handle.address + offset)
@@ -187,7 +202,7 @@ class PinnedBackend(Backend[Pinned]):
                 yield pages.window(handle.address, size)
         finally:
             handle.copies.pop()
-        if not handle.settled:
+        if not handle.pinning_done:
             self._pinner.submit(self.pin, handle)
 
     def close(self) -> None:

@@ -1,6 +1,17 @@
 """The `memlease` command.
 
-A command that needs the client imports it when it runs, so that the daemon never loads NumPy.
+lifecycle   serve, health, token, stop
+inspect     stats, ps
+buffers     ls, put, get, rm
+demo, doctor, groups, quota, run, swap, top, trace
+            the command of the same name
+daemons     finds and calls the daemon, and defines the options that commands share
+files       reads and writes .safetensors and .npy files
+output      tables, JSON and progress bars
+help        keeps Python's type names out of --help
+
+A command that needs the client package or NumPy imports it only when the command runs, so that
+`memlease serve` never loads them. A command's docstring is its help text.
 """
 
 import io
@@ -23,24 +34,30 @@ from memlease_server.cli import (
     top,
     trace,
 )
-from memlease_server.cli.output import plain
+from memlease_server.cli.help import Command, Group
+from memlease_server.cli.output import printable
 
 
 def _demo() -> None:
-    """Run workers through allocating, sharing, swapping and meeting, and kill one."""
+    """Run a short demonstration with a temporary daemon.
+
+    Three workers allocate, share and swap memory, and wait for each other at barriers. One worker
+    is then killed, to show that the daemon reclaims its memory.
+    """
     from memlease_server.cli.demo import run_demo
 
     run_demo()
 
 
 app = typer.Typer(
-    help="A per-node daemon for GPU and host memory.",
+    cls=Group,
+    help="Run, inspect and control memlease, a per-node daemon for GPU and host memory.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(lifecycle.serve)
-app.command("demo")(_demo)
+app.command(cls=Command)(lifecycle.serve)
+app.command("demo", cls=Command)(_demo)
 for command in (
     inspect.stats,
     inspect.ps,
@@ -58,12 +75,12 @@ for command in (
     lifecycle.token,
     lifecycle.stop,
 ):
-    app.command()(command)
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
+    app.command(cls=Command)(command)
+app.command(cls=Command, context_settings={"allow_interspersed_args": False})(run.run)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"memlease {metadata.version('memlease')}")
         raise typer.Exit
 
@@ -71,18 +88,19 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _options(
     _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the release.")
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
     pass
 
 
 def main() -> None:
+    """Run the command line. A memlease error exits with 2 for bad input, and otherwise with 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # Escape what the terminal's encoding lacks, as Python does on stderr.
+        # Escape characters that the terminal's encoding lacks, as Python does on stderr.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="memlease")
     except Error as error:
-        print(f"memlease: {plain(str(error))}", file=sys.stderr)
+        print(f"memlease: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InvalidArgumentError) else 1)

@@ -1,4 +1,4 @@
-"""Listing, loading, saving and deleting buffers."""
+"""The commands that list, load, save and delete buffers: `ls`, `put`, `get` and `rm`."""
 
 import os
 import sys
@@ -11,19 +11,21 @@ from memlease_common.errors import NotFoundError
 from memlease_common.units import format_size
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1.buffer_pb2 import Buffer
-from memlease_common.v1.stats_pb2 import GetStatsRequest
 from memlease_common.wire import BUFFER_STATES, check_name, list_all
-from memlease_server.cli.daemons import Daemon, Directory, Json, Tenant
-from memlease_server.cli.output import plain, print_json, print_table, progress_bar
-
-_File = Annotated[Path, typer.Argument(help="A .safetensors or .npy file.")]
+from memlease_server.cli.daemons import Daemon, JsonOption, RuntimeDirOption, TenantOption
+from memlease_server.cli.output import print_json, print_table, printable, progress_bar
 
 
 def ls(
-    runtime_dir: Directory = None,
-    tenant: Tenant = None,
-    json: Json = False,
-    lost: Annotated[bool, typer.Option("--lost", help="List what a restart has lost.")] = False,
+    runtime_dir: RuntimeDirOption = None,
+    tenant: TenantOption = None,
+    json: JsonOption = False,
+    lost: Annotated[
+        bool,
+        typer.Option(
+            "--lost", help="List the buffers whose contents were lost in a restart of the daemon."
+        ),
+    ] = False,
 ) -> None:
     """List the published buffers."""
     daemon = Daemon(runtime_dir, tenant)
@@ -31,28 +33,43 @@ def ls(
     if json:
         print_json(pb.ListBuffersResponse(buffers=found))
         return
-    stats = daemon.call("GetStats", GetStatsRequest())
+    stats = daemon.stats()
     names = {each.uuid: each.name for each in stats.devices}
     print_table(
         "NAME SIZE DEVICE STATE LASTS",
         (
-            (b.name, b.size_bytes, names.get(b.device, b.device), BUFFER_STATES[b.state], _lasts(b))
+            (
+                b.name,
+                b.size_bytes,
+                names.get(b.device, b.device),
+                BUFFER_STATES[b.state],
+                _lifetime(b),
+            )
             for b in found
         ),
     )
     labels = {each.tenant for each in stats.tenants if each.uid == os.geteuid()}
     if others := sorted(labels - {daemon.tenant, str(os.geteuid())}):
-        print(f"--tenant lists the buffers of: {plain(', '.join(others))}", file=sys.stderr)
+        print(f"--tenant lists the buffers of: {printable(', '.join(others))}", file=sys.stderr)
 
 
-def _lasts(buffer: Buffer) -> str:
+def _lifetime(buffer: Buffer) -> str:
     if buffer.HasField("ttl_seconds"):
         return f"{buffer.ttl_seconds:.0f} s more"
     return "until deleted" if buffer.persistent else "with its creator"
 
 
-def rm(names: list[str], runtime_dir: Directory = None, tenant: Tenant = None) -> None:
-    """Delete buffers. Processes that have a view keep its bytes."""
+def rm(
+    names: Annotated[
+        list[str], typer.Argument(metavar="NAME...", help="The names of the buffers to delete.")
+    ],
+    runtime_dir: RuntimeDirOption = None,
+    tenant: TenantOption = None,
+) -> None:
+    """Delete buffers.
+
+    A process that has a view of a deleted buffer can go on using the view.
+    """
     daemon = Daemon(runtime_dir, tenant)
     missing = []
     for name in [check_name(name) for name in names]:
@@ -65,12 +82,23 @@ def rm(names: list[str], runtime_dir: Directory = None, tenant: Tenant = None) -
 
 
 def put(
-    name: str,
-    file: _File,
-    device: Annotated[str, typer.Option(help="Where it goes, such as gpu0.")] = "cpu",
-    replace: Annotated[bool, typer.Option("--replace", help="Take the name over.")] = False,
-    runtime_dir: Directory = None,
-    tenant: Tenant = None,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name of the new buffer.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="The .safetensors or .npy file to load.")
+    ],
+    device: Annotated[
+        str,
+        typer.Option(
+            "--device",
+            metavar="DEVICE",
+            help="The device to put the buffer on, such as cpu or gpu0.",
+        ),
+    ] = "cpu",
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace any existing buffer of this name.")
+    ] = False,
+    runtime_dir: RuntimeDirOption = None,
+    tenant: TenantOption = None,
 ) -> None:
     """Load a file into a new buffer."""
     from memlease import Client
@@ -85,11 +113,21 @@ def put(
         buffer = sharing.put(
             client._connector, name, value, device=device, replace=replace, progress=advance
         )
-    print(f"put {format_size(buffer.size)} on {buffer.device} as {plain(name)}")
+    print(f"put {format_size(buffer.size)} on {buffer.device} as {printable(name)}")
 
 
-def get(name: str, file: _File, runtime_dir: Directory = None, tenant: Tenant = None) -> None:
-    """Save a buffer to a file: a dict of arrays as .safetensors, or an array as either."""
+def get(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name of the buffer to save.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="The .safetensors or .npy file to write.")
+    ],
+    runtime_dir: RuntimeDirOption = None,
+    tenant: TenantOption = None,
+) -> None:
+    """Save a buffer to a file.
+
+    A single array can be saved as .safetensors or .npy. A dict of arrays needs .safetensors.
+    """
     from memlease import Client
     from memlease._internal.buffers import sharing
     from memlease_server.cli import files
@@ -98,4 +136,4 @@ def get(name: str, file: _File, runtime_dir: Directory = None, tenant: Tenant = 
     with Client(Daemon(runtime_dir).directory, tenant=tenant) as client:
         value = sharing.get_on_host(client._connector, name)
         files.save(file, name, value)
-    print(f"wrote {format_size(files.size_of(value))} to {plain(str(file))}")
+    print(f"wrote {format_size(files.size_of(value))} to {printable(str(file))}")

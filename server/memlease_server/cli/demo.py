@@ -1,4 +1,8 @@
-"""`memlease demo`: real workers allocate, share, swap, meet and take turns."""
+"""`memlease demo`: worker processes allocate, share and swap memory under a temporary daemon.
+
+`_narrate` runs in the main process and `_work` in each worker. They keep in step through a barrier,
+so both must call it the same number of times.
+"""
 
 import contextlib
 import importlib.util
@@ -18,13 +22,13 @@ from memlease_common.units import format_size
 _WORKERS = 3
 _SIZE = 32 << 20
 _MODEL = 48 << 20
-_CAPACITY = 208 << 20  # Beside the rest, it holds one model and not two.
+_CAPACITY = 208 << 20  # This leaves room for one model beside the other arrays, but not for two.
 _TIMEOUT = 60.0
 _LOOPBACK = "127.0.0.1"
 
 
 def run_demo() -> None:
-    with _own_daemon() as address, ml.Client(address) as client:
+    with _temporary_daemon() as address, ml.Client(address) as client:
         device = _choose_device(client)
         port = ml.create_mm_server(_LOOPBACK, 0)
         spawn = multiprocessing.get_context("spawn")
@@ -34,44 +38,45 @@ def run_demo() -> None:
         ]
         for worker in workers:
             worker.start()
-        _conduct(client, workers, _meeting(port, rank=_WORKERS))
+        _narrate(client, workers, _barrier_for(port, rank=_WORKERS))
     print("Every byte was checked, and every byte was right.")
 
 
-def _conduct(client: ml.Client, workers: list[Any], meet: Callable[[], None]) -> None:
+def _narrate(client: ml.Client, workers: list[Any], barrier: Callable[[], None]) -> None:
     def used() -> int:
         return sum(device["usedBytes"] for device in client.stats()["devices"])
 
-    def say(step: str, text: str) -> None:
+    def report(step: str, text: str) -> None:
         print(f"  {step:<9}{text:<66}used: {format_size(used())}", flush=True)
 
     size = format_size(_SIZE)
-    meet()
-    say("allocate", f"{_WORKERS} workers each filled {size} from a heap of their own")
-    say("meet", "they and this process met at a barrier, as between all steps")
-    meet()
-    meet()
-    say("share", f"one put {size} of weights, and all read that one copy")
+    barrier()
+    report("allocate", f"{_WORKERS} workers each filled {size} from a heap of their own")
+    report("barrier", "the workers and this process waited for each other at a barrier")
+    barrier()
+    barrier()
+    report("share", f"one worker put {size} of weights, and all read the same copy")
 
     weights = client.open("weights")
     weights.swap_out()
-    say("swap", f"the weights moved out, to {weights.state}")
+    report("swap", f"the weights were swapped out to {weights.state}")
     weights.swap_in()
-    meet()
-    meet()
-    say("swap", "they came back, and all read them again")
+    barrier()
+    barrier()
+    report("swap", "the weights were swapped in, and all workers read them again")
 
-    for _ in range(1 + _WORKERS + 1):  # To start, as each loads its model, and at the end.
-        meet()
+    # One barrier starts the step, one follows each worker's load, and one ends the step.
+    for _ in range(1 + _WORKERS + 1):
+        barrier()
     model, room = format_size(_MODEL), format_size(_CAPACITY - (_WORKERS + 1) * _SIZE)
-    say("turns", f"each ran its own {model} in turn, in the {room} that is left")
+    report("turns", f"each worker ran a {model} model in turn, in the {room} left")
     before, victim, start = used(), workers.pop(), time.monotonic()
     victim.kill()
     while used() > before - _SIZE:
-        _require(time.monotonic() < start + _TIMEOUT, "the killed worker's memory stayed")
+        _require(time.monotonic() < start + _TIMEOUT, "the killed worker's memory was not freed")
         time.sleep(0.001)
     took = (time.monotonic() - start) * 1000
-    say("kill", f"pid {victim.pid} got SIGKILL, and its memory was back in {took:.0f} ms")
+    report("kill", f"pid {victim.pid} got SIGKILL, and its memory was freed in {took:.0f} ms")
 
     client.put("done", b"")
     for worker in workers:
@@ -79,38 +84,39 @@ def _conduct(client: ml.Client, workers: list[Any], meet: Callable[[], None]) ->
         _require(worker.exitcode == 0, f"worker {worker.pid} failed")
     client.delete("weights")
     client.delete("done")
-    say("finish", "the others found their own bytes unharmed, and left")
+    report("finish", "the other workers found their data intact, and exited")
 
 
 def _work(address: str, device: str, port: int, rank: int) -> None:
     ml.connect(address)
-    meet = _meeting(port, rank)
+    barrier = _barrier_for(port, rank)
     mine = _filled(_SIZE, device, rank)
-    meet()
-    meet()
+    barrier()
+    barrier()
     if rank == 0:
         ml.put("weights", _pattern(_SIZE, _WORKERS), device=device)
     _check(ml.get("weights", timeout=_TIMEOUT), _WORKERS)
-    meet()
-    meet()  # In between, the weights go out and come back.
+    barrier()
+    barrier()  # Between these two barriers, the main process swaps the weights out and in.
     _check(ml.get("weights"), _WORKERS)
-    meet()
-    meet()
-    _take_turns(device, rank, meet)
-    meet()
+    barrier()
+    barrier()
+    _take_turns(device, rank, barrier)
+    barrier()
     ml.get("done", timeout=_TIMEOUT)
     _check(mine, rank)
 
 
-def _take_turns(device: str, rank: int, meet: Callable[[], None]) -> None:
+def _take_turns(device: str, rank: int, barrier: Callable[[], None]) -> None:
+    """Load a model into a region, and use it twice. Only one worker's model fits at a time."""
     region = ml.region("model", device)
-    held = ml.get("weights")  # So that only the models can make way.
+    held = ml.get("weights")  # While this view exists, the daemon can evict only the models.
     for loader in range(_WORKERS):
         if loader == rank:
             with region:
                 model = _filled(_MODEL, device, rank)
             region.park()
-        meet()
+        barrier()
     for _ in range(2):
         with region.awake():
             _check(model, rank)
@@ -127,7 +133,7 @@ def _filled(size: int, device: str, seed: int) -> Any:
     return array
 
 
-def _meeting(port: int, rank: int) -> Callable[[], None]:
+def _barrier_for(port: int, rank: int) -> Callable[[], None]:
     return lambda: ml.group_barrier(_LOOPBACK, port, _WORKERS + 1, rank, timeout=_TIMEOUT)
 
 
@@ -140,9 +146,9 @@ def _check(array: Any, seed: int) -> None:
     _require(bool((on_host == _pattern(array.size, seed)).all()), "an array has the wrong bytes")
 
 
-def _require(holds: bool, fault: str) -> None:
-    if not holds:
-        raise ml.Error(f"the demo failed: {fault}")
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ml.Error(f"the demo failed: {problem}")
 
 
 def _choose_device(client: ml.Client) -> str:
@@ -155,7 +161,7 @@ def _choose_device(client: ml.Client) -> str:
 
 
 @contextlib.contextmanager
-def _own_daemon() -> Iterator[str]:
+def _temporary_daemon() -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="memlease-demo-", dir="/var/tmp") as directory:
         command = [sys.executable, "-P", "-m", "memlease_server", "serve", "--idle-exit", "10"]
         command += ["--runtime-dir", directory, "--swap-dir", directory]

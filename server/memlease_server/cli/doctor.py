@@ -1,4 +1,4 @@
-"""`memlease doctor`."""
+"""`memlease doctor`: checks that this machine is set up to run the daemon."""
 
 import fnmatch
 import importlib.metadata
@@ -19,85 +19,108 @@ from memlease_common import runtime, wire
 from memlease_common.drivers import cuda
 from memlease_common.errors import Error
 from memlease_common.units import format_size
-from memlease_common.v1.stats_pb2 import GetStatsRequest, GetStatsResponse
+from memlease_common.v1.stats_pb2 import GetStatsResponse
 from memlease_server import config
-from memlease_server.cli.daemons import Daemon, Directory
-from memlease_server.cli.output import plain
+from memlease_server.cli.daemons import Daemon, RuntimeDirOption
+from memlease_server.cli.output import printable
 
-_LEAST_BINDINGS = 12, 9, 1
+_MIN_BINDINGS_VERSION = 12, 9, 1
 _ENOUGH_DESCRIPTORS = 16_384
 _ENOUGH_DISK = 1 << 30
 
 
 class Finding(NamedTuple):
-    verdict: str  # "ok", "warn" or "FAIL".
+    """The result of one check, with advice on how to fix a problem."""
+
+    status: str  # "ok", "warn" or "FAIL".
     subject: str
     text: str
     remedy: str = ""
 
 
 def doctor(
-    runtime_dir: Directory = None,
+    runtime_dir: RuntimeDirOption = None,
     config_file: Annotated[
-        Path | None, typer.Option("--config", metavar="FILE", help="The daemon's settings.")
+        Path | None,
+        typer.Option(
+            "--config",
+            metavar="FILE",
+            help="The daemon's TOML settings file, to check as well. Default: $MEMLEASE_CONFIG.",
+        ),
     ] = None,
 ) -> None:
-    """Check the driver, bindings, limits, permissions and directories. Exit with 1 on a failure."""
+    """Check the GPU driver, CUDA bindings, limits, permissions and directories.
+
+    Each problem is printed with advice on how to fix it. The exit status is 1 if a check fails.
+    """
     failed = False
-    for verdict, subject, text, remedy in _examine(runtime_dir, config_file):
-        print(f"{verdict:<5} {subject:<11} {plain(text)}")
+    for status, subject, text, remedy in _run_checks(runtime_dir, config_file):
+        print(f"{status:<5} {subject:<11} {printable(text)}")
         if remedy:
-            print(f"{'':<17} -> {plain(remedy)}")
-        failed |= verdict == "FAIL"
+            print(f"{'':<17} -> {printable(remedy)}")
+        failed |= status == "FAIL"
     raise typer.Exit(failed)
 
 
-def _examine(runtime_dir: str | None, config_file: Path | None) -> Iterator[Finding]:
+def _run_checks(runtime_dir: str | None, config_file: Path | None) -> Iterator[Finding]:
     try:
         settings = config.load(config_file, {}, os.environ)
     except Error as error:
-        yield Finding("FAIL", "settings", str(error), "correct it")
+        yield Finding("FAIL", "settings", str(error), "correct the setting")
         settings = config.Settings()
-    yield from _cuda_findings()
-    yield _descriptors()
-    directory, books = runtime.given_address(runtime_dir), None
+    yield from _check_cuda()
+    yield _check_descriptor_limit()
+    directory, stats = runtime.given_address(runtime_dir), None
     try:
-        chosen = settings.runtime_dir != runtime.user_runtime_dir()
-        directory = directory or (None if chosen else runtime.find_daemon()) or settings.runtime_dir
+        is_configured = settings.runtime_dir != runtime.user_runtime_dir()
+        directory = (
+            directory or (None if is_configured else runtime.find_daemon()) or settings.runtime_dir
+        )
         wire.socket_path(directory)
         if (directory / wire.LOCAL_SOCKET).exists() or runtime.is_locked(directory):
-            books = Daemon(str(directory)).call("GetStats", GetStatsRequest())
+            stats = Daemon(str(directory)).stats()
     except (Error, OSError) as error:
-        yield Finding("FAIL", "daemon", str(error), "see its log, and who may enter the directory")
+        yield Finding(
+            "FAIL",
+            "daemon",
+            str(error),
+            "check the daemon's log, and the permissions of its runtime directory",
+        )
     else:
-        yield _runtime_dir(directory, books)
-        yield from _daemon(books)
-    swap_dir = Path(books.swap_files).parent if books else settings.swap_path
-    if books and books.shared and not os.access(swap_dir, os.W_OK):
-        yield Finding("ok", "swap", f"{swap_dir} is the daemon's: run this as its user to check it")
+        yield _check_runtime_dir(directory, stats)
+        yield from _check_daemon(stats)
+    swap_dir = Path(stats.swap_files).parent if stats else settings.swap_path
+    if stats and stats.shared and not os.access(swap_dir, os.W_OK):
+        yield Finding(
+            "ok",
+            "swap",
+            f"{swap_dir} belongs to the daemon's user: run this command as that user to check it",
+        )
         return
-    yield from _swap(swap_dir, books)
-    if settings.state_dir and (trouble := _why_unwritable(settings.state_path)):
-        yield Finding("FAIL", "state", trouble, "make it writable, or choose another --state-dir")
+    yield from _check_swap_dir(swap_dir, stats)
+    if settings.state_dir and (problem := _why_unwritable(settings.state_path)):
+        yield Finding("FAIL", "state", problem, "make it writable, or choose another --state-dir")
 
 
-def _cuda_findings() -> Iterator[Finding]:
+def _check_cuda() -> Iterator[Finding]:
     if not cuda.has_driver():
         remedy = "for GPUs, install the driver, or give the container the GPU"
-        yield Finding("warn", "driver", "there is no libcuda.so.1: the host only", remedy)
+        yield Finding(
+            "warn", "driver", "there is no libcuda.so.1, so only host memory is available", remedy
+        )
         return
     try:
         version = importlib.metadata.version("cuda-bindings")
     except importlib.metadata.PackageNotFoundError:
         yield Finding("FAIL", "bindings", "cuda-bindings is missing", cuda.INSTALL_ADVICE)
         return
-    if tuple(map(int, re.findall(r"\d+", version)[:3])) < _LEAST_BINDINGS:
+    if tuple(map(int, re.findall(r"\d+", version)[:3])) < _MIN_BINDINGS_VERSION:
         text = f"cuda-bindings {version} holds the GIL while it waits for the GPU, and can deadlock"
         yield Finding("FAIL", "bindings", text, cuda.INSTALL_ADVICE)
     else:
         yield Finding("ok", "bindings", f"cuda-bindings {version}")
     if not cuda.gpus():
-        remedy = f"see that nvidia-smi works as this user, and {cuda.INSTALL_ADVICE}"
+        remedy = f"check that nvidia-smi works as this user, and {cuda.INSTALL_ADVICE}"
         yield Finding("FAIL", "driver", cuda.why_no_gpus(), remedy)
     for gpu in cuda.gpus():
         if gpu.is_restricted:
@@ -109,98 +132,99 @@ def _cuda_findings() -> Iterator[Finding]:
             text = f"{gpu.name} cannot share virtual memory by descriptor"
             yield Finding("FAIL", "driver", text, "upgrade the driver, or leave this GPU out")
     if not any(map(importlib.util.find_spec, ("cupy", "torch"))):
-        text = "neither CuPy nor PyTorch is here, so there are no arrays on a GPU"
+        text = "neither CuPy nor PyTorch is installed, so workers cannot make GPU arrays"
         yield Finding("warn", "bindings", text, f"for workers, {cuda.INSTALL_ADVICE}")
 
 
-def _descriptors() -> Finding:
+def _check_descriptor_limit() -> Finding:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    text = f"a process may have {hard} descriptors, and each host buffer takes one of the daemon's"
+    text = f"a process may open {hard} descriptors, and the daemon needs one per host buffer"
     if hard >= _ENOUGH_DESCRIPTORS:
         return Finding("ok", "limits", text)
     return Finding("warn", "limits", text, "raise `ulimit -Hn`, or the unit's LimitNOFILE")
 
 
-def _runtime_dir(directory: Path, books: GetStatsResponse | None) -> Finding:
-    if books is None and (trouble := _why_unwritable(directory)):
-        return Finding("FAIL", "permissions", trouble, "choose another --runtime-dir")
+def _check_runtime_dir(directory: Path, stats: GetStatsResponse | None) -> Finding:
+    if stats is None and (problem := _why_unwritable(directory)):
+        return Finding("FAIL", "permissions", problem, "choose another --runtime-dir")
     if directory.exists() and directory.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        text = f"others may write to {directory}, and so could pose as the daemon"
+        text = f"other users can write to {directory}, and so could pose as the daemon"
         return Finding("warn", "permissions", text, f"chmod go-w {directory}")
     return Finding("ok", "permissions", f"the runtime directory is {directory}")
 
 
-def _daemon(books: GetStatsResponse | None) -> Iterator[Finding]:
-    if books is None:
-        yield Finding("warn", "daemon", "none is running", "`memlease serve`")
+def _check_daemon(stats: GetStatsResponse | None) -> Iterator[Finding]:
+    if stats is None:
+        yield Finding("warn", "daemon", "none is running", "start one with `memlease serve`")
         return
-    yield Finding("ok", "daemon", f"pid {books.daemon_pid} serves, release {books.version}")
+    yield Finding("ok", "daemon", f"pid {stats.daemon_pid} is serving, release {stats.version}")
     ours = importlib.metadata.version("memlease")
-    for verdict, trouble, text, remedy in (
-        ("warn", books.version != ours, f"this is release {ours}", "upgrade the older one"),
+    for status, problem, text, remedy in (
+        ("warn", stats.version != ours, f"this command is release {ours}", "upgrade the older one"),
         (
             "warn",
-            not books.kept,
-            "if it dies, buffers that nobody holds are lost",
+            not stats.kept,
+            "if the daemon dies, the buffers that no worker has mapped are lost",
             "start it without --no-supervise",
         ),
         (
             "FAIL",
-            books.catalogue_error,
-            f"its catalogue cannot be written: {books.catalogue_error}",
+            stats.catalogue_error,
+            f"its catalogue cannot be written: {stats.catalogue_error}",
             "make room in the state directory",
         ),
         (
             "warn",
-            books.lost_buffer_count,
-            f"{books.lost_buffer_count} buffers were lost in a restart",
-            "see `memlease ls --lost`, and put or delete them",
+            stats.lost_buffer_count,
+            f"{stats.lost_buffer_count} buffers were lost in a restart",
+            "see `memlease ls --lost`, and put them again or delete them",
         ),
         (
             "warn",
-            books.descriptors_left < 100,
-            f"it has {books.descriptors_left} descriptors left",
+            stats.descriptors_left < 100,
+            f"it has {stats.descriptors_left} descriptors left",
             "delete host buffers, or restart it with a higher limit",
         ),
     ):
-        if trouble:
-            yield Finding(verdict, "daemon", text, remedy)
+        if problem:
+            yield Finding(status, "daemon", text, remedy)
 
 
-def _swap(directory: Path, books: GetStatsResponse | None) -> Iterator[Finding]:
+def _check_swap_dir(directory: Path, stats: GetStatsResponse | None) -> Iterator[Finding]:
     from memlease_server.backends.disk import is_in_memory
 
-    if trouble := _why_unwritable(directory):
-        yield Finding("FAIL", "swap", trouble, "make it writable, or choose another --swap-dir")
+    if problem := _why_unwritable(directory):
+        yield Finding("FAIL", "swap", problem, "make it writable, or choose another --swap-dir")
         return
-    free = shutil.disk_usage(_nearest(directory)).free
+    free = shutil.disk_usage(_nearest_existing(directory)).free
     text = f"{directory} has {format_size(free)} free"
-    if is_in_memory(_nearest(directory)):
+    if is_in_memory(_nearest_existing(directory)):
         text = f"{directory} is on tmpfs, so swapping frees no host memory"
         yield Finding("warn", "swap", text, "choose a --swap-dir on a disk")
     elif free < _ENOUGH_DISK:
         yield Finding("warn", "swap", text, "make room, or choose another --swap-dir")
     else:
         yield Finding("ok", "swap", text)
-    if books:
-        own = Path(books.swap_files).name
-        orphaned_heap = [
+    if stats:
+        own = Path(stats.swap_files).name
+        foreign_files = [
             path for path in directory.glob("*.swap") if not fnmatch.fnmatch(path.name, own)
         ]
-        for prefix in sorted({path.name.partition("-")[0] for path in orphaned_heap})[:10]:
-            text = f"{directory}/{prefix}-*.swap are not this daemon's"
+        for prefix in sorted({path.name.partition("-")[0] for path in foreign_files})[:10]:
+            text = f"{directory}/{prefix}-*.swap belong to another daemon"
             yield Finding(
                 "warn", "swap", text, "remove them if the daemon that wrote them will not run again"
             )
 
 
-def _nearest(directory: Path) -> Path:
+def _nearest_existing(directory: Path) -> Path:
     return next(each for each in (directory, *directory.parents) if os.path.exists(each))
 
 
 def _why_unwritable(directory: Path) -> str:
+    """Return the reason why a file cannot be written in `directory`, or "" if one can."""
     try:
-        with tempfile.TemporaryFile(dir=_nearest(directory), buffering=0) as file:
+        with tempfile.TemporaryFile(dir=_nearest_existing(directory), buffering=0) as file:
             file.write(bytes(4096))
     except OSError as error:
         return f"cannot write to {directory}: {error.strerror}"

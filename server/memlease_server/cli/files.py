@@ -1,4 +1,4 @@
-"""Values from and to .safetensors and .npy files. Nothing is unpickled."""
+"""Reads and writes arrays as .safetensors and .npy files. Nothing is ever unpickled."""
 
 import contextlib
 import math
@@ -32,6 +32,7 @@ _DTYPES = {
 
 
 def check_suffix(file: Path) -> str:
+    """Return the file's suffix in lower case, or raise if the format is not supported."""
     if (suffix := file.suffix.lower()) not in (_SAFETENSORS, _NPY):
         raise InvalidArgumentError(f"{quote(str(file))} must end in {_SAFETENSORS} or {_NPY}")
     return suffix
@@ -42,9 +43,9 @@ def size_of(value: Any) -> int:
 
 
 def load(file: Path) -> Any:
-    """Arrays over the mapped file, so that it is never in memory twice."""
+    """Return the file's array or dict of arrays. The file is mapped, not copied into memory."""
     suffix = check_suffix(file)
-    with _explained(f"read {quote(str(file))} as {suffix}"):
+    with _as_memlease_error(f"read {quote(str(file))} as {suffix}"):
         if not file.is_file():
             raise ValueError("there is no such file")
         if suffix == _NPY:
@@ -52,12 +53,15 @@ def load(file: Path) -> Any:
         with safetensors.safe_open(file, "numpy") as reader:
             parts = {key: reader.get_slice(key) for key in reader.offset_keys()}
             kinds = {key: (part.get_dtype(), part.get_shape()) for key, part in parts.items()}
-        # The library has checked that the tensors lie end to end, up to the end of the file.
+        # safetensors has checked that the tensors are contiguous and end where the file ends, so
+        # their offsets can be computed backwards from there.
         data, arrays = numpy.memmap(file, "u1", "r"), {}
         end = len(data)
         for key, (kind, shape) in reversed(kinds.items()):
             if kind not in _DTYPES:
-                raise ValueError(f"{quote(key)} has the type {kind}, whose items are not bytes")
+                raise ValueError(
+                    f"{quote(key)} has the type {kind}, whose items are not whole bytes"
+                )
             dtype = dtypes.to_numpy(_DTYPES[kind])
             end -= math.prod(shape) * dtype.itemsize
             arrays[key] = numpy.ndarray(shape, dtype, data, end)
@@ -65,19 +69,20 @@ def load(file: Path) -> Any:
 
 
 def save(file: Path, name: str, value: Any) -> None:
-    """Replaces the file only once the new one is whole."""
+    """Write `value` to `file`. An existing file is replaced only when the new one is complete."""
     suffix = check_suffix(file)
     with (
-        _explained(f"write {quote(str(file))}"),
-        tempfile.TemporaryDirectory(dir=file.parent, prefix=".memlease-") as folder,
+        _as_memlease_error(f"write {quote(str(file))}"),
+        tempfile.TemporaryDirectory(dir=file.parent, prefix=".memlease-") as directory,
     ):
-        draft = Path(folder) / f"draft{suffix}"
+        draft = Path(directory) / f"draft{suffix}"
         draft.touch()
-        mode = (file if file.exists() else draft).stat().st_mode  # safetensors sets its own.
+        # safetensors sets permissions of its own, so these are restored after the write.
+        mode = (file if file.exists() else draft).stat().st_mode
         if suffix == _SAFETENSORS:
             arrays = value if isinstance(value, dict) else {name: value}
             if "__metadata__" in arrays:
-                raise ValueError("that format keeps the key '__metadata__' for itself")
+                raise ValueError("that format reserves the key '__metadata__'")
             safetensors.numpy.save_file(arrays, draft)
         elif isinstance(value, dict) or value.dtype.type.__module__ == "ml_dtypes":
             raise ValueError(f"{_NPY} holds one array of a type that NumPy has: use {_SAFETENSORS}")
@@ -88,10 +93,11 @@ def save(file: Path, name: str, value: Any) -> None:
 
 
 @contextlib.contextmanager
-def _explained(doing: str) -> Iterator[None]:
+def _as_memlease_error(action: str) -> Iterator[None]:
+    """Turn any exception into a memlease error that says which action failed."""
     try:
         yield
     except OSError as error:
-        raise Error(f"cannot {doing}: {error.strerror or error}") from None
-    except Exception as error:  # NumPy's parser lets several kinds through.
-        raise InvalidArgumentError(f"cannot {doing}: {error}") from None
+        raise Error(f"cannot {action}: {error.strerror or error}") from None
+    except Exception as error:  # NumPy's parser raises several kinds of exception.
+        raise InvalidArgumentError(f"cannot {action}: {error}") from None

@@ -1,4 +1,4 @@
-"""Seeing who waits for whom."""
+"""`memlease groups`: shows which ranks are waiting at each barrier, and which are missing."""
 
 from collections.abc import Iterable
 from typing import Annotated
@@ -11,20 +11,30 @@ from memlease_common.groups import page_files
 from memlease_common.groups.protocol import ranges_text
 from memlease_common.v1.group_pb2 import GroupStats
 from memlease_common.v1.stats_pb2 import GetStatsRequest, GetStatsResponse
-from memlease_server.cli.daemons import Daemon, Directory, Json
-from memlease_server.cli.output import plain, print_json, print_table
+from memlease_server.cli.daemons import Daemon, JsonOption, RuntimeDirOption
+from memlease_server.cli.output import print_json, print_table, printable
 
-_MOST_PIDS = 4
+_MAX_PIDS_SHOWN = 4
 
-Coordinator = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Ask this mm_server instead.")
+_CoordinatorOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        help="Show the groups of the coordinator (mm_server) at this address, instead of the "
+        "groups on this machine.",
+    ),
 ]
 
 
 def groups(
-    runtime_dir: Directory = None, coordinator: Coordinator = None, json: Json = False
+    runtime_dir: RuntimeDirOption = None,
+    coordinator: _CoordinatorOption = None,
+    json: JsonOption = False,
 ) -> None:
-    """Show each group's round, who waits, who is missing, and for how long. It needs no daemon."""
+    """Show which ranks are waiting at each group's barrier, and which are missing.
+
+    This command works without a daemon.
+    """
     found = _at_coordinator(coordinator) if coordinator else _on_this_node(runtime_dir)
     listed = sorted(found, key=lambda group: (-group.waited_seconds, group.name))
     if json:
@@ -33,13 +43,13 @@ def groups(
     print_table("GROUP SIZE ROUND WAITING MISSING FOR COORDINATOR", map(_row, listed))
     for group in listed:
         if group.failure:
-            print(f"\n{plain(group.failure)}")
+            print(f"\n{printable(group.failure)}")
 
 
 def missing_text(group: GroupStats) -> str:
-    """Such as "3 (pid 4242)"."""
+    """Format the group's missing ranks and their pids, such as "3 (pid 4242)"."""
     pids = list(map(str, group.missing_pids))
-    shown = ", ".join(pids[:_MOST_PIDS] + ["..."] * (len(pids) > _MOST_PIDS))
+    shown = ", ".join(pids[:_MAX_PIDS_SHOWN] + ["..."] * (len(pids) > _MAX_PIDS_SHOWN))
     return ranges_text(group.missing_ranks) + f" (pid {shown})" * bool(pids)
 
 
@@ -60,15 +70,20 @@ def _on_this_node(given: str | None) -> Iterable[GroupStats]:
     directory = runtime.given_address(given) or page_files.runtime_dir()
     if not runtime.is_locked(directory):
         return page_files.show(directory)
-    return list(Daemon(str(directory)).call("GetStats", GetStatsRequest()).groups)
+    return list(Daemon(str(directory)).stats().groups)
 
 
 def _at_coordinator(coordinator: str) -> Iterable[GroupStats]:
     from memlease_common.transport.grpc_channel import TcpChannel
 
     if network.is_etcd(coordinator):
-        raise InvalidArgumentError("etcd keeps no books: run `memlease groups` on a waiting node")
+        raise InvalidArgumentError(
+            "etcd does not report which ranks are waiting: run `memlease groups` on a waiting node"
+        )
     if network.is_indirect(coordinator):
-        raise InvalidArgumentError("that is a job's own: run `memlease groups` on a waiting node")
+        raise InvalidArgumentError(
+            "only the job's own processes can find that coordinator: run `memlease groups` on a "
+            "waiting node"
+        )
     channel = TcpChannel(network.check_coordinator(coordinator))
     return list(channel.call("GetStats", GetStatsRequest(), timeout=10).groups)

@@ -1,23 +1,25 @@
-"""Looking at the daemon's books."""
+"""The commands that print the daemon's statistics: `stats` and `ps`."""
 
 import os
 from pathlib import Path
 
-from memlease_common.v1.stats_pb2 import GetStatsRequest
-from memlease_server.cli.daemons import Daemon, Directory, Json
+from memlease_server.cli.daemons import Daemon, JsonOption, RuntimeDirOption
 from memlease_server.cli.output import print_json, print_table
 from memlease_server.tenants import show_tenant
 
 _COMMAND_LENGTH = 60
 
 
-def stats(runtime_dir: Directory = None, json: Json = False) -> None:
-    """Show how full each device and tier is."""
-    books = Daemon(runtime_dir).call("GetStats", GetStatsRequest())
+def stats(runtime_dir: RuntimeDirOption = None, json: JsonOption = False) -> None:
+    """Show the capacity and memory use of each device and tier."""
+    response = Daemon(runtime_dir).stats()
     if json:
-        print_json(books)
+        print_json(response)
         return
-    print(f"pid {books.daemon_pid}: {len(books.leases)} leases, {books.buffer_count} buffers\n")
+    print(
+        f"pid {response.daemon_pid}: {len(response.leases)} leases, {response.buffer_count} "
+        "buffers\n"
+    )
     print_table(
         "DEVICE CAPACITY USED CACHED SWAPPED UNMANAGED",
         (
@@ -29,28 +31,29 @@ def stats(runtime_dir: Directory = None, json: Json = False) -> None:
                 d.swapped_bytes,
                 d.unmanaged_bytes,
             )
-            for d in books.devices
+            for d in response.devices
         ),
     )
     print()
     print_table(
         "TIER CAPACITY USED CACHED",
-        ((t.name, t.capacity_bytes, t.used_bytes, t.cached_bytes) for t in books.tiers),
+        ((t.name, t.capacity_bytes, t.used_bytes, t.cached_bytes) for t in response.tiers),
     )
 
 
-def ps(runtime_dir: Directory = None) -> None:
-    """Show the processes that have a lease, largest first."""
+def ps(runtime_dir: RuntimeDirOption = None) -> None:
+    """List the processes that have a lease, with the largest memory use first."""
     daemon = Daemon(runtime_dir)
-    books = daemon.call("GetStats", GetStatsRequest())
-    same_pids = daemon.link.peer_pid() == books.daemon_pid  # Not so in another PID namespace.
+    response = daemon.stats()
+    # The pids differ if the daemon is in another PID namespace, where this /proc does not apply.
+    same_pids = daemon.transport.peer_pid() == response.daemon_pid
     print_table(
         "LEASE PID TENANT RESERVED LIVE PINNED_HOST DISK DEVICES COMMAND",
         (
             (
                 str(lease.id),
                 str(lease.pid),
-                show_tenant(lease.tenant, lease.uid, shared=books.shared),
+                show_tenant(lease.tenant, lease.uid, shared=response.shared),
                 lease.reserved_bytes,
                 lease.live_bytes,
                 lease.pinned_host_bytes,
@@ -58,7 +61,7 @@ def ps(runtime_dir: Directory = None) -> None:
                 ",".join(use.device for use in lease.uses) or "-",
                 (same_pids and _command(lease.pid)) or "-",
             )
-            for lease in sorted(books.leases, key=lambda lease: -lease.reserved_bytes)
+            for lease in sorted(response.leases, key=lambda lease: -lease.reserved_bytes)
         ),
     )
 

@@ -1,4 +1,8 @@
-"""Tables and progress bars. Users' text is shown as text, never as markup or control codes."""
+"""Tables, JSON and progress bars.
+
+Text that comes from users, such as a buffer's name, is never interpreted as markup or as terminal
+control codes.
+"""
 
 import contextlib
 import sys
@@ -12,14 +16,16 @@ from rich.text import Text
 
 from memlease_common.units import format_size
 
-Cell = str | Text | int  # An int is a size.
+Cell = str | Text | int  # An int is a size in bytes.
 
 
-def plain(text: str) -> str:
+def printable(text: str) -> str:
+    """Return `text` with control characters and other unprintable characters escaped."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def make_table(titles: str, rows: Iterable[Iterable[Cell]]) -> Table:
+    """Build a table. `titles` holds the column titles, separated by spaces."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     rows = [list(row) for row in rows]
     first = next(iter(rows), ())
@@ -34,11 +40,11 @@ def make_table(titles: str, rows: Iterable[Iterable[Cell]]) -> Table:
 def _text(cell: Cell) -> Text:
     if isinstance(cell, Text):
         return cell
-    return Text(format_size(cell) if isinstance(cell, int) else plain(cell))
+    return Text(format_size(cell) if isinstance(cell, int) else printable(cell))
 
 
 def print_table(titles: str, rows: Iterable[Iterable[Cell]]) -> None:
-    # A pipe has no width, and whoever reads it wants each row on one line.
+    # Do not wrap rows when the output is piped, because scripts expect one row on each line.
     Console(width=None if sys.stdout.isatty() else 4000).print(make_table(titles, rows))
 
 
@@ -48,7 +54,7 @@ def print_json(message: Message) -> None:
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes the bytes just done. Only a terminal is shown the bar."""
+    """Show a progress bar if stderr is a terminal. Yield a function that advances it by N bytes."""
     from rich import progress
 
     console = Console(stderr=True)
@@ -59,6 +65,6 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
         progress.TransferSpeedColumn(),
     )
     with progress.Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task(plain(title), total=total)
+        task = bar.add_task(printable(title), total=total)
         yield lambda size: bar.advance(task, size)
         bar.update(task, completed=total)

@@ -1,4 +1,4 @@
-"""`memlease quota`."""
+"""`memlease quota`: shows and changes tenants' quotas and priorities."""
 
 from typing import Annotated
 
@@ -8,27 +8,51 @@ from memlease_common.errors import InvalidArgumentError, NotFoundError, quote
 from memlease_common.quota import parse_devices
 from memlease_common.units import format_size, parse_limit
 from memlease_common.v1.memory_pb2 import SetQuotaRequest
-from memlease_common.v1.stats_pb2 import GetStatsRequest, TenantStats
+from memlease_common.v1.stats_pb2 import TenantStats
 from memlease_server import tenants
-from memlease_server.cli.daemons import Daemon, Directory
-from memlease_server.cli.output import plain, print_table
+from memlease_server.cli.daemons import Daemon, RuntimeDirOption
+from memlease_server.cli.output import print_table, printable
 
 
 def quota(
     tenant: Annotated[
         str | None,
-        typer.Argument(help="A label or the uid. On a shared daemon, USER or USER/LABEL."),
+        typer.Argument(
+            metavar="TENANT",
+            help="A tenant's label, or your uid for the tenant with no label. On a shared "
+            "daemon, USER or USER/LABEL. Default: show every tenant.",
+        ),
     ] = None,
-    device: Annotated[str | None, typer.Argument(help="cpu, gpu0, a UUID, gpu or all.")] = None,
-    size: Annotated[str | None, typer.Argument(help="A size, or none for no limit.")] = None,
+    device: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="DEVICE",
+            help="The device to change: cpu, a GPU such as gpu0, a GPU's UUID, gpu for every "
+            "GPU, or all.",
+        ),
+    ] = None,
+    size: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="SIZE", help="The new quota, such as 8GiB, or none to remove the quota."
+        ),
+    ] = None,
     priority: Annotated[
-        str | None, typer.Option(metavar="N", help="Higher moves out later.")
+        str | None,
+        typer.Option(
+            metavar="N",
+            help="Set the tenant's priority on DEVICE. Memory with a higher priority is swapped "
+            "out later.",
+        ),
     ] = None,
-    runtime_dir: Directory = None,
+    runtime_dir: RuntimeDirOption = None,
 ) -> None:
-    """Show tenants' quotas and priorities, or change one's on a device."""
+    """Show or change tenants' quotas and priorities.
+
+    To make a change, give TENANT and DEVICE, followed by SIZE, --priority or both.
+    """
     daemon = Daemon(runtime_dir)
-    shared = daemon.call("GetStats", GetStatsRequest()).shared
+    shared = daemon.stats().shared
     if tenant is not None:
         tenant = tenants.parse_tenant(tenant, shared=shared)
     if tenant is not None and (device, priority) != (None, None):
@@ -37,7 +61,7 @@ def quota(
         _change(daemon, tenant, parse_devices(device), size, priority)
     rows = [
         (name, row)
-        for row in daemon.call("GetStats", GetStatsRequest()).tenants
+        for row in daemon.stats().tenants
         for name in [tenants.show_tenant(row.tenant, row.uid, shared=shared)]
         if tenant is None or tenant.removesuffix("/") in (name, f"{row.uid}/{row.tenant}")
     ]
@@ -45,20 +69,24 @@ def quota(
         raise NotFoundError(f"tenant {quote(tenant)} has no memory or quota: see `memlease quota`")
     print_table(
         "TENANT DEVICE USED QUOTA PRIORITY",
-        ((name, row.device, row.used_bytes, _limit(row), str(row.priority)) for name, row in rows),
+        (
+            (name, row.device, row.used_bytes, _quota_text(row), str(row.priority))
+            for name, row in rows
+        ),
     )
     for name, row in rows:
         if row.HasField("quota_bytes") and row.used_bytes > row.quota_bytes:
             print(
-                f"\n{plain(name)} is {format_size(row.used_bytes - row.quota_bytes)} over on "
-                f"{row.device}. It gives up what is idle, keeps what is in use, and cannot grow."
+                f"\n{printable(name)} is {format_size(row.used_bytes - row.quota_bytes)} over on "
+                f"{row.device}. Its idle memory is reclaimed. It keeps the memory in use, and "
+                "cannot allocate more."
             )
 
 
 def _change(
     daemon: Daemon, tenant: str, devices: str, size: str | None, priority: str | None
 ) -> None:
-    served = daemon.call("GetStats", GetStatsRequest()).devices
+    served = daemon.stats().devices
     chosen = [each for each in served if tenants.matches(devices, each.name, each.uuid)]
     if not chosen:
         names = ", ".join(each.name for each in served)
@@ -75,5 +103,5 @@ def _change(
         daemon.call("SetQuota", request)
 
 
-def _limit(row: TenantStats) -> str:
+def _quota_text(row: TenantStats) -> str:
     return format_size(row.quota_bytes) if row.HasField("quota_bytes") else "none"

@@ -1,4 +1,4 @@
-"""`memlease run`."""
+"""`memlease run`: runs an unmodified Python program with its memory managed by the daemon."""
 
 import os
 import signal
@@ -20,38 +20,68 @@ from memlease_common.quota import (
 )
 from memlease_common.runtime import given_address
 from memlease_common.units import read_variable
-from memlease_server.cli.daemons import Directory
+from memlease_server.cli.daemons import RuntimeDirOption
 
 
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    command: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="COMMAND...", help="The program to run, and its arguments.", show_default=False
+        ),
+    ],
     quota: Annotated[
         str | None,
         typer.Option(
             metavar="SIZE",
-            help="Caps each process on each GPU or, with no GPU, on the host. "
-            "To name devices, write gpu=8GiB,cpu=32GiB.",
+            help="Limit the memory of each process on each GPU, or on the host if there is no "
+            "GPU. To set limits by device, write gpu=8GiB,cpu=32GiB.",
         ),
     ] = None,
-    tenant: Annotated[str | None, typer.Option(metavar="NAME")] = None,
+    tenant: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LABEL",
+            help="Charge the program's memory to this tenant. Default: $MEMLEASE_TENANT, or else "
+            "no label.",
+        ),
+    ] = None,
     priority: Annotated[
-        int | None, typer.Option(metavar="N", help="Higher moves out later.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="The program's priority. Memory with a higher priority is swapped out later.",
+        ),
     ] = None,
     numpy: Annotated[
-        bool, typer.Option("--numpy", help="Serve NumPy's arrays though the host is not capped.")
+        bool,
+        typer.Option(
+            "--numpy",
+            help="Always allocate NumPy's arrays from the daemon. Without this flag, they come "
+            "from the daemon only if host memory has a quota or there is no GPU.",
+        ),
     ] = False,
-    runtime_dir: Directory = None,
+    runtime_dir: RuntimeDirOption = None,
 ) -> None:
-    """Run a Python program, and its children, with PyTorch, CuPy and NumPy under the daemon."""
+    """Run a Python program with its memory managed by the daemon.
+
+    The PyTorch, CuPy and NumPy allocations of the program and of its child processes go through the
+    daemon. For example: memlease run --quota 8GiB -- python train.py
+    """
     import memlease
     from memlease._internal.connector import by_uuid
     from memlease._internal.lease.room import room
 
-    # A mistake is better shown here than at the program's first allocation.
+    # Check the quota and the connection now, so that a mistake is reported before the program
+    # starts and not at its first allocation.
     has_gpu = memlease.device.is_cuda_available()
-    bare = EVERY_GPU if has_gpu else HOST
-    inherited = read_variable(os.environ, "MEMLEASE_QUOTA", lambda text: _read_quota(text, bare))
-    caps = by_uuid(tightest(inherited or {}, {} if quota is None else _read_quota(quota, bare)))
+    default_device = EVERY_GPU if has_gpu else HOST
+    inherited = read_variable(
+        os.environ, "MEMLEASE_QUOTA", lambda text: _read_quota(text, default_device)
+    )
+    caps = by_uuid(
+        tightest(inherited or {}, {} if quota is None else _read_quota(quota, default_device))
+    )
     if caps:
         os.environ["MEMLEASE_QUOTA"] = format_quota(caps)
     with memlease.Client(runtime_dir, tenant=tenant, priority=priority or 0) as client:
@@ -73,7 +103,8 @@ def run(
     }
     env = os.environ | {name: str(value) for name, value in settings.items() if value is not None}
 
-    # The program takes this process's place, so signals and the exit status are its own.
+    # The program replaces this process, so it receives signals and sets the exit status directly.
+    # Python ignores these two signals, and the program would inherit that.
     for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
@@ -81,10 +112,11 @@ def run(
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         print(f"memlease: cannot run {quote(command[0])}: {reason}", file=sys.stderr)
-        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # As a shell would.
+        # The statuses that a shell uses.
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _read_quota(text: str, bare: str) -> Quota:
-    """A size with no device caps `bare`."""
+def _read_quota(text: str, default_device: str) -> Quota:
+    """Parse a quota. A size that names no device applies to `default_device`."""
     quota = parse_quota(text)
-    return quota if "=" in text else {bare: quota[EVERY_DEVICE]}
+    return quota if "=" in text else {default_device: quota[EVERY_DEVICE]}

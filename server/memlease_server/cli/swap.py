@@ -1,13 +1,16 @@
-"""`memlease swap`."""
+"""`memlease swap`: moves a buffer between its device and a tier."""
 
 import enum
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Annotated
+
+import typer
 
 from memlease_common.units import format_size
 from memlease_common.v1.memory_pb2 import GetBufferRequest
 from memlease_common.wire import BUFFER_STATES, METHODS, check_name
-from memlease_server.cli.daemons import Daemon, Directory, Tenant
-from memlease_server.cli.output import plain, progress_bar
+from memlease_server.cli.daemons import Daemon, RuntimeDirOption, TenantOption
+from memlease_server.cli.output import printable, progress_bar
 
 
 class Direction(enum.Enum):
@@ -16,9 +19,19 @@ class Direction(enum.Enum):
 
 
 def swap(
-    direction: Direction, name: str, runtime_dir: Directory = None, tenant: Tenant = None
+    direction: Annotated[
+        Direction,
+        typer.Argument(
+            metavar="out|in",
+            help="out moves the buffer to the first tier that has room. in moves it back to its "
+            "device.",
+        ),
+    ],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name of the buffer.")],
+    runtime_dir: RuntimeDirOption = None,
+    tenant: TenantOption = None,
 ) -> None:
-    """Move a buffer to the first tier with room, or back to its device."""
+    """Swap a buffer out to pinned host memory or disk, or back in to its device."""
     daemon = Daemon(runtime_dir, tenant)
     buffer = daemon.call("GetBuffer", GetBufferRequest(name=check_name(name))).buffer
     method = METHODS["SwapOutBuffer" if direction is Direction.OUT else "SwapInBuffer"]
@@ -30,4 +43,4 @@ def swap(
             advance(max(now.moved_bytes - shown, 0))
             shown = max(now.moved_bytes, shown)
         state = BUFFER_STATES[move.result().buffer.state]
-    print(f"{plain(name)} ({format_size(buffer.size_bytes)}): {state}")
+    print(f"{printable(name)} ({format_size(buffer.size_bytes)}): {state}")

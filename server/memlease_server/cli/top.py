@@ -1,4 +1,4 @@
-"""`memlease top`."""
+"""`memlease top`: a live view of who uses the memory of each device and tier."""
 
 import contextlib
 import time
@@ -14,68 +14,80 @@ from memlease_common.errors import DaemonUnavailableError, InvalidArgumentError
 from memlease_common.units import format_size
 from memlease_common.v1.stats_pb2 import (
     DeviceStats,
-    GetStatsRequest,
     GetStatsResponse,
     LeaseStats,
     TierStats,
 )
-from memlease_server.cli.daemons import Daemon, Directory
+from memlease_server.cli.daemons import Daemon, RuntimeDirOption
 from memlease_server.cli.groups import missing_text
-from memlease_server.cli.output import Cell, make_table, plain
+from memlease_server.cli.output import Cell, make_table, printable
 from memlease_server.tenants import show_tenant
 
-# A holder has a letter as well as a colour, so that a pipe or a plain terminal shows it too.
-_HOLDERS = list(zip("ABCDEF", ["cyan", "green", "magenta", "blue", "red", "white"], strict=True))
+# Each of the largest leases has a letter as well as a colour, so that the bars can be read without
+# colours.
+_LEASE_STYLES = list(
+    zip("ABCDEF", ["cyan", "green", "magenta", "blue", "red", "white"], strict=True)
+)
 _OTHERS, _BUFFERS = ("+", "bright_black"), ("#", "yellow")
-_MOST_LEASES, _MOST_GROUPS = 20, 5
+_MAX_LEASES, _MAX_GROUPS = 20, 5
 _STALL_SECONDS = 1.0
 
 
 def top(
-    runtime_dir: Directory = None,
-    interval: Annotated[float, typer.Option(metavar="SECONDS", help="Between updates.")] = 1.0,
-    once: Annotated[bool, typer.Option("--once", help="Print it once, as for a pipe.")] = False,
+    runtime_dir: RuntimeDirOption = None,
+    interval: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The time between updates.")
+    ] = 1.0,
+    once: Annotated[
+        bool,
+        typer.Option(
+            "--once",
+            help="Print one update and exit. This is the default when the output is not a "
+            "terminal.",
+        ),
+    ] = False,
 ) -> None:
-    """Show each device's and tier's memory by holder, live."""
+    """Show a live view of who uses the memory of each device and tier."""
     if not 0.05 <= interval <= 3600:
-        raise InvalidArgumentError(f"an interval is 0.05 to 3600 seconds, not {interval}")
+        raise InvalidArgumentError(f"--interval must be from 0.05 to 3600 seconds, not {interval}")
     daemon, console = Daemon(runtime_dir), Console()
     if once or not console.is_terminal:
-        console.print(screen(daemon.call("GetStats", GetStatsRequest())))
+        console.print(screen(daemon.stats()))
         return
     with contextlib.suppress(KeyboardInterrupt), console.screen() as live:
         while True:
             try:
-                live.update(screen(daemon.call("GetStats", GetStatsRequest())))
+                live.update(screen(daemon.stats()))
             except DaemonUnavailableError as error:
-                live.update(Text(plain(str(error))))
+                live.update(Text(printable(str(error))))
             time.sleep(interval)
 
 
-def screen(books: GetStatsResponse) -> RenderableType:
+def screen(stats: GetStatsResponse) -> RenderableType:
+    """Build one frame: a bar for each device and tier, a table of leases, and any warnings."""
     leases = sorted(
-        books.leases, key=lambda e: (-e.reserved_bytes - e.pinned_host_bytes - e.disk_bytes, e.id)
+        stats.leases, key=lambda e: (-e.reserved_bytes - e.pinned_host_bytes - e.disk_bytes, e.id)
     )
     bars = Table.grid(padding=(0, 1), expand=True)
     bars.add_column(no_wrap=True)
     bars.add_column(ratio=1)
     bars.add_column(no_wrap=True, justify="right")
-    pools: list[DeviceStats | TierStats] = [*books.devices, *books.tiers]
+    pools: list[DeviceStats | TierStats] = [*stats.devices, *stats.tiers]
     for pool in pools:
-        shares = [_share(lease, pool.name) for lease in leases]
+        shares = [_bytes_in_pool(lease, pool.name) for lease in leases]
         used, cached, capacity = pool.used_bytes, pool.cached_bytes, pool.capacity_bytes
-        parts = [_Part(*look, size) for look, size in zip(_HOLDERS, shares, strict=False)]
+        parts = [_Part(*style, size) for style, size in zip(_LEASE_STYLES, shares, strict=False)]
         parts += [
-            _Part(*_OTHERS, sum(shares[len(_HOLDERS) :])),
+            _Part(*_OTHERS, sum(shares[len(_LEASE_STYLES) :])),
             _Part(*_BUFFERS, used - sum(shares)),
             _Part("-", "bright_black", cached),
         ]
         fullness = f"{format_size(used)} / {format_size(capacity)}"
-        bars.add_row(Text(plain(pool.name), "bold"), _Bar(parts, capacity), fullness)
+        bars.add_row(Text(printable(pool.name), "bold"), _Bar(parts, capacity), fullness)
     legend = Text("letters: leases   +: other leases   #: tenants' buffers   -: cached", "dim")
-    title = f"memlease, pid {books.daemon_pid}: {len(leases)} leases, {books.buffer_count} buffers"
+    title = f"memlease, pid {stats.daemon_pid}: {len(leases)} leases, {stats.buffer_count} buffers"
     return Group(
-        Text(title, "bold"), "", bars, legend, "", _leases(books, leases), *_troubles(books)
+        Text(title, "bold"), "", bars, legend, "", _lease_table(stats, leases), *_warnings(stats)
     )
 
 
@@ -86,6 +98,8 @@ class _Part(NamedTuple):
 
 
 class _Bar:
+    """A bar that fills the available width. Every part that is not empty gets at least one cell."""
+
     def __init__(self, parts: Sequence[_Part], capacity: int) -> None:
         self._parts, self._capacity = parts, capacity
 
@@ -100,38 +114,38 @@ class _Bar:
         yield bar[:width]
 
 
-def _share(lease: LeaseStats, pool: str) -> int:
+def _bytes_in_pool(lease: LeaseStats, pool: str) -> int:
     in_tiers = {"pinned_host": lease.pinned_host_bytes, "disk": lease.disk_bytes}
     return (in_tiers | {use.device: use.reserved_bytes for use in lease.uses}).get(pool, 0)
 
 
-def _leases(books: GetStatsResponse, leases: Sequence[LeaseStats]) -> Table:
-    looks = [*_HOLDERS, *[_OTHERS] * _MOST_LEASES]
+def _lease_table(stats: GetStatsResponse, leases: Sequence[LeaseStats]) -> Table:
+    styles = [*_LEASE_STYLES, *[_OTHERS] * _MAX_LEASES]
     rows: list[list[Cell]] = [
         [
             Text(letter, f"reverse {colour}"),
             f"{lease.pid}{' (disconnected)' * lease.absent}",
-            show_tenant(lease.tenant, lease.uid, shared=books.shared),
+            show_tenant(lease.tenant, lease.uid, shared=stats.shared),
             " ".join(use.device for use in lease.uses),
             lease.reserved_bytes,
             lease.live_bytes,
             lease.pinned_host_bytes,
             lease.disk_bytes,
         ]
-        for (letter, colour), lease in zip(looks, leases[:_MOST_LEASES], strict=False)
+        for (letter, colour), lease in zip(styles, leases[:_MAX_LEASES], strict=False)
     ]
     return make_table("KEY PID TENANT DEVICES RESERVED LIVE PINNED_HOST DISK", rows)
 
 
-def _troubles(books: GetStatsResponse) -> Iterable[Text]:
-    stalled = [group for group in books.groups if group.waited_seconds >= _STALL_SECONDS]
+def _warnings(stats: GetStatsResponse) -> Iterable[Text]:
+    stalled = [group for group in stats.groups if group.waited_seconds >= _STALL_SECONDS]
     lines = [
         f"group {group.name} has waited {group.waited_seconds:.0f} s for rank {missing_text(group)}"
-        for group in stalled[:_MOST_GROUPS]
+        for group in stalled[:_MAX_GROUPS]
         if not group.failure
     ]
-    if books.lost_buffer_count:
-        lines.append(f"{books.lost_buffer_count} buffers were lost: see `memlease ls --lost`")
-    if books.catalogue_error:
-        lines.append(f"the catalogue cannot be written: {books.catalogue_error}")
-    return [Text(plain(line), "red") for line in [""] * bool(lines) + lines]
+    if stats.lost_buffer_count:
+        lines.append(f"{stats.lost_buffer_count} buffers were lost: see `memlease ls --lost`")
+    if stats.catalogue_error:
+        lines.append(f"the catalogue cannot be written: {stats.catalogue_error}")
+    return [Text(printable(line), "red") for line in [""] * bool(lines) + lines]

@@ -1,4 +1,4 @@
-"""`memlease trace`: a timeline in the Trace Event format, which Perfetto opens."""
+"""`memlease trace`: records a timeline in the Trace Event format, which Perfetto opens."""
 
 import contextlib
 import json
@@ -25,27 +25,42 @@ from memlease_common.groups.protocol import ranges_text
 from memlease_common.units import parse_seconds
 from memlease_common.v1 import stats_pb2 as pb
 from memlease_common.v1.group_pb2 import GroupStats
-from memlease_server.cli.daemons import Daemon, Directory
-from memlease_server.cli.output import plain
+from memlease_server.cli.daemons import Daemon, RuntimeDirOption
+from memlease_server.cli.output import printable
 
-_DAEMON, _GROUPS, _FIRST_LEASE = 1, 2, 3  # The timeline's own numbers for its processes.
-_MOST_BATCHES = 100  # That wait to be written. Beyond that the daemon counts what is missed.
+# The ids of the timeline's tracks. The format calls them pids, but they are not real ones.
+_DAEMON, _GROUPS, _FIRST_LEASE = 1, 2, 3
+# How many batches of events may wait to be written. If the queue stays full, the daemon drops
+# events and reports how many.
+_MAX_BATCHES = 100
 
 
 def trace(
-    file: Annotated[Path, typer.Argument(help="Where it goes.")] = Path("memlease-trace.json"),
-    seconds: Annotated[float, typer.Option(help="How long. By default until Ctrl-C.")] = math.inf,
-    interval: Annotated[float, typer.Option(help="Seconds between two samples.")] = 0.05,
-    runtime_dir: Directory = None,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The JSON file to write.")] = Path(
+        "memlease-trace.json"
+    ),
+    seconds: Annotated[
+        float,
+        typer.Option(
+            "--seconds",
+            metavar="SECONDS",
+            help="How long to record. Default: until Ctrl-C.",
+            show_default=False,
+        ),
+    ] = math.inf,
+    interval: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The time between samples of memory use.")
+    ] = 0.05,
+    runtime_dir: RuntimeDirOption = None,
 ) -> None:
-    """Record memory by process, swaps and barrier waits, as a timeline for Perfetto."""
+    """Record a timeline of memory use, swaps and barrier waits, to open in Perfetto."""
     if not 0.001 <= interval <= 3600:
-        raise InvalidArgumentError(f"an interval is 0.001 to 3600 seconds, not {interval}")
+        raise InvalidArgumentError(f"--interval must be from 0.001 to 3600 seconds, not {interval}")
     daemon, end = Daemon(runtime_dir), time.monotonic() + parse_seconds(seconds)
-    stops: list[int] = []
+    stop_signals: list[int] = []
     for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, lambda number, _: stops.append(number))
-    batches: queue.Queue[pb.WatchResponse] = queue.Queue(_MOST_BATCHES)
+        signal.signal(number, lambda number, _: stop_signals.append(number))
+    batches: queue.Queue[pb.WatchResponse] = queue.Queue(_MAX_BATCHES)
     last = daemon.call("Watch", pb.WatchRequest()).last_sequence
     threading.Thread(target=_watch, args=(daemon, last, batches), daemon=True).start()
 
@@ -53,26 +68,28 @@ def trace(
         timeline = _Timeline(stream)
         print("recording: end it with Ctrl-C", file=sys.stderr)
         while True:
-            done = bool(stops) or time.monotonic() >= end
-            with contextlib.suppress(DaemonUnavailableError):  # A restart is worth seeing too.
-                timeline.sample(daemon.call("GetStats", pb.GetStatsRequest()), time.time())
+            done = bool(stop_signals) or time.monotonic() >= end
+            # Keep recording while the daemon restarts.
+            with contextlib.suppress(DaemonUnavailableError):
+                timeline.add_sample(daemon.stats(), time.time())
             while not batches.empty():
-                timeline.happen(batches.get())
+                timeline.add_events(batches.get())
             stream.flush()
             if done:
                 break
             time.sleep(max(min(interval, end - time.monotonic()), 0))
         timeline.close()
-    print(f"wrote {timeline.count} events to {plain(str(file))}: open it in Perfetto")
+    print(f"wrote {timeline.count} events to {printable(str(file))}: open it in Perfetto")
 
 
 def _watch(daemon: Daemon, last: int, batches: "queue.Queue[pb.WatchResponse]") -> None:
+    """Put each batch of the daemon's events after sequence number `last` into `batches`."""
     while True:
         try:
             batch = daemon.call("Watch", pb.WatchRequest(after_sequence=last))
         except DaemonUnavailableError as error:
             if not isinstance(error, DaemonSilentError):
-                last = 0  # The next daemon counts anew.
+                last = 0  # A restarted daemon numbers its events from the beginning.
             time.sleep(0.1)
         else:
             last = batch.last_sequence
@@ -80,24 +97,27 @@ def _watch(daemon: Daemon, last: int, batches: "queue.Queue[pb.WatchResponse]") 
 
 
 class _Timeline:
+    """Writes trace events to a JSON stream as they arrive."""
+
     def __init__(self, stream: TextIO) -> None:
         self.count = 0
         self._stream = stream
         self._counters: dict[tuple[int, str], dict[str, int]] = {}
         self._waits: dict[tuple[str, int, bool], tuple[float, float, GroupStats]] = {}
         stream.write('{"displayTimeUnit": "ms", "traceEvents": [')
-        self._name(_DAEMON, "memlease")
-        self._name(_GROUPS, "barrier waits")
+        self._name_track(_DAEMON, "memlease")
+        self._name_track(_GROUPS, "barrier waits")
 
-    def sample(self, books: pb.GetStatsResponse, now: float) -> None:
-        counters = {(_DAEMON, tier.name): {"used": tier.used_bytes} for tier in books.tiers}
-        for each in books.devices:
+    def add_sample(self, stats: pb.GetStatsResponse, now: float) -> None:
+        """Write the counters that have changed. A counter that has disappeared drops to zero."""
+        counters = {(_DAEMON, tier.name): {"used": tier.used_bytes} for tier in stats.tiers}
+        for each in stats.devices:
             sizes = {"used": each.used_bytes, "cached": each.cached_bytes}
             counters[_DAEMON, each.name] = sizes | {"swapped": each.swapped_bytes}
-        for lease in books.leases:
+        for lease in stats.leases:
             key = _FIRST_LEASE + lease.id, "memory"
             if key not in self._counters:
-                self._name(key[0], f"pid {lease.pid} of tenant {lease.tenant}")
+                self._name_track(key[0], f"pid {lease.pid} of tenant {lease.tenant}")
             counters[key] = {
                 "reserved": lease.reserved_bytes,
                 "live": lease.live_bytes,
@@ -108,9 +128,9 @@ class _Timeline:
             if values != self._counters.get((process, name)):
                 self._write("C", name, process, now, args=values)
         self._counters = counters
-        self._follow(books.groups, now)
+        self._track_waits(stats.groups, now)
 
-    def happen(self, batch: pb.WatchResponse) -> None:
+    def add_events(self, batch: pb.WatchResponse) -> None:
         if batch.missed_count:
             self._write("i", f"{batch.missed_count} events missed", _DAEMON, time.time(), s="p")
         for event in batch.events:
@@ -125,11 +145,11 @@ class _Timeline:
                 self._write("i", name, _DAEMON, event.time_seconds, s="p", args=details)
 
     def close(self) -> None:
-        self._follow((), 0)
+        self._track_waits((), 0)
         self._stream.write("\n]}\n")
 
-    def _follow(self, groups: Iterable[GroupStats], now: float) -> None:
-        """A wait is written once it is over, from its start to the last sample that saw it."""
+    def _track_waits(self, groups: Iterable[GroupStats], now: float) -> None:
+        """Write a span for each barrier wait that is over, ending at its last sample."""
         waits = {
             (group.name, group.generation, group.coordinated_here): (
                 now - group.waited_seconds,
@@ -150,12 +170,12 @@ class _Timeline:
     def _span(
         self, category: str, name: str, process: int, start: float, end: float, details: object
     ) -> None:
-        # Asynchronous, since spans overlap.
+        # Spans can overlap, so they are written as the format's asynchronous events.
         number = self.count
         self._write("b", name, process, start, cat=category, id=number, args=details)
         self._write("e", name, process, end, cat=category, id=number)
 
-    def _name(self, process: int, name: str) -> None:
+    def _name_track(self, process: int, name: str) -> None:
         self._write("M", "process_name", process, 0, args={"name": name})
 
     def _write(self, phase: str, name: str, process: int, at: float, **more: Any) -> None:

@@ -1,13 +1,16 @@
-"""Outlasting the daemon's process. Memory lives for as long as a descriptor of it does.
+"""Keeps leases and buffers across a restart of the daemon.
 
-catalogue   SQLite, which holds the books' records
-scribe      keeps it up to date, and reads it at the start
-keeper      systemd or a supervisor, which holds the descriptors
-supervisor  the parent process that does so when systemd does not
-swap_labels the records that swap files carry too
-shutdown    saves the buffers before a stop
-migration   moves what an earlier release stored to where this one looks
-absentees   the leases that have yet to come back
-lock_files  whether a lease's process, or a child of it, still lives
-receivers   whether any process could still receive what was sent
+Memory exists for as long as some process has a descriptor of it. While the daemon is down, the
+descriptors are held by clients and by the store in `memlease_server.descriptor_store`.
+
+catalogue         the SQLite file that records the daemon's state
+catalogue_writer  keeps the catalogue up to date, and restores the state from it at start-up
+swap_labels       copies buffers' records into their swap files, in case the catalogue is lost
+supervisor        the parent process that stores descriptors and restarts the daemon
+shutdown          saves the buffers to disk before the daemon stops
+migration         moves the files of an earlier release to their current directories
+recovered_leases  tracks the restored leases until their clients reconnect or exit
+exits             detects that a process has exited
+lock_files        detects whether a lease's process, or a forked child of it, is still running
+receivers         detects whether any process could still receive a buffer that was sent
 """

@@ -1,10 +1,10 @@
-"""The catalogue: a SQLite file of records. `core.records` says what is in them.
+"""The catalogue: a SQLite file that records the daemon's state. `core.records` defines the records.
 
-A commit reaches the kernel and is not synced. That outlasts the daemon's process, and all that a
-loss of power could spare is swap files, which are synced with this at a clean stop.
+A commit is written to the kernel but not synced, which is enough to survive a crash of the daemon.
+Only swap files could survive a power loss, and a clean stop syncs them together with the catalogue.
 
-SQLite takes a damaged log for one that ends early, and says nothing. So the daemon's lock file
-has the sum of the records' checksums, which shows whether what is read is what was written.
+SQLite silently treats a damaged write-ahead log as one that ends early. To detect this, the daemon
+keeps the sum of all the records' checksums in its lock file, and compares the sums at start-up.
 """
 
 import contextlib
@@ -42,27 +42,38 @@ _SCHEMA = f"""
     );
 """
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
-_SUMS = struct.Struct("<QQ")  # Before and after the commit that is under way.
+_SUMS = struct.Struct("<QQ")  # The sums before and after the commit that is in progress.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def path_in(directory: Path, runtime_dir: Path) -> Path:
-    """Daemons may share a directory. The runtime directory's lock covers this name."""
+    """Return the path, in `directory`, of the catalogue of the daemon at `runtime_dir`.
+
+    Daemons may share `directory`. The name is derived from the runtime directory, so the lock on
+    the runtime directory also protects this file.
+    """
     digest = hashlib.sha256(os.fsencode(runtime_dir.resolve())).hexdigest()[:12]
     return directory / f"catalogue-{digest}.db"
 
 
 class _Damaged(Exception):
-    pass
+    """The file cannot be read as a catalogue."""
 
 
 class Catalogue:
+    """An open catalogue file."""
+
     def __init__(self, path: Path, lock: int, former_name: Callable[[], str | None]) -> None:
-        """`former_name` gives the name of a lost catalogue, for the new one to take."""
+        """Open or create the catalogue, and read its records. A damaged file is renamed.
+
+        `lock` is the descriptor of the daemon's lock file. `former_name` returns the name of a lost
+        catalogue, which a new catalogue takes so that it finds the old swap files.
+        """
         self.path, self._lock, self._former_name = path, lock, former_name
         self._checksums: dict[int, int] = {}
-        self.name = ""  # Its swap files' names start with this, so no other's are ever removed.
-        self.records: list[Record] = []  # As it was found.
+        # The prefix of this daemon's swap files, which tells them from other daemons' files.
+        self.name = ""
+        self.records: list[Record] = []  # The records that were read at start-up.
         try:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             try:
@@ -75,41 +86,47 @@ class Catalogue:
         self._sum = sum(self._checksums.values())
 
     def is_current(self) -> bool | None:
-        """Whether it has every change that the last daemon made. None if there is no telling."""
+        """Return whether the catalogue has all the last daemon's changes, or None if unknown."""
         sums = os.pread(self._lock, _SUMS.size, 0)
         return len(sums) == _SUMS.size and self._sum in _SUMS.unpack(sums) if sums else None
 
-    def write(self, records: Iterable[Record], gone: list[int] | None) -> None:
-        """In one step. With `gone` None, these records are all that there is."""
+    def write(self, records: Iterable[Record], deleted: list[int] | None) -> None:
+        """Write `records` and delete the ids in `deleted`, in one transaction.
+
+        If `deleted` is None, `records` replaces the whole contents of the catalogue.
+        """
         rows = [
             (each.id, each.kind, fields, each.data, _checksum(each.id, fields, each.data))
             for each in records
             for fields in [_encode(each.fields)]
         ]
-        if gone is None:
+        if deleted is None:
             self._checksums, total = {}, 0
         else:
-            old = [*gone, *(row[0] for row in rows)]
+            old = [*deleted, *(row[0] for row in rows)]
             total = self._sum - sum(self._checksums.pop(record_id, 0) for record_id in old)
         self._checksums.update((row[0], row[-1]) for row in rows)
         total += sum(row[-1] for row in rows)
-        if gone is not None:
-            self._note(self._sum, total)
+        if deleted is not None:
+            self._write_sums(self._sum, total)
         try:
             with self._db as db:
-                if gone is None:
+                if deleted is None:
                     db.execute("DELETE FROM records")
-                elif gone:
-                    db.executemany("DELETE FROM records WHERE id = ?", zip(gone))
+                elif deleted:
+                    db.executemany("DELETE FROM records WHERE id = ?", zip(deleted))
                 if rows:
                     db.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?)", rows)
         except sqlite3.Error:
-            os.ftruncate(self._lock, 1)  # It is behind. A hole needs no room.
+            # A lock file of one byte marks the catalogue as out of date. Truncating works even on a
+            # full disk.
+            os.ftruncate(self._lock, 1)
             raise
         self._sum = total
-        self._note(total, total)
+        self._write_sums(total, total)
 
-    def _note(self, before: int, after: int) -> None:
+    def _write_sums(self, before: int, after: int) -> None:
+        """Write the sums to the lock file. If that fails, empty the file, which means "unknown"."""
         try:
             os.pwrite(self._lock, _SUMS.pack(before, after), 0)
         except OSError:
@@ -122,12 +139,14 @@ class Catalogue:
             self._db.close()
 
     def remove(self) -> None:
+        """Close the catalogue and delete its files."""
         self.close(sync=False)
         os.ftruncate(self._lock, 0)
         for file in self._files():
             file.unlink()
 
     def set_aside(self, why: str) -> None:
+        """Close a damaged catalogue, and rename its files so that they can be inspected."""
         self.close(sync=False)
         aside = self.path.with_suffix(f".damaged-{time.time_ns()}.db")
         for file in self._files():
@@ -135,6 +154,7 @@ class Catalogue:
         log.error("the catalogue is damaged (%s). It is kept as %s", why, quote(str(aside)))
 
     def unusable(self, error: Exception) -> Error:
+        """Return the error to report when the catalogue cannot be opened or written."""
         if getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY":
             return AlreadyExistsError(
                 f"another daemon has the catalogue {quote(str(self.path))}: stop that one, or "
@@ -160,15 +180,16 @@ class Catalogue:
             db.execute("PRAGMA synchronous = OFF")
             self._read()
             db.execute("PRAGMA journal_mode = WAL")
-            db.execute("PRAGMA wal_autocheckpoint = 100")  # So that the log seldom needs more room.
+            # Frequent checkpoints keep the log small, so that it seldom needs more disk space.
+            db.execute("PRAGMA wal_autocheckpoint = 100")
         except sqlite3.Error as error:
-            # An error with no name is Python's own, for text that is not UTF-8.
+            # An error with no SQLite name comes from Python, and means that some text is not UTF-8.
             if getattr(error, "sqlite_errorname", _DAMAGE[0]).startswith(_DAMAGE):
                 raise _Damaged(error) from None
             raise
 
     def _create(self) -> None:
-        """Under another name, so that a file which is half made is never taken for damaged."""
+        """Create an empty catalogue under a temporary name, and rename it when it is complete."""
         draft = self.path.with_suffix(".new")
         for file in draft, *self._files():
             file.unlink(missing_ok=True)
@@ -194,10 +215,10 @@ class Catalogue:
             )
 
     def _read(self) -> None:
-        verdict = self._db.execute("PRAGMA quick_check(1)").fetchone()[0]
+        integrity = self._db.execute("PRAGMA quick_check(1)").fetchone()[0]
         names = self._db.execute("SELECT name FROM about").fetchall()
-        if verdict != "ok" or len(names) != 1 or not str(names[0][0]).isalnum():
-            raise _Damaged(" ".join(verdict.split()) if verdict != "ok" else "it has no name")
+        if integrity != "ok" or len(names) != 1 or not str(names[0][0]).isalnum():
+            raise _Damaged(" ".join(integrity.split()) if integrity != "ok" else "it has no name")
         self.name, self.records = str(names[0][0]), []
         for record_id, kind, fields, data, checksum in self._db.execute("SELECT * FROM records"):
             typed = isinstance(fields, str) and isinstance(data, bytes)

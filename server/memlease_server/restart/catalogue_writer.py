@@ -1,7 +1,8 @@
-"""Keeps the catalogue in step with the books, and makes the books from it at the start.
+"""Writes the daemon's state to the catalogue, and restores the state from it at start-up.
 
-Changes are committed before any answer and any action. So a client never hears of something that a
-restart forgets, and no memory is destroyed or reused while the catalogue still gives it to another.
+Changes are committed before any response is sent and before any action is performed. A client
+therefore never learns of a change that a restart would forget, and no memory is freed or reused
+while the catalogue still assigns it to its previous owner.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from memlease_server.core.recovery import Restorer, stretch_limits
 from memlease_server.descriptor_store import DescriptorStore
 from memlease_server.engine import Engine, epoch, stored_name
 from memlease_server.restart.catalogue import Catalogue
-from memlease_server.restart.swap_labels import SwapLabels, changes_in, file_of
+from memlease_server.restart.swap_labels import SwapLabels, file_of, label_changes
 
 log = logging.getLogger("memlease")
 
@@ -31,31 +32,38 @@ _NODE = 0  # The id of the record that describes the daemon itself.
 _RETRY_SECONDS = 5.0
 
 
-class SetAside(Error):
-    """The catalogue's records do not agree, so the books must be begun again without it."""
+class DamagedCatalogueError(Error):
+    """The catalogue's records contradict each other. It has been renamed, so start without it."""
 
 
 class CatalogueWriter:
+    """Keeps the catalogue and the swap files' labels in step with the node's state."""
+
     def __init__(
         self, engine: Engine, node: Node, catalogue: Catalogue, store: DescriptorStore
     ) -> None:
         self._store = store
-        self.error = ""
-        self.key = b""  # That signs tokens.
-        self.same_pids = False  # Whether the pids in the catalogue mean what they did.
+        self.error = ""  # Why the catalogue cannot be written, or "" if it can.
+        self.key = b""  # The key that signs tokens.
+        self.same_pids = False  # Whether the catalogue's pids are from this PID namespace.
         self._engine, self._node, self._catalogue = engine, node, catalogue
         self._files = next(b for b in engine.backends.values() if isinstance(b, DiskBackend))
         self._labels = SwapLabels(self._files)
-        self._dormant: list[Record] = []
-        self._missing: dict[Segment, str] = {}  # What each was known by.
+        self._dormant: list[Record] = []  # Swapped buffers whose GPU is not present.
+        # The stored description of each segment whose memory has not been recovered.
+        self._missing: dict[Segment, str] = {}
         self._retry_at = 0.0
-        self._place = {
+        self._environment = {
             "boot": boot_id(),
             "devices": list(node.devices),
             "pids": os.stat("/proc/self/ns/pid").st_ino,
         }
 
     def restore(self, new_key: bytes) -> None:
+        """Restore the node's state from the catalogue, and start recording changes.
+
+        `new_key` becomes the key that signs tokens, unless the catalogue has a key already.
+        """
         node, found = self._node, self._catalogue.records
         self._catalogue.records, self.key = [], new_key
         current = self._catalogue.is_current()
@@ -65,40 +73,49 @@ class CatalogueWriter:
             if found and found[0].id == _NODE:
                 _, _, before, self.key = found.pop(0)
                 quotas.restore(node, before["quotas"])
-            behind = self._labels.are_ahead_of(found) if current is None else not current
-            found = self._labels.rebuild(found) if behind else found
+            stale = self._labels.are_ahead_of(found) if current is None else not current
+            found = self._labels.rebuild(found) if stale else found
             restorer.restore(found)
         except (LookupError, TypeError, ValueError) as error:
             self._catalogue.set_aside(f"its records do not agree: {error!r}")
-            raise SetAside("the catalogue is damaged, and is set aside: start again") from None
+            raise DamagedCatalogueError(
+                "the catalogue is damaged, and is set aside: start again"
+            ) from None
         self._dormant = restorer.dormant
         if self._dormant:
-            log.warning("%d swapped buffers wait for a GPU that is not here", len(self._dormant))
-        if behind:
+            log.warning("%d swapped buffers wait for a GPU that is not present", len(self._dormant))
+        if stale:
             log.warning(
                 "the catalogue is missing or out of date, so it is rebuilt from the swap files. "
                 "Leases end, and buffers that were only in memory are lost"
             )
-        same = {key for key, value in self._place.items() if before.get(key) == value}
-        self.same_pids = "pids" in same
+        unchanged = {key for key, value in self._environment.items() if before.get(key) == value}
+        self.same_pids = "pids" in unchanged
         for lease in list(node.leases.values()):
-            if not lease.key or not same >= {"boot", "devices"}:
+            if not lease.key or not unchanged >= {"boot", "devices"}:
                 leases.end(node, lease)
-        self._find_memory(restorer.descriptions, behind)
+        self._recover_memory(restorer.descriptions, stale)
         for pool in stretch_limits(node):
             size = format_size(pool.capacity)
-            log.warning("%s needs %s, which is its capacity for this run", pool.name, size)
-        if not behind:
-            self._labels.claim(changes_in(found, []))
+            log.warning(
+                "%s needs %s for the memory in use, so that is its capacity until the next restart",
+                pool.name,
+                size,
+            )
+        if not stale:
+            self._labels.claim(label_changes(found, []))
         node.touch(None)
         try:
-            self._write(everything=behind or "devices" not in same)
+            self._write(everything=stale or "devices" not in unchanged)
         except sqlite3.Error as error:
             raise self._catalogue.unusable(error) from None
         self._engine.commit = self.commit
 
     def adopt(self, segment: Segment, fd: int | None) -> bool:
-        """Gives a segment its memory again, if that is what `fd` is. It leaves `fd` open."""
+        """Recover a segment's missing memory from `fd`, and return whether that succeeded.
+
+        The caller still owns `fd`.
+        """
         if segment.handle is MISSING and segment in self._missing:
             with contextlib.suppress(Error, OSError):
                 backend = self._engine.backends[segment.pool]
@@ -108,6 +125,7 @@ class CatalogueWriter:
         return False
 
     def commit(self) -> None:
+        """Write the pending changes. After a failure, later commits rewrite every record."""
         if not self._node.changed and not self.error:
             return
         try:
@@ -118,7 +136,7 @@ class CatalogueWriter:
             self.error, self._retry_at = str(error), time.monotonic() + _RETRY_SECONDS
 
     def close(self, *, sync: bool) -> None:
-        """The engine has stopped. If there is nothing to remember, nothing is left behind."""
+        """Commit and close, after the engine has stopped. Delete the files if nothing is kept."""
         self._retry_at = 0.0
         self.commit()
         node = self._node
@@ -130,22 +148,28 @@ class CatalogueWriter:
             self._files.sweep(spared=set())
             self._catalogue.remove()
 
-    def _find_memory(self, descriptions: dict[Segment, str], behind: bool) -> None:
+    def _recover_memory(self, descriptions: dict[Segment, str], stale: bool) -> None:
+        """Match restored segments with stored descriptors and swap files, and free the rest."""
         store = self._store
-        self._missing = {s: known for s, known in descriptions.items() if s.handle is MISSING}
+        self._missing = {
+            s: description for s, description in descriptions.items() if s.handle is MISSING
+        }
         for segment in list(self._missing):
-            if not behind and (fd := store.kept.get(name := stored_name(segment.id))) is not None:
+            if (
+                not stale
+                and (fd := store.inherited.get(name := stored_name(segment.id))) is not None
+            ):
                 if self.adopt(segment, fd):
-                    os.close(store.kept.pop(name))
+                    os.close(store.inherited.pop(name))
             elif segment.pool.kind is PoolKind.DISK and (
-                not behind or self._labels.may_be_in_use(descriptions[segment])
+                not stale or self._labels.may_be_in_use(descriptions[segment])
             ):
                 self.adopt(segment, None)
-        while store.kept:
-            name, fd = store.kept.popitem()
+        while store.inherited:
+            name, fd = store.inherited.popitem()
             store.remove(name)
             os.close(fd)
-        adopted = {known for s, known in descriptions.items() if s not in self._missing}
+        adopted = {description for s, description in descriptions.items() if s not in self._missing}
         if unknown := self._files.sweep(spared=adopted | set(map(file_of, self._dormant))):
             log.warning(
                 "%d swap files such as %s have no label, and the catalogue does not know them. "
@@ -156,31 +180,31 @@ class CatalogueWriter:
 
     def _write(self, *, everything: bool) -> None:
         node = self._node
-        written, gone = self._records(node.changed)
-        node.changed, labels = {}, changes_in(written, gone)
+        written, deleted = self._records(node.changed)
+        node.changed, labels = {}, label_changes(written, deleted)
         self._labels.release(labels)
         try:
             if not everything:
-                self._catalogue.write(written, gone)
+                self._catalogue.write(written, deleted)
             elif time.monotonic() >= self._retry_at:
                 written, _ = self._records([None, *records.everything(node)])
                 self._catalogue.write(self._dormant + written, None)
-                self.error, labels = "", changes_in(written, [])
+                self.error, labels = "", label_changes(written, [])
         finally:
             self._labels.claim(labels)
 
     def _records(self, things: Iterable[Thing | None]) -> tuple[list[Record], list[int]]:
-        """Also gives the ids of the things that are off the books."""
-        written, gone, offset = [], [], epoch()
+        """Return the records to write and the ids to delete. None means the daemon's record."""
+        written, deleted, offset = [], [], epoch()
         for thing in things:
             if thing is None:
-                fields = self._place | {"quotas": quotas.record(self._node)}
+                fields = self._environment | {"quotas": quotas.record(self._node)}
                 written.append(Record(_NODE, "node", fields, self.key))
             elif record := records.record(self._node, thing, self._describe, offset):
                 written.append(record)
             else:
-                gone.append(thing.id)
-        return written, gone
+                deleted.append(thing.id)
+        return written, deleted
 
     def _describe(self, segment: Segment) -> str:
         if segment.handle is MISSING or segment.handle is None:

@@ -1,7 +1,8 @@
-"""A file for each lease, whose locks say whether its process and its forked children still live.
+"""A lock file for each lease, which shows whether its process and forked children are running.
 
-Unlike a pid, a lock ends at an exec, and means the same in every namespace. Unlike a socket, it
-outlasts the daemon. Hello.wants_lock_file in lease.proto describes the client's side.
+The process holds a POSIX lock on the file, and its forked children hold a BSD lock. Unlike a pid, a
+lock ends at an exec and means the same in every namespace. Unlike a socket, it survives a restart
+of the daemon. Hello.wants_lock_file in lease.proto describes the client's side.
 """
 
 import contextlib
@@ -20,11 +21,13 @@ _POLL_SECONDS = 0.05
 
 
 class LockFiles:
+    """Creates, checks and removes the leases' lock files, in the runtime directory."""
+
     def __init__(self, engine: Engine, node: Node, runtime_dir: Path) -> None:
         self._engine, self._node, self._directory = engine, node, runtime_dir / "leases"
 
     def restore(self) -> None:
-        """Goes on with the last daemon's watches, and removes the files that nothing needs."""
+        """After a restart, resume watching for forked children, and remove unused lock files."""
         inherited: dict[str, list[Buffer]] = defaultdict(list)
         for buffer in self._node.buffers.values():
             for name in buffer.inherited_by:
@@ -37,7 +40,10 @@ class LockFiles:
             self._node.scheduler.spawn(self._wait_for_children(name, blocks))
 
     def create(self, lease: Lease) -> list[int]:
-        """Gives its descriptor, or none. That is read-only, so no client can fill the disk."""
+        """Create a lease's lock file, and return a list of its descriptor, or [] on failure.
+
+        The descriptor is read-only, so that a client cannot use it to fill the disk.
+        """
         name = secrets.token_hex(8)
         try:
             self._directory.mkdir(0o700, exist_ok=True)
@@ -49,11 +55,15 @@ class LockFiles:
         return [fd]
 
     def process_lives(self, lease: Lease) -> bool | None:
-        """False after an exit or an exec. None if the file does not say."""
+        """Return False after the lease's process exits or calls exec, and None if unknown."""
         return self._is_locked(lease.lock_file, fcntl.lockf) if lease.lock_file else None
 
     def retire(self, lease: Lease) -> None:
-        """Before a lease ends. The blocks that it borrowed stay while its children live."""
+        """Remove the lock file of a lease that is about to end.
+
+        If forked children are still running, the file and the blocks that the lease borrowed are
+        kept until the children exit.
+        """
         if not (name := lease.lock_file):
             return
         blocks = transit.borrowed_blocks(lease)
@@ -64,7 +74,10 @@ class LockFiles:
             self._remove(name)
 
     async def _wait_for_children(self, name: str, blocks: list[Buffer]) -> None:
-        """Or for the lenders to end, since nobody reuses a block after that."""
+        """Release `blocks` once the children have exited, or once every lender's lease has ended.
+
+        A block cannot be reused after its lender's lease has ended, so it then needs no protection.
+        """
         node = self._node
         while any(b.loan for b in blocks) and self._is_locked(name, fcntl.flock) is not False:
             await node.scheduler.wait(None, node.scheduler.now + _POLL_SECONDS)
@@ -74,7 +87,7 @@ class LockFiles:
         self._remove(name)
 
     def _is_locked(self, name: str, lock: Callable[[int, int], object]) -> bool | None:
-        """None if the file cannot be opened or locked, as when a logout has removed it."""
+        """Return whether the file is locked, or None if unknown, as when a logout removed it."""
         try:
             with (self._directory / name).open("r+b", buffering=0) as file:
                 lock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)

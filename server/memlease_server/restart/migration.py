@@ -1,7 +1,8 @@
-"""Moves what release 0.1.0 stored to where this one looks for it.
+"""Moves the files of release 0.1.0 to the directories that this release uses.
 
-That release kept its files in /var/tmp, where they age away. Its catalogue is named for its runtime
-directory, which was in $XDG_RUNTIME_DIR. A move that is cut short goes on at the next start.
+Release 0.1.0 kept its files in /var/tmp, where old files are deleted. Its catalogue is named after
+its runtime directory, which was in $XDG_RUNTIME_DIR. An interrupted move continues at the next
+start.
 """
 
 import itertools
@@ -19,9 +20,11 @@ log = logging.getLogger("memlease")
 
 
 def move_catalogue(settings: Settings, path: Path) -> None:
+    """Move an earlier release's catalogue to `path`, unless a catalogue is there already."""
     if path.exists():
         return
-    # A daemon that was upgraded as it ran has moved its files, and kept its runtime directory.
+    # A daemon that was upgraded while running has moved its files but kept its old runtime
+    # directory, so every combination is tried.
     places = settings.state_dir or settings.swap_dir or temporary_swap_dir(), settings.state_path
     runtime_dirs = settings.runtime_dir, *_former_runtime_dirs(settings)
     for runtime_dir, directory in itertools.product(runtime_dirs, places):
@@ -35,6 +38,7 @@ def move_catalogue(settings: Settings, path: Path) -> None:
 
 
 def move_swap_files(settings: Settings, prefix: str) -> None:
+    """Move the swap files with this prefix from /var/tmp to the default swap directory."""
     old, new = temporary_swap_dir(), settings.swap_path
     if settings.swap_dir is None and new.resolve() != old.resolve():
         if files := list(filter(_is_own, old.glob(f"{prefix}-*.swap"))):
@@ -46,18 +50,18 @@ def move_swap_files(settings: Settings, prefix: str) -> None:
 def _former_runtime_dirs(settings: Settings) -> list[Path]:
     if settings.runtime_dir != Path(f"/tmp/memlease-{os.geteuid()}"):
         return []
-    # The variable is unset outside a login, as under cron.
+    # XDG_RUNTIME_DIR is unset outside a login session, for example under cron.
     found = runtime.login_runtime_dir(), Path(f"/run/user/{os.geteuid()}/memlease")
     return [each for each in found if each and not runtime.is_locked(each)]
 
 
 def _is_own(path: Path) -> bool:
-    """Another user could have made the directory in /var/tmp."""
+    """Return whether this user owns the file. Anyone could have made a directory in /var/tmp."""
     return os.path.isfile(path) and path.lstat().st_uid == os.geteuid()
 
 
 def _move(pairs: list[tuple[Path, Path]]) -> None:
-    """Removes no file until all are whole in their new place."""
+    """Move each (old, new) pair. No old file is removed until all the new files are complete."""
     for old, new in pairs:
         draft = new.with_name(f"{new.name}.part")
         try:

@@ -1,4 +1,9 @@
-"""Looking in /proc for a process that could receive what is in transit."""
+"""Searches /proc for processes that could still receive a buffer that is in transit.
+
+A buffer is in transit when a worker has sent a reference to it, for example through a
+multiprocessing queue, and no receiver has opened it yet. A channel here is a pipe or a socket,
+named as in /proc/PID/fd.
+"""
 
 import asyncio
 import contextlib
@@ -13,16 +18,18 @@ from memlease_server.core.model import MISSING, Buffer, Node, Receivers
 from memlease_server.engine import Engine
 from memlease_server.restart.exits import birth_of, has_exited
 
-_MAX_CHANNEL = 32  # Characters.
+_MAX_CHANNEL_LENGTH = 32
 _POLL_SECONDS = 1.0
-# Polls in a row that find no receiver. They are counted, so that a stall of the daemon's is not.
-_GRACE = 6
-_GRACE_IF_HIDDEN = 600
+# How many polls in a row must find no receiver before the buffer is released. Polls are counted
+# instead of seconds, so that a stall of the daemon does not use up the grace period.
+_GRACE_POLLS = 6
+_GRACE_POLLS_IF_HIDDEN = 600
 
 
 def parse(given: lease_pb2.Receivers, sender: int) -> Receivers:
+    """Validate the receivers in a request from the process `sender`, and convert them."""
     too_many = max(len(given.channels), len(given.pids)) > MAX_RECEIVERS
-    if too_many or any(len(name) > _MAX_CHANNEL for name in given.channels):
+    if too_many or any(len(name) > _MAX_CHANNEL_LENGTH for name in given.channels):
         raise InvalidArgumentError(
             f"give up to {MAX_RECEIVERS} pids, and as many channels such as 'pipe:[1234]'"
         )
@@ -30,14 +37,14 @@ def parse(given: lease_pb2.Receivers, sender: int) -> Receivers:
         raise InvalidArgumentError("a receiver's pid is 1 or more")
     same_pids = given.pids[:1] == [sender]
     processes = tuple((pid, birth_of(pid)) for pid in given.pids[1:]) if same_pids else ()
-    # Reading this link takes the same right as reading those of its descriptors.
-    hidden = not _link(f"/proc/{sender}/exe") or bool(given.pids and not same_pids)
+    # Reading this link needs the same permission as reading the sender's descriptors.
+    hidden = not _read_link(f"/proc/{sender}/exe") or bool(given.pids and not same_pids)
     piped = given.piped and bool(given.channels) and not hidden
     return Receivers(tuple(given.channels), processes, piped, hidden)
 
 
 async def watch(engine: Engine, node: Node) -> None:
-    """Gives up on each buffer in transit once no process could receive it."""
+    """Poll forever, and release each buffer in transit once no process could receive it."""
     search = _Search()
     misses: dict[tuple[Buffer, Receivers], int] = {}
 
@@ -51,34 +58,46 @@ async def watch(engine: Engine, node: Node) -> None:
                 buffer.memory.handle is MISSING and not disconnected
             ):
                 transit.give_up(node, buffer)
-            elif receivers in looked_for and receivers not in found and _depends_on_them(buffer):
+            elif (
+                receivers in looked_for and receivers not in found and _depends_on_receivers(buffer)
+            ):
                 key = buffer, receivers
                 misses[key] = before.get(key, 0) + 1
-                if misses[key] >= (_GRACE_IF_HIDDEN if receivers.hidden else _GRACE):
+                if misses[key] >= (_GRACE_POLLS_IF_HIDDEN if receivers.hidden else _GRACE_POLLS):
                     transit.give_up(node, buffer)
         engine.commit()
 
     while True:
         await asyncio.sleep(_POLL_SECONDS)
         if node.in_transit:
-            wanted = {buffer.receivers for buffer in node.in_transit if _depends_on_them(buffer)}
-            engine.spawn(count(wanted, await asyncio.to_thread(search.living, wanted)))
+            wanted = {
+                buffer.receivers for buffer in node.in_transit if _depends_on_receivers(buffer)
+            }
+            engine.spawn(count(wanted, await asyncio.to_thread(search.find_alive, wanted)))
 
 
-def _depends_on_them(buffer: Buffer) -> bool:
-    """Unless its pipe is known, a message may still be in the hands of a sender that lives."""
+def _depends_on_receivers(buffer: Buffer) -> bool:
+    """Return whether the buffer should be released if no receiver is found.
+
+    While the sender has its lease, it may still hold the message and send it anywhere, unless the
+    message is known to be in a pipe.
+    """
     if transit.sender_of(buffer):
         return buffer.receivers.piped
     return buffer.awaited > 0
 
 
 class _Search:
-    def __init__(self) -> None:
-        self._seen: dict[Receivers, tuple[str, str]] = {}  # A descriptor's path, and its channel.
+    """Finds receivers in /proc, and remembers where, so that most polls need no full scan."""
 
-    def living(self, wanted: set[Receivers]) -> set[Receivers]:
+    def __init__(self) -> None:
+        # Where each was last found: the path of a descriptor, and the channel that it refers to.
+        self._seen: dict[Receivers, tuple[str, str]] = {}
+
+    def find_alive(self, wanted: set[Receivers]) -> set[Receivers]:
+        """Return the items of `wanted` that have a running process or an open channel."""
         self._seen = {
-            r: at for r, at in self._seen.items() if r in wanted and _link(at[0]) == at[1]
+            r: at for r, at in self._seen.items() if r in wanted and _read_link(at[0]) == at[1]
         }
         named = {r for r in wanted if not all(has_exited(*process) for process in r.processes)}
         self._scan(r for r in wanted - named if r not in self._seen)
@@ -86,35 +105,36 @@ class _Search:
 
     def _scan(self, wanted: Iterable[Receivers]) -> None:
         by_channel: dict[str, list[Receivers]] = {}
-        left = {each for each in wanted if each.channels}
-        for receivers in left:
+        remaining = {each for each in wanted if each.channels}
+        for receivers in remaining:
             for channel in receivers.channels:
                 by_channel.setdefault(channel, []).append(receivers)
-        for pid, path in _descriptors() if left else ():
-            for receivers in by_channel.get(channel := _link(path), ()):
-                # A sender that has closed its client still has every channel that it named.
+        for pid, path in _descriptors() if remaining else ():
+            for receivers in by_channel.get(channel := _read_link(path), ()):
+                # A sender that has closed its client still has all its channels open, so it does
+                # not count as a receiver unless the message is in a pipe.
                 if receivers.piped or pid != receivers.sender:
                     self._seen[receivers] = path, channel
-                    left.discard(receivers)
-            if not left:
+                    remaining.discard(receivers)
+            if not remaining:
                 return
 
 
 def _descriptors() -> Iterator[tuple[int, str]]:
-    """Those of every process that this one may look at, the highest pid first."""
-    pids = [int(name) for name in _list("/proc") if name.isdigit()]
+    """Yield the pid and path of each visible descriptor of other processes, highest pid first."""
+    pids = [int(name) for name in _list_dir("/proc") if name.isdigit()]
     for pid in sorted(pids, reverse=True):
         if pid != os.getpid():
-            yield from ((pid, f"/proc/{pid}/fd/{fd}") for fd in _list(f"/proc/{pid}/fd"))
+            yield from ((pid, f"/proc/{pid}/fd/{fd}") for fd in _list_dir(f"/proc/{pid}/fd"))
 
 
-def _list(path: str) -> list[str]:
+def _list_dir(path: str) -> list[str]:
     with contextlib.suppress(OSError):
         return os.listdir(path)
     return []
 
 
-def _link(path: str) -> str:
+def _read_link(path: str) -> str:
     with contextlib.suppress(OSError):
         return os.readlink(path)
     return ""

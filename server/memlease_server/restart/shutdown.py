@@ -1,4 +1,4 @@
-"""Saving the buffers before the daemon stops, and the Stop call."""
+"""Saves the buffers to disk before the daemon stops, and handles the Stop call."""
 
 import asyncio
 import logging
@@ -16,19 +16,23 @@ from memlease_server.engine import Engine
 
 log = logging.getLogger("memlease")
 
-_COPIES = 4  # At once.
+_PARALLEL_COPIES = 4
 _REPORT_SECONDS = 2.0
-_STUCK_SECONDS = 60.0  # With no byte copied, after which the rest is given up.
+_STUCK_SECONDS = 60.0  # If no byte is copied for this long, the remaining buffers count as failed.
 _NAMES_SHOWN = 1000
 
 
 @dataclass(eq=False)
 class StopCall:
+    """A Stop call that is waiting for its response."""
+
     force: bool
     response: StopResponse | None = None
 
 
 class Shutdown:
+    """Saves the buffers for a stop or a restart, and reports the progress."""
+
     def __init__(
         self,
         engine: Engine,
@@ -38,7 +42,7 @@ class Shutdown:
         *,
         overdraw: bool,
     ) -> None:
-        """With `overdraw`, it saves as much as the disk takes, whatever the tier's capacity."""
+        """`on_call` receives each Stop call. `overdraw` lets saving exceed the swap capacity."""
         self._engine, self._node, self._store = engine, node, store
         self._on_call, self._overdraw = on_call, overdraw
         self._total = self._saved = 0
@@ -47,14 +51,16 @@ class Shutdown:
 
     async def Stop(self, caller: Caller, request: StopRequest) -> StopResponse:
         if caller.peer.uid not in (0, os.geteuid()):
-            raise PermissionDeniedError(f"the daemon is uid {os.geteuid()}'s: stop it as that user")
+            raise PermissionDeniedError(
+                f"the daemon runs as uid {os.geteuid()}: stop it as that user"
+            )
         self._on_call(call := StopCall(request.force))
         while call.response is None:
             await self._node.scheduler.wait(call)
         return call.response
 
     def progress(self) -> dict[str, int]:
-        """Fields of the statistics."""
+        """Return the fields of GetStatsResponse that describe a stop in progress."""
         done = self._saved + sum(min(b.move.copied, b.size) for b in self._copying if b.move)
         stopping = self._engine.stopping
         return (
@@ -63,11 +69,12 @@ class Shutdown:
             else {}
         )
 
-    async def save(self, *, all_of_them: bool) -> dict[Buffer, str]:
-        """Holds calls back, and gives the buffers that are not saved, each with the reason.
+    async def save(self, *, include_stored: bool) -> dict[Buffer, str]:
+        """Pause calls for memory, save the buffers, and return the reason for each failure.
 
-        Unless `all_of_them`, it leaves those that the descriptor store has. Calls that were under
-        way may publish more, so the caller must close the engine before it next awaits.
+        Buffers that the descriptor store holds are skipped unless `include_stored` is true. Calls
+        that are already running could publish more buffers, so the caller must close the engine
+        before its next await.
         """
         await self._engine.outcome(self._engine.until_recovered())
         self._engine.stopping, self._total, self._saved, self._failed = True, 0, 0, {}
@@ -75,7 +82,7 @@ class Shutdown:
             each
             for each in self._node.published.values()
             if snapshots.is_lacking(each) and each not in self._failed
-            if all_of_them or not each.memory.kept or each.backing is Backing.LEGACY
+            if include_stored or not each.memory.kept or each.backing is Backing.LEGACY
         ]:
             self._total += sum(each.size for each in todo)
             log.info("saving %d buffers, %s in all", len(todo), format_size(self._total))
@@ -84,7 +91,7 @@ class Shutdown:
         return {each: why for each, why in self._failed.items() if snapshots.is_lacking(each)}
 
     def conclude(self, call: StopCall | None, unsaved: dict[Buffer, str]) -> bool:
-        """Answers the call, if there was one, and says whether the daemon is to stop."""
+        """Answer the Stop call, if any, and return whether to stop. If not, resume serving."""
         stops = not unsaved or call is None or call.force
         response = StopResponse(stopped=stops, unsaved_count=len(unsaved))
         for buffer, why in list(unsaved.items())[:_NAMES_SHOWN]:
@@ -94,7 +101,9 @@ class Shutdown:
             )
         if unsaved:
             log.error(
-                "%d buffers are not saved: %s", len(unsaved), "stopping" if stops else "going on"
+                "%d buffers are not saved: %s",
+                len(unsaved),
+                "stopping" if stops else "the daemon keeps running",
             )
 
         async def answer() -> None:
@@ -110,7 +119,7 @@ class Shutdown:
 
     async def _save_all(self, todo: list[Buffer]) -> None:
         queue = iter(todo)
-        copying = asyncio.gather(*(self._save_from(queue) for _ in range(_COPIES)))
+        copying = asyncio.gather(*(self._save_from(queue) for _ in range(_PARALLEL_COPIES)))
         last, stuck_for = 0, 0.0
         while stuck_for < _STUCK_SECONDS:
             self._store.extend_timeout(_STUCK_SECONDS)

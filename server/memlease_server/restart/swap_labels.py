@@ -1,7 +1,8 @@
-"""Keeps each buffer's record in its swap file too, and rebuilds a lost catalogue from those.
+"""Copies each buffer's record into its swap file's label, to rebuild a catalogue that is lost.
 
-A label gets a record after the catalogue does, and loses it before. So a label that the catalogue
-does not know shows that the catalogue is out of date.
+A record is added to a label after it is committed to the catalogue, and is removed from the label
+before it is deleted from the catalogue. A labelled buffer that the catalogue lacks therefore proves
+that the catalogue is out of date.
 """
 
 import base64
@@ -14,25 +15,30 @@ from memlease_server.core.records import Record, on_disk
 
 log = logging.getLogger("memlease")
 
-Changes = dict[int, Record | None]  # By a buffer's id, what its label should say.
+Changes = dict[int, Record | None]  # By buffer id, the record for its label, or None for no record.
 
 
-def changes_in(written: list[Record], gone: list[int]) -> Changes:
-    changes: Changes = dict.fromkeys(gone)
+def label_changes(written: list[Record], deleted: list[int]) -> Changes:
+    """Return the changes to labels that follow from a commit to the catalogue."""
+    changes: Changes = dict.fromkeys(deleted)
     return changes | {each.id: on_disk(each) for each in written if each.kind == "buffer"}
 
 
 def file_of(record: Record) -> str:
+    """Return the name of the swap file in a buffer's record."""
     return str(record.fields["segment"][-1])
 
 
 class SwapLabels:
+    """Keeps the swap files' labels in step with the catalogue."""
+
     def __init__(self, files: DiskBackend) -> None:
         self._files, self._has_warned = files, False
         self._found = files.read_labels()
-        labels = [each for each in self._found.values() if each and _has(each)]
+        labels = [each for each in self._found.values() if each and _has_buffer(each)]
         self._stored = [_decode(each["buffer"]) for each in labels]
-        # Labels that name another owner, as after a move, are written again.
+        # A label that names another owner, as after the files were moved, is left out so that it is
+        # written again.
         self._written = {
             record.id: record
             for record, label in zip(self._stored, labels, strict=True)
@@ -40,11 +46,12 @@ class SwapLabels:
         }
 
     def are_ahead_of(self, records: list[Record]) -> bool:
-        known = {file_of(each) for each in changes_in(records, []).values() if each}
+        """Return whether a label describes a buffer whose file is not in `records`."""
+        known = {file_of(each) for each in label_changes(records, []).values() if each}
         return any(file_of(each) not in known for each in self._stored)
 
     def rebuild(self, stale: list[Record]) -> list[Record]:
-        """The labelled buffers, and the other names that an out-of-date catalogue has."""
+        """Return the labels' records, plus the other persistent buffers in the `stale` records."""
         labelled = {_name(each) for each in self._stored}
         return [
             *{each.id: each for each in self._stored}.values(),
@@ -57,11 +64,11 @@ class SwapLabels:
         ]
 
     def may_be_in_use(self, file: str) -> bool:
-        """False if it is gone, or its label says that it has been released."""
-        return file in self._found and (not self._found[file] or _has(self._found[file]))
+        """Return False if the file is missing, or if its label shows that it holds no buffer."""
+        return file in self._found and (not self._found[file] or _has_buffer(self._found[file]))
 
     def release(self, changes: Changes) -> None:
-        """Before the commit."""
+        """Clear the labels of files that no longer hold their buffer, before the commit."""
         for buffer_id in changes.keys() & self._written.keys():
             old, new = self._written[buffer_id], changes[buffer_id]
             if not new or file_of(new) != file_of(old):
@@ -69,7 +76,7 @@ class SwapLabels:
                 self._write(old, None)
 
     def claim(self, changes: Changes) -> None:
-        """After the commit."""
+        """Write the new and changed records to their labels, after the commit."""
         for buffer_id, new in changes.items():
             if new and new != self._written.get(buffer_id):
                 self._written[buffer_id] = new
@@ -84,7 +91,7 @@ class SwapLabels:
                 log.warning("cannot label %s: %s", quote(file_of(record)), error.strerror)
 
 
-def _has(label: dict[str, Any] | None) -> bool:
+def _has_buffer(label: dict[str, Any] | None) -> bool:
     return bool(label and label.get("buffer"))
 
 
