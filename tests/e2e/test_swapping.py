@@ -212,7 +212,7 @@ def test_a_copy_waits_for_one_piece_to_be_pinned_and_not_for_the_rest():
         handle = backend.create(5 * MiB, legacy=False)
         backend.pin(handle)
         copier.join()
-        wait_until(lambda: handle.settled)
+        wait_until(lambda: handle.pinning_done)
         backend.destroy(handle)
     assert steps == [2 * MiB, "copy", 2 * MiB, MiB]
     unpinned = [call.args[0] - handle.address for call in gpu.unpin.call_args_list]
