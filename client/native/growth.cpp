@@ -69,7 +69,9 @@ bool GrowingHeap::reserve(Size size) {
   }
 }
 
-Size GrowingHeap::step() const { return std::min(backed_bytes() / kGrowthDivisor, kMaxSpare); }
+Size GrowingHeap::growth_step() const {
+  return std::min(backed_bytes() / kGrowthDivisor, kMaxSpare);
+}
 
 Chunk* GrowingHeap::allocate_or_grow(Size size) {
   const std::lock_guard lock(growth_mutex_);
@@ -84,7 +86,7 @@ Chunk* GrowingHeap::allocate_or_grow(Size size) {
 void GrowingHeap::unmap_idle() {
   for (const Segment& segment : take_idle(backed_bytes(), std::nullopt)) {
     map_pages(segment.address, segment.size, PROT_NONE);
-    forget(segment.address);
+    mark_unbacked(segment.address);
   }
 }
 
@@ -116,7 +118,7 @@ Chunk* GrowingHeap::compact(Size size) {
       if (move_pages(idle.address, idle.size, next) ||
           map_pages(next, idle.size, PROT_READ | PROT_WRITE)) {
         map_pages(idle.address, idle.size, PROT_NONE);
-        forget(idle.address);
+        mark_unbacked(idle.address);
         moved.push_back({std::exchange(next, next + idle.size), idle.size, idle.hold});
       } else {
         commit({idle}, 0, kIdle);
@@ -129,7 +131,7 @@ Chunk* GrowingHeap::compact(Size size) {
     gather(move_unit());
   }
   if (!moved.empty()) return commit(moved, size, kIdle);
-  forget(address);
+  mark_unbacked(address);
   return nullptr;
 }
 
@@ -143,7 +145,7 @@ Chunk* GrowingHeap::grow(Size size, bool extend) {
     if (map_pages(address, grown, PROT_READ | PROT_WRITE)) {
       return commit({{address, grown, 0}}, size, kIdle);
     }
-    forget(address);
+    mark_unbacked(address);
     throw mapping_error();
   }
   Lease& lease = *source.lease;
@@ -156,7 +158,7 @@ Chunk* GrowingHeap::grow(Size size, bool extend) {
       lease.release(grant.hold, 0);
     }
   }
-  const Size spare = in_step && on_host ? 0 : step();
+  const Size spare = in_step && on_host ? 0 : growth_step();
   const auto [address, needed, room] = claim_or_reserve(size, taken + spare + kHugePage, extend);
   // The kernel uses a huge page only if the whole aligned range is mapped.
   const Address end = round_up(address + std::max(needed, spare), kHugePage);
@@ -182,7 +184,7 @@ Chunk* GrowingHeap::grow(Size size, bool extend) {
   // Segments that were mapped before a failure stay in the heap as idle memory.
   Chunk* chunk = nullptr;
   if (segments.empty()) {
-    forget(address);
+    mark_unbacked(address);
   } else {
     chunk = commit(segments, failure ? 0 : size, kIdle);
   }

@@ -31,7 +31,7 @@ class GrowingHeap : public ProcessHeap {
   // Reserves addresses for a block with this footprint. Returns false if the system refuses.
   bool reserve(Size size);
   // Returns the minimum size by which the heap should grow, if the daemon has that much free.
-  Size step() const;
+  Size growth_step() const;
   // Allocates a block, and grows the heap if necessary. It throws AllocationError and never returns
   // null. The heap must be backed by private pages or by GPU memory.
   Chunk* allocate_or_grow(Size size);

@@ -144,7 +144,7 @@ std::uint64_t Heap::clock() const {
   return clock_;
 }
 
-void Heap::settle(std::optional<Stream> stream, std::uint64_t clock) {
+void Heap::mark_idle(std::optional<Stream> stream, std::uint64_t clock) {
   const auto lock = guard();
   auto done = free_.on_streams(std::max(stream.value_or(kIdle), kIdle + 1), stream.value_or(kMany));
   const auto is_later = [clock](const Chunk* chunk) { return chunk->freed_at > clock; };

@@ -6,13 +6,13 @@
 //             claim()          commit()         allocate()
 //   Unbacked --------> Busy  ----------> Free  ----------> Live
 //            <--------       <----------       <----------
-//             forget()        take_idle()         free()
+//          mark_unbacked()    take_idle()         free()
 //
 // A busy chunk belongs to a caller that is mapping or unmapping it. This state lets the heap grow
 // and shrink without holding a lock during calls to the daemon or the driver.
 //
 // A free chunk is tagged with the stream that last used it. Only that stream can reuse the chunk
-// until settle() reports that its work has finished. The heap treats a stream as a plain number.
+// until mark_idle() reports that its work has finished. The heap treats a stream as a plain number.
 //
 // heap.cpp allocates and frees blocks. heap_backing.cpp adds and removes the memory behind them.
 #pragma once
@@ -100,7 +100,7 @@ class Heap {
   // a block of that size before another thread can take the new memory.
   Chunk* commit(const std::vector<Segment>& segments, Size size, Stream stream);
   // Marks a claim, or a segment from take_idle(), as unbacked.
-  void forget(Address address);
+  void mark_unbacked(Address address);
 
   // Removes backing that holds no live block, for the caller to unmap. It works from the last chunk
   // backwards until it has `wanted` bytes. With `around`, it considers only the free range that
@@ -125,11 +125,11 @@ class Heap {
   void resume(const std::vector<std::int64_t>& holds);
 
   // Returns the number of frees so far. To make memory reusable by all streams, read the clock,
-  // check that the streams have finished their work, and pass the reading to settle().
+  // check that the streams have finished their work, and pass the reading to mark_idle().
   std::uint64_t clock() const;
   // Marks as idle the chunks that were freed up to `clock` on `stream`, or on any stream if none is
   // given. Every stream can then reuse them.
-  void settle(std::optional<Stream> stream, std::uint64_t clock);
+  void mark_idle(std::optional<Stream> stream, std::uint64_t clock);
   // Returns the free bytes of each stream that has a live or free chunk.
   std::map<Stream, Size> streams() const;
 

@@ -71,7 +71,7 @@ Chunk* Heap::commit(const std::vector<Segment>& segments, Size size, Stream stre
   return size ? allocate_locked(size, stream, Log::Allocated) : nullptr;
 }
 
-void Heap::forget(Address address) {
+void Heap::mark_unbacked(Address address) {
   const auto lock = guard();
   make_unbacked(pop_busy(address));
 }

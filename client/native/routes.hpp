@@ -32,8 +32,8 @@ inline thread_local Routes this_thread;
 
 void reset_routes();
 
-// Takes the hooks' shared reference to this heap, which lasts until Python calls `Heap.let_go`. The
-// caller must hold the GIL.
+// Takes the hooks' shared reference to this heap, which lasts until Python calls
+// `Heap.release_from_hooks`. The caller must hold the GIL.
 PythonHeap* keep_for_hooks(nb::handle heap);
 
 // Calls `serve(slot, size, stream)` and returns its result, or null if it raised. If the result is

@@ -200,16 +200,16 @@ void memlease::bind_torch_memory(nb::module_& module) {
     accounts = new Accounts;
     Budget::waiting = 0;
   });
-  module.def("wake_through", [](int fd) { accounts->wake_fd = fd; });
+  module.def("set_wake_fd", [](int fd) { accounts->wake_fd = fd; });
   module.def("move_budget", move_budget, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg());
-  module.def("settle_budget",
+  module.def("charge_credit",
              [](Slot slot) { without_gil([&] { budget_of(slot).charge_credit(); }); });
   module.def("trim_budget", [](Slot slot) { without_gil([&] { budget_of(slot).trim(); }); });
   module.def("budget_size", [](Slot slot) { return budget_of(slot).size(); });
   module.def("set_budget_idle", [](Slot slot, Size size) { budget_of(slot).set_idle(size); });
   module.def("torch_is_waiting", [] { return Budget::waiting > 0; });
-  module.def("take_refusal", [] {
+  module.def("take_last_failure", [] {
     const std::string why = take_last_failure();
     return nb::bytes(why.data(), why.size());
   });

@@ -75,11 +75,11 @@ NB_MODULE(futex, module) {
       .def("fail", &Page::fail, nb::arg(), nb::arg().none())
       .def("release", &Page::release)
       .def("expect", &Page::expect)
-      .def("ticket", &Page::wakeup_count)
+      .def("wakeup_count", &Page::wakeup_count)
       .def("set_status", &Page::set_status)
       .def("generation", &Page::generation)
       .def("call", &Page::call)
-      .def("author", &Page::broken_by)
+      .def("broken_by", &Page::broken_by)
       .def("status", &Page::status)
       .def("entries", &Page::entries);
 }

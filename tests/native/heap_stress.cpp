@@ -60,7 +60,7 @@ void check_and_free(Heap& heap, const MarkedBlock& block) {
 void trim(Heap& heap, Size wanted) {
   for (const Segment& segment : heap.take_idle(wanted, std::nullopt)) {
     std::memset(reinterpret_cast<void*>(segment.address), 0xEE, segment.size);
-    heap.forget(segment.address);
+    heap.mark_unbacked(segment.address);
   }
 }
 
@@ -82,7 +82,7 @@ void work(Heap& heap, Backing backing, unsigned seed) {
     } else if (choice == 97) {
       trim(heap, 1 + random() % (32 * kGranule));
     } else if (choice == 98) {
-      heap.settle(1 + random() % 3, heap.clock());
+      heap.mark_idle(1 + random() % 3, heap.clock());
     } else if (choice == 99) {
       heap.validate();
     }

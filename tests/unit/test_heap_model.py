@@ -81,7 +81,7 @@ class HeapMachine(RuleBasedStateMachine):
     @rule(size=st.integers(1, 1500))
     def be_refused(self, size):
         if claim := self.heap.claim(size, 0, native.IDLE, True):
-            self.heap.forget(claim[0])
+            self.heap.mark_unbacked(claim[0])
 
     @precondition(lambda self: self.blocks)
     @rule(data=st.data())
@@ -91,8 +91,8 @@ class HeapMachine(RuleBasedStateMachine):
         assert block._free()
 
     @rule(stream=st.integers(1, 3))
-    def settle(self, stream):
-        self.heap.settle(stream, self.heap.clock())
+    def mark_idle(self, stream):
+        self.heap.mark_idle(stream, self.heap.clock())
         self.model = [native.IDLE if state == stream else state for state in self.model]
 
     @rule(wanted=st.integers(1, SPAN))
@@ -103,7 +103,7 @@ class HeapMachine(RuleBasedStateMachine):
             assert self.backing is native.Backing.PAGES or self.segments.pop(address) == size
             assert hold <= address
             self.mark(address, size, UNBACKED)
-            self.heap.forget(address)
+            self.heap.mark_unbacked(address)
         if sum(size for _, size, _ in taken) < wanted:
             pieces = self.segments
             if self.backing is native.Backing.PAGES:
@@ -158,9 +158,9 @@ def test_settling_spares_what_was_freed_after_the_clock_was_read():
     block = heap.commit([(address, needed, 1)], GRANULE, 1)
     clock = heap.clock()
     del block
-    heap.settle(1, clock)
+    heap.mark_idle(1, clock)
     assert heap.take(GRANULE, 2) is None
-    heap.settle(1, heap.clock())
+    heap.mark_idle(1, heap.clock())
     assert heap.take(GRANULE, 2).ptr == address
 
 
@@ -180,7 +180,7 @@ def test_the_best_fit_is_among_idle_blocks_and_the_streams_own(idle, own, best):
     heap, _counter, blocks = heap_of_blocks(idle, UNIT, own, UNIT)
     addresses = {"idle": blocks[0].ptr, "own": blocks[2].ptr}
     blocks[0]._free()
-    heap.settle(1, heap.clock())
+    heap.mark_idle(1, heap.clock())
     blocks[2]._free()
     assert heap.take(4096, 1).ptr == addresses[best]
     blocks.clear()
@@ -192,7 +192,7 @@ def test_joined_blocks_wait_for_the_later_free(first):
     blocks[first]._free()
     clock = heap.clock()
     blocks[1 - first]._free()
-    heap.settle(1, clock)
+    heap.mark_idle(1, clock)
     assert heap.take(2 * GRANULE, 2) is None
 
 
@@ -210,4 +210,4 @@ def test_what_a_trim_leaves_keeps_its_stream():
 def test_an_unknown_claim_is_refused():
     heap, _counter = new_heap()
     with pytest.raises(ValueError, match="no claim"):
-        heap.forget(BASE)
+        heap.mark_unbacked(BASE)

@@ -18,7 +18,7 @@ from memlease._internal.hooks.serving import name_of
 from memlease._internal.lease.jobs import warn
 from memlease_common.errors import InUseError, InvalidArgumentError, quote
 
-_ALLOCATED, _REUSED, _FREED, _BACKED, _UNBACKED = range(5)  # Log::Kind in ledger.hpp.
+_ALLOCATED, _REUSED, _FREED, _BACKED, _UNBACKED = range(5)  # Log::Kind in usage.hpp.
 _MAX_EVENTS = 100_000_000
 _COLUMNS = ["Attribute Name", "Requested Size", "Device", "Actual Size", "Reuse?"]
 _NO_SCOPE = "<unk>"  # As in MXNet.

@@ -245,7 +245,7 @@ class Region:
             self._sleep = Sleep(self._heap, self._name, discard=discard)
         elif discard:
             self._sleep.discard()
-        self._sleep.let_go()
+        self._sleep.free_device()
 
     def _wake_up(self, seconds: float, turn_id: int) -> None:
         if sleep := self._sleep:

@@ -92,7 +92,7 @@ class Page:
 
     def fail(self, entry: int, failure: Failure, generation: int | None = None) -> None:
         """Breaks the group, unless it is broken, or the round `generation` is over."""
-        if self.state.author() is None:
+        if self.state.broken_by() is None:
             with contextlib.suppress(Error):  # Better broken with no reason than not at all.
                 self._put(entry, _FAILURE, failure)
             self.state.fail(entry, generation)
@@ -108,9 +108,9 @@ class Page:
         return None
 
     def failure(self) -> Failure | None:
-        if (author := self.state.author()) is None:
+        if (broken_by := self.state.broken_by()) is None:
             return None
-        failure = self._get(author, _FAILURE, Failure)
+        failure = self._get(broken_by, _FAILURE, Failure)
         if failure.message:
             return failure
         return protocol.failure(self.name, "the runtime directory is full", ())

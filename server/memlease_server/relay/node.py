@@ -62,13 +62,13 @@ class Relay:
     def run(self) -> None:
         """Until the group breaks, or has no rank here."""
         while True:
-            ticket = self._state.ticket()
+            wakeups = self._state.wakeup_count()
             with self._lock:
                 if self._is_over():
                     client, self._client = self._client, None
                     break
                 self._look()
-            self._state.pause(ticket, _LOOK_SECONDS)
+            self._state.pause(wakeups, _LOOK_SECONDS)
         if client:
             if failure := self._page.failure():
                 client.send(MeetRequest(failure=failure))
@@ -81,7 +81,7 @@ class Relay:
             page_files.remove_if_over(self._path)  # Unless a rank is sitting down.
             if not os.fstat(self._page.fd).st_nlink:
                 return True
-        return self._state.author() is not None
+        return self._state.broken_by() is not None
 
     def _look(self) -> None:
         now, generation = time.monotonic(), self._state.generation()

@@ -149,7 +149,7 @@ class Member:
 
     def _look_for_admission(self, seconds: float) -> int:
         self._let_others_run()
-        ticket = self.state.ticket()
+        wakeups = self.state.wakeup_count()
         if self._heed_refusal():
             raise self.error()
         if self.state.status(self.rank) == Status.ADMITTED:
@@ -158,9 +158,9 @@ class Member:
         self._report_deaths()
         if self._relay and self._relay.returncode:
             self.fail("this node's relay did not start: see its error output")
-        if self.state.author() is not None:
+        if self.state.broken_by() is not None:
             return BROKEN
-        self.state.pause(ticket, min(seconds, self.slice))
+        self.state.pause(wakeups, min(seconds, self.slice))
         return PENDING
 
     def _heed_refusal(self) -> bool:

@@ -81,7 +81,7 @@ class Heap(native.Heap[Block]):
         def run(step: Callable[[], T]) -> T:
             def in_scope() -> T:
                 native.set_log_scope(scope)  # This may be another thread.
-                return step()
+                return growth_step()
 
             return run_off_main_thread(in_scope)
 
@@ -114,8 +114,8 @@ class Heap(native.Heap[Block]):
     def retire(self) -> None:
         """Its lease has ended. The hooks let go of it with their last block."""
 
-        def let_go() -> None:
-            if not self.let_go():
+        def release_from_hooks() -> None:
+            if not self.release_from_hooks():
                 raise RetryLater
             self.catch_up()
 
@@ -125,7 +125,7 @@ class Heap(native.Heap[Block]):
             self.pools.close()
         native.reset_routes()
         if self.is_routed:
-            self.session.jobs.submit(let_go)
+            self.session.jobs.submit(release_from_hooks)
 
     def trim(
         self, wanted: int = MAX_SIZE, around: int | None = None, *, whole: bool = False
@@ -148,13 +148,13 @@ class Heap(native.Heap[Block]):
                     self.commit([segment], 0, native.MANY)
                 raise
         if idle:
-            self.settle(None, clock)
+            self.mark_idle(None, clock)
         self.catch_up()
 
         holds = []
         for address, size, hold in idle:
             backing.unmap(address, size)
-            self.forget(address)
+            self.mark_unbacked(address)
             # A child that was forked meanwhile may map it still.
             forks = self.session.forks
             forked = self._forks_when_mapped.pop(hold, forks) != forks
@@ -209,7 +209,7 @@ class Heap(native.Heap[Block]):
 
     def _grow(self, size: int, stream: int, timeout: float | None, *, extend: bool) -> Block | None:
         """With no timeout, it takes only what the daemon has free."""
-        step = max(self.backing.least_step, self.step())
+        step = max(self.backing.least_step, self.growth_step())
         if self.plan.chunks or not self.is_pooled:
             step = 0
         address, needed, claimed = self._claim(size, step, stream, extend)
@@ -275,7 +275,7 @@ class Heap(native.Heap[Block]):
         try:
             segments = self.session.call("Allocate", request, accept)
         except BaseException:
-            self.forget(address)
+            self.mark_unbacked(address)
             raise
         if not self.gpu and not self.backing.is_budget:
             self._forks_when_mapped |= {hold: forks for _, _, hold in segments}

@@ -46,7 +46,7 @@ class WaitingHeap(Heap):
         may_help = any(free and tag != stream for tag, free in self.streams().items())
         may_fit = self.backed_bytes - self.live_bytes >= size
         if may_help and may_fit and streams.wait_for(self.backing.users()):
-            self.settle(None, clock)
+            self.mark_idle(None, clock)
         return self.take(size, stream)
 
 

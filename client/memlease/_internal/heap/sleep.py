@@ -24,7 +24,7 @@ Parts = list[tuple[int, int, int]]  # Each a segment's index, an offset in it an
 
 
 class Sleep:
-    """One spell of a heap's. Making it copies the live bytes out, and `let_go` frees the device."""
+    """A sleeping heap. The constructor copies the live bytes out; `free_device` frees them."""
 
     def __init__(self, heap: Heap, name: str, *, discard: bool) -> None:
         self._heap, self._session = heap, heap.session
@@ -50,7 +50,7 @@ class Sleep:
             "first, or use it inside `with region.awake():`. A parked one may sleep at any time.\n"
         )
 
-    def let_go(self) -> None:
+    def free_device(self) -> None:
         """It can be run again if it is interrupted."""
         while self._mapped:
             self._heap.backing.unmap(*self._mapped[-1][:2])
@@ -65,7 +65,7 @@ class Sleep:
         self.drop_copy()
 
     def end(self, timeout: float, turn_id: int) -> None:
-        self.let_go()
+        self.free_device()
         holds = []
         if self._heap.live_bytes:
             gpu = self._heap.gpu
@@ -120,7 +120,7 @@ class Sleep:
                 unmoved += size
                 pages.move(unmoved - size, size, address)
         except BaseException:
-            self.let_go()
+            self.free_device()
             raise
         finally:
             pages.unmap(unmoved, end - unmoved)
@@ -146,7 +146,7 @@ class Sleep:
                     for address, size, _hold in self._segments:
                         gpu.clear(address, size, stream)
         except BaseException:
-            self.let_go()
+            self.free_device()
             raise
         return holds
 

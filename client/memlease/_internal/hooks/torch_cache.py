@@ -61,7 +61,7 @@ class _Cache:
         with self._lock:
             if not self._watched:
                 wake = os.eventfd(0, os.EFD_CLOEXEC)
-                native.wake_through(wake)
+                native.set_wake_fd(wake)
                 self._watched = True
                 spawn(lambda: self._watch(wake))
 
@@ -104,7 +104,7 @@ class _Cache:
                     self.add(_gpus() if uses_gpus else {}, _default_session())
                 owes = False
                 for slot in self.devices:
-                    native.settle_budget(slot)
+                    native.charge_credit(slot)
                 self.refresh()
 
 
@@ -205,7 +205,7 @@ def _move_budget(slot: int, device: str, session: Session) -> None:
         native.move_budget(
             slot, session.channel.holds, device, served.granule_bytes, counter, limit
         )
-        native.settle_budget(slot)
+        native.charge_credit(slot)
     else:
         native.move_budget(slot, None, device, 1, 0, limit)
         warn(

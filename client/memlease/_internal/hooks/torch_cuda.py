@@ -56,7 +56,7 @@ def _wrap(module: object, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _explain(self: Exception, *arguments: object) -> None:
     """Adds the reason for a refusal, which PyTorch knows only as a status from CUDA."""
-    if len(arguments) == 1 and (why := native.take_refusal()):
+    if len(arguments) == 1 and (why := native.take_last_failure()):
         arguments = (f"{arguments[0]}\nmemlease: {why.decode(errors='replace')}",)
     RuntimeError.__init__(self, *arguments)
 
