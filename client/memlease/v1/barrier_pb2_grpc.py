@@ -7,8 +7,8 @@ from memlease.v1 import group_pb2 as memlease_dot_v1_dot_group__pb2
 
 
 class BarrierServiceStub(object):
-    """Lets processes wait for each other. It needs no lease. A server that has a token wants the
-    metadata "authorization: Bearer TOKEN" on TCP.
+    """Lets processes wait for each other. These calls do not need a lease. If the server has a token, a
+    caller over TCP must send the metadata "authorization: Bearer TOKEN".
     """
 
     def __init__(self, channel):
@@ -35,33 +35,36 @@ class BarrierServiceStub(object):
 
 
 class BarrierServiceServicer(object):
-    """Lets processes wait for each other. It needs no lease. A server that has a token wants the
-    metadata "authorization: Bearer TOKEN" on TCP.
+    """Lets processes wait for each other. These calls do not need a lease. If the server has a token, a
+    caller over TCP must send the metadata "authorization: Bearer TOKEN".
     """
 
     def Wait(self, request, context):
-        """Returns once `size` distinct ranks are waiting under this name. The name can then be used
-        for the next round, with any size.
+        """Returns once `size` distinct ranks are waiting under this name. The name can then be used for
+        the next round, with any size.
 
-        If a waiter's timeout passes, or a waiter goes away, the round fails for all who are in it
-        with BARRIER_BROKEN, and `missing_ranks` says whom they were waiting for. A call with
-        another size, or with a rank that is waiting already, fails alone.
+        If a waiting rank's timeout expires, or a waiting rank disconnects, the round fails for every
+        rank in it with BARRIER_BROKEN, and `missing_ranks` lists the ranks that had not arrived. A
+        call that has a different size, or a rank that is already waiting, fails without affecting the
+        round.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WaitAgain(self, request_iterator, context):
-        """As Wait, for one request after another, which saves the cost of starting a call. A failure
-        ends the stream, and so does a minute with no request.
+        """Works like Wait, but carries one request after another on a single stream, which saves the cost
+        of starting a call for each round. The stream ends after a failure, or after a minute with no
+        request.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Meet(self, request_iterator, context):
-        """A node's part in a group, from its first Join until the group breaks. The stream then ends
-        with a Failure. If it ends first, and has ranks in the group, that breaks the group.
+        """Carries one node's messages for a group, from the node's first Join until the group breaks. The
+        server then sends a Failure and ends the stream. If the stream ends earlier, while the node has
+        ranks in the group, the group breaks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -93,8 +96,8 @@ def add_BarrierServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class BarrierService(object):
-    """Lets processes wait for each other. It needs no lease. A server that has a token wants the
-    metadata "authorization: Bearer TOKEN" on TCP.
+    """Lets processes wait for each other. These calls do not need a lease. If the server has a token, a
+    caller over TCP must send the metadata "authorization: Bearer TOKEN".
     """
 
     @staticmethod

@@ -6,28 +6,28 @@ from memlease.v1 import memory_pb2 as memlease_dot_v1_dot_memory__pb2
 
 
 class MemoryServiceStub(object):
-    """Leases, heaps, buffers, regions and quotas. It is served on Unix sockets, and never over TCP.
+    """Manages leases, heaps, buffers, regions and quotas. The daemon serves this service on Unix
+    sockets, and never over TCP.
 
-    These metadata keys say who calls:
+    A caller with no lease, such as grpcurl, can create, write, publish, read, list, swap, export and
+    delete persistent buffers. A request that has both `name` and `id` fields selects the buffer by
+    `id` if that is set, and otherwise by `name`.
 
-    memlease-lease       the token from OpenLease
-    authorization        "Bearer TOKEN", from `memlease token`. A shared daemon needs it of a
-    caller with no lease
-    memlease-tenant      for a caller with no lease, the tenant, as in Hello
-    memlease-request-id  a positive number, unique in the lease, by which Release can undo
-    a call whose answer never arrived
+    These metadata keys identify the caller and the call:
 
-    A call that a restart cuts short may or may not have taken effect. Repeat these with the same
-    request id, and they take effect once: PublishBuffer, DeleteBuffer, LendBlock, MarkRegion,
-    CreateBuffer with `publish`, and GetBuffer with `keep`. Undo any other with Release, and make it
-    anew.
+    memlease-lease       The token that OpenLease returned.
+    authorization        "Bearer TOKEN", with a token from `memlease token`. A shared daemon
+    requires it from a caller that has no lease.
+    memlease-tenant      For a caller that has no lease, the tenant, written as in Hello.
+    memlease-request-id  The call's idempotency key: a positive number that is unique within the
+    lease. Release also uses it, to roll back a call that was cancelled.
 
-    A caller with no lease, such as grpcurl, can create, write, publish, read, list, swap, export
-    and delete persistent buffers.
+    If a restart of the daemon interrupts a call, the call may or may not have taken effect. Resume
+    the lease, and repeat the call with the same request id. It then takes effect exactly once.
 
-    gRPC cannot carry a file descriptor. Where a response comes with descriptors, its
-    `descriptor_ticket` fetches them from the local socket: see local.proto, which also lists
-    the errors.
+    gRPC cannot carry a file descriptor. If a response comes with descriptors, use its
+    `descriptor_ticket` to fetch them from the local socket. local.proto describes that socket, and
+    also lists the errors.
     """
 
     def __init__(self, channel):
@@ -154,40 +154,41 @@ class MemoryServiceStub(object):
 
 
 class MemoryServiceServicer(object):
-    """Leases, heaps, buffers, regions and quotas. It is served on Unix sockets, and never over TCP.
+    """Manages leases, heaps, buffers, regions and quotas. The daemon serves this service on Unix
+    sockets, and never over TCP.
 
-    These metadata keys say who calls:
+    A caller with no lease, such as grpcurl, can create, write, publish, read, list, swap, export and
+    delete persistent buffers. A request that has both `name` and `id` fields selects the buffer by
+    `id` if that is set, and otherwise by `name`.
 
-    memlease-lease       the token from OpenLease
-    authorization        "Bearer TOKEN", from `memlease token`. A shared daemon needs it of a
-    caller with no lease
-    memlease-tenant      for a caller with no lease, the tenant, as in Hello
-    memlease-request-id  a positive number, unique in the lease, by which Release can undo
-    a call whose answer never arrived
+    These metadata keys identify the caller and the call:
 
-    A call that a restart cuts short may or may not have taken effect. Repeat these with the same
-    request id, and they take effect once: PublishBuffer, DeleteBuffer, LendBlock, MarkRegion,
-    CreateBuffer with `publish`, and GetBuffer with `keep`. Undo any other with Release, and make it
-    anew.
+    memlease-lease       The token that OpenLease returned.
+    authorization        "Bearer TOKEN", with a token from `memlease token`. A shared daemon
+    requires it from a caller that has no lease.
+    memlease-tenant      For a caller that has no lease, the tenant, written as in Hello.
+    memlease-request-id  The call's idempotency key: a positive number that is unique within the
+    lease. Release also uses it, to roll back a call that was cancelled.
 
-    A caller with no lease, such as grpcurl, can create, write, publish, read, list, swap, export
-    and delete persistent buffers.
+    If a restart of the daemon interrupts a call, the call may or may not have taken effect. Resume
+    the lease, and repeat the call with the same request id. It then takes effect exactly once.
 
-    gRPC cannot carry a file descriptor. Where a response comes with descriptors, its
-    `descriptor_ticket` fetches them from the local socket: see local.proto, which also lists
-    the errors.
+    gRPC cannot carry a file descriptor. If a response comes with descriptors, use its
+    `descriptor_ticket` to fetch them from the local socket. local.proto describes that socket, and
+    also lists the errors.
     """
 
     def OpenLease(self, request_iterator, context):
-        """Opens a lease, which lasts as long as this stream and the process behind it.
+        """Opens a lease. The lease lasts until this stream ends or the client's process exits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CloseLease(self, request, context):
-        """Takes the lease, its heaps and its names off the books. Its views hold their buffers until
-        they are released on the stream, or the stream ends.
+        """Closes the lease, and removes its heaps and its names from the daemon's accounting. The lease's
+        views keep their buffers in place until the client releases the views on the stream, or the
+        stream ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -201,147 +202,154 @@ class MemoryServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Release(self, request, context):
-        """Gives holds back. If one is unknown, none is released. It returns once what is released
-        `direct` is with the system again. Needs a lease.
+        """Releases holds. If any of the holds is unknown, none is released. If a hold is released with
+        `direct`, the call returns only after the memory has been returned to the system. Needs a
+        lease.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CreateBuffer(self, request, context):
-        """Makes a buffer and reserves its name. Others see it once it is published. Until then it
-        dies with its creator's lease or, where there is none, after ten minutes.
+        """Creates a buffer and reserves its name. Other callers can see the buffer once it is published.
+        An unpublished buffer is deleted when its creator's lease ends or, if the creator has no lease,
+        after ten minutes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PublishBuffer(self, request, context):
-        """Makes a buffer visible under its name. Repeating it is harmless.
+        """Makes a buffer visible under its name. It is safe to repeat this call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetBuffer(self, request, context):
-        """Describes a buffer, and leaves it where it is.
+        """Returns the description of a buffer, without moving the buffer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def OpenBuffer(self, request, context):
-        """Swaps a buffer in if need be, and holds it in place for a view. Needs a lease.
+        """Opens a view of a buffer, and keeps the buffer in place while the view exists. A swapped buffer
+        is swapped in first. Needs a lease.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ShareBuffer(self, request, context):
-        """Says which other uids may read a buffer, in place of what was said before. Views that they
-        have already stay valid.
+        """Sets which other users may read a buffer, replacing the previous setting. Views that are
+        already open stay valid.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListBuffers(self, request, context):
-        """Lists the tenant's published buffers in order of name.
+        """Lists the tenant's published buffers, in order of name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteBuffer(self, request, context):
-        """Removes a name at once. The bytes stay, and stay charged, until the last view goes.
+        """Removes a buffer's name immediately. The memory stays allocated, and stays charged, until the
+        last view is released.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WriteBuffer(self, request, context):
-        """Copies bytes into a buffer, which is swapped in first.
+        """Copies bytes into a buffer. A swapped buffer is swapped in first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReadBuffer(self, request, context):
-        """Copies bytes out of a buffer, which is swapped in first.
+        """Copies bytes out of a buffer. A swapped buffer is swapped in first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SwapOutBuffer(self, request, context):
-        """Moves a buffer to the first tier with room. It completes or changes nothing.
+        """Moves a buffer to the first tier that has room. The move either completes or changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SwapInBuffer(self, request, context):
-        """Brings a buffer back to its device. It completes or changes nothing.
+        """Moves a buffer back to its device. The move either completes or changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ExportIpcHandle(self, request, context):
-        """Gives the handle by which any CUDA program can open an IPC_LEGACY buffer. The daemon cannot
-        see who opens it: close the handle before the buffer is deleted.
+        """Returns the handle with which any CUDA program can open an IPC_LEGACY buffer. The daemon cannot
+        see who opens the handle, so the program must close it before the buffer is deleted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def LendBlock(self, request, context):
-        """Makes part of a shared heap segment into a buffer with no name, for another process to
-        open. Needs a lease.
+        """Turns part of a shared heap segment into an unnamed buffer, which another process can open.
+        Needs a lease.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def MarkRegion(self, request, context):
-        """Says that a region is parked, or is taking its turn. Needs a lease.
+        """Reports that a region is parked, or that it is in use and will be parked soon. Needs a lease.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StoreRegion(self, request, context):
-        """Makes a copy of a region's live bytes in the first tier with room. Needs a lease.
+        """Creates a copy of a region's live bytes in the first tier that has room. Needs a lease.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def LoadRegion(self, request, context):
-        """Copies a GPU region's bytes back, and leaves the copy as it is. Needs a lease.
+        """Copies a GPU region's bytes back from a tier. The copy in the tier is not changed. Needs a
+        lease.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ExportSegments(self, request, context):
-        """Gives descriptors of heap segments. Needs a lease.
+        """Returns the descriptors of heap segments. Needs a lease.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SetQuota(self, request, context):
-        """Changes a tenant's quota or priority on a device. Lowering a quota takes back what is idle
-        and refuses growth. It never takes memory that is in use. For administrators only.
+        """Changes a tenant's quota or priority on a device. When a quota is lowered, the daemon reclaims
+        idle memory and refuses growth, but never takes memory that is in use. Only an administrator
+        may make this call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Stop(self, request, context):
-        """Writes every published buffer to disk, and stops the daemon. Other calls of this service wait
-        meanwhile, and GetStats has the progress. For root and the daemon's user only.
+        """Writes every published buffer to disk, and stops the daemon. In the meantime, other calls of
+        this service wait, and GetStats reports the progress. Only root and the daemon's user may make
+        this call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -473,28 +481,28 @@ def add_MemoryServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class MemoryService(object):
-    """Leases, heaps, buffers, regions and quotas. It is served on Unix sockets, and never over TCP.
+    """Manages leases, heaps, buffers, regions and quotas. The daemon serves this service on Unix
+    sockets, and never over TCP.
 
-    These metadata keys say who calls:
+    A caller with no lease, such as grpcurl, can create, write, publish, read, list, swap, export and
+    delete persistent buffers. A request that has both `name` and `id` fields selects the buffer by
+    `id` if that is set, and otherwise by `name`.
 
-    memlease-lease       the token from OpenLease
-    authorization        "Bearer TOKEN", from `memlease token`. A shared daemon needs it of a
-    caller with no lease
-    memlease-tenant      for a caller with no lease, the tenant, as in Hello
-    memlease-request-id  a positive number, unique in the lease, by which Release can undo
-    a call whose answer never arrived
+    These metadata keys identify the caller and the call:
 
-    A call that a restart cuts short may or may not have taken effect. Repeat these with the same
-    request id, and they take effect once: PublishBuffer, DeleteBuffer, LendBlock, MarkRegion,
-    CreateBuffer with `publish`, and GetBuffer with `keep`. Undo any other with Release, and make it
-    anew.
+    memlease-lease       The token that OpenLease returned.
+    authorization        "Bearer TOKEN", with a token from `memlease token`. A shared daemon
+    requires it from a caller that has no lease.
+    memlease-tenant      For a caller that has no lease, the tenant, written as in Hello.
+    memlease-request-id  The call's idempotency key: a positive number that is unique within the
+    lease. Release also uses it, to roll back a call that was cancelled.
 
-    A caller with no lease, such as grpcurl, can create, write, publish, read, list, swap, export
-    and delete persistent buffers.
+    If a restart of the daemon interrupts a call, the call may or may not have taken effect. Resume
+    the lease, and repeat the call with the same request id. It then takes effect exactly once.
 
-    gRPC cannot carry a file descriptor. Where a response comes with descriptors, its
-    `descriptor_ticket` fetches them from the local socket: see local.proto, which also lists
-    the errors.
+    gRPC cannot carry a file descriptor. If a response comes with descriptors, use its
+    `descriptor_ticket` to fetch them from the local socket. local.proto describes that socket, and
+    also lists the errors.
     """
 
     @staticmethod

@@ -6,7 +6,7 @@ from memlease.v1 import stats_pb2 as memlease_dot_v1_dot_stats__pb2
 
 
 class StatsServiceStub(object):
-    """Shows the daemon's books. It needs no lease.
+    """Reports the daemon's statistics and events. These calls do not need a lease.
     """
 
     def __init__(self, channel):
@@ -28,18 +28,18 @@ class StatsServiceStub(object):
 
 
 class StatsServiceServicer(object):
-    """Shows the daemon's books. It needs no lease.
+    """Reports the daemon's statistics and events. These calls do not need a lease.
     """
 
     def GetStats(self, request, context):
-        """Gives the state of every device, tier and lease at one moment.
+        """Returns the state of every device, tier and lease at one moment.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """Sends events as they happen. On the local socket each call gives one response.
+        """Streams events as they happen. On the local socket, each call returns one response.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -66,7 +66,7 @@ def add_StatsServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class StatsService(object):
-    """Shows the daemon's books. It needs no lease.
+    """Reports the daemon's statistics and events. These calls do not need a lease.
     """
 
     @staticmethod

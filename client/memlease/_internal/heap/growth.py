@@ -81,7 +81,7 @@ class Heap(native.Heap[Block]):
         def run(step: Callable[[], T]) -> T:
             def in_scope() -> T:
                 native.set_log_scope(scope)  # This may be another thread.
-                return growth_step()
+                return step()
 
             return run_off_main_thread(in_scope)
 
