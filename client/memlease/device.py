@@ -15,7 +15,7 @@ import warnings
 from memlease._internal import default, native
 from memlease._internal.groups.barrier import create_mm_server, group_barrier
 from memlease._internal.heap.growth import Heap
-from memlease._internal.heap.plans import Chunks, Plan, plans
+from memlease._internal.heap.plans import GrowthPlan, PreallocConfig, plans
 from memlease_common import devices
 from memlease_common.devices import UNNUMBERED, DeviceType, Kind, Locator, placement
 from memlease_common.drivers import probe
@@ -240,7 +240,7 @@ def _cards(warn: bool = False) -> probe.Cards:
 def get_mem_status_bytes(device: str | None = None) -> tuple[int, int]:
     """The daemon's capacity and what is free of it, this process's idle memory included."""
     (live, *_), (backed, *_) = _ledger(device)
-    capacity, free = _heap(device).status()
+    capacity, free = _heap(device).capacity_and_free()
     return capacity, min(free + backed - live, capacity)
 
 
@@ -289,7 +289,7 @@ def set_prealloc_config(
     }
     if broken := [rule for rule, holds in rules.items() if not holds]:
         raise InvalidArgumentError(broken[0])
-    _plan(device_type).chunks = Chunks(sizes[0], sizes[1], sizes[2], float(growth_factor))
+    _plan(device_type).prealloc = PreallocConfig(sizes[0], sizes[1], sizes[2], float(growth_factor))
 
 
 def set_mem_reserve_size(size: float) -> None:
@@ -307,10 +307,10 @@ def set_mem_reserve_size(size: float) -> None:
     earlier = plan.reserve, plan.pooled
     plan.reserve, plan.pooled = max(size * 2**20 if size > 1 else size, 0), size != -1
     if size == 0:
-        plan.chunks = Chunks()
+        plan.prealloc = PreallocConfig()
     try:
         for heap in _default_heaps():
-            run_off_main_thread(heap.follow_plan)
+            run_off_main_thread(heap.apply_plan)
     except Error:  # Or every later heap would fail its first allocation for the same reason.
         plan.reserve, plan.pooled = earlier
         raise
@@ -318,15 +318,12 @@ def set_mem_reserve_size(size: float) -> None:
 
 def coalesce_free_memory() -> None:
     """Gives the daemon every segment that holds no live block. Live data never moves."""
-
-    def coalesce(heap: Heap) -> None:
-        heap.session.release(heap.trim(whole=bool(heap.plan.chunks or heap.plan.reserve)))
-
     for heap in _default_heaps():
-        run_off_main_thread(functools.partial(coalesce, heap))
+        whole = bool(heap.plan.prealloc or heap.plan.reserve)
+        run_off_main_thread(functools.partial(heap.release_idle, whole=whole))
 
 
-def _plan(device_type: DeviceType | str) -> Plan:
+def _plan(device_type: DeviceType | str) -> GrowthPlan:
     kind = _common_kind(device_type)
     return plans[_common_kind(what_is_xpu()) if kind is Kind.ANY else kind]
 
@@ -339,7 +336,7 @@ def _default_heaps() -> list[Heap]:
 def _heap(device: str | None) -> Heap:
     heap = default.connector().heap(device)
     if heap.plan.reserve:  # Asking about a device is a first use of it.
-        run_off_main_thread(heap.follow_plan)
+        run_off_main_thread(heap.apply_plan)
     return heap
 
 

@@ -219,9 +219,9 @@ class _Hook:
                 raise DataLossError(
                     f"{region!r} was discarded: wake it, and load the weights again"
                 )
-            region._begin_call()
+            region._begin_model_call()
         if self.event != "call":
-            region._end_call()
+            region._end_model_call()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, (None, self.event)

@@ -258,7 +258,7 @@ def test_a_capture_is_seen_on_any_stream_of_a_framework(box, like, how):
     with pytest.raises(ml.InUseError, match="captured"):
         worker(lambda: ml.create("other", 1, "gpu0").publish())
     worker(end_capture, like)
-    assert worker(lambda: streams.quiesce(gpus()[0]))
+    assert worker(lambda: streams.try_synchronize(gpus()[0].users()))
 
 
 @pytest.mark.standin
@@ -269,12 +269,12 @@ def test_a_capture_that_begins_just_as_a_wait_does_comes_after_it(box, like):
         held(name).start()
 
     def has_begun_or_is_held_up():
-        return not held("capture").is_alive() or bool(streams._changes)
+        return not held("capture").is_alive() or bool(streams._capture_changes)
 
     worker = box.worker(fresh=True)
     worker(use_memlease, like, "block")
     with box.gpus.stall("cuCtxSynchronize", pid=worker.pid) as stall:
-        worker(start, "wait", lambda: streams.quiesce(gpus()[0]))
+        worker(start, "wait", lambda: streams.try_synchronize(gpus()[0].users()))
         stall.wait_until_entered()
         worker(start, "capture", begin_capture, like)
         wait_until(lambda: worker(has_begun_or_is_held_up))
@@ -288,16 +288,16 @@ def test_keeping_captures_out_nests_and_concerns_only_its_own_gpus_and_process(b
         first, second = gpus()[:2]
         use_memlease("cupy", "block")
         capture = threading.Thread(target=begin_capture, args=["cupy"])
-        with streams.no_capture([first]) as outer:
+        with streams.blocking_captures([first]) as outer:
             capture.start()
-            wait_until(lambda: streams._changes)
-            with streams.no_capture([first]) as inner:
+            wait_until(lambda: streams._capture_changes)
+            with streams.blocking_captures([first]) as inner:
                 assert outer and inner and in_child(lambda: not streams._waits) == 0
             assert capture.is_alive()
         capture.join()
-        assert (streams.quiesce(first), streams.quiesce(second)) == (False, True)
+        assert [streams.try_synchronize(gpu.users()) for gpu in (first, second)] == [False, True]
         end_capture("cupy")
-        with streams.no_capture([second]):
+        with streams.blocking_captures([second]):
             capture = threading.Thread(target=begin_capture, args=["cupy"])
             capture.start()
             capture.join()
@@ -314,8 +314,8 @@ def test_an_external_stream_is_forgotten_when_its_capture_ends(box):
         with gpus()[0].own_stream() as handle:
             stream = cupy.cuda.ExternalStream(handle)
             stream.begin_capture()
-            during = streams.quiesce(gpus()[0])
+            during = streams.try_synchronize(gpus()[0].users())
             stream.end_capture()
-        return during, streams.quiesce(gpus()[0])
+        return during, streams.try_synchronize(gpus()[0].users())
 
     assert box.worker(fresh=True)(check) == (False, True)

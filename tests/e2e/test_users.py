@@ -186,7 +186,7 @@ def test_memory_is_cleared_before_it_changes_uid(box, need, kind):
     box.serve(group=MEMBERS, cpu_capacity=8 * MiB, gpu_capacity=8 * MiB)
     anna, ben = (box.worker(prefix=becoming(uid)) for uid in (ANNA, BEN))
     anna(lambda: fill(ml.empty(8 * MiB, "u1", kind)).size)
-    anna(lambda: default.connector().heap(kind).give_back())
+    anna(lambda: default.connector().heap(kind).release_idle())
     assert box.daemon.books(kind)["cachedBytes"] == 8 * MiB
     assert not ben(lambda: on_host(ml.empty(8 * MiB, "u1", kind)).any())
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from memlease import NotFoundError, device
-from memlease._internal.heap.plans import Chunks
+from memlease._internal.heap.plans import PreallocConfig
 from memlease.device import DeviceType
 
 MiB, GiB = 1 << 20, 1 << 30
@@ -68,23 +68,23 @@ def test_a_bad_default_in_the_environment_is_named_when_it_is_needed(monkeypatch
         device.get_default_device()
 
 
-ROW_4 = Chunks(1024, 32 * MiB, 256 * MiB, 2)
+ROW_4 = PreallocConfig(1024, 32 * MiB, 256 * MiB, 2)
 
 
 @pytest.mark.parametrize(
     ("chunks", "held", "request_size", "chunk"),
     [
-        (Chunks(), 0, MiB, 1048576),
-        (Chunks(), GiB, 1024, 1024),
-        (Chunks(4096), 0, 5120, 8192),
+        (PreallocConfig(), 0, MiB, 1048576),
+        (PreallocConfig(), GiB, 1024, 1024),
+        (PreallocConfig(4096), 0, 5120, 8192),
         (ROW_4, 0, MiB, 33554432),
         (ROW_4, 32 * MiB, MiB, 67108864),
         (ROW_4, 96 * MiB, 40 * MiB, 201326592),
         (ROW_4, GiB, MiB, 269484032),
         (ROW_4, 0, 500 * MiB, 524288000),
-        (Chunks(1, 32 * MiB, 8 * MiB, 2), 0, MiB, 9437184),
-        (Chunks(2 * MiB, 32 * MiB, 256 * MiB, 1.5), 50 * MiB, MiB, 79691776),
-        (Chunks(1, MiB, GiB, 1), 100 * MiB, MiB, 104857600),
+        (PreallocConfig(1, 32 * MiB, 8 * MiB, 2), 0, MiB, 9437184),
+        (PreallocConfig(2 * MiB, 32 * MiB, 256 * MiB, 1.5), 50 * MiB, MiB, 79691776),
+        (PreallocConfig(1, MiB, GiB, 1), 100 * MiB, MiB, 104857600),
     ],
 )
 def test_a_chunks_size(chunks, held, request_size, chunk):

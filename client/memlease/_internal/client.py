@@ -152,7 +152,10 @@ class Client:
         self, size: int, device: object, timeout: float, like: str | None = None
     ) -> Block:
         heap = self._heaps.get(device)  # It may serve even when the daemon is gone.
-        if heap is not None and (block := _or_region(heap).take_for(like, size)) is not None:
+        if (
+            heap is not None
+            and (block := _or_region(heap).take_on_current_stream(like, size)) is not None
+        ):
             return block
         return within(timeout, lambda: self._grow(size, device, timeout, like))
 
@@ -160,11 +163,7 @@ class Client:
         heap = _or_region(self._connector.heap(device))
         if heap.device == "cpu_shared":
             send_arrays_by_reference()
-        try:
-            return heap.allocate(size, timeout, like)
-        except OutOfMemoryError as error:
-            error.requested_bytes = size
-            raise
+        return heap.allocate(size, timeout, like)
 
     def _array(self, shape: Any, dtype: Any, device: object, like: str | None, zero: bool) -> Any:
         shape = arrays.parse_shape(shape)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import threading
 import time
 import weakref
@@ -12,9 +13,8 @@ from typing import Self
 from memlease._internal import native
 from memlease._internal.connector import Connector
 from memlease._internal.heap.growth import Heap
-from memlease._internal.heap.nccl import turn_off_graph_registration
-from memlease._internal.heap.plans import Plan
-from memlease._internal.heap.sleep import Sleep
+from memlease._internal.heap.plans import GrowthPlan
+from memlease._internal.heap.sleep import SleepingHeap
 from memlease._internal.lease.jobs import warn
 from memlease_common.deadline import Wait, within
 from memlease_common.errors import Error, InUseError, InvalidArgumentError, quote
@@ -30,8 +30,8 @@ _Use = contextlib.AbstractContextManager[None]
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.entered: list[tuple[Region, _Use]] = []  # Innermost last.
-        self.awake = 0
+        self.entered: list[tuple[Region, _Use]] = []  # The innermost region is last.
+        self.turn_depth = 0  # How many `awake` blocks the thread is in.
 
 
 this_thread = _Thread()
@@ -39,60 +39,64 @@ listeners: list[Callable[[], None]] = []  # Called on a thread that has entered 
 
 
 class Region:
-    """Memory that can leave its device and come back at the same addresses. See `region`.
+    """A named heap that can leave its device and return to the same addresses. See `region`.
 
-    Inside `with region:`, what this thread allocates on the region's device lands in it. Touching
-    it while it sleeps is a fatal fault, and while it is parked it may be put to sleep at any time.
+    Inside `with region:`, this thread's allocations on the region's device come from the region.
+    Reading or writing a sleeping region is a fatal fault, and a parked region may be put to sleep
+    at any time.
     """
 
     def __init__(self, connector: Connector, name: str, heap: Heap) -> None:
         self._connector, self._name, self._heap = connector, name, heap
         self._session = heap.session
-        heap.plan, heap.is_region = Plan(), True  # It reserves nothing ahead.
+        heap.plan, heap.is_region = GrowthPlan(), True  # A region reserves nothing in advance.
         if heap.gpu:
-            turn_off_graph_registration()
+            _disable_nccl_graph_registration()
         self._lock = threading.RLock()
         self._changing = False
-        self._sleep: Sleep | None = None
-        self._mark = 0  # A hold: of being parked, or of its turn.
+        self._sleep: SleepingHeap | None = None
+        self._mark = 0  # The hold that tells the daemon that the region is parked or in its turn.
         self._parked = False
         self._users = 0
-        self._calls: dict[int, int] = {}  # How deep each thread is in an adopted model.
+        self._model_calls: dict[int, int] = {}  # By thread, the depth of an adopted model's calls.
 
     @property
     def name(self) -> str:
-        """Unique within its client."""
+        """The region's name, which is unique within its client."""
         return self._name
 
     @property
     def device(self) -> str:
-        """Either "cpu", or "gpu" and this process's ordinal."""
+        """The region's device: "cpu", or "gpuN" for this process's GPU N."""
         return self._heap.device
 
     @property
     def state(self) -> str:
-        """One of "awake", "parked" and "asleep"."""
+        """The region's state: "awake", "parked" or "asleep"."""
         return "asleep" if self._sleep else "parked" if self._parked else "awake"
 
     def sleep(self, discard: bool = False) -> None:
-        """Moves its live blocks to a tier or, with `discard`, forgets them: they wake as zeros."""
-        self._forget_own_calls()
+        """Moves the region's live blocks to a tier, and frees its memory on the device.
+
+        With `discard`, the contents are not copied, and the blocks are filled with zeros on waking.
+        """
+        self._clear_model_calls()
 
         def change() -> None:
             self._require_unused("sleep")
-            self._fall_asleep(discard)
+            self._move_to_tier(discard)
             self._unmark()
 
         self._apply(change)
 
     def wake(self, *, timeout: float = 0) -> None:
-        """Brings it back, to stay. It waits up to `timeout` seconds for room."""
+        """Moves the region to its device to stay, and waits up to `timeout` seconds for memory."""
         seconds = parse_seconds(timeout)
-        self._apply(lambda: self._wake_to_stay(seconds), seconds)
+        self._apply(lambda: self._wake_and_unmark(seconds), seconds)
 
     def park(self) -> None:
-        """Lets it be put to sleep if someone needs the room. One that sleeps goes on sleeping."""
-        self._forget_own_calls()
+        """Lets the region be put to sleep when its memory is needed. If asleep, it stays so."""
+        self._clear_model_calls()
 
         def change() -> None:
             self._require_unused("be parked")
@@ -103,30 +107,31 @@ class Region:
 
     @contextlib.contextmanager
     def awake(self, *, timeout: float | None = None) -> Iterator[Self]:
-        """Brings it back and holds it. Afterwards it is parked, if it was parked or asleep.
+        """Wakes the region, and keeps it on its device until the `with` block ends.
 
-        By default it waits for room while another region has its turn, for up to 300 seconds.
+        If the region was parked or asleep, it is parked afterwards. Without a `timeout`, the call
+        waits for memory only while another region is taking its turn, and for up to 300 seconds.
         """
         seconds = None if timeout is None else parse_seconds(timeout)
-        if seconds is None and this_thread.awake:
+        if seconds is None and this_thread.turn_depth:
             seconds = 0  # The turn that it would wait for could be this thread's own.
-        depth, in_a_call = this_thread.awake, threading.get_ident() in self._calls
-        patience = _TURN_SECONDS if seconds is None else seconds
-        with self._in_use(lambda: self._take_turn(seconds), patience):
+        depth, in_a_call = this_thread.turn_depth, threading.get_ident() in self._model_calls
+        lock_seconds = _TURN_SECONDS if seconds is None else seconds
+        with self._in_use(lambda: self._take_turn(seconds), lock_seconds):
             try:
-                this_thread.awake = depth + 1
+                this_thread.turn_depth = depth + 1
                 yield self
             finally:
-                this_thread.awake = depth
+                this_thread.turn_depth = depth
                 if not in_a_call:
-                    self._forget_own_calls()
+                    self._clear_model_calls()
 
     def __enter__(self) -> Self:
-        use = self._in_use(lambda: self._wake_to_stay(0), 0)
+        use = self._in_use(lambda: self._wake_and_unmark(0), 0)
         use.__enter__()
         this_thread.entered.append((self, use))
         try:
-            _announce()
+            _notify_hooks()
         except BaseException:
             self.__exit__()
             raise
@@ -136,7 +141,7 @@ class Region:
         entered = this_thread.entered
         use = entered.pop(max(at for at, each in enumerate(entered) if each[0] is self))[1]
         try:
-            _announce()
+            _notify_hooks()
         finally:
             use.__exit__(None, None, None)
 
@@ -144,13 +149,13 @@ class Region:
         return f"<memlease.Region {self._name!r} on {self.device}, {self.state}>"
 
     def _apply(self, change: Callable[[], None], seconds: float = math.inf) -> None:
-        """Makes one change at a time, out of Ctrl-C's reach.
+        """Runs `change` under the region's lock and off the main thread, away from Ctrl-C.
 
-        `seconds` is the call's timeout. With 0 it still waits for another thread's copy.
+        `seconds` is the call's timeout. Even with 0, it waits for another thread's copy to finish.
         """
         if self._session.inherited or self._connector.closed:
-            whose = "the parent process's" if self._session.inherited else "a closed client's"
-            raise InvalidArgumentError(f"region {quote(self._name)} is {whose}: make a new one")
+            owner = "the parent process" if self._session.inherited else "a closed client"
+            raise InvalidArgumentError(f"{self!r} belongs to {owner}: make a new region")
 
         def locked() -> None:
             if not self._lock.acquire(blocking=False):
@@ -176,20 +181,21 @@ class Region:
                 raise InUseError(f"{self!r} is waiting for room in another thread: try again")
 
     def _require_unused(self, what: str) -> None:
-        if self._users or self._calls:
+        if self._users or self._model_calls:
             raise InUseError(
                 f"region {quote(self._name)} cannot {what} while a thread is inside it: "
-                "leave its `with` blocks, and let calls of its model end, first"
+                "wait until its `with` blocks and the calls of its model have ended"
             )
 
     @contextlib.contextmanager
-    def _in_use(self, bring_back: Callable[[], None], seconds: float) -> Iterator[None]:
+    def _in_use(self, wake: Callable[[], None], seconds: float) -> Iterator[None]:
+        """Keeps the region on its device during the block. It calls `wake` first if necessary."""
         inside = False
 
         def enter() -> None:
             nonlocal inside
             if self.state != "awake":
-                bring_back()
+                wake()
             self._users, inside = self._users + 1, True
 
         def leave() -> None:
@@ -203,9 +209,10 @@ class Region:
             if inside and not (self._session.inherited or self._connector.closed):
                 self._apply(leave)
 
-        # Ctrl-C can strike inside any `finally`. Then this finishes once the frame has gone.
-        net = weakref.finalize(enter, spawn, finish)
-        net.atexit = False
+        # Ctrl-C can interrupt any `finally`. This finaliser then runs `finish` once the frame is
+        # gone.
+        fallback = weakref.finalize(enter, spawn, finish)
+        fallback.atexit = False
         try:
             self._apply(enter, seconds)
             yield
@@ -213,61 +220,63 @@ class Region:
             try:
                 finish()
             except BaseException as error:
-                if not isinstance(error, Error):  # A signal handler's.
+                if not isinstance(error, Error):  # A signal handler has raised it.
                     finish()
                 raise
-            net.detach()
+            fallback.detach()
 
-    def _begin_call(self) -> None:
-        """Holds it for one call of an adopted model. With nothing to do, this takes no lock."""
+    def _begin_model_call(self) -> None:
+        """Keeps the region awake for a call of an adopted model. The usual case takes no lock."""
         thread = threading.get_ident()
-        self._calls[thread] = self._calls.get(thread, 0) + 1
+        self._model_calls[thread] = self._model_calls.get(thread, 0) + 1
         if self._sleep or ((self._parked or self._changing) and self._session.channel.has_daemon()):
             try:
-                self._apply(lambda: None if self._users else self._wake_to_stay(0))
+                self._apply(lambda: None if self._users else self._wake_and_unmark(0))
             except BaseException:
-                self._forget_own_calls()
+                self._clear_model_calls()
                 raise
 
-    def _end_call(self) -> None:
+    def _end_model_call(self) -> None:
         thread = threading.get_ident()
-        if self._calls.get(thread, 0) > 1:
-            self._calls[thread] -= 1
+        if self._model_calls.get(thread, 0) > 1:
+            self._model_calls[thread] -= 1
         else:
-            self._forget_own_calls()
+            self._clear_model_calls()
 
-    def _forget_own_calls(self) -> None:
-        """Ctrl-C leaves a model without running its hooks."""
-        self._calls.pop(threading.get_ident(), None)
+    def _clear_model_calls(self) -> None:
+        """Resets this thread's count, which is too high if Ctrl-C has skipped a model's hooks."""
+        self._model_calls.pop(threading.get_ident(), None)
 
-    def _fall_asleep(self, discard: bool) -> None:
+    def _move_to_tier(self, discard: bool) -> None:
         if self._sleep is None:
-            self._sleep = Sleep(self._heap, self._name, discard=discard)
+            self._sleep = SleepingHeap(self._heap, self._name, discard=discard)
         elif discard:
             self._sleep.discard()
         self._sleep.free_device()
 
-    def _wake_up(self, seconds: float, turn_id: int) -> None:
+    def _move_to_device(self, seconds: float, turn_id: int) -> None:
         if sleep := self._sleep:
-            sleep.end(seconds, turn_id)
+            sleep.wake(seconds, turn_id)
             self._sleep = None
             sleep.drop_copy()
 
-    def _wake_to_stay(self, seconds: float) -> None:
-        self._wake_up(seconds, 0)
+    def _wake_and_unmark(self, seconds: float) -> None:
+        self._move_to_device(seconds, 0)
         self._unmark()
 
     def _take_turn(self, seconds: float | None) -> None:
-        if not (self._sleep or self._session.channel.has_daemon()):  # Then nobody can take it.
+        if not (self._sleep or self._session.channel.has_daemon()):  # Nothing can reclaim it.
             self._unmark()
             return
         size = self._sleep.size if self._sleep else self._heap.backed_bytes
         give_way = self._set_mark(REGION_USE_IN_TURN, size).give_way
         try:
             if give_way and seconds != 0:
-                with contextlib.suppress(Error):  # Then it simply keeps its place.
-                    self._fall_asleep(discard=False)
-            self._wake_up(*((_TURN_SECONDS, self._mark) if seconds is None else (seconds, 0)))
+                with contextlib.suppress(Error):  # If it cannot sleep, it stays on the device.
+                    self._move_to_tier(discard=False)
+            self._move_to_device(
+                *((_TURN_SECONDS, self._mark) if seconds is None else (seconds, 0))
+            )
         except BaseException:
             self._park()
             raise
@@ -276,25 +285,25 @@ class Region:
         if self._sleep or not self._session.channel.has_daemon():
             self._unmark()
             return
-        self._session.release(self._heap.trim())
+        self._heap.release_idle()
         mark = self._set_mark(REGION_USE_PARKED, self._heap.backed_bytes).hold_id
-        # The agent must go on answering while the region is copied.
-        give_way = functools.partial(self._give_way, mark)
-        self._session.when_reclaimed(mark, lambda: spawn(give_way))
+        # The copy runs on a new thread, so that the job queue can keep answering the daemon.
+        sleep = functools.partial(self._sleep_on_reclaim, mark)
+        self._session.when_reclaimed(mark, lambda: spawn(sleep))
 
-    def _give_way(self, mark: int) -> None:
+    def _sleep_on_reclaim(self, mark: int) -> None:
         def change() -> None:
             if self._mark != mark:
                 return
-            if self._calls:
+            if self._model_calls:
                 self._unmark()
                 return
             try:
-                self._fall_asleep(discard=False)
+                self._move_to_tier(discard=False)
             except Error as error:
-                warn(f"region {quote(self._name)} stays where it is: {error}")
+                warn(f"region {quote(self._name)} cannot sleep, so it stays on its device: {error}")
             finally:
-                self._park()  # With a new mark or with none, which is what the daemon waits for.
+                self._park()  # The daemon waits until the old mark is replaced or released.
 
         with contextlib.suppress(Error):
             self._apply(change)
@@ -303,7 +312,7 @@ class Region:
         request = MarkRegionRequest(
             device=self._heap.device_id, size_bytes=size, use=use, replaces_hold_id=self._mark
         )
-        with deferring_cancellation():  # So that both sides agree on the mark.
+        with deferring_cancellation():  # The client and the daemon must agree on the mark.
             response: MarkRegionResponse = self._session.call("MarkRegion", request)
         self._session.on_reclaim.pop(self._mark, None)
         self._mark, self._parked = response.hold_id, use == REGION_USE_PARKED
@@ -316,18 +325,33 @@ class Region:
             self._session.release_soon(mark)
 
 
-def _announce() -> None:
+@functools.cache
+def _disable_nccl_graph_registration() -> None:
+    """Stops NCCL from registering a captured collective's memory, which waking would not renew.
+
+    NCCL reads the variable once, at the latest when the process first captures a collective.
+    """
+    variable = "NCCL_GRAPH_REGISTER"
+    os.environ[variable] = value = os.environ.get(variable) or "0"
+    if value != "0":
+        warn(
+            f"{variable} is {value}, so once a region has slept, a captured collective over its "
+            "memory gives wrong results, and keeps that memory from being freed: set it to 0"
+        )
+
+
+def _notify_hooks() -> None:
     native.set_in_region(bool(this_thread.entered))
     for listener in listeners:
         listener()
 
 
-def innermost(slot: int, beyond: int = 0) -> Heap | None:
-    """The heap of the region that takes this thread's allocations on a device, of any client.
+def innermost(slot: int, skip: int = 0) -> Heap | None:
+    """Returns the heap of this thread's innermost region on a device, whatever its client.
 
-    The first `beyond` regions that it has entered are left out.
+    It ignores the outermost `skip` regions that the thread has entered.
     """
-    for region, _ in reversed(this_thread.entered[beyond:]):
+    for region, _ in reversed(this_thread.entered[skip:]):
         heap = region._heap
         if heap.backing.slot == slot and not (heap.inherited or region._connector.closed):
             return heap

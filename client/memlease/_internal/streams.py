@@ -1,4 +1,4 @@
-"""Which CUDA stream the caller is on, and waiting for a GPU without breaking a graph capture."""
+"""Finding the caller's CUDA stream, and synchronising a GPU without breaking a graph capture."""
 
 import collections
 import contextlib
@@ -16,39 +16,39 @@ from memlease_common.errors import InUseError
 from memlease_common.registry import Registry
 
 
-class StreamUser(Protocol):
-    """A GPU heap, which knows the streams that it has allocated on."""
+class _GpuHeap(Protocol):
+    """The part of `heap.kinds.GpuHeap` that this module needs."""
 
     gpu: Gpu
 
-    def streams_to_ask(self) -> dict[int, object]: ...
+    def valid_streams(self) -> dict[int, object]: ...
 
 
-users: Registry[StreamUser] = Registry()
-# By ordinal, the streams of PyTorch's own that a heap has served. It never destroys one.
-of_torch: dict[int, dict[int, None]] = collections.defaultdict(dict)
+gpu_heaps: Registry[_GpuHeap] = Registry()
+# The handles of PyTorch's own streams that a heap has served, by GPU. They are never destroyed.
+torch_streams: dict[int, dict[int, None]] = collections.defaultdict(dict)
 
-# Waits and captures exclude each other with no lock, which a fork or a signal handler could find
-# held. Each side enters itself here first, and only then looks for the other.
-_waits: dict[object, tuple[int, set[int]]] = {}  # Each a thread, and the ordinals that it is for.
-_changes: dict[object, int] = {}  # The ordinals on which a capture is beginning or ending.
-_captures: dict[tuple[int, int], object] = {}  # The frameworks' streams, by ordinal and handle.
+# A wait for a GPU must not overlap a capture. They use no lock, because a forked child or a signal
+# handler could find it held. Each side first records itself here, and then checks for the other.
+_waits: dict[object, tuple[int, set[int]]] = {}  # The thread and the GPUs of each wait.
+_capture_changes: dict[object, int] = {}  # The GPUs on which a capture is beginning or ending.
+_captures: dict[tuple[int, int], object] = {}  # The capturing streams, by GPU and handle.
 fork.register(fork.InChild.FORGET_GPU_WAITS, _waits.clear)
 
 _POLL_SECONDS = 0.001
 
 
 def current(gpu: Gpu, like: str | None = None) -> tuple[int, object]:
-    """This thread's stream in one framework or in either: its handle, and any CuPy object."""
+    """Returns this thread's stream in the framework `like`: its handle, and any CuPy object."""
     find = _FIND.get(like, native.stream_in_either)
     return find(gpu.ordinal)
 
 
-# Each of these two gives way to the framework's own function, once that is ready for use.
+# Each of these two finders replaces itself with the framework's own function, once that is ready.
 
 
 def _in_cupy(ordinal: int) -> object:
-    # Another thread may be half way through importing it.
+    # Another thread may be half way through importing CuPy.
     if get := getattr(getattr(sys.modules.get("cupy"), "cuda", None), "get_current_stream", None):
         _finders[0] = get
         watch_captures()
@@ -72,98 +72,102 @@ native.find_streams_with(_finders)
 
 
 def note_torch_stream(ordinal: int, handle: int) -> None:
-    """For PyTorch's current stream. An external one's id is its handle, and it may be destroyed."""
+    """Records PyTorch's current stream, unless it is external and so might be destroyed."""
     if handle > PER_THREAD_STREAM and (torch := _torch_with_cuda()):
         stream = torch.cuda.current_stream(ordinal)
-        if stream.cuda_stream == handle and stream.stream_id != handle:
-            of_torch[ordinal][handle] = None
+        if stream.cuda_stream == handle and stream.stream_id != handle:  # Equal if external.
+            torch_streams[ordinal][handle] = None
 
 
 def handle_of(tag: int) -> int | None:
-    """None if no one handle means that stream to this thread."""
+    """Returns the handle for a stream's tag, or None if this thread has no such handle."""
     if tag == native.tag_of(PER_THREAD_STREAM):
         return PER_THREAD_STREAM
     return tag if tag < native.PER_THREAD else None
 
 
-def quiesce(gpu: Gpu) -> bool:
-    """Waits for all of this process's work that may use the GPU's memory. See `wait_for`."""
-    return wait_for(gpu.users())
-
-
-def wait_for(gpus: list[Gpu]) -> bool:
-    """Waits for all of this process's work on them, unless that would ruin a graph capture."""
-    with no_capture(gpus) as clear:
-        for gpu in gpus if clear else ():
+def try_synchronize(gpus: list[Gpu]) -> bool:
+    """Waits for this process's work on the GPUs. Returns False at once if one is capturing."""
+    with blocking_captures(gpus) as blocked:
+        for gpu in gpus if blocked else ():
             gpu.wait_for_all()
-        return clear
+        return blocked
 
 
-def finish_work(gpu: Gpu) -> None:
-    if not quiesce(gpu):
+def synchronize(gpu: Gpu) -> None:
+    """Waits for all of this process's work that may use the GPU's memory."""
+    if not try_synchronize(gpu.users()):
         raise InUseError(
-            f"this has to wait for {gpu.name}, which would ruin the graph that is being captured "
-            "there: do it before or after the capture"
+            f"this call has to wait for {gpu.name}, which would invalidate the graph that is being "
+            "captured there: make the call before or after the capture"
         )
 
 
 @contextlib.contextmanager
-def no_capture(gpus: Iterable[Gpu]) -> Iterator[bool]:
-    """False if one of them is capturing a graph. Else no capture begins there until the block ends.
+def blocking_captures(gpus: Iterable[Gpu]) -> Iterator[bool]:
+    """Keeps graph captures from beginning on the GPUs, or yields False if one is under way.
 
-    It never blocks, and it may be nested.
+    It never waits, and it may be nested.
     """
     watch_captures()
     gpus, key, thread = list(gpus), object(), threading.get_ident()
-    # A capture that is about to begin on one of these is waiting for this very thread.
-    held = {each for waiter, its in _waits.copy().values() if waiter == thread for each in its}
+    # A capture that is about to begin on one of these GPUs is already waiting for this thread.
+    held = {
+        each for waiter, ordinals in _waits.copy().values() if waiter == thread for each in ordinals
+    }
     try:
-        _waits[key] = 0, {gpu.ordinal for gpu in gpus}  # It is this thread's once it is clear.
-        clear = not any(is_capturing(gpu, starting=gpu.ordinal not in held) for gpu in gpus)
-        _waits[key] = thread, _waits[key][1] if clear else set()
-        yield clear
+        _waits[key] = 0, {gpu.ordinal for gpu in gpus}  # The thread is filled in after the check.
+        blocked = not any(is_capturing(gpu, starting=gpu.ordinal not in held) for gpu in gpus)
+        _waits[key] = thread, _waits[key][1] if blocked else set()
+        yield blocked
     finally:
         _waits.pop(key, None)
 
 
 def is_capturing(gpu: Gpu, *, starting: bool = True) -> bool:
-    """The driver cannot say this of a whole context. So this looks at every blocking stream, those
-    that a heap has served, and those that a framework has begun a capture on or is `starting` one.
+    """Returns whether the GPU is capturing a graph or, with `starting`, is about to.
+
+    The driver reports this only for a stream. So this checks the legacy stream, which covers every
+    blocking stream, and the streams that a heap has served or a framework has begun a capture on.
     """
-    if starting and gpu.ordinal in _changes.copy().values():
+    if starting and gpu.ordinal in _capture_changes.copy().values():
         return True
     streams: dict[int, object] = {LEGACY_STREAM: None}
     streams |= {at[1]: stream for at, stream in _captures.copy().items() if at[0] == gpu.ordinal}
-    for user in users.alive():
-        if user.gpu is gpu:
-            streams |= user.streams_to_ask()
+    for heap in gpu_heaps.alive():
+        if heap.gpu is gpu:
+            streams |= heap.valid_streams()
     if (torch := _torch_with_cuda()) and (side := torch.cuda.graph.default_capture_stream):
         streams[side.cuda_stream] = side
     return any(gpu.is_capturing(handle) for handle in streams)
 
 
 def watch_captures() -> None:
-    """From now on, sees the captures of the frameworks that are loaded. It is cheap to repeat."""
+    """Wraps the capture methods of the frameworks that are loaded. It is cheap to repeat."""
     for key, (begin, end, locate) in _unwatched.copy().items():
         kind = getattr(sys.modules.get(key[0]), key[1], None)
         if kind and _unwatched.pop(key, None):
             with contextlib.suppress(AttributeError, TypeError):  # A later version may differ.
-                setattr(kind, end, _watched(getattr(kind, end), locate, begins=False))
-                setattr(kind, begin, _watched(getattr(kind, begin), locate, begins=True))
+                setattr(kind, end, _wrap_capture_method(getattr(kind, end), locate, begins=False))
+                setattr(
+                    kind, begin, _wrap_capture_method(getattr(kind, begin), locate, begins=True)
+                )
 
 
-# Of what a method is called on, this gives the ordinal, the handle and the stream, if it is CUDA's.
+# Given a capture method's `self`, returns the GPU, the handle and the stream, or None without CUDA.
 _Locate = Callable[[Any], tuple[int, int, object] | None]
 
 
-def _watched(method: Callable[..., Any], locate: _Locate, *, begins: bool) -> Callable[..., Any]:
+def _wrap_capture_method(
+    method: Callable[..., Any], locate: _Locate, *, begins: bool
+) -> Callable[..., Any]:
     @functools.wraps(method)
-    def watched(self: object, *arguments: object, **keywords: object) -> Any:
+    def wrapper(self: object, *arguments: object, **keywords: object) -> Any:
         if (place := locate(self)) is None:
             return method(self, *arguments, **keywords)
         (ordinal, handle, stream), key = place, object()
         try:
-            _changes[key] = ordinal
+            _capture_changes[key] = ordinal
             while _another_thread_waits(ordinal):
                 time.sleep(_POLL_SECONDS)
             result = method(self, *arguments, **keywords)
@@ -171,16 +175,18 @@ def _watched(method: Callable[..., Any], locate: _Locate, *, begins: bool) -> Ca
                 _captures[ordinal, handle] = stream
             return result
         finally:
-            if not begins:  # Its owner may now destroy the stream.
+            if not begins:  # The program may now destroy the stream.
                 _captures.pop((ordinal, handle), None)
-            _changes.pop(key, None)
+            _capture_changes.pop(key, None)
 
-    return watched
+    return wrapper
 
 
 def _another_thread_waits(ordinal: int) -> bool:
     thread = threading.get_ident()
-    return any(waiter != thread and ordinal in its for waiter, its in _waits.copy().values())
+    return any(
+        waiter != thread and ordinal in ordinals for waiter, ordinals in _waits.copy().values()
+    )
 
 
 def _cupy_capture(stream: Any) -> tuple[int, int, object]:
@@ -193,7 +199,7 @@ def _torch_capture(_graph: object) -> tuple[int, int, object] | None:
     return (stream.device.index, stream.cuda_stream, stream) if torch else None
 
 
-# By module and class: the methods that begin and end a capture.
+# The methods that begin and end a capture, by module and class.
 _unwatched: dict[tuple[str, str], tuple[str, str, _Locate]] = {
     ("cupy.cuda.stream", "_BaseStream"): ("begin_capture", "end_capture", _cupy_capture),
     ("torch.cuda.graphs", "CUDAGraph"): ("capture_begin", "capture_end", _torch_capture),

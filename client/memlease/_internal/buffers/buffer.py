@@ -80,7 +80,7 @@ class Buffer:
     def publish(self) -> None:
         """Lets others find it by name. Work that this process has queued on its GPU ends first."""
         if self._info.device != HOST:
-            streams.finish_work(cuda.find_gpu(self._info.device))
+            streams.synchronize(cuda.find_gpu(self._info.device))
         self._info = self._call("PublishBuffer", pb.PublishBufferRequest).buffer
         self._draft = None
 

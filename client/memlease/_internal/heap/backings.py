@@ -1,4 +1,4 @@
-"""How each kind of heap puts memory behind its addresses, and takes it all down."""
+"""Mapping and unmapping the memory behind a heap's addresses, with one class for each kind."""
 
 import contextlib
 
@@ -10,31 +10,31 @@ from memlease_common.drivers.cuda import Gpu, gpus
 
 
 class Backing:
-    """That of `cpu`: the worker's own pages, under a budget. The other kinds vary it."""
+    """Backs a `cpu` heap with private pages, under a budget. Subclasses back the other kinds."""
 
     device = "cpu"
     kind = Kind.CPU
     slot = native.CPU
     policy_name: str | None = "cpu"
-    shape = native.Backing.PAGES
+    native_kind = native.Backing.PAGES
     is_budget = True
     alignment = 64
-    least_step = 256 << 10
-    gpu: Gpu | None = None  # Whose memory it is.
-    busy_gpu: Gpu | None = None  # Whose work must be over before any is unmapped.
+    min_growth = 256 << 10
+    gpu: Gpu | None = None  # The GPU that the memory is on.
+    sync_gpu: Gpu | None = None  # This GPU must finish its work before any memory is unmapped.
 
     def __init__(self) -> None:
         self._ranges: list[tuple[int, int]] = []
 
-    def users(self) -> list[Gpu]:
-        """That GPU, and any other that may have work on the memory."""
-        return self.busy_gpu.users() if self.busy_gpu else []
+    def gpus_with_access(self) -> list[Gpu]:
+        """Returns every GPU whose queued work may use this memory."""
+        return self.sync_gpu.users() if self.sync_gpu else []
 
     def is_capturing(self) -> bool:
-        return any(map(streams.is_capturing, self.users()))
+        return any(map(streams.is_capturing, self.gpus_with_access()))
 
-    def adopt(self, reserved: list[tuple[int, int]], mapped: list[tuple[int, int]]) -> None:
-        """Takes over what the native core has reserved, and what it has mapped on a GPU."""
+    def track(self, reserved: list[tuple[int, int]], mapped: list[tuple[int, int]]) -> None:
+        """Records ranges that native code has reserved or mapped, for `unmap_all` to free."""
         self._ranges += reserved
 
     def map(self, address: int, size: int, fd: int) -> None:
@@ -44,7 +44,7 @@ class Backing:
         pages.reserve(size, address)
 
     def explain_faults(self, message: str) -> None:
-        """Until `forget_faults`, a fault at any of its addresses first writes this to stderr."""
+        """Makes a fault at any of the heap's addresses print `message`, until `forget_faults`."""
         for address, size in () if self.gpu else self._ranges:
             native.explain_faults(address, size, message.encode())
 
@@ -52,7 +52,7 @@ class Backing:
         for address, _ in self._ranges:
             native.forget_faults(address)
 
-    def dismantle(self) -> None:
+    def unmap_all(self) -> None:
         self.forget_faults()
         with contextlib.suppress(IndexError):
             while True:
@@ -64,9 +64,9 @@ class Shared(Backing):
     kind = Kind.SHARED
     slot = native.SHARED
     policy_name = None
-    shape = native.Backing.ISLANDS  # So that a block can be lent as part of one segment.
+    native_kind = native.Backing.ISLANDS  # A block can be lent only if it is in one segment.
     is_budget = False
-    least_step = 2 << 20  # Each segment costs the daemon a descriptor.
+    min_growth = 2 << 20  # Each segment costs the daemon a descriptor.
 
     def map(self, address: int, size: int, fd: int) -> None:
         pages.map_shared(fd, size, writable=True, address=address)
@@ -77,61 +77,61 @@ class Pinned(Backing):
     kind = Kind.PINNED
     slot = native.PINNED
     policy_name = "pinned"
-    shape = native.Backing.ISLANDS  # A copy must lie within one registration.
+    native_kind = native.Backing.ISLANDS  # A copy must lie within one registration.
     alignment = 512
-    least_step = 2 << 20
+    min_growth = 2 << 20
 
     def __init__(self, gpu: Gpu | None) -> None:
-        """With no GPU the pages are plain."""
+        """Pins pages through `gpu`. If `gpu` is None, the pages are not pinned."""
         super().__init__()
-        self.busy_gpu = gpu
+        self.sync_gpu = gpu
         self._pinned: set[int] = set()
 
-    def users(self) -> list[Gpu]:
-        return [gpu for gpu in gpus() if gpu.has_context()] if self.busy_gpu else []
+    def gpus_with_access(self) -> list[Gpu]:
+        return [gpu for gpu in gpus() if gpu.has_context()] if self.sync_gpu else []
 
     def map(self, address: int, size: int, fd: int) -> None:
-        if not self.busy_gpu:
+        if not self.sync_gpu:
             super().map(address, size, fd)
             return
         pages.map_for_pinning(address, size)
         try:
-            self.busy_gpu.pin(address, size)
+            self.sync_gpu.pin(address, size)
         except BaseException:
             super().unmap(address, size)
             raise
         self._pinned.add(address)
 
     def unmap(self, address: int, size: int) -> None:
-        if self.busy_gpu and address in self._pinned:
-            self.busy_gpu.unpin(address)
+        if self.sync_gpu and address in self._pinned:
+            self.sync_gpu.unpin(address)
             self._pinned.remove(address)
         super().unmap(address, size)
 
-    def dismantle(self) -> None:
-        if self._pinned and not streams.wait_for(self.users()):
+    def unmap_all(self) -> None:
+        if self._pinned and not streams.try_synchronize(self.gpus_with_access()):
             raise RetryLater
-        while self.busy_gpu and self._pinned:
-            self.busy_gpu.unpin(self._pinned.pop())
-        super().dismantle()
+        while self.sync_gpu and self._pinned:
+            self.sync_gpu.unpin(self._pinned.pop())
+        super().unmap_all()
 
 
 class OnGpu(Backing):
     kind = Kind.GPU
     policy_name = "gpu"
-    shape = native.Backing.SEGMENTS
+    native_kind = native.Backing.SEGMENTS
     is_budget = False
     alignment = 512
     gpu: Gpu
 
     def __init__(self, gpu: Gpu) -> None:
         super().__init__()
-        self.device, self.gpu, self.busy_gpu = gpu.name, gpu, gpu
+        self.device, self.gpu, self.sync_gpu = gpu.name, gpu, gpu
         self.slot = native.FIRST_GPU + gpu.ordinal
         self._mapped: dict[int, int] = {}
 
-    def adopt(self, reserved: list[tuple[int, int]], mapped: list[tuple[int, int]]) -> None:
-        super().adopt(reserved, mapped)
+    def track(self, reserved: list[tuple[int, int]], mapped: list[tuple[int, int]]) -> None:
+        super().track(reserved, mapped)
         self._mapped.update(mapped)
 
     def map(self, address: int, size: int, fd: int) -> None:
@@ -142,7 +142,7 @@ class OnGpu(Backing):
         self.gpu.unmap(address, size)
         self._mapped.pop(address, None)
 
-    def dismantle(self) -> None:
+    def unmap_all(self) -> None:
         for address, size in self._mapped.items():
             self.gpu.unmap(address, size)
         for address, size in self._ranges:

@@ -1,44 +1,48 @@
-"""Blocks, and the protocols by which frameworks take them."""
+"""`Block`, and the protocols through which frameworks make arrays from a block."""
 
+import functools
 from typing import Any, NoReturn
 
 import numpy
 
 from memlease._internal import native, streams
 from memlease_common.drivers.cuda import LEGACY_STREAM, PER_THREAD_STREAM, Gpu
+from memlease_common.tasks import run_off_main_thread
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
 
 class Block(native.Block):
-    """Memory from `alloc`. It is freed when it is dropped.
+    """A piece of memory that `alloc` returns. It is freed when the object is collected.
 
-    On the host it has the buffer protocol, on a GPU the CUDA array interface, and DLPack on both.
+    A host block supports the buffer protocol, and a GPU block the CUDA array interface. Both
+    support DLPack.
     """
 
     __slots__ = ()
 
     @property
     def device(self) -> str:
-        """One of "cpu", "cpu_pinned" and "cpu_shared", or "gpu" and this process's ordinal."""
+        """The device: "cpu", "cpu_pinned", "cpu_shared", or "gpuN" for this process's GPU N."""
         name: str = self._owner.device
         return name
 
     def free(self, direct: bool = False) -> None:
-        """Frees it now or, if an array was ever made of it, once it and its arrays are collected.
+        """Frees the block. Freeing twice is harmless, but any other later use raises `ValueError`.
 
-        With `direct`, the memory goes on to the system, as far as no other block shares its
-        segments. Freeing twice is harmless. Any other use afterwards raises `ValueError`.
+        If an array was ever made from the block, the memory is freed only once the block and its
+        arrays have been collected. With `direct`, the memory returns to the system instead of
+        staying in the heap, except for segments that other blocks share.
         """
-        if self._free() and (direct or not self._owner.is_pooled):
-            self._owner.give_back(self._address)
+        if self._free() and (direct or not self._owner.is_pooled) and self._owner.session.usable:
+            run_off_main_thread(functools.partial(self._owner.release_idle, around=self._address))
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         gpu = self._owner.gpu
         if gpu is None:
             raise AttributeError("this block is on the host: use numpy.asarray()")
-        # A consumer waits for the stream that we name, and then goes on with its own.
+        # The consumer waits for this stream before it uses the block on its own stream.
         stream = self._share_with(gpu, streams.current(gpu)[0])
         return {
             "version": 3,
@@ -50,11 +54,11 @@ class Block(native.Block):
         }
 
     def __array__(self, *arguments: Any, **keywords: Any) -> Any:
-        # NumPy comes here when the buffer protocol has failed, and would make an array of objects.
+        # Without this, NumPy would make an array of objects when the buffer protocol fails.
         return numpy.asarray(memoryview(self), *arguments, **keywords)
 
     def __deepcopy__(self, _: object = None) -> NoReturn:
-        raise TypeError("a block cannot be copied: copy an array over it")
+        raise TypeError("a block cannot be copied: make an array from it, and copy the array")
 
     __copy__ = __deepcopy__
 
@@ -67,7 +71,7 @@ class Block(native.Block):
         if gpu is None:
             return numpy.frombuffer(self, numpy.uint8).__dlpack__(stream=stream, **options)
         if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
-            raise BufferError("a block is exported where it is: copy the array afterwards")
+            raise BufferError("a block cannot be copied or moved on export: copy the array instead")
         streams.watch_captures()  # The consumer may have been imported only now.
         address = self._export()
         if stream != -1:
@@ -78,17 +82,20 @@ class Block(native.Block):
         return native.cuda_capsule(self, address, self.size, gpu.ordinal)
 
     def _share_with(self, gpu: Gpu, consumer: int) -> int | None:
-        """Notes who else uses it. Gives the stream to wait for, or waits here and gives None."""
+        """Records that the stream `consumer` uses the block, and returns the stream to wait for.
+
+        If that stream is not known, this synchronises the device itself and returns None.
+        """
         if self._stream == native.IDLE:
             return None
         producer = streams.handle_of(self._stream)
         if self._stream != native.tag_of(consumer):
             self._stream = native.MANY
             is_default = producer in (LEGACY_STREAM, PER_THREAD_STREAM)
-            if not is_default and producer not in self._owner.streams_to_ask():
-                producer = None  # It may have been destroyed.
+            if not is_default and producer not in self._owner.valid_streams():
+                producer = None  # The stream may have been destroyed.
         if producer is None:
-            streams.finish_work(gpu)
+            streams.synchronize(gpu)
         return producer
 
     def __repr__(self) -> str:
@@ -96,4 +103,4 @@ class Block(native.Block):
         return f"<memlease.Block of {self.size} bytes on {self.device}, {where}>"
 
 
-native.untrack_blocks(Block)  # That would be a quarter of a warm allocation's time.
+native.untrack_blocks(Block)  # Tracking by the collector would take a quarter of `alloc`'s time.

@@ -1,16 +1,23 @@
-"""A heap's slow paths: growing from the daemon, and giving idle memory back."""
+"""A heap's slow paths: growing with memory from the daemon, and releasing idle memory.
+
+`take`, which is native, allocates from the heap's idle memory. When it fails, `allocate_on_stream`
+first tries to grow with memory that the daemon has free, and then lets the daemon reclaim memory
+from others. Each growth claims unbacked addresses, calls Allocate, maps the granted segments, and
+commits them to the native heap. No lock is held during the call.
+"""
 
 import contextlib
+import functools
 import gc
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from memlease._internal import native, streams
 from memlease._internal.heap.backings import Backing
 from memlease._internal.heap.block import Block
-from memlease._internal.heap.plans import Plan, plans
+from memlease._internal.heap.plans import GrowthPlan, plans
 from memlease._internal.lease.hold_table import HoldRelease
 from memlease._internal.lease.jobs import RetryLater
 from memlease._internal.lease.session import Session
@@ -25,13 +32,13 @@ T = TypeVar("T")
 
 
 class Pools(Protocol):
-    """A framework's pools, which take blocks of a heap and cache them."""
+    """A framework's memory pools, which allocate blocks from a heap and cache them."""
 
     def empty(self) -> None:
         """Frees the blocks that are idle."""
 
     def close(self) -> None:
-        """The heap is retired."""
+        """Called when the heap's lease ends."""
 
 
 class Heap(native.Heap[Block]):
@@ -41,18 +48,18 @@ class Heap(native.Heap[Block]):
         self.device, self.gpu = backing.device, backing.gpu
         self.backing = backing
         self._granule = device.granule_bytes
-        self._forks_when_mapped: dict[int, int] = {}  # Of shared host segments, by hold.
+        self._forks_when_mapped: dict[int, int] = {}  # By the hold of each shared host segment.
         self._policy = policy = (
             workers_policy(backing.policy_name, os.environ) if backing.policy_name else None
         )
-        self.plan = plans.get(backing.kind) or Plan()
-        self._reservation = 0  # What the plan asked for when it was last followed.
+        self.plan = plans.get(backing.kind) or GrowthPlan()
+        self._reservation = 0  # The size that `apply_plan` last reserved.
         self._retired = False
         self.pools: Pools | None = None
         # The temporaries of CuPy's graphs, by stream and size. See memlease/cupy.py.
         self.graph_blocks: dict[tuple[int, int], list[Block]] = {}
         super().__init__(
-            backing.shape,
+            backing.native_kind,
             backing.alignment,
             self._granule,
             session.counter(device_id),
@@ -61,63 +68,64 @@ class Heap(native.Heap[Block]):
             Block,
         )
         self._set_capacity(device.capacity_bytes)
-        session.jobs.on_collect(backing, self, backing.dismantle, backing.busy_gpu)
+        session.jobs.on_collect(backing, self, backing.unmap_all, backing.sync_gpu)
 
-    def take_for(self, like: str | None, size: object) -> Block | None:
-        """As `take`, on the current stream of one framework."""
+    def take_on_current_stream(self, like: str | None, size: object) -> Block | None:
+        """Calls `take` with the current stream of the framework that `like` names."""
         return self.take(size)
 
     def allocate(self, size: int, timeout: float, like: str | None) -> Block:
-        return self.allocate_on(native.IDLE, size, timeout)
+        """Allocates a block on the current stream of the framework that `like` names."""
+        return self.allocate_on_stream(native.IDLE, size, timeout)
 
-    def allocate_on(self, stream: int, size: int, timeout: float, collect: bool = False) -> Block:
-        """With `collect`, garbage goes before anyone else's memory, as CuPy's programs expect."""
+    def allocate_on_stream(
+        self, stream: int, size: int, timeout: float, collect: bool = False
+    ) -> Block:
+        """Allocates a block, and grows the heap if necessary.
+
+        With `collect`, it collects garbage before it reclaims memory, as CuPy's own pool does.
+        """
         if not size:
             return Block._over(self, 0, 0, not self.gpu, False)
-        if (taken := self.footprint(min(size, MAX_SIZE))) > self._capacity:
-            self._ask_beyond_capacity(self._request(size, taken, timeout=0))
-        scope = native.log_scope()
+        without_reclaim = functools.partial(self._allocate_without_reclaim, size, stream)
+        with_reclaim = functools.partial(self._allocate_with_reclaim, size, timeout, stream)
+        try:
+            if (footprint := self.footprint(min(size, MAX_SIZE))) > self._capacity:
+                self._recheck_capacity(self._request(size, footprint, timeout=0))
+            if not collect:
+                return _run_in_log_scope(lambda: without_reclaim() or with_reclaim())
+            if (block := _run_in_log_scope(without_reclaim)) is None:
+                gc.collect()  # This must run on the program's thread, because it calls finalisers.
+                block = self.take(size, stream)
+            return block or _run_in_log_scope(with_reclaim)
+        except OutOfMemoryError as error:
+            error.requested_bytes = size
+            raise
 
-        def run(step: Callable[[], T]) -> T:
-            def in_scope() -> T:
-                native.set_log_scope(scope)  # This may be another thread.
-                return step()
-
-            return run_off_main_thread(in_scope)
-
-        if not collect:
-            return run(
-                lambda: self._take_free(size, stream) or self._make_room(size, timeout, stream)
-            )
-        if (block := run(lambda: self._take_free(size, stream))) is None:
-            gc.collect()  # On the program's own thread, where its finalisers belong.
-            block = self.take(size, stream)
-        return block or run(lambda: self._make_room(size, timeout, stream))
-
-    def status(self) -> tuple[int, int]:
-        """The device's capacity, and what the daemon has free of it."""
+    def capacity_and_free(self) -> tuple[int, int]:
+        """Asks the daemon for the device's capacity, and for how many bytes of it are free."""
         devices = self.session.call("GetStats", GetStatsRequest()).devices
         (device,) = (each for each in devices if self.device_id in (each.uuid, each.name))
         return device.capacity_bytes, max(device.capacity_bytes - device.used_bytes, 0)
 
-    def follow_plan(self) -> None:
-        """Acts on any change of plan."""
+    def apply_plan(self) -> None:
+        """Applies any change in the plan: starts or stops pooling, and reserves memory."""
         was_pooled = self.is_pooled
         self.is_pooled = self.plan.pooled and (self._policy is None or self._policy.caches)
         if was_pooled and not self.is_pooled:
-            self.session.jobs.submit(_Drain(self))
+            self.session.jobs.submit(_ReleaseIdleJob(self))
         wanted, before = self.plan.reservation(self._capacity), self._reservation
         self._reservation = wanted
         if wanted != before and wanted > self.backed_bytes:
-            self._add_chunk(wanted - self.backed_bytes, 0, native.IDLE, timeout=0)
+            self._add_segment(wanted - self.backed_bytes, 0, native.IDLE, timeout=0)
 
     def retire(self) -> None:
-        """Its lease has ended. The hooks let go of it with their last block."""
+        """Ends the heap's use when its lease ends. The hooks keep it while they have blocks."""
 
         def release_from_hooks() -> None:
             if not self.release_from_hooks():
                 raise RetryLater
-            self.catch_up()
+            self.update_backing()
 
         self._retired = True
         self.graph_blocks.clear()
@@ -130,17 +138,17 @@ class Heap(native.Heap[Block]):
     def trim(
         self, wanted: int = MAX_SIZE, around: int | None = None, *, whole: bool = False
     ) -> list[HoldRelease]:
-        """Unmaps idle memory, and gives the holds on it for the caller to release."""
+        """Unmaps idle memory, and returns its holds for the caller to release."""
         backing = self.backing
         if self.pools and not self.inherited:
             self.pools.empty()
         if self.inherited or self.backed_bytes - self.live_bytes < self._granule:
             return []
-        with streams.no_capture(users := backing.users()) as clear:
+        with streams.blocking_captures(users := backing.gpus_with_access()) as blocked:
             clock = self.clock()
-            idle = self.take_idle(min(wanted, MAX_SIZE), around, whole) if clear else []
+            idle = self.take_idle(min(wanted, MAX_SIZE), around, whole) if blocked else []
             try:
-                # Only now, when no thread can take these bytes, is it known who used them last.
+                # Wait after `take_idle`, so that no thread can queue more work on this memory.
                 for gpu in users if idle else ():
                     gpu.wait_for_all()
             except BaseException:
@@ -149,13 +157,13 @@ class Heap(native.Heap[Block]):
                 raise
         if idle:
             self.mark_idle(None, clock)
-        self.catch_up()
+        self.update_backing()
 
         holds = []
         for address, size, hold in idle:
             backing.unmap(address, size)
             self.mark_unbacked(address)
-            # A child that was forked meanwhile may map it still.
+            # A child that was forked since the segment was mapped may still have it mapped.
             forks = self.session.forks
             forked = self._forks_when_mapped.pop(hold, forks) != forks
             direct = forked or around is not None or not self.is_pooled
@@ -163,26 +171,26 @@ class Heap(native.Heap[Block]):
             holds.append(HoldRelease(hold, part, direct))
         return holds
 
-    def catch_up(self) -> None:
-        """Tells the backing what the native core has reserved and mapped."""
-        self.backing.adopt(*self.take_additions())
+    def release_idle(self, around: int | None = None, *, whole: bool = False) -> None:
+        """Releases all idle memory to the daemon, or only the free range `around` an address."""
+        self.session.release(self.trim(around=around, whole=whole))
 
-    def give_back(self, address: int | None = None) -> None:
-        """Releases all idle memory, or sends that around an address on to the system."""
-        if self.session.usable:
-            run_off_main_thread(lambda: self.session.release(self.trim(around=address)))
+    def update_backing(self) -> None:
+        """Tells the backing about the ranges that native code has reserved and mapped."""
+        self.backing.track(*self.take_additions())
 
-    def _take_free(self, size: int, stream: int) -> Block | None:
-        """From what the heap or the daemon has free."""
-        self.follow_plan()
-        block = self._take_or_wait(size, stream)
+    def _allocate_without_reclaim(self, size: int, stream: int) -> Block | None:
+        """Allocates from the heap's idle memory or the daemon's free memory, or returns None."""
+        self.apply_plan()
+        block = self._reuse(size, stream)
         if block is None:
             self._keep_reserve_free(size)
             with contextlib.suppress(OutOfMemoryError):
-                block = self._grow_ahead(size, stream)
+                block = self._grow_from_free_memory(size, stream)
         return block
 
-    def _make_room(self, size: int, timeout: float, stream: int) -> Block:
+    def _allocate_with_reclaim(self, size: int, timeout: float, stream: int) -> Block:
+        """Releases the lease's idle memory, and then grows even if others must give memory up."""
         self.session.release(self.session.trim(self.device_id))
         block = self.take(size, stream)
         if block is None:
@@ -191,49 +199,51 @@ class Heap(native.Heap[Block]):
             block = self._grow(size, stream, timeout, extend=False)
         return block
 
-    def _take_or_wait(self, size: int, stream: int) -> Block | None:
+    def _reuse(self, size: int, stream: int) -> Block | None:
         return self.take(size, stream)
 
     def _keep_reserve_free(self, size: int) -> None:
-        """MXNet's rule: a miss that would cut into the reserve first empties the pool."""
+        """Releases idle memory if growing would leave less free than MXNet's reserve setting."""
         if self._policy and self._policy.reserve:
-            capacity, free = self.status()
+            capacity, free = self.capacity_and_free()
             if free - self.footprint(size) < capacity * self._policy.reserve // 100:
-                self.session.release(self.trim())
+                self.release_idle()
 
-    def _grow_ahead(self, size: int, stream: int) -> Block | None:
-        if (chunks := self.plan.chunks) and self.is_pooled:
-            chunk = chunks.size_for(self.footprint(size), self.backed_bytes)
-            return self._add_chunk(chunk, size, stream, None)
+    def _grow_from_free_memory(self, size: int, stream: int) -> Block | None:
+        if (prealloc := self.plan.prealloc) and self.is_pooled:
+            segment_size = prealloc.size_for(self.footprint(size), self.backed_bytes)
+            return self._add_segment(segment_size, size, stream, None)
         return self._grow(size, stream, None, extend=True)
 
     def _grow(self, size: int, stream: int, timeout: float | None, *, extend: bool) -> Block | None:
-        """With no timeout, it takes only what the daemon has free."""
-        step = max(self.backing.least_step, self.growth_step())
-        if self.plan.chunks or not self.is_pooled:
+        """Grows the heap and allocates. If `timeout` is None, the daemon reclaims nothing."""
+        step = max(self.backing.min_growth, self.growth_step())
+        if self.plan.prealloc or not self.is_pooled:
             step = 0
         address, needed, claimed = self._claim(size, step, stream, extend)
         request = self._request(size, needed, timeout)
         request.preferred_size_bytes = claimed
-        return self._back(address, request, size, stream)
+        return self._map_and_commit(address, request, size, stream)
 
-    def _add_chunk(self, chunk: int, size: int, stream: int, timeout: float | None) -> Block | None:
-        """Grows by one segment of just that size."""
-        if chunk > self._capacity:
-            self._ask_beyond_capacity(self._request(chunk, chunk, timeout))
-        address, needed, _ = self._claim(chunk, 0, stream, extend=False)
+    def _add_segment(
+        self, segment_size: int, size: int, stream: int, timeout: float | None
+    ) -> Block | None:
+        """Grows the heap by exactly one segment, and allocates a block unless `size` is 0."""
+        if segment_size > self._capacity:
+            self._recheck_capacity(self._request(segment_size, segment_size, timeout))
+        address, needed, _ = self._claim(segment_size, 0, stream, extend=False)
         request = self._request(size, needed, timeout)
         request.segment_sizes.extend([needed] if self.gpu else [])
-        return self._back(address, request, size, stream)
+        return self._map_and_commit(address, request, size, stream)
 
-    def _ask_beyond_capacity(self, request: AllocateRequest) -> None:
-        """Before addresses are reserved. The daemon refuses, unless a restart has given it more."""
+    def _recheck_capacity(self, request: AllocateRequest) -> None:
+        """Sends an oversized request, which raises unless a restart has increased the capacity."""
 
         def release(response: AllocateResponse, _: list[int]) -> None:
             self.session.release([HoldRelease(each.hold_id) for each in response.segments])
 
         self.session.call("Allocate", request, release)
-        self._set_capacity(self.status()[0])
+        self._set_capacity(self.capacity_and_free()[0])
 
     def _set_capacity(self, capacity: int) -> None:
         self._capacity = capacity
@@ -241,25 +251,30 @@ class Heap(native.Heap[Block]):
         self.set_source(self.session.channel.holds, self.device_id, capacity, peers)
 
     def _claim(self, size: int, step: int, stream: int, extend: bool) -> tuple[int, int, int]:
+        """Claims unbacked addresses, and returns their start, needed size and claimed size."""
         while (claim := self.claim(size, step, stream, extend)) is None:
             if not self.reserve(self.footprint(size)):
                 raise OutOfMemoryError(
-                    f"there are no addresses left for {format_size(size)}: check `ulimit -v`, "
-                    "vm.max_map_count and vm.overcommit_memory",
+                    f"this process cannot reserve addresses for {format_size(size)}: check "
+                    "`ulimit -v`, vm.max_map_count and vm.overcommit_memory",
                     requested_bytes=size,
                 )
-            self.catch_up()
+            self.update_backing()
         return claim
 
-    def _back(self, address: int, request: AllocateRequest, size: int, stream: int) -> Block | None:
-        """Ends the claim at `address`, and allocates."""
+    def _map_and_commit(
+        self, address: int, request: AllocateRequest, size: int, stream: int
+    ) -> Block | None:
+        """Sends `request`, maps the granted segments at the claimed address, and allocates."""
 
         def map_all(response: AllocateResponse, fds: list[int]) -> list[tuple[int, int, int]]:
+            segments, start = [], address
             with contextlib.ExitStack() as undo:
-                segments = list(_side_by_side(address, response))
-                for index, (start, length, _) in enumerate(segments):
-                    self.backing.map(start, length, fds[index] if fds else -1)
-                    undo.callback(self.backing.unmap, start, length)
+                for index, segment in enumerate(response.segments):
+                    self.backing.map(start, segment.size_bytes, fds[index] if fds else -1)
+                    undo.callback(self.backing.unmap, start, segment.size_bytes)
+                    segments.append((start, segment.size_bytes, segment.hold_id))
+                    start += segment.size_bytes
                 undo.pop_all()
             return segments
 
@@ -292,8 +307,8 @@ class Heap(native.Heap[Block]):
         )
 
 
-class _Drain:
-    """The agent's job for a heap that is not pooled. A free may not block, so cannot do it."""
+class _ReleaseIdleJob:
+    """Regularly releases an unpooled heap's idle memory, since a block's finaliser cannot block."""
 
     def __init__(self, heap: Heap) -> None:
         self._heap, self._clock = weakref.ref(heap), -1
@@ -306,12 +321,12 @@ class _Drain:
         if clock != self._clock and heap.session.usable and not heap.backing.is_capturing():
             self._clock = clock
             with contextlib.suppress(DaemonUnavailableError):
-                heap.session.release(heap.trim())
+                heap.release_idle()
         raise RetryLater
 
 
 def _rounding(policy: Policy | None) -> tuple[int, int, bool]:
-    """`Policy.round`, in the native core's terms."""
+    """Converts a policy to the native heap's `Rounding`: page size, large size and doubling."""
     if policy is None or not policy.caches:
         return 0, 1, False
     if policy.strategy is Strategy.ROUND:
@@ -319,7 +334,12 @@ def _rounding(policy: Policy | None) -> tuple[int, int, bool]:
     return policy.page_size, policy.large_round_size, False
 
 
-def _side_by_side(address: int, response: AllocateResponse) -> Iterator[tuple[int, int, int]]:
-    for segment in response.segments:
-        yield address, segment.size_bytes, segment.hold_id
-        address += segment.size_bytes
+def _run_in_log_scope(work: Callable[[], T]) -> T:
+    """Runs `work` off the main thread, under the calling thread's profiler scope."""
+    scope = native.log_scope()
+
+    def run() -> T:
+        native.set_log_scope(scope)
+        return work()
+
+    return run_off_main_thread(run)

@@ -1,4 +1,4 @@
-"""MegEngine's ways for a heap to take memory ahead of need. `memlease.device` sets them."""
+"""The settings that make a heap grow before it needs to. `memlease.device` changes them."""
 
 import math
 from typing import NamedTuple
@@ -7,8 +7,8 @@ from memlease_common.devices import Kind
 from memlease_common.units import MAX_SIZE, round_up
 
 
-class Chunks(NamedTuple):
-    """With these defaults, a chunk is just what was asked for."""
+class PreallocConfig(NamedTuple):
+    """MegEngine's rule for the size of a new segment. By default it is the requested size."""
 
     alignment: int = 1
     min_req: int = 32 << 20
@@ -21,14 +21,15 @@ class Chunks(NamedTuple):
         return round_up(min(wanted, request + self.max_overhead), self.alignment)
 
 
-class Plan:
+class GrowthPlan:
     def __init__(self) -> None:
-        self.chunks: Chunks | None = None  # With none, a heap grows in its own way.
-        self.reserve: float = 0  # Bytes or, below 1, a share of the capacity.
+        # If None, the heap chooses its own growth step.
+        self.prealloc: PreallocConfig | None = None
+        self.reserve: float = 0  # A number of bytes or, if below 1, a fraction of the capacity.
         self.pooled = True
 
     def reservation(self, capacity: int) -> int:
         return int(self.reserve if self.reserve >= 1 else self.reserve * capacity)
 
 
-plans = {Kind.CPU: Plan(), Kind.GPU: Plan()}
+plans = {Kind.CPU: GrowthPlan(), Kind.GPU: GrowthPlan()}

@@ -1,7 +1,7 @@
-"""Taking the memory from under a heap's live blocks, and putting it back at the same addresses.
+"""Moving a heap's live blocks to a tier, and later restoring them at the same addresses.
 
-Each direction completes or changes nothing. In between the addresses fault, and they never show
-anything but the blocks' own bytes.
+Each move either completes or changes nothing. While the heap sleeps, any access to its addresses
+faults, so a thread can never read wrong data.
 """
 
 import ctypes
@@ -19,25 +19,25 @@ from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1.region_pb2 import Extent
 from memlease_common.wire import MAX_DESCRIPTORS, MAX_EXTENTS
 
-Segments = list[tuple[int, int, int]]  # Each an address, a size and a hold.
-Parts = list[tuple[int, int, int]]  # Each a segment's index, an offset in it and a size.
+Segments = list[tuple[int, int, int]]  # (address, size, hold id)
+Parts = list[tuple[int, int, int]]  # (index of a segment, offset in it, size)
 
 
-class Sleep:
-    """A sleeping heap. The constructor copies the live bytes out; `free_device` frees them."""
+class SleepingHeap:
+    """A suspended heap. The constructor copies its live blocks, and `free_device` unmaps them."""
 
     def __init__(self, heap: Heap, name: str, *, discard: bool) -> None:
         self._heap, self._session = heap, heap.session
-        for gpu in heap.backing.users():
-            streams.finish_work(gpu)
-        self._session.release(heap.trim())
+        for gpu in heap.backing.gpus_with_access():
+            streams.synchronize(gpu)
+        heap.release_idle()
         self.discarded = discard
         self.awaits_room = False
         self._copy: HostCopy | GpuCopy | None = None
         self._segments, live = heap.suspend(pages.PAGE)
-        heap.catch_up()
+        heap.update_backing()
         try:
-            self._parts = _split(_fewer(live), self._segments)
+            self._parts = _locate_in_segments(_merge_ranges(live), self._segments)
             if self._parts and not discard:
                 self._copy = self._store()
         except BaseException:
@@ -47,11 +47,11 @@ class Sleep:
         self.size = sum(size for _, size, _ in self._segments)
         heap.backing.explain_faults(
             f"memlease: region {quote(name)} was touched while it is asleep. Call its wake() "
-            "first, or use it inside `with region.awake():`. A parked one may sleep at any time.\n"
+            "first, or use `with region.awake():`. A parked region may sleep at any time.\n"
         )
 
     def free_device(self) -> None:
-        """It can be run again if it is interrupted."""
+        """Unmaps and releases the heap's segments. It is safe to repeat after an interruption."""
         while self._mapped:
             self._heap.backing.unmap(*self._mapped[-1][:2])
             self._mapped.pop()
@@ -64,7 +64,8 @@ class Sleep:
         self.discarded = True
         self.drop_copy()
 
-    def end(self, timeout: float, turn_id: int) -> None:
+    def wake(self, timeout: float, turn_id: int) -> None:
+        """Obtains new segments, fills them from the copy, and resumes the heap."""
         self.free_device()
         holds = []
         if self._heap.live_bytes:
@@ -101,7 +102,7 @@ class Sleep:
         if self._heap.gpu:
             extents = self._extents([hold for _, _, hold in self._segments])
             return GpuCopy(self._session, self._heap.device_id, extents)
-        scattered = _Scattered(self._runs([address for address, _, _ in self._segments]))
+        scattered = _ScatteredPages(self._runs([address for address, _, _ in self._segments]))
         return HostCopy(self._session, scattered, sum(size for _, _, size in self._parts))
 
     def _restore_on_host(self, response: pb.AllocateResponse) -> list[int]:
@@ -113,7 +114,7 @@ class Sleep:
         try:
             pages.map_private(staging, self.size)
             if isinstance(self._copy, HostCopy):
-                self._copy.load(_Scattered(self._runs(bases)))
+                self._copy.load(_ScatteredPages(self._runs(bases)))
             for segment in self._segments:
                 address, size, _hold = segment
                 self._mapped.append(segment)
@@ -158,8 +159,8 @@ class Sleep:
         return Runs([(bases[index] + offset, size) for index, offset, size in self._parts])
 
 
-class _Scattered:
-    """Host pages that are not next to each other."""
+class _ScatteredPages:
+    """Presents separate ranges of host memory to `transfer` as one sequence of bytes."""
 
     chunk_size = 1 << 30
 
@@ -175,8 +176,8 @@ class _Scattered:
             ctypes.memmove(address, pages.address_of(data) + done, size)
 
 
-def _fewer(live: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Joins neighbours, gaps and all, until a message can list them."""
+def _merge_ranges(live: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Merges adjacent ranges, with the gaps between them, until they fit into one message."""
     while len(live) > MAX_EXTENTS // 2:
         pairs = zip(live[::2], live[1::2], strict=False)
         joined = [(first, last + size - first) for (first, _), (last, size) in pairs]
@@ -184,8 +185,8 @@ def _fewer(live: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return live
 
 
-def _split(live: list[tuple[int, int]], segments: Segments) -> Parts:
-    """Where each live run lies in the segments. Both are in order of address."""
+def _locate_in_segments(live: list[tuple[int, int]], segments: Segments) -> Parts:
+    """Returns where each live range lies in the segments. Both lists are sorted by address."""
     parts, first = [], 0
     for start, length in live:
         while first < len(segments) and sum(segments[first][:2]) <= start:

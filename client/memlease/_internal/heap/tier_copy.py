@@ -20,7 +20,7 @@ from memlease_common.v1.region_pb2 import Extent
 
 
 class HostCopy:
-    """A swap file. The daemon cannot reach private pages, so the client writes the file itself.
+    """A copy in a swap file. The client writes it, because the daemon cannot read private pages.
 
     The copy keeps a descriptor, which protects the file if the daemon dies. With
     `spare_descriptors` it does so only while the process has used less than half of its limit.

@@ -42,11 +42,7 @@ def serve(slot: int, size: int, handle: int, *, collect: bool = False) -> Block:
     stream = native.tag_of(handle) if slot >= native.FIRST_GPU else native.IDLE
     if (block := heap_for(slot, to_grow=False).take(size, stream)) is not None:
         return block
-    try:
-        return heap_for(slot).allocate_on(stream, size, 0, collect=collect)
-    except OutOfMemoryError as error:
-        error.requested_bytes = size
-        raise
+    return heap_for(slot).allocate_on_stream(stream, size, 0, collect=collect)
 
 
 def failure(error: Error) -> tuple[bool, bytes]:

@@ -181,7 +181,7 @@ def empty_gpu(ordinal: int) -> None:
 def _empty(empty: Callable[[], None]) -> bool:
     """False if that cannot be done now: freeing waits for the GPU, which would ruin a capture."""
     in_use = [gpu for gpu in cuda.gpus() if gpu.has_context()]
-    with _cache.emptying, streams.no_capture(in_use) as clear:
+    with _cache.emptying, streams.blocking_captures(in_use) as clear:
         if not (clear and cuda.gpus()) or _cache.exiting or not is_allocator_free():
             return False
         empty()

@@ -133,7 +133,7 @@ def _follow_regions() -> None:
     for ordinal in {*routes, *(heap.gpu.ordinal for heap in heaps if heap.gpu)}:
         slot = native.FIRST_GPU + ordinal
         depths = [depth for (at, _), depth in _this_thread.own_pools.items() if at == ordinal]
-        wanted = regions.innermost(slot, beyond=max(depths, default=0))
+        wanted = regions.innermost(slot, skip=max(depths, default=0))
         heap, pool = routes.get(ordinal, (None, None))
         if heap is wanted and (pool is None) == capturing:
             continue

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from memlease._internal.streams import quiesce
+from memlease._internal.streams import try_synchronize
 from memlease_common.drivers.cuda import Gpu
 from memlease_common.signals import finaliser
 from memlease_common.tasks import spawn
@@ -88,7 +88,7 @@ class JobQueue:
         run, gpu = entry.job if isinstance(entry, _Finaliser) else entry
         try:
             if gpu and gpu not in is_idle:
-                is_idle[gpu] = quiesce(gpu)
+                is_idle[gpu] = try_synchronize(gpu.users())
             if gpu and not is_idle[gpu]:
                 raise RetryLater
             run()
