@@ -190,7 +190,7 @@ def _move_in(client: Client, region: Region, tensors: list[Any], timeout: float)
         if in_pieces:
             torch.cuda.empty_cache()
             block, offset = client._allocate(size, device, timeout, "torch"), 0
-        target = arrays.over(block, "torch", torch.uint8, (size,), offset)
+        target = arrays.from_block(block, "torch", torch.uint8, (size,), offset)
         offset += round_up(size, _ALIGNMENT)
         widest = max((each.untyped_storage() for each in group), key=lambda each: each.nbytes())
         target.untyped_storage().copy_(widest)

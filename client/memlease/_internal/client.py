@@ -1,4 +1,4 @@
-"""`Client`: a lease, and everything that can be done with it."""
+"""`Client`, whose methods are the public calls, and the default client that `memlease.*` uses."""
 
 import ctypes
 import functools
@@ -13,7 +13,7 @@ from memlease._internal import default, native, streams
 from memlease._internal.buffers import arrays, dtypes, sharing
 from memlease._internal.buffers.buffer import Buffer
 from memlease._internal.buffers.lending import send_arrays_by_reference
-from memlease._internal.buffers.views import forget_views
+from memlease._internal.buffers.views import uncache_views
 from memlease._internal.connector import Connector
 from memlease._internal.heap.block import Block
 from memlease._internal.heap.growth import Heap
@@ -37,14 +37,16 @@ R = TypeVar("R")
 
 
 class Client:
-    """A lease of its own with a daemon. It is safe to use from any thread.
+    """A connection to a daemon, with its own lease. It is safe to use from any thread.
 
-    `address` is a runtime directory. With none, and no MEMLEASE_ADDRESS, it finds the system's or
-    the user's daemon, or starts a private one. `transport` is "auto", "local" or "grpc". `tenant`
-    is a label for a set of names. Buffers of a higher `priority` are swapped out later. `quota`
-    caps this lease on each device or, written as "gpu=8GiB,cpu=32GiB", on those that it names.
-    MEMLEASE_TENANT, MEMLEASE_PRIORITY and MEMLEASE_QUOTA supply those three, and a quota can only
-    be tightened.
+    `address` is the daemon's runtime directory, and defaults to MEMLEASE_ADDRESS. If neither is
+    set, the client finds the system's or the user's daemon, or starts a private one. `transport` is
+    "auto", "local" or "grpc".
+
+    `tenant` is a label that selects a set of buffer names. Buffers with a higher `priority` are
+    swapped out later. `quota` limits this lease on each device or, in the form
+    "gpu=8GiB,cpu=32GiB", on the devices that it names. MEMLEASE_TENANT, MEMLEASE_PRIORITY and
+    MEMLEASE_QUOTA supply the defaults for these three, and `quota` can only tighten MEMLEASE_QUOTA.
     """
 
     def __init__(
@@ -63,7 +65,7 @@ class Client:
         self._regions: dict[tuple[Session, str], Region] = {}
 
     def close(self) -> None:
-        """Ends the lease and its waits. Blocks and views that are still alive stay valid."""
+        """Ends the lease, and any calls that are waiting. Live blocks and views stay valid."""
         self._connector.close()
         self._regions.clear()
 
@@ -74,7 +76,7 @@ class Client:
         self.close()
 
     def stats(self) -> dict[str, Any]:
-        """The daemon's books: what `memlease stats --json` prints, with ints for the numbers."""
+        """Returns the statistics that `memlease stats --json` prints, with numbers as ints."""
         return _as_dict(self._connector.session().call("GetStats", GetStatsRequest()))
 
     # Allocate
@@ -102,10 +104,10 @@ class Client:
         failsafe: bool = False,
         timeout: float = 0,
     ) -> Block | None:
-        """A `Block` of `size` bytes with unspecified contents.
+        """Allocates a `Block` of `size` bytes, whose contents are unspecified.
 
-        It waits up to `timeout` seconds for room. With `failsafe`, running out of memory gives
-        None in place of `OutOfMemoryError`.
+        It waits up to `timeout` seconds for memory. If there is none, it raises `OutOfMemoryError`
+        or, with `failsafe`, returns None.
         """
         heap = None if this_thread.entered else self._heaps.get(device)
         if heap is not None and (block := heap.take(size)) is not None:
@@ -125,7 +127,10 @@ class Client:
         *,
         like: str | None = None,
     ) -> Any:
-        """An array on a new block: CuPy's on a GPU, NumPy's on the host, or `like="torch"`."""
+        """Allocates an uninitialised array on a new block.
+
+        It is a CuPy array on a GPU and a NumPy array on the host, or a tensor with `like="torch"`.
+        """
         return self._array(shape, dtype, device, like, zero=False)
 
     def zeros(
@@ -136,11 +141,11 @@ class Client:
         *,
         like: str | None = None,
     ) -> Any:
-        """As `empty`, filled with zeros."""
+        """Allocates an array as `empty` does, and fills it with zeros."""
         return self._array(shape, dtype, device, like, zero=True)
 
     def release_all(self, device: str | None = None) -> None:
-        """Gives back the idle memory of one device, or of all. A GPU's goes to the driver."""
+        """Releases the idle memory of one device, or of all. GPU memory returns to the driver."""
         session = self._connector.session()
         chosen = None if device is None else device_id(self._connector.place(device)[1])
         for heap in list(session.heaps.values()):
@@ -151,16 +156,16 @@ class Client:
     def _allocate(
         self, size: int, device: object, timeout: float, like: str | None = None
     ) -> Block:
-        heap = self._heaps.get(device)  # It may serve even when the daemon is gone.
+        heap = self._heaps.get(device)  # An existing heap works even if the daemon is gone.
         if (
             heap is not None
-            and (block := _or_region(heap).take_on_current_stream(like, size)) is not None
+            and (block := _region_heap_or(heap).take_on_current_stream(like, size)) is not None
         ):
             return block
         return within(timeout, lambda: self._grow(size, device, timeout, like))
 
     def _grow(self, size: int, device: object, timeout: float, like: str | None) -> Block:
-        heap = _or_region(self._connector.heap(device))
+        heap = _region_heap_or(self._connector.heap(device))
         if heap.device == "cpu_shared":
             send_arrays_by_reference()
         return heap.allocate(size, timeout, like)
@@ -169,30 +174,31 @@ class Client:
         shape = arrays.parse_shape(shape)
         heap = self._heaps.get(device)
         gpu = (self._connector.heap(device) if heap is None or heap.inherited else heap).gpu
-        like = arrays.framework(like or ("torch" if dtypes.is_torch_dtype(dtype) else None), gpu)
-        dtype = arrays.native_dtype(dtypes.name_of(dtype), like)
+        like = like or ("torch" if dtypes.is_torch_dtype(dtype) else None)
+        like = arrays.choose_framework(like, gpu)
+        dtype = dtypes.convert(dtype, like)
         block = self._allocate(math.prod(shape) * dtype.itemsize, device, 0, like)
         if zero and block.size and gpu:
             gpu.clear(block.ptr, block.size, streams.current(gpu, like)[0])
         elif zero:
             ctypes.memset(block.ptr, 0, block.size)
-        return arrays.over(block, like, dtype, shape)
+        return arrays.from_block(block, like, dtype, shape)
 
     def region(self, name: str, device: str | None = None) -> Region:
-        """The region of this name, which the first call makes: on "cpu", or on a GPU."""
+        """Returns the region of this name. The first call creates it, on "cpu" or on a GPU."""
         session = self._connector.session()
         key = session, check_name(name, "region's name")
         if key in self._regions and device is None:
             return self._regions[key]
         kind, gpu = self._connector.place(device)
         if kind not in (Kind.CPU, Kind.GPU):
-            raise InvalidArgumentError(f"a region is on cpu or on a GPU, not on {kind.value}")
+            raise InvalidArgumentError(f"a region must be on cpu or a GPU, not on {kind.value}")
         if key not in self._regions:
             heap = session.heaps.setdefault(name, new_heap(session, kind, gpu))
             self._regions.setdefault(key, Region(self._connector, name, heap))
         region = self._regions[key]
         if region._heap.gpu is not gpu:
-            raise InvalidArgumentError(f"{region!r} exists already: choose another name")
+            raise InvalidArgumentError(f"{region!r} exists on another device: choose another name")
         return region
 
     # Share
@@ -210,9 +216,10 @@ class Client:
     ) -> Buffer:
         """Copies an array, bytes or a flat dict of arrays into a new buffer, and publishes it.
 
-        By default it goes to the value's own device, and stays until it is deleted. With
-        `persistent=False` the name ends with this lease, and with `ttl` after that many seconds.
-        `replace` takes the name over atomically. `ipc="legacy"` allows `export_ipc_handle`.
+        By default the buffer is on the value's own device, and stays until it is deleted. With
+        `persistent=False` its name is removed when this lease ends, and with `ttl` after that many
+        seconds. `replace` atomically replaces any buffer of this name. `ipc="legacy"` allows
+        `export_ipc_handle`.
         """
         return sharing.put(
             self._connector,
@@ -234,10 +241,12 @@ class Client:
         like: str | None = None,
         owner: int | str | None = None,
     ) -> Any:
-        """The value that was put, not copied. It waits up to `timeout` seconds for the name.
+        """Returns a buffer's value without copying it.
 
-        It is read-only unless `writable`, except that a tensor on the host is copied on write.
-        `like` is "numpy", "cupy" or "torch". `owner` is the user, or "USER/LABEL", who shared it.
+        It waits up to `timeout` seconds for the name to be published. The value is read-only unless
+        `writable` is set, except that a tensor on the host is copied on write. `like` chooses the
+        type of array: "numpy", "cupy" or "torch". To read a buffer that another user has shared,
+        set `owner` to that user, or to "USER/LABEL".
         """
         return sharing.get(self._connector, name, timeout, writable, like, _owner(owner))
 
@@ -251,10 +260,11 @@ class Client:
         timeout: float = 3600,
         like: str | None = None,
     ) -> Any:
-        """As `get`. If there is no such name, one caller puts what `factory` returns.
+        """Returns a buffer's value as `get` does, and first creates the buffer if necessary.
 
-        The others wait up to `timeout` seconds. If that caller fails or dies, another takes over.
-        `device` and `persistent` are as in `put`.
+        If the name does not exist, one caller runs `factory` and puts its result, while the others
+        wait up to `timeout` seconds. If that caller fails or dies, another takes over. `device` and
+        `persistent` have the same meaning as in `put`.
         """
         return sharing.get_or_create(
             self._connector, name, factory, timeout, like, device=device, persistent=persistent
@@ -263,11 +273,14 @@ class Client:
     def create(
         self, name: str, size: int | str, device: str | None = None, *, ipc: str = "fd"
     ) -> Buffer:
-        """A buffer of zeros, to fill through `view()`. Others see it after `publish()`."""
+        """Creates a buffer of zeros. Fill it through `view()`, and then call `publish()`.
+
+        Other processes cannot find the buffer until it is published.
+        """
         return sharing.create(self._connector, name, parse_size(size), device, ipc)
 
     def open(self, name: str, *, writable: bool = False, owner: int | str | None = None) -> Buffer:
-        """A handle on a published buffer. `owner` is as in `get`."""
+        """Returns a handle on a published buffer. `owner` has the same meaning as in `get`."""
         request = pb.GetBufferRequest(
             name=check_name(name), only_published=True, owner=_owner(owner), writable=writable
         )
@@ -275,13 +288,13 @@ class Client:
         return Buffer(self._connector, info, writable)
 
     def delete(self, name: str) -> None:
-        """Removes the name. Views keep the old bytes, which stay charged until the last goes."""
+        """Removes a buffer's name. Its memory stays valid, and charged, while it has a view."""
         session = self._connector.session()
         deleted = session.call("DeleteBuffer", pb.DeleteBufferRequest(name=check_name(name)))
-        forget_views(session, deleted.id)
+        uncache_views(session, deleted.id)
 
     def list_buffers(self) -> list[Buffer]:
-        """Handles on this tenant's published buffers, in order of name."""
+        """Returns handles on this tenant's published buffers, sorted by name."""
         session = self._connector.session()
         return [Buffer(self._connector, info, False) for info in list_all(session.call)]
 
@@ -334,7 +347,7 @@ def _follow_default(connector: Connector) -> None:
 
 
 def _alloc(*arguments: Any, **keywords: Any) -> Any:
-    """The slow path of `memlease.alloc`, which is native."""
+    """Serves the calls of the native `memlease.alloc` that its fast path cannot."""
     return default_client(keywords.get("timeout", 0)).alloc(*arguments, **keywords)
 
 
@@ -342,7 +355,7 @@ native.route_alloc({}, _alloc)
 default.listeners.append(_follow_default)
 
 
-def _or_region(heap: Heap) -> Heap:
+def _region_heap_or(heap: Heap) -> Heap:
     return innermost(heap.backing.slot) or heap
 
 

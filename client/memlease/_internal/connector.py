@@ -1,4 +1,4 @@
-"""A client's way to its daemon: finding it, and having a lease that this process can use."""
+"""The part of a client that opens its lease, resolves device names, and finds its heaps."""
 
 import math
 import os
@@ -29,7 +29,7 @@ _TRANSPORTS = ("auto", "local", "grpc")
 
 
 class Connector:
-    """A lease is one process's. After a fork, or if it is lost, this opens another."""
+    """Keeps a usable session. It opens a new lease after a fork, or when the lease is lost."""
 
     def __init__(
         self,
@@ -40,9 +40,11 @@ class Connector:
         quota: Quota,
     ) -> None:
         if transport not in _TRANSPORTS:
-            raise InvalidArgumentError(f"transport is one of {_TRANSPORTS}, not {quote(transport)}")
+            raise InvalidArgumentError(
+                f"transport must be one of {_TRANSPORTS}, not {quote(transport)}"
+            )
         if not -(2**31) <= priority < 2**31:
-            raise InvalidArgumentError(f"a priority is a 32-bit integer, not {quote(priority)}")
+            raise InvalidArgumentError(f"priority must be a 32-bit integer, not {quote(priority)}")
         caps = by_uuid(quota)
         label = own_label_or_tenant(tenant)
         self._hello = Hello(
@@ -51,7 +53,7 @@ class Connector:
         self._hello.device_quota_bytes.update(caps)
         self._given, self._transport = runtime.given_address(address), transport
         self.closed = False
-        self.heaps: dict[object, Heap] = ByName()  # By whatever the user called the device.
+        self.heaps: dict[object, Heap] = ByName()  # Keyed by the caller's name for the device.
         self._adopt(self._open())
 
     @property
@@ -59,10 +61,11 @@ class Connector:
         return self._session.address
 
     def current_session(self) -> Session:
-        """The last one, whose memory is still good even if the daemon has gone."""
+        """Returns the latest session without waiting. Its memory is valid even with no daemon."""
         return self._session
 
     def session(self) -> Session:
+        """Returns a session that is ready for calls. It waits for a daemon that is restarting."""
         if self.closed:
             raise InvalidArgumentError("this client is closed: make a new one")
         old = self._session
@@ -73,7 +76,7 @@ class Connector:
                 raise
         else:
             return old
-        # Threads may race here, and a lock could deadlock a signal handler. The first one wins.
+        # A lock could deadlock a signal handler, so threads race here and the first one wins.
         new = self._open()
         old.successors.append(new)
         if old.successors[0] is new:
@@ -89,12 +92,12 @@ class Connector:
         within(runtime.daemon_timeout(), lambda: _close(self._session))
 
     def require_open(self) -> None:
-        """For a wait that `close` should end."""
+        """Raises if the client has been closed. Waits call this regularly, so `close` ends them."""
         if self.closed:
             raise DaemonUnavailableError("this client was closed during the call: make a new one")
 
     def place(self, device: object) -> tuple[Kind, Gpu | None]:
-        """What a device's name means here."""
+        """Resolves a device name to a kind of memory and, for a GPU, to that GPU."""
         name = placement.resolve(device)
         if name.kind not in (Kind.GPU, Kind.ANY):
             return name.kind, None
@@ -107,7 +110,7 @@ class Connector:
         if gpu.uuid not in served:
             raise NotFoundError(
                 f"the daemon does not serve {gpu.name} ({gpu.uuid}), only {', '.join(served)}: "
-                "run `memlease serve` where it sees that GPU, and read its log"
+                "start `memlease serve` where that GPU is visible, and check its log"
             )
         return Kind.GPU, gpu
 
@@ -129,11 +132,11 @@ class Connector:
 
     def _open(self) -> Session:
         endpoint = Endpoint(self._given, use_grpc=self._transport == "grpc")
-        # One key for all attempts, so that each ends a lease whose Welcome the last one missed.
+        # All attempts share a key, so a retry replaces any lease whose Welcome was lost.
         hello = Hello(pid=os.getpid(), key=os.urandom(16))
         hello.MergeFrom(self._hello)
 
-        def start_daemon() -> None:  # A first call must not fail because its timeout is short.
+        def start_daemon() -> None:  # Starting a daemon is exempt from the call's timeout.
             within(math.inf, lambda: endpoint.ensure_daemon(self.require_open))
 
         start_daemon()
@@ -153,7 +156,7 @@ def _close(session: Session) -> None:
 
 
 def by_uuid(quota: Quota) -> Quota:
-    """Replaces this process's GPU numbers, and leaves CUDA uninitialised."""
+    """Replaces this process's GPU numbers in a quota with UUIDs, without initialising CUDA."""
 
     def identify(device: str) -> str:
         if device == EVERY_DEVICE or is_wire_key(device):
@@ -162,8 +165,8 @@ def by_uuid(quota: Quota) -> Quota:
             uuids = {f"gpu{ordinal}": uuid for ordinal, (uuid, _) in enumerate(probe.cards())}
         if device not in uuids:
             raise InvalidArgumentError(
-                f"the quota names {device}, and this process sees {len(uuids)} GPUs: "
-                "count from gpu0, or write gpu= for each of them"
+                f"the quota names {device}, but this process sees {len(uuids)} GPUs: "
+                "number them from gpu0, or write gpu=SIZE to limit every GPU"
             )
         return uuids[device]
 

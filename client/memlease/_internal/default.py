@@ -27,7 +27,7 @@ def connector(timeout: Any = 0) -> Connector:
     while (current := connected()) is None:
         options = runtime.with_environment(None, 0, None)
         new = within(parse_seconds(timeout), functools.partial(Connector, None, "auto", *options))
-        if connected():  # Another thread was quicker.
+        if connected():  # Another thread has connected first.
             new.close()
         else:
             replace(new)

@@ -1,4 +1,4 @@
-"""Arrays of NumPy, CuPy and PyTorch over a block, with no copy. Each keeps the block alive."""
+"""Making a NumPy, CuPy or PyTorch array that uses a block's memory and keeps the block alive."""
 
 import math
 import operator
@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 
 from memlease._internal import native, streams
-from memlease._internal.buffers import dtypes, lending
+from memlease._internal.buffers import lending
 from memlease._internal.heap.block import Block
 from memlease_common.drivers.cuda import INSTALL_ADVICE, Gpu
 from memlease_common.errors import InvalidArgumentError, quote
@@ -19,39 +19,36 @@ Shape = tuple[int, ...]
 
 def check_like(like: str | None) -> None:
     if like not in (None, "numpy", "cupy", "torch"):
-        raise InvalidArgumentError(f"like is 'numpy', 'cupy' or 'torch', not {quote(like)}")
+        raise InvalidArgumentError(f"like must be 'numpy', 'cupy' or 'torch', not {quote(like)}")
 
 
-def framework(like: str | None, gpu: Gpu | None) -> str:
+def choose_framework(like: str | None, gpu: Gpu | None) -> str:
     check_like(like)
-    natural = "cupy" if gpu else "numpy"
-    if like not in (None, "torch", natural):
+    usual = "cupy" if gpu else "numpy"
+    if like not in (None, "torch", usual):
         raise InvalidArgumentError(
             f"{like} cannot address memory on {gpu.name if gpu else 'the host'}: "
-            f"use like='{natural}' or like='torch', and copy from that"
+            f"use like='{usual}' or like='torch', and then copy the array"
         )
-    return like or natural
+    return like or usual
 
 
 def parse_shape(shape: int | Iterable[int]) -> Shape:
     sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
     if len(sizes) > MAX_DIMENSIONS or min(sizes, default=0) < 0:
         raise InvalidArgumentError(
-            f"{quote(shape)} is not a shape: give up to {MAX_DIMENSIONS} sizes from 0 up"
+            f"{quote(shape)} is not a shape: give at most {MAX_DIMENSIONS} non-negative sizes"
         )
     return sizes
 
 
-def native_dtype(text: str, like: str) -> Any:
-    return dtypes.to_torch(text) if like == "torch" else dtypes.to_numpy(text)
-
-
-def over(block: Block, like: str, dtype: Any, shape: Shape, offset: int = 0) -> Any:
-    """`dtype` is the framework's own."""
+def from_block(block: Block, like: str, dtype: Any, shape: Shape, offset: int = 0) -> Any:
+    """Returns an array of the framework `like`. `dtype` must belong to that framework."""
     size = math.prod(shape) * dtype.itemsize
-    if offset + size > block.size:  # CuPy and DLPack would not notice.
+    if offset + size > block.size:  # CuPy and DLPack do not check this.
         raise InvalidArgumentError(
-            f"an array of {size} bytes at offset {offset} overruns its buffer of {block.size}"
+            f"an array of {size} bytes at offset {offset} overruns its buffer of {block.size} "
+            "bytes: store the value again with a correct layout"
         )
     if like == "numpy":
         return numpy.ndarray(shape, dtype, block, offset)
@@ -66,7 +63,7 @@ def over(block: Block, like: str, dtype: Any, shape: Shape, offset: int = 0) -> 
 
     if not size:
         return torch.empty(shape, dtype=dtype, device=f"cuda:{gpu.ordinal}" if gpu else "cpu")
-    # A storage of its own, so that saving one tensor does not save its neighbours.
+    # Each tensor gets its own storage, so that saving it does not save the rest of the block.
     if gpu:
         streams.watch_captures()
         capsule = native.cuda_capsule(block, block._export() + offset, size, gpu.ordinal)
@@ -74,7 +71,7 @@ def over(block: Block, like: str, dtype: Any, shape: Shape, offset: int = 0) -> 
     else:
         flat = torch.frombuffer(block, dtype=torch.uint8, count=size, offset=offset)
         if block.device == "cpu_shared":
-            lending.note_tensor(block, offset)
+            lending.register_tensor(block, offset)
     return flat.view(dtype).view(shape).detach()
 
 
@@ -83,6 +80,6 @@ def import_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise ImportError(
-            f"an array on a GPU needs CuPy: {INSTALL_ADVICE}. Or pass like='torch'"
+            f"CuPy cannot be imported: {INSTALL_ADVICE}, or use PyTorch tensors"
         ) from error
     return cupy

@@ -1,29 +1,38 @@
-"""A handle on a buffer, and the calls that lead to views of it."""
+"""`Buffer`, the public handle on a buffer, and how that handle is pickled."""
 
 import contextlib
 import copyreg
 import functools
+import weakref
 from typing import Any, Self
 
 from memlease._internal import default, streams
 from memlease._internal.buffers import arrays, receivers, values, views
-from memlease._internal.buffers.draft import Draft
-from memlease._internal.buffers.views import Access, forget_views, open_view
+from memlease._internal.buffers.views import Access, open_view, uncache_views
 from memlease._internal.connector import Connector
+from memlease._internal.lease import inheritance
 from memlease._internal.lease.hold import Hold
+from memlease._internal.lease.jobs import RetryLater
+from memlease._internal.lease.session import Session
 from memlease_common import users
 from memlease_common.devices import HOST
 from memlease_common.drivers import cuda
-from memlease_common.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
+from memlease_common.errors import (
+    DaemonUnavailableError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+)
 from memlease_common.v1 import buffer_pb2
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.wire import BUFFER_STATES
 
 
 class Buffer:
-    """Memory that the daemon knows as one object. Get one from `put`, `create` or `open`.
+    """A handle on a named piece of shared memory. `put`, `create` and `open` return one.
 
-    The handle holds nothing in place: views do. It pickles by reference.
+    The daemon may swap the buffer out while a handle exists, but not while a view exists. Pickling
+    a handle sends a reference to the buffer, and not its contents.
     """
 
     def __init__(self, connector: Connector, info: buffer_pb2.Buffer, writable: bool) -> None:
@@ -34,17 +43,17 @@ class Buffer:
 
     @property
     def name(self) -> str:
-        """Unique within its tenant."""
+        """The buffer's name, which is unique within its tenant."""
         return self._info.name
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The buffer's size in bytes."""
         return self._info.size_bytes
 
     @property
     def device(self) -> str:
-        """Either "cpu" or its GPU: by this process's ordinal if it sees that, or else by UUID."""
+        """The buffer's device: "cpu", "gpuN", or the GPU's UUID if this process cannot see it."""
         if self._info.device == HOST:
             return "cpu"
         names = [gpu.name for gpu in cuda.gpus() if gpu.uuid == self._info.device]
@@ -52,66 +61,74 @@ class Buffer:
 
     @property
     def state(self) -> str:
-        """Where its bytes are now: "resident", "pinned_host" or "disk"."""
+        """Where the contents are now: "resident" (on its device), "pinned_host" or "disk"."""
         return BUFFER_STATES[self._call("GetBuffer", pb.GetBufferRequest).buffer.state]
 
     def view(self, *, like: str | None = None) -> Any:
-        """A flat uint8 array over it, which is writable if the buffer was created or opened so.
+        """Returns a flat uint8 array that uses the buffer's memory.
 
-        The buffer is swapped in if need be, and stays in place while the array lives.
+        The array is writable if the handle came from `create`, or from `open` with `writable`. The
+        buffer is swapped in if necessary, and stays on its device while the array is alive.
         """
         arrays.check_like(like)
         self._check_open()
         private = like == "torch" and not self._writable and self._info.device == HOST
         access = Access.PRIVATE if private else Access.WRITE if self._writable else Access.READ
         session = self._connector.current_session()
-        view = (
-            None
-            if private or session.inherited
-            else session.views.get((self._info.id, self._writable))
-        )
+        reusable = not private and not session.inherited
+        view = session.views.get((self._info.id, self._writable)) if reusable else None
         if view is None:
             request = pb.OpenBufferRequest(
                 name=self.name, id=self._info.id, writable=self._writable
             )
-            view = open_view(self._connector.session(), request, lambda _: access, keep=True)[1]
+            view = open_view(self._connector.session(), request, lambda _: access, cache=True)[1]
         return values.flat(view.block(), like)
 
     def publish(self) -> None:
-        """Lets others find it by name. Work that this process has queued on its GPU ends first."""
+        """Lets other processes find the buffer by name.
+
+        It first waits for the work that this process has queued on the buffer's GPU.
+        """
         if self._info.device != HOST:
             streams.synchronize(cuda.find_gpu(self._info.device))
         self._info = self._call("PublishBuffer", pb.PublishBufferRequest).buffer
         self._draft = None
 
     def share(self, group: int | str | None = None, everyone: bool = False) -> None:
-        """Lets a group's members, or all of a shared daemon's users, read it. They give `owner=`.
+        """Lets the members of a Unix group, or every user of the daemon, read the buffer.
 
-        It replaces the last call, so with no argument it is private again. Views stay valid.
+        Those users pass `owner=` to `get` or `open`. Each call replaces the previous one, so a call
+        with no arguments makes the buffer private again. Existing views stay valid.
         """
         gid = None if group is None else users.gid_of(group)
         readers = buffer_pb2.Readers(gid=gid, everyone=bool(everyone))
-        self._call("ShareBuffer", functools.partial(pb.ShareBufferRequest, readers=readers))
+        self._call("ShareBuffer", pb.ShareBufferRequest, readers=readers)
 
     def swap_out(self) -> None:
-        """Moves it to the first tier with room. Raises `InUseError` if a view lives anywhere."""
+        """Moves the buffer to the first tier that has room.
+
+        It raises `InUseError` if any process has a live view of the buffer.
+        """
         self._call("SwapOutBuffer", pb.SwapOutBufferRequest)
 
     def swap_in(self) -> None:
-        """Brings it back to its device, where it may be moved out again while it has no view."""
+        """Moves the buffer back to its device. It may be swapped out again while it has no view."""
         self._call("SwapInBuffer", pb.SwapInBufferRequest)
 
     def prefetch(self) -> None:
-        """Starts to swap it in, and returns. If that fails, its next use tries again."""
-        self._call("SwapInBuffer", functools.partial(pb.SwapInBufferRequest, background=True))
+        """Starts to swap the buffer in, without waiting. If that fails, its next use retries."""
+        self._call("SwapInBuffer", pb.SwapInBufferRequest, background=True)
 
     def export_ipc_handle(self) -> bytes:
-        """The 64 bytes for `cudaIpcOpenMemHandle`. It needs `ipc="legacy"`."""
+        """Returns the 64 bytes for `cudaIpcOpenMemHandle`. The buffer needs `ipc="legacy"`."""
         handle: bytes = self._call("ExportIpcHandle", pb.ExportIpcHandleRequest).handle
         return handle
 
     def close(self) -> None:
-        """Ends this handle. Views stay valid. If it was never published or sent, it is deleted."""
+        """Closes this handle, and deletes the buffer if it was never published or sent.
+
+        Existing views stay valid.
+        """
         if self._closed:
             return
         session = self._connector.current_session()
@@ -120,7 +137,7 @@ class Buffer:
                 self._draft.discard()
         finally:
             self._closed, self._draft, self._reference = True, None, None
-            forget_views(session, self._info.id)
+            uncache_views(session, self._info.id)
 
     def __enter__(self) -> Self:
         return self
@@ -133,19 +150,54 @@ class Buffer:
 
     def _check_open(self) -> None:
         if self._closed or self._connector.closed:
-            raise InvalidArgumentError(f"{self!r}, or its client, is closed: open it again")
+            raise InvalidArgumentError(f"{self!r} or its client is closed: open the buffer again")
 
-    def _call(self, method: str, request: Any) -> Any:
+    def _call(self, method: str, request_type: Any, **fields: Any) -> Any:
         self._check_open()
-        return self._connector.session().call(method, request(name=self.name, id=self._info.id))
+        request = request_type(name=self.name, id=self._info.id, **fields)
+        return self._connector.session().call(method, request)
+
+
+class Draft:
+    """Deletes an unpublished buffer when its creator closes it, unless a forked child has it.
+
+    The handle from `create` has a draft until the buffer is published, sent or closed.
+    """
+
+    def __init__(self, session: Session, buffer_id: int) -> None:
+        self._session, self._id = session, buffer_id
+        session.handles[id(self)] = self
+
+    def discard(self) -> None:
+        """Frees the name at once. A child that has the handle may still publish the buffer."""
+        session = self._session
+        if not session.usable:  # This is a child, or the buffer has ended with the lease.
+            return
+        inherited = inheritance.is_kept(self)
+        if inherited:
+            job = functools.partial(_delete_draft, session, self._id, False)
+            weakref.finalize(self, session.jobs.submit, job).atexit = False
+        with contextlib.suppress(DaemonUnavailableError, RetryLater):
+            if session.channel.has_daemon():
+                _delete_draft(session, self._id, inherited)
+                return
+        session.jobs.submit(functools.partial(_delete_draft, session, self._id, inherited))
+
+
+def _delete_draft(session: Session, buffer_id: int, only_name: bool) -> None:
+    request = pb.DeleteBufferRequest(id=buffer_id, only_unpublished=True, only_name=only_name)
+    with contextlib.suppress(NotFoundError):
+        if session.usable and not session.channel.try_call("DeleteBuffer", request):
+            raise RetryLater
 
 
 def _send_buffer(buffer: Buffer) -> tuple[Any, ...]:
     buffer._check_open()
     info = buffer._info
-    # Any other pickle may be loaded many times, or never, so it keeps nothing.
-    if not (info.persistent and info.published) and receivers.connection():
-        request = pb.LendBlockRequest(buffer_id=info.id, receivers=receivers.of_message())
+    # Only a message to another process keeps the buffer alive. Any other pickle may be loaded many
+    # times, or never.
+    if not (info.persistent and info.published) and receivers.sending_connection():
+        request = pb.LendBlockRequest(buffer_id=info.id, receivers=receivers.find())
         with contextlib.suppress(NotFoundError, PermissionDeniedError):
             buffer._connector.session().call("LendBlock", request)
     buffer._draft = None
@@ -157,8 +209,9 @@ def _receive_buffer(address: str, raw: bytes, writable: bool) -> Buffer:
     connector, info = default.connector_at(address), buffer_pb2.Buffer.FromString(raw)
     buffer = Buffer(connector, info, writable)
     if not (info.persistent and info.published):
-        # It would end with its sender. If it has, using it says so: an error here would stop
-        # the thread that receives all of a pool's results.
+        # Without a reference, the buffer would be freed when its sender exits. If that has
+        # happened, the first use raises: an error here would stop the thread that receives a pool's
+        # results.
         try:
             buffer._reference = hold = views.take_reference(connector.session(), info.id)
         except NotFoundError:

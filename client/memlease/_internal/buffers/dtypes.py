@@ -1,4 +1,4 @@
-"""Element types, between a layout's text and each framework's objects. Nothing is unpickled."""
+"""Converting dtypes between a layout's text and each framework's objects, without pickle."""
 
 import functools
 import json
@@ -16,8 +16,8 @@ def is_torch_dtype(dtype: object) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def describe(dtype: Any) -> str:
-    """A NumPy or PyTorch dtype as a layout names it."""
+def to_text(dtype: Any) -> str:
+    """Returns the text by which a layout names a NumPy or PyTorch dtype."""
     if is_torch_dtype(dtype):
         name = str(dtype).removeprefix("torch.")
         return name if name in ITEM_SIZES else json.dumps(name)
@@ -43,7 +43,7 @@ def _to_json(dtype: "numpy.dtype[Any]") -> Any:
         }
     if dtype.subdtype:
         return {"base": _to_json(dtype.base), "shape": dtype.shape}
-    if dtype.type.__module__ == "ml_dtypes":  # Its `str` would say only how long it is.
+    if dtype.type.__module__ == "ml_dtypes":  # Its `str` gives only the size.
         return dtype.name if dtype.isnative else {"swapped": dtype.name}
     return dtype.name if dtype.name in ITEM_SIZES and dtype.isnative else dtype.str
 
@@ -52,13 +52,12 @@ def _to_json(dtype: "numpy.dtype[Any]") -> Any:
 def to_numpy(text: str) -> "numpy.dtype[Any]":
     try:
         dtype = _from_json(json.loads(text) if text.startswith(('"', "{")) else text)
-        if not dtype.hasobject:  # Its bytes would be taken for pointers.
+        if not dtype.hasobject:  # NumPy would treat the buffer's bytes as pointers.
             return dtype
     except (TypeError, ValueError, KeyError, RecursionError, OverflowError, SyntaxError):
         raise_if_from_handler()
     raise InvalidArgumentError(
-        f"NumPy and CuPy have no dtype {quote(text)}: try like='torch', or take the bytes with "
-        "open(name).view()"
+        f"NumPy and CuPy have no dtype {quote(text)}: read the data with PyTorch, or as raw bytes"
     )
 
 
@@ -67,7 +66,7 @@ def _from_json(plain: Any) -> "numpy.dtype[Any]":
         try:
             return numpy.dtype(plain)
         except TypeError:
-            import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16 and its kin
+            import ml_dtypes  # noqa: F401 - registers bfloat16 and similar types with NumPy
 
             return numpy.dtype(plain)
     if "swapped" in plain:
@@ -79,18 +78,21 @@ def _from_json(plain: Any) -> "numpy.dtype[Any]":
     return dtype
 
 
-def to_torch(text: str) -> Any:
+def from_text(text: str, like: str) -> Any:
+    """Returns the dtype that a layout's text names, as an object of the framework `like`."""
+    if like != "torch":
+        return to_numpy(text)
     import torch
 
     dtype = vars(torch).get(text.strip('"'))
-    # Quantised types need a scale, and tensors of them made from bare bytes crash.
+    # A quantised type needs a scale. A tensor of that type made from raw bytes would crash.
     if isinstance(dtype, torch.dtype) and not text.startswith('"q'):
         return dtype
     raise InvalidArgumentError(f"PyTorch has no dtype {quote(text)}: use NumPy or CuPy for it")
 
 
-def name_of(dtype: Any) -> str:
-    """As `describe`, for whatever a user may pass as a dtype."""
-    if is_torch_dtype(dtype):
-        return describe(dtype)
-    return describe(_from_json(dtype) if isinstance(dtype, str) else numpy.dtype(dtype))
+def convert(dtype: Any, like: str) -> Any:
+    """Converts anything that a user may pass as a dtype to an object of the framework `like`."""
+    if not is_torch_dtype(dtype):
+        dtype = _from_json(dtype) if isinstance(dtype, str) else numpy.dtype(dtype)
+    return from_text(to_text(dtype), like)

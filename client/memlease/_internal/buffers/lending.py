@@ -1,4 +1,4 @@
-"""Pickling shared blocks, and the arrays over them, by reference: the receiver borrows them."""
+"""Pickling `cpu_shared` blocks and their arrays by reference. The receiver borrows the memory."""
 
 import copyreg
 import functools
@@ -12,7 +12,7 @@ from memlease._internal.heap.block import Block
 from memlease._internal.lease.hold import Hold
 from memlease_common.v1 import memory_pb2 as pb
 
-_under_tensors: "weakref.WeakValueDictionary[int, Block]" = weakref.WeakValueDictionary()
+_blocks_by_storage: "weakref.WeakValueDictionary[int, Block]" = weakref.WeakValueDictionary()
 
 
 def _can_send(block: object) -> bool:
@@ -23,26 +23,26 @@ def _can_send(block: object) -> bool:
 
 
 def _send_block(block: Block) -> tuple[Any, ...]:
-    address = block.ptr
+    _ = block.ptr  # This raises if the block has been freed.
     if not _can_send(block):
         raise TypeError(
-            "only a block on cpu_shared can be sent, by the process that has its lease: "
-            "send an array to copy it, or share it with put()"
+            "only a cpu_shared block can be pickled, and only while this process has its lease: "
+            "send an array of it, which is copied, or share the data with put()"
         )
-    return _lend(block, address)
+    return _lend(block)
 
 
-def _lend(block: Block, address: int) -> tuple[Any, ...]:
+def _lend(block: Block) -> tuple[Any, ...]:
     owner, session = block._owner, block._owner.session
-    if not block._freed:  # Otherwise an array lies over it, so it has been exported already.
+    if not block._freed:  # A freed block gets here through an array, so it is exported already.
         block._export()
     if isinstance(owner, View):
         request = pb.LendBlockRequest(hold_id=owner.hold_id)
     else:
-        start, _, hold = owner.segment_at(address)
-        offset = address - start
+        start, _, hold = owner.segment_at(block._address)
+        offset = block._address - start
         request = pb.LendBlockRequest(hold_id=hold, offset_bytes=offset, size_bytes=block.size)
-    request.receivers.CopyFrom(receivers.of_message())
+    request.receivers.CopyFrom(receivers.find())
 
     def accept(response: pb.LendBlockResponse, _: list[int]) -> int:
         if response.hold_id:
@@ -62,21 +62,19 @@ def _borrow(address: str, buffer_id: int) -> Block:
     return view.block()
 
 
-class _Lent:
-    """Pickles as the block does, also when that has been freed under its arrays."""
+class _ArrayBlock:
+    """Pickles an array's block by reference, even if `free` has been called on the block."""
 
     def __init__(self, block: Block) -> None:
         self._block = block
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _lend(self._block, self._block._address)
-
-
-# Arrays. Only multiprocessing's pickler is changed, so that an array saved to a file is whole.
+        return _lend(self._block)
 
 
 @functools.cache
 def send_arrays_by_reference() -> None:
+    """Changes only multiprocessing's pickler, so an array saved to a file keeps its contents."""
     from multiprocessing.reduction import ForkingPickler
 
     import numpy
@@ -89,7 +87,7 @@ def send_arrays_by_reference() -> None:
             return array.__reduce__()
         offset = array.ctypes.data - block._address
         layout = array.shape, array.dtype, offset, array.strides, array.flags.writeable
-        return _receive_array, (_Lent(block), *layout)
+        return _receive_array, (_ArrayBlock(block), *layout)
 
     ForkingPickler.register(numpy.ndarray, reduce)
 
@@ -105,9 +103,9 @@ def _receive_array(
     return array
 
 
-def note_tensor(block: Block, offset: int = 0) -> None:
-    """A tensor does not say what its storage lies on, so this remembers."""
-    _under_tensors[block._address + offset] = block
+def register_tensor(block: Block, offset: int = 0) -> None:
+    """Records the block behind a tensor's storage, which the tensor itself does not reveal."""
+    _blocks_by_storage[block._address + offset] = block
     _wrap_tensor_reducer()
 
 
@@ -120,15 +118,15 @@ def _wrap_tensor_reducer() -> None:
 
     def reduce(tensor: Any) -> Any:
         dense = tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested
-        block = _under_tensors.get(tensor.untyped_storage().data_ptr()) if dense else None
+        block = _blocks_by_storage.get(tensor.untyped_storage().data_ptr()) if dense else None
         if block is None or not tensor.is_leaf:
             return reduce_tensor(tensor)
         if tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or not _can_send(block):
-            # PyTorch would move the tensor itself into memory of its own, and so out of ours.
+            # Send a copy, because PyTorch would move the original out of its block.
             copy = tensor.detach().resolve_conj().resolve_neg().clone()
             return reduce_tensor(copy.requires_grad_(tensor.requires_grad))
         layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-        return _receive_tensor, (_Lent(block), *layout)
+        return _receive_tensor, (_ArrayBlock(block), *layout)
 
     ForkingPickler.register(torch.Tensor, reduce)
 
@@ -136,7 +134,7 @@ def _wrap_tensor_reducer() -> None:
 def _receive_tensor(block: Block, dtype: Any, shape: Any, strides: Any, offset: int) -> Any:
     import torch
 
-    note_tensor(block)
+    register_tensor(block)
     storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
     return torch.empty(0, dtype=dtype).set_(storage, offset, shape, strides)
 

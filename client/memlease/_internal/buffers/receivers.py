@@ -1,6 +1,6 @@
-"""Which processes could receive the message that this thread is pickling.
+"""Finding the processes that could receive the message that this thread is pickling.
 
-The daemon keeps what was sent for as long as one of them lives.
+The daemon keeps a block or buffer that was sent for as long as one of those processes is alive.
 """
 
 import contextlib
@@ -17,14 +17,14 @@ from memlease_common import fork, signals
 from memlease_common.v1.lease_pb2 import Receivers
 from memlease_common.wire import MAX_RECEIVERS
 
-_MAX_FRAMES = 16  # Between a reducer and the call that sends.
+_MAX_FRAMES = 16  # The most frames between a reducer and the call that sends.
 _STDOUT, _STANDARD_STREAMS = 1, 3
 
 
-def connection() -> Any:
-    """The `multiprocessing` connection that the message is for, or None if that is not known.
+def sending_connection() -> Any:
+    """Returns the `multiprocessing` connection that is sending the message, if there is one.
 
-    Pickle does not tell a reducer, so this looks at its callers. joblib's have the same names.
+    Pickle does not pass it to a reducer, so this searches the stack. It also finds joblib's.
     """
     frame = inspect.currentframe()
     for _ in range(_MAX_FRAMES):
@@ -38,65 +38,67 @@ def connection() -> Any:
                 return frame.f_locals["self"]
             case "SimpleQueue.put":
                 return getattr(frame.f_locals["self"], "_writer", None)
-            case "Queue._feed":  # Its frame lasts, so reading its locals would pin the message.
+            # This frame is long-lived, so reading its locals would keep the message alive.
+            case "Queue._feed":
                 for argument in getattr(threading.current_thread(), "_args", ()):
                     if getattr(argument, "__name__", "") == "send_bytes":
                         return argument.__self__
     return None
 
 
-def of_message() -> Receivers:
-    channel = _channel(known.fileno()) if (known := connection()) else ""
+def find() -> Receivers:
+    """Returns the pipes, sockets and processes through which the message may be received."""
+    channel = _link_of(connection.fileno()) if (connection := sending_connection()) else ""
     if channel.startswith("pipe:"):
         return Receivers(channels=[channel], piped=True)
-    # The two ends of a socket have different names, so whoever started this process counts too.
+    # The two ends of a socket have different names, so this process's ancestors are listed too.
     pids = [os.getpid(), *fork.lineage[-2::-1]]
     if (module := sys.modules.get("multiprocessing")) and (parent := module.parent_process()):
         pids.insert(1, parent.pid)
-    channels = _all_channels()
+    channels = _all_pipes_and_sockets()
     if channel.startswith("socket:"):
-        peer, far_end = _other_end(channel, known.fileno())
+        peer, far_end = _other_end(channel, connection.fileno())
         pids[1:1] = [peer] if peer and peer not in pids else []
         channels += far_end
-    elif _channel(_STDOUT).startswith("pipe:") and _parent_is_python():
-        channels.append(_channel(_STDOUT))
+    elif _link_of(_STDOUT).startswith("pipe:") and _parent_is_python():
+        channels.append(_link_of(_STDOUT))
     return Receivers(channels=channels[-MAX_RECEIVERS:], pids=pids[:MAX_RECEIVERS])
 
 
 @functools.lru_cache(MAX_RECEIVERS)
 def _other_end(channel: str, fd: int) -> tuple[int, list[str]]:
-    """The pid at a Unix socket's other end, or this node's sockets at that of a TCP connection.
+    """Returns a Unix socket's peer pid, or this node's sockets at a TCP connection's far end.
 
-    `channel` keeps the cache from mistaking a descriptor that has been reused.
+    `channel` is only part of the cache's key, because a descriptor's number can be reused.
     """
     blocking = os.get_blocking(fd)
     with signals.suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
-        os.set_blocking(fd, blocking)  # A default timeout would have changed it.
+        os.set_blocking(fd, blocking)  # With a default timeout, `socket` changes this flag.
         if sock.family == socket.AF_UNIX:
             return sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED), []
         theirs, ours = (f"{each[1]:04X}" for each in (sock.getpeername(), sock.getsockname()))
-        ends = (theirs, ours), (theirs, "0000")  # The listener may have yet to accept.
+        ends = (theirs, ours), (theirs, "0000")  # The listener may not have accepted yet.
         rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
         return 0, [f"socket:[{row[9]}]" for row in rows if (row[1][-4:], row[2][-4:]) in ends]
     return 0, []
 
 
 def _parent_is_python() -> bool:
-    """Other readers of the standard output, such as a log's collector, unpickle nothing."""
+    """Returns whether the parent runs this Python, and so might unpickle the standard output."""
     with signals.suppress(OSError):
         return os.path.samefile(f"/proc/{os.getppid()}/exe", "/proc/self/exe")
     return False
 
 
-def _all_channels() -> list[str]:
+def _all_pipes_and_sockets() -> list[str]:
     try:
         fds = [fd for fd in map(int, os.listdir("/proc/self/fd")) if fd >= _STANDARD_STREAMS]
     except OSError:
         return []
-    return [name for name in map(_channel, fds) if name.startswith(("pipe:", "socket:"))]
+    return [name for name in map(_link_of, fds) if name.startswith(("pipe:", "socket:"))]
 
 
-def _channel(fd: int) -> str:
+def _link_of(fd: int) -> str:
     with contextlib.suppress(OSError):
         return os.readlink(f"/proc/self/fd/{fd}")
     return ""

@@ -1,11 +1,15 @@
-"""Putting values into buffers, and getting them out."""
+"""Putting values into buffers, and getting them out.
+
+`put` lays the value out, and sends a small host value inside its CreateBuffer call. For any other
+value it creates a draft, maps it, copies the value in, and publishes it. `get` opens a view, and
+rebuilds the value as arrays that use the view's memory.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 from memlease._internal.buffers import arrays, values, views
-from memlease._internal.buffers.buffer import Buffer
-from memlease._internal.buffers.draft import Draft
+from memlease._internal.buffers.buffer import Buffer, Draft
 from memlease._internal.buffers.views import Access, View, open_view
 from memlease._internal.connector import Connector
 from memlease._internal.lease.hold import Hold
@@ -19,13 +23,13 @@ from memlease_common.v1 import buffer_pb2
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.wire import check_name
 
-_INLINE = 32 << 10  # Up to this size, sending the bytes costs less than a second call.
+_MAX_INLINE_BYTES = 32 << 10  # Up to this size, sending the bytes costs less than a second call.
 _IPC = {"fd": buffer_pb2.IPC_FD, "legacy": buffer_pb2.IPC_LEGACY}
 
 
 def create(connector: Connector, name: str, size: int, device: object, ipc: str) -> Buffer:
     session = connector.session()
-    request = _request(name, size, connector.place(device)[1], ipc)
+    request = _create_request(name, size, connector.place(device)[1], ipc)
     info = session.call("CreateBuffer", request, lambda response, _: response.buffer)
     buffer = Buffer(connector, info, writable=True)
     buffer._draft = Draft(session, info.id)
@@ -46,12 +50,12 @@ def put(
     progress: Callable[[int], None] | None = None,
 ) -> Buffer:
     packed = values.Packed(value)
-    if device is None and (home := packed.home):
-        device = home.uuid
+    if device is None and (source_gpu := packed.source_gpu):
+        device = source_gpu.uuid
     gpu = None if device is None else connector.place(device)[1]
-    if gpu and packed.has_foreign_order:  # Kernels would misread it.
+    if gpu and packed.has_swapped_bytes:  # A GPU's kernels read only the native byte order.
         packed = values.Packed(value, native_order=True)
-    request = _request(name, packed.size, gpu, ipc)
+    request = _create_request(name, packed.size, gpu, ipc)
     request.layout.CopyFrom(packed.layout)
     request.transient, request.replace, request.claim_hold_id = not persistent, replace, claim
     request.uninitialized = True
@@ -59,30 +63,30 @@ def put(
         request.ttl_seconds = parse_seconds(ttl, "ttl")
     session = connector.session()
 
-    def fill(response: pb.CreateBufferResponse, fds: list[int]) -> buffer_pb2.Buffer:
+    def fill_and_publish(response: pb.CreateBufferResponse, fds: list[int]) -> buffer_pb2.Buffer:
         view = _view_of_draft(session, response, fds)
         try:
             packed.copy_to(view.block().ptr, gpu, progress)
-            done = pb.PublishBufferRequest(name=name, id=response.buffer.id)
-            done.release.add(id=view.hold_id, direct=view.was_forked)
-            published: buffer_pb2.Buffer = session.call("PublishBuffer", done).buffer
+            publish = pb.PublishBufferRequest(name=name, id=response.buffer.id)
+            publish.release.add(id=view.hold_id, direct=view.was_forked)
+            published: buffer_pb2.Buffer = session.call("PublishBuffer", publish).buffer
         except BaseException:
-            view.release()  # Now, and not when a traceback lets go of this frame.
+            view.release()  # The traceback would otherwise keep the view alive.
             raise
         view.detach()
         return published
 
-    if gpu is None and packed.size <= _INLINE:
+    if gpu is None and packed.size <= _MAX_INLINE_BYTES:
         request.data, request.publish = packed.as_bytes(), True
         info = session.call("CreateBuffer", request).buffer
     else:
         request.open = True
-        info = session.call("CreateBuffer", request, fill)
+        info = session.call("CreateBuffer", request, fill_and_publish)
     return Buffer(connector, info, writable=False)
 
 
 def _view_of_draft(session: Session, response: pb.CreateBufferResponse, fds: list[int]) -> View:
-    view = views.accept(session, response.buffer, response.view, fds, Access.FILL)
+    view = views.view_from_grant(session, response.buffer, response.view, fds, Access.FILL)
     if view is None:
         session.release_soon(response.view.hold_id)
         request = pb.OpenBufferRequest(id=response.buffer.id, writable=True, need_descriptor=True)
@@ -96,7 +100,7 @@ def get(
 ) -> Any:
     request = _open_request(name, timeout, like)
     request.writable, request.owner = writable, owner
-    return _value(connector, request, like)
+    return _value_or_claim(connector, request, like)
 
 
 def get_or_create(
@@ -109,11 +113,11 @@ def get_or_create(
 ) -> Any:
     request = _open_request(name, timeout, like)
     request.claim = True
-    while isinstance(found := _value(connector, request, like), Hold):
+    while isinstance(found := _value_or_claim(connector, request, like), Hold):
         try:
             put(connector, name, factory(), claim=found.hold_id, **options)
         finally:
-            found.release()  # Now, and not when a traceback lets go of this frame.
+            found.release()  # A traceback would otherwise keep the claim alive.
     return found
 
 
@@ -126,29 +130,27 @@ def _open_request(name: str, timeout: float, like: str | None) -> pb.OpenBufferR
     )
 
 
-def _value(connector: Connector, request: pb.OpenBufferRequest, like: str | None) -> Any:
-    """The value, or a claim on its name."""
+def _value_or_claim(connector: Connector, request: pb.OpenBufferRequest, like: str | None) -> Any:
+    """Returns the buffer's value or, if the caller is to create it, a claim on the name."""
 
-    def choose(response: pb.OpenBufferResponse) -> Access:
+    def choose_access(response: pb.OpenBufferResponse) -> Access:
         if request.writable:
             return Access.WRITE
         # PyTorch has no read-only tensors, and would crash on a write to a read-only mapping.
-        on_host = response.buffer.device == HOST
-        return (
-            Access.PRIVATE if on_host and values.wants_torch(response.layout, like) else Access.READ
-        )
+        private = response.buffer.device == HOST and values.wants_torch(response.layout, like)
+        return Access.PRIVATE if private else Access.READ
 
     response, held = within(
-        request.timeout_seconds, lambda: open_view(connector.session(), request, choose)
+        request.timeout_seconds, lambda: open_view(connector.session(), request, choose_access)
     )
     if response.claim_hold_id:
         return held
     return values.unpack(held.block(), response.layout, like, request.writable)
 
 
-def _request(name: str, size: int, gpu: Gpu | None, ipc: str) -> pb.CreateBufferRequest:
+def _create_request(name: str, size: int, gpu: Gpu | None, ipc: str) -> pb.CreateBufferRequest:
     if ipc not in _IPC:
-        raise InvalidArgumentError(f"ipc is 'fd' or 'legacy', not {quote(ipc)}")
+        raise InvalidArgumentError(f"ipc must be 'fd' or 'legacy', not {quote(ipc)}")
     return pb.CreateBufferRequest(
         name=check_name(name),
         size_bytes=min(size, MAX_SIZE),
@@ -158,7 +160,7 @@ def _request(name: str, size: int, gpu: Gpu | None, ipc: str) -> pb.CreateBuffer
 
 
 def get_on_host(connector: Connector, name: str) -> Any:
-    """The value as NumPy arrays, copied if it is on a GPU. It needs no CuPy."""
+    """Returns the value as NumPy arrays, without using CuPy. A value on a GPU is copied."""
     request = _open_request(name, 0, None)
     response, view = open_view(connector.session(), request, lambda _: Access.READ)
     block = values.download(view.block()) if view.gpu else view.block()

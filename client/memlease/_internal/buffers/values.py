@@ -1,4 +1,4 @@
-"""Values, which are arrays, bytes and dicts of arrays: into a buffer, and out of it again."""
+"""Copying a value (an array, bytes or a dict of arrays) into a buffer, and rebuilding it."""
 
 import ctypes
 import sys
@@ -29,11 +29,11 @@ class _Source(NamedTuple):
     gpu: Gpu | None
     address: int
     size: int
-    order: object  # None if it is in C order. Otherwise, what tells its order from others.
+    strides: object  # None for a C-contiguous array. Otherwise it identifies the memory layout.
 
     def contiguous(self) -> "_Source":
-        """Made only when its turn comes, so that one copy at a time is in memory."""
-        if self.order is None:
+        """Returns the array in C order. Call it late, so that only one copy exists at a time."""
+        if self.strides is None:
             return self
         if self.like == "torch":
             return _source(self.array.resolve_conj().resolve_neg().contiguous())
@@ -46,12 +46,12 @@ class _Source(NamedTuple):
 def _source(value: Any) -> _Source:
     if isinstance(value, numpy.ndarray | numpy.generic) and not _is_masked(value):
         array = numpy.asarray(value)
-        order = None if array.flags.c_contiguous else (array.shape, array.strides, array.itemsize)
-        return _Source(array, "numpy", None, array.ctypes.data, array.nbytes, order)
+        strides = None if array.flags.c_contiguous else (array.shape, array.strides, array.itemsize)
+        return _Source(array, "numpy", None, array.ctypes.data, array.nbytes, strides)
     if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
-        order = None if value.flags.c_contiguous else (value.shape, value.strides, value.itemsize)
+        strides = None if value.flags.c_contiguous else (value.shape, value.strides, value.itemsize)
         gpu = cuda.find_gpu(value.device.id)
-        return _Source(value, "cupy", gpu, value.data.ptr, value.nbytes, order)
+        return _Source(value, "cupy", gpu, value.data.ptr, value.nbytes, strides)
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return _tensor_source(torch, value.detach())
     raise TypeError(
@@ -67,35 +67,37 @@ def _is_masked(value: object) -> bool:
 def _tensor_source(torch: Any, tensor: Any) -> _Source:
     dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
     if not dense or tensor.device.type not in ("cpu", "cuda"):
-        raise TypeError("only a dense tensor on the host or a CUDA device can be shared")
+        raise TypeError("only a dense CPU or CUDA tensor can be shared: convert it first")
     size = tensor.numel() * tensor.element_size()
     if size and not tensor.data_ptr():
-        raise TypeError(f"this {type(tensor).__name__} has no memory of its own to share")
+        raise TypeError(f"this {type(tensor).__name__} has no memory: share a plain tensor instead")
     if torch.cuda.is_initialized() and not tensor.is_cuda and tensor.is_pinned():
         torch.cuda.current_stream().synchronize()  # A copy from the GPU may still be filling it.
     lazy = tensor.is_conj(), tensor.is_neg()
     plain = tensor.is_contiguous() and not any(lazy)
-    order = None if plain else (tensor.shape, tensor.stride(), tensor.element_size(), lazy)
+    strides = None if plain else (tensor.shape, tensor.stride(), tensor.element_size(), lazy)
     gpu = cuda.find_gpu(tensor.device.index) if tensor.is_cuda else None
-    return _Source(tensor, "torch", gpu, tensor.data_ptr(), size, order)
+    return _Source(tensor, "torch", gpu, tensor.data_ptr(), size, strides)
 
 
 class Packed:
-    """A value that has been laid out, and is ready to be copied."""
+    """A value with its layout in a buffer, ready to be copied there."""
 
     def __init__(self, value: object, *, native_order: bool = False) -> None:
-        self.has_foreign_order = False
+        self.has_swapped_bytes = False
         self._native_order = native_order
         self.layout = Layout()
         self.size = 0
         self._parts: dict[object, tuple[int, _Source]] = {}
-        self._homes: set[Gpu] = set()
+        self._gpus: set[Gpu] = set()
         if isinstance(value, bytes | bytearray | memoryview):
             data = memoryview(value)
             self._place(_source(numpy.frombuffer(data if data.c_contiguous else bytes(data), "u1")))
         elif isinstance(value, Mapping):
             if len(value) > MAX_ARRAYS:
-                raise InvalidArgumentError(f"a dict may have {MAX_ARRAYS} arrays: split it")
+                raise InvalidArgumentError(
+                    f"a buffer holds at most {MAX_ARRAYS} arrays: split the data over several"
+                )
             self.layout.keyed = True
             for key, array in value.items():
                 if not isinstance(key, str):
@@ -105,11 +107,13 @@ class Packed:
             self._add("", _source(value))
 
     @property
-    def home(self) -> Gpu | None:
-        """Where it goes by default: to the GPU that any of it is on."""
-        if len(self._homes) > 1:
-            raise InvalidArgumentError("these arrays are on several GPUs: choose one with device=")
-        return next(iter(self._homes), None)
+    def source_gpu(self) -> Gpu | None:
+        """The GPU that any of the arrays is on, which is the buffer's default device."""
+        if len(self._gpus) > 1:
+            raise InvalidArgumentError(
+                "these arrays are on several GPUs: move them to one, or give put() a device"
+            )
+        return next(iter(self._gpus), None)
 
     def as_bytes(self) -> bytes:
         data = bytearray(self.size)
@@ -120,15 +124,15 @@ class Packed:
     def copy_to(
         self, address: int, gpu: Gpu | None, progress: Callable[[int], None] | None = None
     ) -> None:
-        """Follows the work that made each array, and returns when every byte has landed."""
+        """Copies each array after the GPU work that produces it, and waits for the copies."""
         end = 0
         for offset, part in self._parts.values():
-            if offset > end:  # What was there before must not reach another uid.
+            if offset > end:  # Clear the padding, so that old contents cannot reach another user.
                 _copy(address + end, gpu, _source(numpy.zeros(offset - end, "u1")))
             end = offset + part.size
             source = part.contiguous()
             if source.gpu and gpu and source.gpu is not gpu:
-                # Peers may not be able to reach each other.
+                # Copy through the host, because the two GPUs may lack peer access.
                 staging = _source(numpy.empty(source.size, "u1"))
                 _copy(staging.address, None, source)
                 source = staging
@@ -141,12 +145,12 @@ class Packed:
                     progress(size)
 
     def _add(self, key: str, source: _Source) -> None:
-        dtype = dtypes.describe(source.array.dtype)
+        dtype = dtypes.to_text(source.array.dtype)
         if source.like == "numpy" and not source.array.dtype.isnative:
-            self.has_foreign_order = True
+            self.has_swapped_bytes = True
             if self._native_order:
                 source = _source(source.array.astype(source.array.dtype.newbyteorder("=")))
-                dtype = dtypes.describe(source.array.dtype)
+                dtype = dtypes.to_text(source.array.dtype)
         self.layout.arrays.add(
             key=key,
             dtype=dtype,
@@ -157,12 +161,12 @@ class Packed:
         )
 
     def _place(self, source: _Source) -> int:
-        """Arrays that are the same bytes are stored once."""
+        """Returns the array's offset in the buffer. Arrays of the same memory share an offset."""
         if source.gpu:
-            self._homes.add(source.gpu)
+            self._gpus.add(source.gpu)
         if not source.size:
             return 0
-        key = source.gpu, source.address, source.size, source.order
+        key = source.gpu, source.address, source.size, source.strides
         if key not in self._parts:
             offset = round_up(self.size, _ALIGNMENT)
             self._parts[key], self.size = (offset, source), offset + source.size
@@ -185,6 +189,7 @@ def wants_torch(layout: Layout, like: str | None) -> bool:
 
 
 def unpack(block: Block, layout: Layout, like: str | None, writable: bool) -> Any:
+    """Rebuilds the value that `layout` describes, as arrays that use the block's memory."""
     gpu = block._owner.gpu
     if not layout.arrays and not layout.keyed:
         if like is None and not gpu:
@@ -194,36 +199,34 @@ def unpack(block: Block, layout: Layout, like: str | None, writable: bool) -> An
     made: dict[object, Any] = {}
     value = {}
     for array in layout.arrays:
-        kind = arrays.framework(like or ("torch" if array.torch else None), gpu)
+        kind = arrays.choose_framework(like or ("torch" if array.torch else None), gpu)
         shape = tuple(array.shape)
         alias = (kind, array.offset_bytes, array.dtype, shape) if size_of(array) else array.key
         if alias not in made:
-            dtype = arrays.native_dtype(array.dtype, kind)
+            dtype = dtypes.from_text(array.dtype, kind)
             if dtype.itemsize != ITEM_SIZES.get(array.dtype, array.item_size_bytes):
                 raise InvalidArgumentError(
-                    f"the layout gives dtype {quote(array.dtype)} the wrong item size"
+                    f"the layout has the wrong item size for dtype {quote(array.dtype)}: "
+                    "store the value again"
                 )
-            made[alias] = arrays.over(block, kind, dtype, shape, array.offset_bytes)
+            made[alias] = arrays.from_block(block, kind, dtype, shape, array.offset_bytes)
             if kind == "numpy" and not writable:
-                made[alias].flags.writeable = False  # Beside tensors, its mapping is writable.
+                # The mapping is writable if it also has tensors.
+                made[alias].flags.writeable = False
         value[array.key] = made[alias]
     return value if layout.keyed else value.popitem()[1]
 
 
 def flat(block: Block, like: str | None) -> Any:
-    kind = arrays.framework(like, block._owner.gpu)
-    return arrays.over(block, kind, arrays.native_dtype("uint8", kind), (block.size,))
+    kind = arrays.choose_framework(like, block._owner.gpu)
+    return arrays.from_block(block, kind, dtypes.from_text("uint8", kind), (block.size,))
 
 
 def download(block: Block) -> Block:
-    """A copy of a GPU's block, in ordinary memory."""
+    """Copies a GPU's block into ordinary host memory."""
     copy = _source(numpy.empty(block.size, "u1"))
     if block.size:
-        _copy(
-            copy.address,
-            None,
-            _Source(block, "cupy", block._owner.gpu, block.ptr, block.size, None),
-        )
-    return Block._over(
-        types.SimpleNamespace(gpu=None, memory=copy), copy.address, copy.size, True, True
-    )
+        source = _Source(block, "cupy", block._owner.gpu, block.ptr, block.size, None)
+        _copy(copy.address, None, source)
+    owner = types.SimpleNamespace(gpu=None, memory=copy)
+    return Block._over(owner, copy.address, copy.size, True, True)

@@ -1,4 +1,4 @@
-"""Mapping a buffer, and holding it in place for as long as an array lies over it."""
+"""Mapping a buffer, and keeping it on its device for as long as an array uses it."""
 
 import enum
 import functools
@@ -19,15 +19,15 @@ from memlease_common.v1 import memory_pb2 as pb
 class Access(enum.Enum):
     READ = enum.auto()
     WRITE = enum.auto()
-    FILL = enum.auto()  # As WRITE, and every page is about to be written.
-    PRIVATE = enum.auto()  # Copy on write, on the host.
+    FILL = enum.auto()  # Like WRITE, but every page is about to be written, so all are populated.
+    PRIVATE = enum.auto()  # A copy-on-write mapping of host memory.
 
     def __init__(self, _: int) -> None:
         self.writes = self.name in ("WRITE", "FILL")
 
 
 class Mapping(Hold):
-    """A whole segment. It is kept while idle, because the segment may come round again."""
+    """A mapping of a whole segment. It is cached, because the daemon may reuse the segment."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ def _unmap_on_gpu(gpu: Gpu, address: int, size: int) -> None:
 
 
 class View(Hold):
-    """Holds a buffer in place."""
+    """A hold that stops the daemon from moving or freeing a buffer."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class View(Hold):
         return self._block() if self._block else None
 
     def block(self) -> Block:
-        """What arrays refer to."""
+        """Returns the block that arrays refer to, which keeps this view alive."""
         block = self.live_block()
         if block is None or block._freed:
             block = Block._over(self, self._address, self._size, not self.gpu, self._readonly)
@@ -101,17 +101,17 @@ class View(Hold):
         return block
 
 
-def accept(
+def view_from_grant(
     session: Session,
     buffer: buffer_pb2.Buffer,
     granted: pb.View,
     fds: list[int],
     access: Access,
-    keep: bool = False,
+    cache: bool = False,
 ) -> View | None:
-    """Turns a grant into a view. None if that needs a descriptor which the daemon did not send.
+    """Maps a granted view. Returns None if that needs a descriptor that the daemon did not send.
 
-    With `keep`, the view outlasts its arrays until the daemon asks for it.
+    With `cache`, the view outlives its arrays until the daemon reclaims it.
     """
     segment, shared = granted.segment, access is not Access.PRIVATE
     mapping = session.mappings.get((segment.id, access.writes)) if shared else None
@@ -134,8 +134,8 @@ def accept(
         view = session.views[key] = View(session, buffer, granted, mapping, access)
     else:
         session.release_soon(granted.hold_id)
-    # Letting go of a GPU's memory means waiting for the GPU, which is done only when asked.
-    if reusable and (keep or view.gpu):
+    # Releasing a GPU view has to wait for the GPU, so it is put off until the daemon asks.
+    if reusable and (cache or view.gpu):
         session.cache(view.hold_id, view)
     return view
 
@@ -143,16 +143,18 @@ def accept(
 def open_view(
     session: Session,
     request: pb.OpenBufferRequest,
-    choose: Callable[[pb.OpenBufferResponse], Access],
+    choose_access: Callable[[pb.OpenBufferResponse], Access],
     *,
-    keep: bool = False,
+    cache: bool = False,
 ) -> tuple[pb.OpenBufferResponse, Any]:
-    """Gives the response, and a view or a claim. `choose` picks the access from the response."""
+    """Calls OpenBuffer, and returns the response with a view or, for a claim, a plain hold."""
 
     def on_response(response: pb.OpenBufferResponse, fds: list[int]) -> tuple[Any, Hold | None]:
         if response.claim_hold_id:
             return response, Hold(session, response.claim_hold_id)
-        view = accept(session, response.buffer, response.view, fds, choose(response), keep)
+        view = view_from_grant(
+            session, response.buffer, response.view, fds, choose_access(response), cache
+        )
         return response, view
 
     response, held = session.call("OpenBuffer", request, on_response)
@@ -160,20 +162,20 @@ def open_view(
         return response, held
     request.need_descriptor = True
     try:
-        return open_view(session, request, choose, keep=keep)
+        return open_view(session, request, choose_access, cache=cache)
     finally:
         session.release_soon(response.view.hold_id)
 
 
 def take_reference(session: Session, buffer_id: int) -> Hold:
-    """Keeps a buffer from being freed, without holding it in place."""
+    """Returns a hold that keeps a buffer from being freed, but lets it be swapped out."""
     request = pb.GetBufferRequest(id=buffer_id, keep=True)
     hold: Hold = session.call("GetBuffer", request, lambda got, _: Hold(session, got.hold_id))
     return hold
 
 
-def forget_views(session: Session, buffer_id: int) -> None:
-    """Lets go of the views that no array lies over, without waiting to be asked."""
+def uncache_views(session: Session, buffer_id: int) -> None:
+    """Drops a buffer's cached views, so that each is released once no array uses it."""
     for writable in False, True:
         view: View | None = session.views.get((buffer_id, writable))
         if view:

@@ -14,7 +14,7 @@ _STARTUP_SECONDS = 120.0  # A new daemon creates a CUDA context on every GPU.
 
 
 class Endpoint:
-    """The directory that the user gave or, failing that, the system's or the user's daemon's."""
+    """A daemon's runtime directory: the one given, or else the system's or the user's."""
 
     def __init__(self, given: Path | None, *, use_grpc: bool) -> None:
         self.directory = given or runtime.find_daemon() or runtime.user_runtime_dir()

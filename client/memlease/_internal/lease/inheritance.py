@@ -1,11 +1,11 @@
-"""Keeping shared memory for a forked child, which has its parent's arrays and no lease.
+"""Keeping shared memory alive for a forked child, which has its parent's arrays but no lease.
 
 The parent keeps a reference to each shared object that was alive at the fork, so that its memory is
-neither reused nor moved. The two share a file with a byte for each object, which the child sets
-when it drops that. A child that forks does the same for its own child.
+neither reused nor moved. The two processes share a file with one flag for each object, and the
+child sets the flag when it drops the object. A child that forks does the same for its own child.
 
-The child's mapping of the file holds a BSD lock, and its descendants inherit the mapping. So the
-lock is free once all have exited or called exec, whichever descriptors they have closed.
+The child's mapping of the file holds a BSD lock, and its descendants inherit the mapping. The lock
+is therefore free once all of them have exited or called exec, even if they close every descriptor.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ _memfd_create = ctypes.CDLL(None).memfd_create  # conda's Python has no os.memfd
 
 
 class _Child:
-    """What is kept for one fork."""
+    """The objects that are kept alive for one forked child, and their shared flags."""
 
     def __init__(self, things: Iterable[object]) -> None:
         self.kept = dict(enumerate(things))
@@ -40,7 +40,7 @@ class _Child:
         try:
             os.ftruncate(locked, size)
             fcntl.flock(locked, fcntl.LOCK_SH)
-            # Opened anew, so that it does not share the lock.
+            # Reopen the file, because a duplicate descriptor would share the lock.
             self._fd = os.open(f"/proc/self/fd/{locked}", os.O_RDONLY)
             weakref.finalize(self, os.close, self._fd).atexit = False
             self._address = pages.map_shared(locked, size, writable=True)
@@ -51,11 +51,11 @@ class _Child:
         pages.unmap(self._address, len(self._flags))
 
     def report_drops(self) -> None:
-        """In the child."""
+        """Sets each object's flag when the object is collected. The child calls this."""
         flags, pid = pages.window(self._address, len(self._flags)), os.getpid()
 
         def report(index: int) -> None:
-            if os.getpid() == pid:  # A grandchild cannot speak for its parent.
+            if os.getpid() == pid:  # A grandchild must not set its parent's flags.
                 flags[index] = 1
 
         for index, thing in self.kept.items():
@@ -79,25 +79,25 @@ class _Forking(threading.local):
 _forking = _Forking()
 _children: set[_Child] = set()
 _unwatched: list[_Child] = []
-_inherited: Registry[object] = Registry()  # What this process's parent keeps for it.
-_polling = threading.Lock()  # Held while a thread polls. Nobody waits for it.
+_inherited: Registry[object] = Registry()  # The objects that the parent keeps for this process.
+_polling = threading.Lock()  # Held while a thread polls. It is never waited for.
 
 
 def keep_for_child(things: Iterable[object]) -> None:
-    """Before a fork."""
+    """Keeps these objects alive for the child that is about to be forked."""
     child = _Child({id(thing): thing for thing in [*things, *_inherited.alive()]}.values())
     if not child.kept:
         return
     try:
         child.share_flags()
-    except (OSError, Error):  # Out of descriptors, say. A leak is better than wrong bytes.
+    except (OSError, Error):  # Without flags the objects leak, which is at least safe.
         _unwatched.append(child)
     else:
         _forking.child = child
 
 
 def release_dropped() -> None:
-    """Lets go of what no child has any more. It never blocks, and is safe on any thread."""
+    """Drops the objects that no child uses any more. It never blocks, and is thread-safe."""
     for child in list(_children):
         child.release_dropped()
         if not child.kept:
@@ -105,7 +105,7 @@ def release_dropped() -> None:
 
 
 def is_kept(thing: object) -> bool:
-    """Whether a child may still have it."""
+    """Returns whether a forked child may still be using the object."""
     release_dropped()
     children = [*_children, *_unwatched]
     return any(kept is thing for child in children for kept in list(child.kept.values()))
@@ -126,7 +126,8 @@ def _poll() -> None:
             time.sleep(_POLL_SECONDS)
             release_dropped()
         _polling.release()
-        if not (_children and _polling.acquire(blocking=False)):  # A fork may have come between.
+        # Another thread may have just forked.
+        if not (_children and _polling.acquire(blocking=False)):
             return
 
 
@@ -137,7 +138,7 @@ def _report_drops() -> None:
     if child:
         child.report_drops()
         _children.add(child)
-    # The child needs no more than its own arrays refer to.
+    # Drop the copied references, so that only the child's own arrays keep objects alive.
     for each in *_children, *_unwatched:
         _inherited.update({id(thing): thing for thing in each.kept.values()})
         each.kept.clear()

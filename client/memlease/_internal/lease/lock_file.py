@@ -1,4 +1,4 @@
-"""A lease's lock file, which tells any daemon whether the process, or a forked child, lives.
+"""A lease's lock file, which tells any daemon whether the process or a forked child is alive.
 
 Hello.wants_lock_file in lease.proto describes the two locks.
 """
@@ -13,21 +13,22 @@ from memlease_common.errors import Error
 
 class LockFile:
     def __init__(self, fd: int | None) -> None:
-        """It takes `fd` over: closing any descriptor of the file would end the POSIX lock."""
+        """Takes ownership of `fd`. Closing any descriptor of the file would end the POSIX lock."""
         self._fd, self._address, self._pid = fd, 0, os.getpid()
         if fd is not None:
-            with contextlib.suppress(OSError):  # Then the daemon cannot test the lock either.
+            # If locks fail here, the daemon cannot test them either.
+            with contextlib.suppress(OSError):
                 fcntl.lockf(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def lock_for_children(self) -> None:
-        """Before a fork. A mapping holds the BSD lock, since a child may close every descriptor."""
+        """Takes the BSD lock through a mapping, which a child keeps if it closes every file."""
         if self._fd is not None and not self._address:
             with contextlib.suppress(OSError, Error):
                 fcntl.flock(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 self._address = pages.map_shared(self._fd, pages.PAGE, writable=False)
 
     def close(self) -> None:
-        """A forked child keeps the mapping."""
+        """Releases this process's locks. A forked child keeps its mapping, and so the BSD lock."""
         fd, self._fd = self._fd, None
         if fd is not None:
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""How much of a device a lease may have, under its quotas and the device's capacity."""
+"""Computing how much of a device a lease may use, under its quotas and the device's capacity."""
 
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ from memlease_common.v1.stats_pb2 import GetStatsRequest
 class Room(NamedTuple):
     free: int
     total: int
-    has_quota: bool  # The lease's own, or its tenant's.
+    has_quota: bool  # Whether the lease or its tenant has a quota.
 
 
 def room(session: Session, device_id: str, driver_free: int | None = None) -> Room:
-    """What others hold idle is left out, though they would give it up."""
+    """Asks the daemon for the lease's limits. Other leases' idle memory is not counted as free."""
     stats = session.call("GetStats", GetStatsRequest())
     (device,) = (each for each in stats.devices if device_id in (each.uuid, each.name))
     limits = [(device.capacity_bytes, device.used_bytes)]
