@@ -1,4 +1,4 @@
-"""A call's deadline, which holds for every wait that the call meets on its way."""
+"""A call's deadline, which limits every wait inside the call."""
 
 import contextvars
 import math
@@ -10,8 +10,8 @@ from memlease_common.tasks import POLL_SECONDS, this_thread
 
 T = TypeVar("T")
 
-# However near the deadline, a daemon has this long to restart or to show that it is alive. Or a
-# short timeout would fail on every busy machine.
+# A daemon gets at least this long to restart or to show that it is alive, however near the deadline
+# is. Otherwise a short timeout would fail on every busy machine.
 _LEAST_SECONDS = 2.0
 
 _deadline = contextvars.ContextVar("memlease_deadline", default=math.inf)
@@ -19,33 +19,33 @@ current = _deadline.get
 
 
 def within(timeout: float, work: Callable[[], T]) -> T:
-    """Runs a call that was given this timeout. One of 0, the default, sets no deadline."""
+    """Runs `work` with a deadline that is `timeout` seconds away. A timeout of 0 sets none."""
     if not timeout:
         return work()
-    # In a context of its own, which ends with the call wherever Ctrl-C strikes.
+    # The deadline is set in a copy of the context, so Ctrl-C cannot leave it set.
     context = contextvars.copy_context()
     context.run(_deadline.set, time.monotonic() + timeout)
     return context.run(work)
 
 
 class Wait:
-    """One wait of this thread's, for `timeout` seconds or until its call's deadline.
+    """A wait that ends after `timeout` seconds, at the call's deadline, or on cancellation.
 
-    `check` may raise to end it. Any thread may look at it.
+    `check` is called regularly, and may raise to end the wait. Another thread may poll the wait.
     """
 
     def __init__(self, timeout: float, check: Callable[[], object] | None = None) -> None:
-        self.since = time.monotonic()  # Move this on to wait longer.
+        self.since = time.monotonic()  # Set this to a later time to extend the wait.
         self._timeout, self._check = timeout, check
         self._task, self._deadline = this_thread.task, _deadline.get()
 
     @property
     def seconds(self) -> float:
-        """How long it may last."""
+        """The longest that the wait may last."""
         return min(self._timeout, max(self._deadline - self.since, _LEAST_SECONDS))
 
     def next_slice(self) -> float:
-        """Seconds to block for before asking again, or 0 if time is up. Raises if cancelled."""
+        """Returns how many seconds to block for next, or 0 if time is up. Raises if cancelled."""
         if self._task:
             self._task.raise_if_cancelled()
         if self._check:
@@ -54,7 +54,7 @@ class Wait:
         return POLL_SECONDS if left > POLL_SECONDS else max(left, 0)
 
     def pause(self, seconds: float) -> bool:
-        """Between two attempts. False if time is up."""
+        """Sleeps between two attempts. Returns False if time is up."""
         if left := self.next_slice():
             time.sleep(min(seconds, left))
         return bool(left)

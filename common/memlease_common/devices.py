@@ -1,4 +1,4 @@
-"""Device names, and what this process has chosen them to mean."""
+"""Parsing device names, and resolving them to physical devices."""
 
 import enum
 import functools
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from memlease_common.errors import InvalidArgumentError, NotFoundError, quote
 from memlease_common.registry import Registry
 
-HOST = "cpu0"  # The host's name on the wire. A GPU goes by its UUID.
+HOST = "cpu0"  # The host's id in messages. A GPU's id is its UUID.
 UNNUMBERED = -1  # The x of gpux.
 
 
 class DeviceType(enum.IntEnum):
-    """MegEngine's, with its numbers."""
+    """The device types, which have the same numbers as in MegEngine."""
 
     UNSPEC = 0
     CUDA = 1
@@ -26,7 +26,7 @@ class DeviceType(enum.IntEnum):
 
 
 class Locator(NamedTuple):
-    """What `parse_locator` gives."""
+    """A parsed device name, as `parse_locator` returns it."""
 
     device_type: DeviceType
     device: int = 0
@@ -69,7 +69,7 @@ _UUID = re.compile(r"(?:gpu|mig)-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
 
 
 def locate(name: str) -> Locator:
-    """The grammar of every name but a UUID."""
+    """Parses any device name except a UUID."""
     if name in _PLAIN:
         return _PLAIN[name]
     if match := _NUMBERED.fullmatch(name):
@@ -91,7 +91,7 @@ def uuid_in(name: str) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def parse_device(name: str) -> DeviceName:
-    """Reads a name in any letter case. The stream in "gpu1:2" does not change the device."""
+    """Parses a name in any letter case. The stream in "gpu1:2" does not change the device."""
     text = name.strip().lower()
     if uuid := uuid_in(text):
         return DeviceName(Kind.GPU, uuid=uuid)
@@ -104,7 +104,7 @@ def parse_device(name: str) -> DeviceName:
 
 
 class ByName(dict[object, Any]):
-    """A cache by device name. It is emptied when names change their meaning."""
+    """A cache whose keys are device names. It is emptied when names change their meaning."""
 
     def __init__(self) -> None:
         _caches[id(self)] = self
@@ -114,12 +114,12 @@ _caches: Registry[ByName] = Registry()
 
 
 class Placement:
-    """What `memlease.device` has been told."""
+    """The default device and the device mapping, as set through `memlease.device`."""
 
     def __init__(self) -> None:
         self.default: str | None = None
         self.xpu = Kind.ANY
-        self.gpus: dict[int, int] = {}  # Physical ordinals, by logical ones.
+        self.gpus: dict[int, int] = {}  # Maps logical ordinals to physical ordinals.
 
     def changed(self) -> None:
         for cache in _caches.alive():
@@ -134,7 +134,7 @@ class Placement:
         return name
 
     def resolve(self, device: object) -> DeviceName:
-        """A UUID, and a framework's "cuda:1", are physical already."""
+        """Returns the physical device. A UUID or a framework's "cuda:1" is never remapped."""
         text = (self.default_name() if device is None else str(device)).strip().lower()
         name = parse_device(text)
         if name.uuid or not text.startswith(("gpu", "xpu")):

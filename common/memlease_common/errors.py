@@ -1,4 +1,4 @@
-"""Every error, with the reason and the gRPC status by which it crosses the wire."""
+"""The error classes, each with the reason and the gRPC status that identify it in a response."""
 
 import contextlib
 import errno
@@ -10,7 +10,7 @@ from memlease_common.signals import is_from_handler, raise_if_from_handler
 
 
 class Error(Exception):
-    """The base of memlease's errors. Raised itself, it is a failure of the driver or a bug."""
+    """The base class of memlease's errors. A plain `Error` means a driver failure or a bug."""
 
     _reason: ClassVar[str] = "INTERNAL"
     _status: ClassVar[str] = "INTERNAL"
@@ -25,13 +25,13 @@ class Error(Exception):
 
 
 class InvalidArgumentError(Error, ValueError):
-    """A request makes no sense. To users this is simply a `ValueError`."""
+    """An argument or a setting is invalid. Programs catch this as a `ValueError`."""
 
     _reason = _status = "INVALID_ARGUMENT"
 
 
 class NotFoundError(Error):
-    """No such name, device or id."""
+    """The name, device or id does not exist."""
 
     _reason = _status = "NOT_FOUND"
 
@@ -43,13 +43,13 @@ class AlreadyExistsError(Error):
 
 
 class InUseError(Error):
-    """The memory cannot move now."""
+    """The memory is in use, so it cannot be moved now."""
 
     _reason, _status = "IN_USE", "FAILED_PRECONDITION"
 
 
 class PermissionDeniedError(Error):
-    """The daemon, or the memory, is someone else's."""
+    """The daemon or the memory belongs to another user."""
 
     _reason = _status = "PERMISSION_DENIED"
 
@@ -61,7 +61,7 @@ class DaemonUnavailableError(Error):
 
 
 class DaemonSilentError(DaemonUnavailableError):
-    """It is there and does not answer, so there is no restart to wait for."""
+    """The daemon is running but does not answer, so there is no restart to wait for."""
 
 
 class DataLossError(Error):
@@ -71,7 +71,7 @@ class DataLossError(Error):
 
 
 class BarrierError(Error):
-    """A barrier failed. `missing_ranks` lists those who were not there."""
+    """A barrier failed. `missing_ranks` lists the ranks that did not arrive."""
 
     _reason, _status = "BARRIER_BROKEN", "ABORTED"
 
@@ -88,7 +88,7 @@ class BarrierError(Error):
 
 
 class Holder(NamedTuple):
-    """Who has memory: a process's lease, or a buffer that belongs to its tenant."""
+    """One holder of memory: a process's lease, or a buffer that belongs to its tenant."""
 
     size_bytes: int
     tenant: str
@@ -97,11 +97,11 @@ class Holder(NamedTuple):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """Nothing more could be freed.
+    """A request does not fit, even after the daemon has freed what it could.
 
-    `cause` is "capacity", "quota", "tier" or "descriptors". `free_bytes` is what was left under
-    that limit, `holders` lists the largest first, and `silent_pids` those who were asked for
-    memory and did not answer.
+    `cause` names the limit that was reached: "capacity", "quota", "tier" or "descriptors".
+    `free_bytes` is what was left under that limit. `holders` lists who has the memory, largest
+    first. `silent_pids` lists the processes that were asked for memory and did not answer.
     """
 
     _reason, _status = "OUT_OF_MEMORY", "RESOURCE_EXHAUSTED"
@@ -140,7 +140,7 @@ _BY_REASON = {kind._reason: kind for kind in Error.__subclasses__()}
 
 
 def from_wire(reason: str, message: str, metadata: Mapping[str, str]) -> Error:
-    """The exception for a reason. One that a newer daemon made up is a plain `Error`."""
+    """Returns the exception for a response's reason. An unknown reason gives a plain `Error`."""
     error = _BY_REASON.get(reason, Error)._from_metadata(message, metadata)
     error._is_response = True
     return error
@@ -157,7 +157,7 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def quote(text: object) -> str:
-    """Shows a user's value in a message: escaped, and cut short if it is long."""
+    """Formats a user's value for a message. It is escaped, and cut short if it is long."""
     shown = repr(text)
     return shown if len(shown) <= 300 else shown[:300] + "..."
 
@@ -176,7 +176,7 @@ def one_of(text: str, words: Sequence[str]) -> str:
 
 @contextlib.contextmanager
 def explained(doing: str) -> Iterator[None]:
-    """Turns the system's errors into ours."""
+    """Turns an `OSError` into a memlease error that says "cannot {doing}"."""
     try:
         yield
     except OSError as error:

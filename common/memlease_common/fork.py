@@ -24,14 +24,14 @@ class Before(enum.Enum):
 
 
 class InParent(enum.Enum):
-    """After the fork, even one that failed."""
+    """In the parent, after the fork, even if the fork failed."""
 
-    # What is kept for the child goes when the child drops it, exits or execs.
+    # What is kept for the child is released when the child drops it, exits or execs.
     WATCH_CHILD = enum.auto()
 
 
 class InChild(enum.Enum):
-    """Before the program's own code goes on."""
+    """In the child, before the program's own code continues."""
 
     # First the connections, so that no later step can send anything in the parent's name. A copy
     # of a socket would also hide the parent's death.
@@ -39,11 +39,11 @@ class InChild(enum.Enum):
     CLOSE_BARRIER_STREAMS = enum.auto()
     DISABLE_GRPC = enum.auto()
     NOTE_PID = enum.auto()
-    # From here on the parent hears of each inherited object that is dropped.
+    # From here on, the child tells the parent when it drops an inherited object.
     REPORT_DROPS = enum.auto()
     # The parent's leases become unusable, and their caches are dropped.
     DISOWN_LEASES = enum.auto()
-    # Last, the state of threads that the child does not have.
+    # Last, the state of the threads that the child does not have is reset.
     FORGET_GPU_WAITS = enum.auto()
     RESET_TORCH_CACHE = enum.auto()
     STOP_TRAINING_SCOPES = enum.auto()
@@ -60,7 +60,7 @@ def register(step: Step, handler: Handler) -> None:
 
 
 def _run(steps: list[Step]) -> None:
-    """An error in one step does not skip the others. Python prints it, and goes on."""
+    """Runs the steps in order. An error in one step is printed, and the others still run."""
     with contextlib.ExitStack() as stack:
         for step in reversed(steps):
             if handler := _handlers.get(step):

@@ -1,4 +1,4 @@
-"""What makes a layout valid. The daemon checks before it stores one, and a reader again."""
+"""Validating a buffer's layout. The daemon does so before it stores one, and so does a reader."""
 
 import math
 
@@ -8,7 +8,7 @@ from memlease_common.v1.buffer_pb2 import Array, Layout
 MAX_ARRAYS = 65_536
 MAX_DIMENSIONS = 64
 
-# The types that have a name in every framework that has them at all.
+# The dtypes that are stored by name, because every framework uses the same names for them.
 ITEM_SIZES = {
     "bool": 1,
     **{f"{kind}{bits}": bits // 8 for kind in ("int", "uint") for bits in (8, 16, 32, 64)},

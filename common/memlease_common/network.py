@@ -1,4 +1,4 @@
-"""Addresses on TCP, and the token and TLS files that the environment gives both ends."""
+"""Parsing TCP addresses, and reading the token and TLS settings from the environment."""
 
 import operator
 import os
@@ -10,7 +10,7 @@ from memlease_common.runtime import expand_path
 from memlease_common.signals import raise_if_from_handler
 
 ETCD = "etcd://"
-STORE, UDP = "store://", "udp://"  # Where to ask for the port of a job's own mm_server.
+STORE, UDP = "store://", "udp://"  # The ways to look up the port of a job's own mm_server.
 TOKEN = "MEMLEASE_NETWORK_TOKEN"
 _MAX_TOKEN = 1024
 _MAX_COORDINATOR = 1024
@@ -18,7 +18,7 @@ _MAX_COORDINATOR = 1024
 
 class Security(NamedTuple):
     token: str
-    authority: Path | None  # By default the system's.
+    authority: Path | None  # With None, the system's certificate authorities are trusted.
     certificate: Path | None  # A server uses TLS if it has one. A client shows it to etcd.
     key: Path | None
 
@@ -53,7 +53,7 @@ def target(host: str, port: int, least_port: int = 1) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """A name other than localhost may lead anywhere."""
+    """Returns whether a host is certainly this machine. Names are not looked up."""
     import ipaddress
 
     try:
@@ -63,7 +63,7 @@ def is_loopback(host: str) -> bool:
 
 
 def exposure(address: str) -> str | None:
-    """A warning, if strangers could reach a server at this HOST:PORT."""
+    """Returns a warning if a server at this HOST:PORT would be open to anyone on the network."""
     if security().token or is_loopback(address.rpartition(":")[0]):
         return None
     return (
@@ -73,7 +73,7 @@ def exposure(address: str) -> str | None:
 
 
 def endpoints(coordinator: str) -> list[tuple[str, int]]:
-    """One for an mm_server. For etcd, the members that are listed."""
+    """Returns the host and port of an mm_server, or of each etcd member that is listed."""
     rest = coordinator.removeprefix(_scheme(coordinator))
     found = []
     for each in rest.split(",") if is_etcd(coordinator) else [rest]:
@@ -95,7 +95,10 @@ def is_indirect(coordinator: str) -> bool:
 
 
 def check_coordinator(coordinator: str) -> str:
-    """Gives it in one spelling. What a relay would stumble over is raised here, in the caller."""
+    """Validates a coordinator's address and settings, and returns the address in a standard form.
+
+    The rank does this before it starts a relay, so that the error reaches the program.
+    """
     if not isinstance(coordinator, str):
         raise TypeError(f"a coordinator is a string, not {type(coordinator).__name__}")
     if len(coordinator := coordinator.strip().lower()) > _MAX_COORDINATOR:

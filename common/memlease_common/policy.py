@@ -1,7 +1,7 @@
-"""The three pool policies of MXNet, and its variables.
+"""MXNet's three pool policies, and the environment variables that choose them.
 
-In the daemon a policy decides what sizes the segment cache keeps. In a worker that has one, it
-rounds the heap's blocks.
+In the daemon, a policy decides which sizes the segment cache keeps. In a worker, a policy rounds
+the sizes of the heap's blocks.
 """
 
 import enum
@@ -65,7 +65,7 @@ class Policy:
 
 
 class Given(NamedTuple):
-    """A setting's value, and its variable or its line, for an error to name."""
+    """A setting's value, with the variable or the line that it came from, for error messages."""
 
     value: Any
     where: str
@@ -103,7 +103,10 @@ _NO_POOLS = ("MXNET_USE_NAIVE_STORAGE_MANAGERS", "MXNET_USE_NAIVE_STORAGE_MANAGE
 
 
 def policy_for(kind: str, own: Mapping[str, Given], env: Mapping[str, str]) -> Policy | None:
-    """Of memlease's `own` settings and, beneath them, MXNet's variables. None with neither."""
+    """Builds a policy from memlease's `own` settings, which override MXNet's variables.
+
+    Returns None if neither is set.
+    """
     given: dict[str, Given] = {}
     for suffix, key in _MXNET_KEYS.items():
         variable = f"MXNET_{_CONTEXTS[kind]}_{suffix}"

@@ -1,4 +1,4 @@
-"""A lease's quota, as people write it: one size, or a size for each device."""
+"""Parsing and combining quotas. A quota is one size, or a size for each device."""
 
 import re
 from collections.abc import Mapping
@@ -10,17 +10,17 @@ from memlease_common.units import MAX_SIZE, parse_limit
 EVERY_DEVICE, EVERY_GPU = "all", "gpu"
 MAX_DEVICES = 256
 
-# Bytes, by what `parse_devices` gives. Where several caps apply to a device, the smallest does.
+# The keys are as `parse_devices` returns them. If several apply to a device, the smallest wins.
 Quota = dict[str, int]
 
 
 def parse_devices(text: str) -> str:
-    """Gives "all", "gpu" for every GPU, or one device: "cpu0", "gpu" and a number, or a UUID."""
+    """Returns "all", "gpu" for every GPU, or one device: "cpu0", "gpu" and a number, or a UUID."""
     if (word := text.strip().lower()) in (EVERY_DEVICE, EVERY_GPU):
         return word
     name = parse_device(text)
     if name.kind is Kind.ANY:
-        raise InvalidArgumentError(f"{quote(text)} could be either kind: say cpu or gpu0")
+        raise InvalidArgumentError(f"{quote(text)} could be the host or a GPU: write cpu or gpu0")
     return name.uuid or (f"gpu{name.ordinal}" if name.kind is Kind.GPU else HOST)
 
 
@@ -62,5 +62,5 @@ def format_quota(quota: Quota) -> str:
 
 
 def is_wire_key(device: str) -> bool:
-    """Ordinals differ between processes, so the daemon is not told any."""
+    """Returns whether a quota's key may be sent. Ordinals may not, as they differ by process."""
     return device in (HOST, EVERY_GPU, uuid_in(device))

@@ -1,4 +1,4 @@
-"""Objects by key, for as long as something else keeps them."""
+"""A dictionary of weak references that is safe with threads and signal handlers."""
 
 import weakref
 from collections.abc import Callable
@@ -17,5 +17,5 @@ class Registry(weakref.WeakValueDictionary[object, T]):
         self._remove = finaliser(self._remove)
 
     def alive(self) -> list[T]:
-        """Unlike iterating, this is safe while another thread adds one."""
+        """Returns the live objects. Unlike iterating, this is safe against other threads."""
         return [thing for reference in self.valuerefs() if (thing := reference()) is not None]

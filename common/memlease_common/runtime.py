@@ -28,11 +28,11 @@ WHOLE_FILE_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0)  # A `struct
 _DETACH = sys.executable, "-ISc", "import os, sys; os.fork() or os.execv(sys.argv[1], sys.argv[1:])"
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\}|[{(])", re.ASCII)
 _DEFAULT_TIMEOUT = 10.0
-_LEAST_TIMEOUT = 0.5  # A busy daemon shows that it is alive five times a second.
+_LEAST_TIMEOUT = 0.5  # A busy daemon sends a heartbeat five times a second.
 
 
 def daemon_timeout() -> float:
-    """Seconds for which a daemon may be unreachable before a call raises."""
+    """Returns for how many seconds a daemon may be unreachable before a call raises."""
     text = os.environ.get("MEMLEASE_TIMEOUT", "").strip()
     try:
         return max(parse_seconds(float(text or _DEFAULT_TIMEOUT)), _LEAST_TIMEOUT)
@@ -44,7 +44,7 @@ def daemon_timeout() -> float:
 
 
 def expand_path(text: str, env: Mapping[str, str] = os.environ) -> Path:
-    """Expands $NAME, ${NAME} and ~. To do so again, as a child process may, changes nothing."""
+    """Expands $NAME, ${NAME} and ~. Expanding the result again, as a child may, changes nothing."""
 
     def value_of(match: re.Match[str]) -> str:
         if not (name := match[1] or match[2]):
@@ -76,7 +76,7 @@ def given_tenant(tenant: str | None) -> str:
 
 
 def given_quota(quota: int | str | None) -> Quota:
-    """A program can only tighten the quota that `memlease run` passes down."""
+    """Returns a client's quota, which can only tighten the quota that `memlease run` has set."""
     inherited = read_variable(os.environ, "MEMLEASE_QUOTA", parse_quota) or {}
     return tightest(inherited, {} if quota is None else parse_quota(quota))
 
@@ -84,7 +84,7 @@ def given_quota(quota: int | str | None) -> Quota:
 def with_environment(
     tenant: str | None, priority: int, quota: int | str | None
 ) -> tuple[str, int, Quota]:
-    """A client's options, with those that `memlease run` passes down."""
+    """Combines a client's options with the options that `memlease run` has set."""
     return (
         given_tenant(tenant),
         priority or read_variable(os.environ, "MEMLEASE_PRIORITY", int) or 0,
@@ -97,14 +97,17 @@ def user_runtime_dir() -> Path:
         return chosen
     if job := job_runtime_dir():
         return job
-    # That one goes at logout, so it is only for a daemon that is there already.
+    # The login directory is removed at logout, so it is used only if a daemon is there already.
     if (login := login_runtime_dir()) and is_locked(login):
         return login
     return Path(f"/tmp/memlease-{os.geteuid()}")
 
 
 def job_runtime_dir() -> Path | None:
-    """A batch job has its own GPUs, and its processes end with it. So it has its own daemon."""
+    """Returns the runtime directory of this Slurm or PBS job, if there is one.
+
+    A batch job gets its own daemon, because it has its own GPUs and its processes end with it.
+    """
     for kind, variable in ("slurm", "SLURM_JOB_ID"), ("pbs", "PBS_JOBID"):
         if job := os.environ.get(variable, "").replace("/", "_")[:48]:
             return Path(f"/tmp/memlease-{os.geteuid()}-{kind}-{job}")
@@ -112,14 +115,14 @@ def job_runtime_dir() -> Path | None:
 
 
 def login_runtime_dir() -> Path | None:
-    # After `su`, this variable can name another user's folder, or a missing one.
+    # After `su`, this variable can name another user's directory, or a missing one.
     base = Path(os.environ.get("XDG_RUNTIME_DIR", ""))
     is_own = base.is_absolute() and os.access(base, os.W_OK) and base.stat().st_uid == os.geteuid()
     return base / "memlease" if is_own else None
 
 
 def require_own_directory(path: Path) -> None:
-    """Under /tmp, another user could have made it first, or a link in its place."""
+    """Raises if another user owns the directory, or a link in its place, as can happen in /tmp."""
     for status in path.lstat(), path.stat():
         if status.st_uid not in (0, os.geteuid()):
             what = "link" if stat.S_ISLNK(status.st_mode) else "directory"
@@ -130,7 +133,7 @@ def require_own_directory(path: Path) -> None:
 
 
 def is_locked(directory: Path) -> bool:
-    """Whether a daemon has this runtime directory. Looking does not disturb one that starts."""
+    """Returns whether a daemon has locked this runtime directory, without taking the lock."""
     try:
         fd = os.open(directory / "lock", os.O_RDONLY)
     except OSError:
@@ -151,8 +154,8 @@ def is_locked(directory: Path) -> bool:
 
 
 def find_daemon() -> Path | None:
-    """The runtime directory of the system's daemon or, failing that, of the user's."""
-    # Its lock is its own, or any user could keep it from starting.
+    """Returns the runtime directory of the system's daemon, or else of the user's, or None."""
+    # Users cannot open the system daemon's lock file, or they could keep it from starting.
     if os.access(SYSTEM_RUNTIME_DIR / LOCAL_SOCKET, os.W_OK, effective_ids=True):
         return SYSTEM_RUNTIME_DIR
     if is_locked(directory := user_runtime_dir()):
@@ -162,7 +165,7 @@ def find_daemon() -> Path | None:
 
 
 def start_private_daemon(directory: Path) -> BinaryIO:
-    """Gives a pipe that becomes readable when the daemon has exited.
+    """Starts a private daemon, and returns a pipe that becomes readable when it has exited.
 
     If several processes do this at once, all daemons but one find the lock taken and exit.
     """
@@ -182,9 +185,10 @@ def start_private_daemon(directory: Path) -> BinaryIO:
 def start_server(
     module: str, arguments: list[str], *, detach: bool = False, **streams: Any
 ) -> "subprocess.Popen[bytes]":
-    """In a session of its own, so that Ctrl-C for its starter does not end it.
+    """Runs a module in a new session, so that Ctrl-C in this process does not end it.
 
-    With `detach` it is not this process's child, since a program may wait for all of those.
+    With `detach` the server is not this process's child, since a program may wait for all its
+    children.
     """
     import subprocess
 

@@ -1,7 +1,7 @@
-"""Letting an exception that a signal handler raises reach the program as it is.
+"""Making sure that a signal handler's exception reaches the program unchanged.
 
-It can appear at any line of the main thread, and be of any type. The usual one, `TimeoutError`, is
-an `OSError`.
+Such an exception can appear at any line of the main thread, and be of any type. The usual type,
+`TimeoutError`, is an `OSError`, so it is easily mistaken for a failed system call.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ def raise_if_from_handler() -> None:
 
 @contextlib.contextmanager
 def suppress(*kinds: type[Exception]) -> Iterator[None]:
-    """As `contextlib.suppress`, except for a handler's."""
+    """Works like `contextlib.suppress`, but never suppresses a signal handler's exception."""
     try:
         yield
     except kinds:
@@ -43,9 +43,9 @@ def suppress(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def finaliser(callback: Callable[[T], object]) -> Callable[[T], None]:
-    """For a weak reference's callback, in which Python would print an exception and drop it.
+    """Wraps a weak reference's callback, so that a signal handler's exception is not lost in it.
 
-    If one is raised, `callback` runs again, and the exception is raised after it.
-    It does not run while Python exits.
+    Python would print the exception and drop it. Here `callback` runs again, and the exception is
+    then raised in the program. The callback does not run while Python exits.
     """
     return functools.partial(finalisers.despite_signals, callback)

@@ -1,4 +1,4 @@
-"""Users and groups by name. The wire has only numbers, so the daemon never waits for a lookup."""
+"""Looking up users and groups. Clients do this, so that the daemon never waits for a lookup."""
 
 import grp
 import operator
@@ -17,13 +17,13 @@ def gid_of(group: int | str) -> int:
 
 
 def tenant_of(owner: int | str) -> str:
-    """From a user, or "USER/LABEL", to "UID/LABEL"."""
+    """Turns a user, or "USER/LABEL", into "UID/LABEL"."""
     user, _, label = owner.partition("/") if isinstance(owner, str) else (owner, "", "")
     return f"{uid_of(user)}/{label.strip()}"
 
 
 def own_label_or_tenant(text: str) -> str:
-    """Where a bare word is a label, and only "USER/" names a user."""
+    """Works like `tenant_of`, except that a word with no slash is a label and not a user."""
     return tenant_of(text) if "/" in text else text
 
 

@@ -1,4 +1,4 @@
-"""What the daemon and its clients must agree on, besides the messages themselves."""
+"""The protocol's limits and names, and the framing of messages on the local socket."""
 
 import array
 import operator
@@ -18,7 +18,7 @@ from memlease_common.v1 import barrier_pb2, buffer_pb2, memory_pb2, stats_pb2
 LOCAL_SOCKET = "local.sock"
 GRPC_SOCKET = "grpc.sock"
 
-REVISION = 2  # Of the API.
+REVISION = 2  # The revision of the API.
 MAX_MESSAGE = 8 << 20
 MAX_DATA = 2 << 20  # In one read or write.
 MAX_DESCRIPTORS = 64  # In one response.
@@ -27,7 +27,7 @@ MAX_NAME = 255
 MAX_RECEIVERS = 64  # Channels, and pids, that one send names.
 MAX_RANKS = 65_536
 BARRIER_SECONDS = 300.0
-# A barrier gives up this long before its caller's gRPC deadline, so that its verdict arrives.
+# A barrier fails this long before its caller's gRPC deadline, so that its error still arrives.
 BARRIER_GRACE = 1.0
 _MAX_PACKET = 64 << 10
 _MAX_SOCKET_PATH = 107
@@ -129,7 +129,7 @@ def socket_path(runtime_dir: Path, name: str = LOCAL_SOCKET) -> str:
 
 
 def packets(message: bytes) -> list[bytes]:
-    """Cuts a message up for the local socket."""
+    """Splits a message into packets. The first byte of each says whether more packets follow."""
     if len(message) <= _MAX_PACKET:
         return [b"\0" + message]
     return [
@@ -149,7 +149,7 @@ def send_packet(
 
 
 class Receiver:
-    """Puts a connection's packets together again."""
+    """Reassembles the messages of one connection from their packets."""
 
     def __init__(self, sock: socket.socket, *, descriptors: bool) -> None:
         self._sock = sock

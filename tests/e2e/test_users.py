@@ -283,7 +283,7 @@ def test_one_users_flood_over_grpc_leaves_room_for_another(box, need):
         request = pb.OpenBufferRequest(name=ml.put("x", b"1", persistent=False).name)
         request.need_descriptor = True
         with pytest.raises(ml.OutOfMemoryError, match="wait to be fetched"):
-            channel = run.transport._dial()
+            channel = run.transport._connect()
             while True:
                 channel.call("OpenBuffer", request, metadata=[(LEASE_KEY, run.token)])
 

@@ -1,4 +1,4 @@
-"""What touches memory: the CUDA driver, host pages and swap files. Private.
+"""The code that touches memory: the CUDA driver, host pages and swap files.
 
-The daemon's backends use these too. Nothing here knows of a lease.
+Workers and the daemon's backends both use it. It knows nothing about leases.
 """

@@ -1,6 +1,6 @@
-"""The CUDA driver, through cuda-bindings. The daemon and the workers both come through here.
+"""The wrapper for the CUDA driver, which the daemon and the workers both use.
 
-Pointers and handles are plain ints outside this module. Importing it loads nothing of CUDA.
+Pointers and handles are plain ints outside this module. Importing it does not load CUDA.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from memlease_common.drivers.probe import uuid_of
 from memlease_common.errors import Error, NotFoundError, OutOfMemoryError
 from memlease_common.signals import raise_if_from_handler
 
-# As in the CUDA array interface and DLPack. The driver takes these for handles too.
+# These numbers are the same in the CUDA array interface, in DLPack and in the driver.
 LEGACY_STREAM = 1
 PER_THREAD_STREAM = 2
 
@@ -43,7 +43,7 @@ def _driver() -> Any:
 
 
 def _call(function: str, *arguments: object) -> Any:
-    """Calls the driver, and gives its results without the status."""
+    """Calls the driver, and returns its results without the status."""
     status, *results = getattr(_driver(), function)(*arguments)
     if status == _OUT_OF_MEMORY:
         raise OutOfMemoryError(f"{function} found no free memory")
@@ -63,7 +63,7 @@ def has_driver() -> bool:
 
 @functools.cache
 def _discover() -> tuple[tuple["Gpu", ...], str, int]:
-    """The visible GPUs, why there are none if so, and the pid that looked."""
+    """Returns the visible GPUs, the reason to give if there are none, and this process's pid."""
     if not has_driver():
         return (), "no NVIDIA driver is installed", os.getpid()
     try:
@@ -80,7 +80,7 @@ def _discover() -> tuple[tuple["Gpu", ...], str, int]:
 
 
 def gpus() -> tuple["Gpu", ...]:
-    """The GPUs that this process can use, by ordinal. The first call initialises CUDA."""
+    """Returns the GPUs that this process can use, by ordinal. The first call initialises CUDA."""
     found, _, pid = _discover()
     return found if pid == os.getpid() else ()
 
@@ -93,7 +93,7 @@ def why_no_gpus() -> str:
 
 
 def current_gpu() -> "Gpu | None":
-    """The GPU whose context this thread has, or else the first."""
+    """Returns the GPU whose context is current on this thread, or else the first GPU."""
     visible = gpus()
     if not visible:
         return None
@@ -102,7 +102,7 @@ def current_gpu() -> "Gpu | None":
 
 
 def find_gpu(which: int | str) -> "Gpu":
-    """A GPU by this process's ordinal, or by UUID."""
+    """Returns the GPU that has this ordinal in this process, or this UUID."""
     visible = gpus()
     for gpu in visible:
         if which in (gpu.ordinal, gpu.uuid):
@@ -118,7 +118,7 @@ def find_gpu(which: int | str) -> "Gpu":
 
 
 def device_id(gpu: "Gpu | None") -> str:
-    """The name on the wire of a GPU, or of the host."""
+    """Returns the id by which messages name a GPU, or the host."""
     return gpu.uuid if gpu else HOST
 
 
@@ -143,7 +143,7 @@ class Gpu:
 
     @property
     def is_restricted(self) -> bool:
-        """Whether its compute mode keeps out a second process, as it does not under MPS."""
+        """Whether the GPU's compute mode keeps out a second process. Under MPS it never does."""
         return self._has("COMPUTE_MODE") and not self._has("MPS_ENABLED")
 
     @functools.cached_property
@@ -155,12 +155,12 @@ class Gpu:
         )
 
     def has_context(self) -> bool:
-        """Whether anything in this process has made one. Asking makes none."""
+        """Returns whether this process has a context on the GPU, without creating one."""
         _, active = _call("cuDevicePrimaryCtxGetState", self._device)
         return bool(active)
 
     def users(self) -> list["Gpu"]:
-        """The GPUs that may have work on this one's memory."""
+        """Returns the GPUs that may have queued work on this GPU's memory."""
         return [self, *(peer for peer in self.peers if peer.has_context())]
 
     @functools.cached_property
@@ -189,7 +189,7 @@ class Gpu:
             return _call(function, *arguments)
 
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes."""
+        """Returns the free and total bytes."""
         free, total = self._run("cuMemGetInfo")
         return free, total
 
@@ -251,7 +251,7 @@ class Gpu:
         return access
 
     def map_fd(self, address: int, size: int, fd: int, *, writable: bool) -> None:
-        """For this GPU and its peers, since the frameworks' kernels reach wherever they can."""
+        """Maps a segment for this GPU and its peers, whose kernels a framework may run on it."""
         handle = self.import_fd(fd)
         try:
             self.map(address, size, handle, writable=writable)
@@ -268,7 +268,7 @@ class Gpu:
     # Legacy IPC
 
     def allocate_legacy(self, size: int) -> tuple[int, bytes]:
-        """An address, and the handle by which other processes open it."""
+        """Allocates memory, and returns its address and its legacy IPC handle."""
         address = int(self._run("cuMemAlloc", size))
         try:
             handle = self._run("cuIpcGetMemHandle", address)
@@ -307,7 +307,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def own_stream(self) -> Iterator[int]:
-        """A stream that waits for no other. Its work is done when the block ends."""
+        """Yields a new non-blocking stream, and waits for its work when the block ends."""
         stream = int(self._run("cuStreamCreate", _STREAM_NON_BLOCKING))
         try:
             yield stream

@@ -1,4 +1,4 @@
-"""Host memory by address. The `mmap` module cannot place a mapping, and keeps a descriptor."""
+"""Mapping host memory. The `mmap` module cannot choose an address, and it keeps a descriptor."""
 
 import ctypes
 import errno
@@ -49,7 +49,7 @@ def _checked(result: int, size: int) -> int:
 
 
 def reserve(size: int, address: int | None = None) -> int:
-    """Addresses that fault when touched. Whatever was mapped at `address` is dropped."""
+    """Reserves addresses that fault when touched. Whatever was mapped at `address` is dropped."""
     return _mmap(address, size, _PROT_NONE, _ANONYMOUS)
 
 
@@ -59,7 +59,7 @@ def map_private(address: int, size: int) -> None:
 
 
 def can_pin_private_pages() -> bool:
-    """Before Linux 5.9, and in gVisor, a fork parts private pages from those that a GPU uses."""
+    """Returns whether pinned private pages survive a fork, as they do from Linux 5.9 on."""
     return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 9)
 
 
@@ -82,20 +82,20 @@ def map_copy_on_write(fd: int, size: int) -> int:
 
 
 def back_with_huge_pages(fd: int, size: int) -> None:
-    """As far as the kernel can, from Linux 6.1, and whatever its default for shared memory is."""
+    """Backs a memfd with huge pages if it can, whatever the system's default. Needs Linux 6.1."""
     size -= size % HUGE_PAGE
     room = reserve(size + HUGE_PAGE)
     try:
         address = map_shared(fd, size, writable=True, address=round_up(room, HUGE_PAGE))
         for offset in range(0, size, HUGE_PAGE):
-            os.pwrite(fd, b"\0", offset)  # A range with no page at all is passed over.
+            os.pwrite(fd, b"\0", offset)  # The kernel skips a range that has no page at all.
         _libc.madvise(address, size, _MADV_COLLAPSE)
     finally:
         unmap(room, size + HUGE_PAGE)
 
 
 def move(source: int, size: int, target: int) -> None:
-    """Puts pages at other addresses, all at once and with no copy."""
+    """Moves pages to other addresses, atomically and without copying them."""
     _checked(_libc.mremap(source, size, size, _MREMAP_TO_FIXED, target), size)
 
 
@@ -104,7 +104,7 @@ def unmap(address: int, size: int) -> None:
 
 
 def window(address: int, size: int) -> memoryview:
-    """The bytes at an address. It does not keep them mapped."""
+    """Returns a view of the bytes at an address. The view does not keep them mapped."""
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 

@@ -1,4 +1,4 @@
-"""Facts about the GPUs that cost the caller no CUDA initialisation, so that it can still fork.
+"""Querying the GPUs without initialising CUDA in this process, so that it can still fork.
 
 This file also runs as a script, with the standard library alone.
 """
@@ -13,17 +13,17 @@ import uuid
 _LIBRARY = "libcuda.so.1"
 _NOT_INITIALISED = 3
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
-_PATIENCE = 120  # Starting a driver with no persistence daemon takes seconds for each GPU.
+_STARTUP_SECONDS = 120  # Starting a driver with no persistence daemon takes seconds for each GPU.
 
-Cards = list[tuple[str, int]]  # By ordinal, each a UUID and a compute capability.
+Cards = list[tuple[str, int]]  # The UUID and compute capability of each GPU, by ordinal.
 
 
 def driver_version() -> int:
-    """Zero with no driver."""
+    """Returns the driver's CUDA version, or 0 if there is no driver."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL(_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
-    except TimeoutError:  # A signal handler's.
+    except TimeoutError:  # A signal handler raised this.
         raise
     except OSError:
         return 0
@@ -42,7 +42,7 @@ def _current_context() -> tuple[int, bool]:
     context = ctypes.c_void_p()
     try:
         driver = ctypes.CDLL(_LIBRARY, mode=os.RTLD_NOLOAD)
-    except TimeoutError:  # A signal handler's.
+    except TimeoutError:  # A signal handler raised this.
         raise
     except OSError:
         return _NOT_INITIALISED, False
@@ -50,7 +50,7 @@ def _current_context() -> tuple[int, bool]:
 
 
 def cards() -> Cards:
-    """Raises `OSError` if the driver fails."""
+    """Lists the visible GPUs. Raises `OSError` if the driver fails."""
     if not driver_version():
         return []
     if is_initialised():
@@ -59,7 +59,7 @@ def cards() -> Cards:
 
 
 def uuid_of(device: int) -> str:
-    """Under MIG the plain function, which CUDA 12's bindings call, names the whole card."""
+    """Returns a GPU's UUID. CUDA 12's bindings would name the whole card for a MIG instance."""
     identity = ctypes.create_string_buffer(16)
     if status := ctypes.CDLL(_LIBRARY).cuDeviceGetUuid_v2(identity, device):
         raise OSError(f"cuDeviceGetUuid failed with status {status}: check nvidia-smi")
@@ -72,9 +72,9 @@ def _ask_child(*_settings: str | None) -> Cards:
 
     command = [sys.executable, "-I", "-S", __file__]
     try:
-        child = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE)
+        child = subprocess.run(command, capture_output=True, text=True, timeout=_STARTUP_SECONDS)
     except subprocess.TimeoutExpired:
-        raise OSError(f"the CUDA driver did not start in {_PATIENCE} seconds") from None
+        raise OSError(f"the CUDA driver did not start in {_STARTUP_SECONDS} seconds") from None
     if child.returncode:
         raise OSError(child.stderr.strip().rpartition("OSError: ")[2])
     return [tuple(card) for card in json.loads(child.stdout)]

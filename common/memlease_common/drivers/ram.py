@@ -15,21 +15,21 @@ _V2 = "memory.max", "memory.current", "inactive_file"
 
 
 def host_memory(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> int:
-    """The machine's RAM, or the least limit on this process's cgroup and those above it."""
+    """Returns the machine's RAM, or the lowest limit of this process's cgroup and its parents."""
     limits = [os.sysconf("SC_PHYS_PAGES") * PAGE]
-    for folder, (limit, _, _) in _cgroups(membership, root):
+    for directory, (limit, _, _) in _cgroups(membership, root):
         with contextlib.suppress(OSError, ValueError):
-            limits.append(int((folder / limit).read_text()))
+            limits.append(int((directory / limit).read_text()))
     return min(limits)
 
 
 def available_memory(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> int:
-    """How much more of it this process can take now."""
+    """Returns how much more RAM this process can take now."""
     free = [_field(Path("/proc/meminfo"), "MemAvailable:") << 10]
-    for folder, (limit, usage, cache) in _cgroups(membership, root):
+    for directory, (limit, usage, cache) in _cgroups(membership, root):
         with contextlib.suppress(OSError, ValueError):
-            used = int((folder / usage).read_text()) - _field(folder / "memory.stat", cache)
-            free.append(int((folder / limit).read_text()) - used)
+            used = int((directory / usage).read_text()) - _field(directory / "memory.stat", cache)
+            free.append(int((directory / limit).read_text()) - used)
     return max(min(free), 0)
 
 

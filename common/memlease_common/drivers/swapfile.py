@@ -7,7 +7,7 @@ Format 1, little-endian:
     zeros up to a multiple of 4,096 bytes
     the data
 
-That seed means that another buffer's file is not taken for this one's.
+Because of that seed, one buffer's file is never mistaken for another's.
 """
 
 import contextlib
@@ -88,9 +88,9 @@ def lost(path: Path, what: str) -> DataLossError:
 
 @contextlib.contextmanager
 def opened(path: Path, fd: int, size: int, *, writable: bool) -> Iterator[_SwapFile]:
-    """To write all of `size` bytes, which are whole pages, or to read any of them."""
+    """Opens a swap file of `size` bytes, in whole pages. A writer must write them all."""
     with explained(f"{'write' if writable else 'read'} the swap file {str(path)!r}"):
-        direct = _go_direct(fd)
+        direct = _enable_direct_io(fd)
         file = _SwapFile(path, fd, size)
         if not writable:
             file.read_header()
@@ -102,11 +102,11 @@ def opened(path: Path, fd: int, size: int, *, writable: bool) -> Iterator[_SwapF
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _go_direct(fd: int) -> bool:
+def _enable_direct_io(fd: int) -> bool:
     try:
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # Not every file system can.
+        if error.errno != errno.EINVAL:  # Some file systems have no direct I/O.
             raise
         return False
     return True

@@ -9,12 +9,12 @@ from typing import Protocol
 
 from memlease_common.tasks import Task
 
-# Chunks in flight. While one waits for the disk or the bus, another is checksummed or staged.
-_LANES = 4
+# This many chunks are in flight. While one waits for the disk or the bus, another is checksummed.
+_THREADS = 4
 
 
 class Port(Protocol):
-    """Bytes that are not one run of the processor's memory."""
+    """Bytes that must be read and written in chunks, such as a GPU's memory or a swap file."""
 
     chunk_size: int
 
@@ -26,14 +26,14 @@ End = Port | memoryview
 
 
 class Runs:
-    """Runs of addresses, taken end to end."""
+    """Several address ranges, treated as one sequence of bytes."""
 
     def __init__(self, runs: Sequence[tuple[int, int]]) -> None:
         self._runs = runs
         self._starts = [0, *itertools.accumulate(size for _, size in runs)]
 
     def cover(self, offset: int, size: int) -> Iterator[tuple[int, int, int]]:
-        """For each part of these bytes: its address, how far into them it is, and its size."""
+        """Splits a request by range, and yields each part's address, position and size."""
         index, done = bisect.bisect_right(self._starts, offset) - 1, 0
         while done < size:
             address, length = self._runs[index]
@@ -46,9 +46,12 @@ class Runs:
 def transfer(
     source: End, target: End, size: int, progress: Callable[[int], None] = lambda _: None
 ) -> None:
-    """At least one end is a port. No chunk is in flight any more when this returns or raises."""
+    """Copies `size` bytes. At most one end may be a memoryview.
+
+    No chunk is still in flight when this returns or raises.
+    """
     step = min(end.chunk_size for end in (source, target) if not isinstance(end, memoryview))
-    lane = threading.local()
+    this_thread = threading.local()
 
     def copy_chunk(start: int) -> int:
         end = min(start + step, size)
@@ -58,8 +61,10 @@ def transfer(
             if isinstance(target, memoryview):
                 chunk = target[start:end]
             else:
-                lane.staging = getattr(lane, "staging", None) or _staging(min(step, size))
-                chunk = lane.staging[: end - start]
+                this_thread.staging = getattr(this_thread, "staging", None) or _staging(
+                    min(step, size)
+                )
+                chunk = this_thread.staging[: end - start]
             source.read(start, chunk)
         if not isinstance(target, memoryview):
             target.write(start, chunk)
@@ -67,7 +72,7 @@ def transfer(
 
     starts, failures, lock = iter(range(0, size, step)), list[BaseException](), threading.Lock()
 
-    def run_lane() -> None:
+    def copy_chunks() -> None:
         try:
             while not failures and (start := next(starts, None)) is not None:
                 copied = copy_chunk(start)
@@ -76,10 +81,11 @@ def transfer(
         except BaseException as error:
             failures.append(error)
 
-    # Not an executor, which refuses work once the main thread has returned.
-    lanes = [Task(run_lane) for _ in range(min(_LANES, -(-size // step)) - 1)]
-    others = [task for task in lanes if task.start()]  # With no more threads, this one will do.
-    run_lane()
+    # An executor would refuse this work once the main thread has returned.
+    tasks = [Task(copy_chunks) for _ in range(min(_THREADS, -(-size // step)) - 1)]
+    # If no thread can start, this thread copies every chunk.
+    others = [task for task in tasks if task.start()]
+    copy_chunks()
     for task in others:
         task.result()
     if failures:
@@ -88,5 +94,5 @@ def transfer(
 
 
 def _staging(size: int) -> memoryview:
-    """Aligned to a page, as direct I/O needs."""
+    """Returns a buffer that is aligned to a page, as direct I/O needs."""
     return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))

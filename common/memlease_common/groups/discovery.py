@@ -1,8 +1,8 @@
 """How a job's nodes learn the port of the mm_server that its rank 0 has started.
 
-The system chooses that port, so it is never another job's. Rank 0 puts it in the job's TCPStore.
-A job with no store still owns the number MASTER_PORT, but PyTorch may want that for TCP at any
-moment, so there the server answers on UDP.
+The system chooses the port, so it is never another job's. Rank 0 puts the port in the job's
+TCPStore. In a job with no store, the server reports its port by UDP on MASTER_PORT, which leaves
+the TCP port of that number free for PyTorch.
 """
 
 import errno
@@ -52,7 +52,7 @@ def start_mm_server(host: str, port: int, *udp_fds: int) -> int:
 
 
 def serve(coordinator: str, group: str) -> None:
-    """Rank 0's part. One server does for all of this process's groups."""
+    """Starts the job's mm_server and publishes its port. Rank 0 calls this for each group."""
     if not network.is_indirect(coordinator):
         return
     ((host, port),) = network.endpoints(coordinator)
@@ -67,7 +67,7 @@ def serve(coordinator: str, group: str) -> None:
 
 
 def find(coordinator: str, group: str) -> str:
-    """Gives HOST:PORT. It may be an earlier attempt's, so ask again if nothing listens there."""
+    """Returns HOST:PORT. Ask again if nothing listens there, since the job may have restarted."""
     if not network.is_indirect(coordinator):
         return coordinator
     ((host, port),) = network.endpoints(coordinator)
@@ -81,7 +81,7 @@ def find(coordinator: str, group: str) -> str:
 
 
 def _listening_host(host: str) -> str:
-    """Debian maps a machine's own name to loopback, where no other node could reach the server."""
+    """Returns the address to listen on. Debian maps a machine's own name to loopback."""
     address = str(socket.getaddrinfo(host, None)[0][4][0])
     if network.is_loopback(address) and not network.is_loopback(host):
         return "::" if ":" in address else "0.0.0.0"
@@ -89,7 +89,7 @@ def _listening_host(host: str) -> str:
 
 
 def _bind(host: str, port: int) -> socket.socket | None:
-    """None if the last attempt's server keeps the port. It has waiters again, and will do."""
+    """Binds the UDP port. Returns None if the job's earlier mm_server still answers on it."""
     family, kind, _, _, address = socket.getaddrinfo(
         _listening_host(host), port, type=socket.SOCK_DGRAM
     )[0]
@@ -113,7 +113,7 @@ def _bind(host: str, port: int) -> socket.socket | None:
 
 
 def _ask_by_udp(host: str, port: int) -> int:
-    """0 if there is no answer."""
+    """Returns the mm_server's port, or 0 if there is no answer."""
     with suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM):
             # Not connected, since a server with several addresses may answer from another.
@@ -127,7 +127,7 @@ def _ask_by_udp(host: str, port: int) -> int:
 
 
 def _ask_store(host: str, port: int, group: str, publish: int = 0) -> int:
-    """0 if no port is published. Adding 0 to a key reads it without waiting for it."""
+    """Returns the published port, or 0. Adding 0 to a key reads the key without waiting for it."""
     key = _sized(f"/memlease/{group}")
     request = _VALIDATE + (_SET + key + _sized(str(publish)) if publish else b"")
     seconds = runtime.daemon_timeout()

@@ -1,7 +1,8 @@
-"""The file in which a node's ranks meet: a label, the shared words, and a few notes for each seat.
+"""A group's page: the file through which the ranks of one node synchronise.
 
-A note is a message that only its seat's holder writes. The notes are sparse and are never mapped,
-so that a full disk is an error and not a SIGBUS.
+The file has a label, the shared state that common/native/page.hpp describes, and a few slots for
+each entry. Each rank has an entry, and so does the relay. A slot holds one message and has one
+writer. The slots are sparse and are never mapped, so that a full disk is an error and not a SIGBUS.
 """
 
 import contextlib
@@ -25,30 +26,30 @@ M = TypeVar("M", bound=Message)
 
 _LENGTH = struct.Struct("I")
 _PROCESS = struct.Struct("Qi")  # A PID namespace, and a pid there.
-_NOTE = 256 << 10  # Room for a payload, or for a list of all ranks.
-_RESULT = 2 * protocol.MAX_GATHERED
-# A seat's notes. Rounds take turns with two payloads, since a quick rank can be one round ahead.
-_FAILURE, _NEWS, _HOLDER, _EVEN, _ODD = _NOTES = range(5)
+_SLOT_BYTES = 256 << 10  # Room for a payload, or for a list of all ranks.
+_RESULT_BYTES = 2 * protocol.MAX_GATHERED
+# An entry's slots. Even and odd rounds each have a payload slot, since a rank can be a round ahead.
+_FAILURE, _NOTICE, _PID, _EVEN, _ODD = _SLOTS = range(5)
 
 
 class Status(enum.IntEnum):
-    """Of a seat, where there is a relay."""
+    """The status of an entry in a group that has a relay."""
 
     NONE = 0
     JOINING = 1
-    REFUSED = 2  # The relay has left the reason in this seat's news.
+    REFUSED = 2  # The relay has written the reason in this entry's notice slot.
     ADMITTED = 3
-    OVERDUE = 4  # Its timeout has passed, and it waits for the coordinator's verdict.
-    UNHEARD = 5  # The relay's own: the coordinator is not answering yet.
+    OVERDUE = 4  # The rank's timeout has passed, and it waits for the coordinator's decision.
+    UNHEARD = 5  # Only for the relay's entry: the coordinator has not answered yet.
 
 
 class Page:
-    """It owns the descriptor. `label` has the group's name, size and coordinator."""
+    """An open page, which owns `fd`. `label` has the group's name, size and coordinator."""
 
     def __init__(self, fd: int, label: GroupStats, state: PageState) -> None:
         self.fd, self.label, self.state = fd, label, state
         self.name, self.size = label.name, label.size
-        self.relay = label.size  # Its seat.
+        self.relay = label.size  # The index of the relay's entry.
 
     def __del__(self) -> None:
         if os is not None:
@@ -61,7 +62,7 @@ class Page:
 
     @classmethod
     def open(cls, fd: int, *, live: bool) -> Self | None:
-        """None if the file is not a whole page. One that is not `live` is a copy, to look at."""
+        """Opens a page, or returns None if it is incomplete. Unless `live`, it reads a snapshot."""
         label = _read(fd, 0, LABEL_BYTES, GroupStats)
         if not 0 < label.size <= MAX_RANKS or os.fstat(fd).st_size < span(label.size):
             return None
@@ -72,17 +73,17 @@ class Page:
         return cls(os.dup(fd), label, state)
 
     def sign(self, rank: int) -> None:
-        """Says which process has the seat, for whoever looks into a stall."""
+        """Records this process's pid in a rank's entry, so that a report of a stall can name it."""
         with suppress(OSError):
             holder = _PROCESS.pack(_pid_namespace(), os.getpid())
-            os.pwrite(self.fd, holder, self._place(rank, _HOLDER)[0])
+            os.pwrite(self.fd, holder, self._slot_range(rank, _PID)[0])
 
     def pids(self, ranks: Iterable[int]) -> Iterator[int]:
-        """A pid from another namespace is left out: here it would be some other process's."""
+        """Yields the pids of the ranks, except for ranks in another PID namespace."""
         with suppress(OSError):
             ours = _pid_namespace()
             for rank in ranks:
-                holder = os.pread(self.fd, _PROCESS.size, self._place(rank, _HOLDER)[0])
+                holder = os.pread(self.fd, _PROCESS.size, self._slot_range(rank, _PID)[0])
                 namespace, pid = _PROCESS.unpack(holder.ljust(_PROCESS.size, b"\0"))
                 if namespace == ours:
                     yield pid
@@ -93,7 +94,8 @@ class Page:
     def fail(self, entry: int, failure: Failure, generation: int | None = None) -> None:
         """Breaks the group, unless it is broken, or the round `generation` is over."""
         if self.state.broken_by() is None:
-            with contextlib.suppress(Error):  # Better broken with no reason than not at all.
+            # The group must break even if the reason cannot be written.
+            with contextlib.suppress(Error):
                 self._put(entry, _FAILURE, failure)
             self.state.fail(entry, generation)
 
@@ -116,7 +118,7 @@ class Page:
         return protocol.failure(self.name, "the runtime directory is full", ())
 
     def waiting(self, generation: int) -> dict[int, float]:
-        """Since when each rank here has been in that round."""
+        """Returns the time at which each of this node's ranks arrived in that round."""
         return {
             entry: since
             for entry, _, _, entered, since in self.state.entries()
@@ -127,9 +129,9 @@ class Page:
         return sorted(set(range(self.size)).difference(ranks))
 
     def missing(self, generation: int) -> list[int]:
-        """As far as this node knows. A rank elsewhere is missing until it is known not to be."""
+        """Returns the ranks that are not known to have arrived."""
         absent = self.absent(self.waiting(generation))
-        stall = self._get(self.relay, _NEWS, Stall)
+        stall = self._get(self.relay, _NOTICE, Stall)
         if stall.generation != generation or not stall.missing_ranks:
             return absent
         doubtful = {*stall.missing_ranks, *(entry for entry, *_ in self.state.entries())}
@@ -161,10 +163,10 @@ class Page:
         return found
 
     def put_stall(self, stall: Stall) -> None:
-        self._put(self.relay, _NEWS, stall)
+        self._put(self.relay, _NOTICE, stall)
 
     def put_trouble(self, text: str) -> None:
-        """Why the coordinator is unheard. It shares a note with payloads, which come later."""
+        """Records why the coordinator is unreachable, in a slot that no payload needs yet."""
         self._put(self.relay, _EVEN, Failure(message=text))
         self.state.set_status(self.relay, Status.UNHEARD)
 
@@ -173,25 +175,25 @@ class Page:
         return self._get(self.relay, _EVEN, Failure).message if unheard else ""
 
     def refuse(self, rank: int, refusal: Failure) -> None:
-        self._put(rank, _NEWS, refusal)
+        self._put(rank, _NOTICE, refusal)
         self.state.set_status(rank, Status.REFUSED)
 
     def refusal(self, rank: int) -> Failure:
-        return self._get(rank, _NEWS, Failure)
+        return self._get(rank, _NOTICE, Failure)
 
-    def _put(self, entry: int, note: int, message: Message) -> None:
+    def _put(self, entry: int, slot: int, message: Message) -> None:
         with explained("write to the group's page in the runtime directory"):
-            _write(self.fd, self._place(entry, note)[0], message)
+            _write(self.fd, self._slot_range(entry, slot)[0], message)
 
-    def _get(self, entry: int, note: int, kind: type[M]) -> M:
-        return _read(self.fd, *self._place(entry, note), kind)
+    def _get(self, entry: int, slot: int, kind: type[M]) -> M:
+        return _read(self.fd, *self._slot_range(entry, slot), kind)
 
-    def _place(self, entry: int, note: int) -> tuple[int, int]:
-        """An offset, and the room there. The relay's payloads are those of all ranks."""
-        offset = span(self.size) + (len(_NOTES) * entry + note) * _NOTE
-        if entry == self.relay and note >= _EVEN:
-            return offset + (note - _EVEN) * _RESULT, _RESULT
-        return offset, _NOTE
+    def _slot_range(self, entry: int, slot: int) -> tuple[int, int]:
+        """Returns a slot's offset and size. The relay's slots hold the payloads of all ranks."""
+        offset = span(self.size) + (len(_SLOTS) * entry + slot) * _SLOT_BYTES
+        if entry == self.relay and slot >= _EVEN:
+            return offset + (slot - _EVEN) * _RESULT_BYTES, _RESULT_BYTES
+        return offset, _SLOT_BYTES
 
 
 def _pid_namespace() -> int:
@@ -207,7 +209,7 @@ def _write(fd: int, offset: int, message: Message) -> None:
 
 
 def _read(fd: int, offset: int, room: int, kind: type[M]) -> M:
-    """Empty if there is none, or if an onlooker has caught it half written."""
+    """Reads a message. It is empty if none was written, or if it is still being written."""
     (length,) = _LENGTH.unpack(os.pread(fd, _LENGTH.size, offset).ljust(_LENGTH.size, b"\0"))
     try:
         return kind.FromString(os.pread(fd, min(length, room), offset + _LENGTH.size))

@@ -1,7 +1,7 @@
-"""The pages in a runtime directory: finding, making, showing and removing them.
+"""Creating, joining, listing and removing the pages in a runtime directory.
 
-Whoever takes a seat or removes a page holds the file's lock, and checks that it still has its name.
-A broken page gives up the name to a new one, while its ranks keep it open.
+To join or remove a page, a process takes the file's lock and checks that the file has not been
+unlinked. A broken page is unlinked to make way for a new page, while its ranks keep it open.
 """
 
 import contextlib
@@ -24,14 +24,14 @@ from memlease_common.tasks import raise_if_cancelled
 from memlease_common.v1.group_pb2 import GroupStats
 from memlease_common.wire import MAX_NAME
 
-MAX_SHOWN = 1024  # Pages, and also the most that one sweep looks at.
+MAX_SHOWN = 1024  # The most pages that are listed, or examined in one sweep.
 _SUBDIRECTORY = "groups"
-_SUFFIX = ".page1"  # With the version of the layout.
+_SUFFIX = ".page1"  # The number is the version of the page's layout.
 _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 def runtime_dir() -> Path:
-    """Unlike `find_daemon`, this does not change while a daemon is down."""
+    """Returns the runtime directory for pages, which is the same whether or not a daemon runs."""
     if given := runtime.given_address():
         return given
     if os.access(runtime.SYSTEM_RUNTIME_DIR / _SUBDIRECTORY, os.W_OK, effective_ids=True):
@@ -40,8 +40,8 @@ def runtime_dir() -> Path:
 
 
 def open_to_all(directory: Path) -> None:
-    """For a shared daemon: whoever may enter its directory can keep pages there, as in /tmp."""
-    with explained(f"make a folder for groups in {quote(str(directory))}"):
+    """Lets every user of a shared daemon create pages in its runtime directory, as in /tmp."""
+    with explained(f"make a directory for groups in {quote(str(directory))}"):
         (directory / _SUBDIRECTORY).mkdir(exist_ok=True)
         (directory / _SUBDIRECTORY).chmod(0o1777)
 
@@ -54,14 +54,15 @@ def path_of(directory: Path, label: GroupStats) -> Path:
         if directory == runtime.user_runtime_dir():
             runtime.require_own_directory(directory)
         (directory / _SUBDIRECTORY).mkdir(0o700, exist_ok=True)
-    # A coordinator judges the size. Or a wrong one, first on its node, would shut out the right.
+    # With a coordinator, each size gets its own page, and the coordinator checks the size.
+    # Otherwise a rank with a wrong size could arrive first and shut out the node's other ranks.
     key = repr((label.name, label.coordinator, label.size if label.coordinator else 0))
     digest = hashlib.sha256(key.encode()).hexdigest()[:32]
     return directory / _SUBDIRECTORY / f"{_boot()}-{os.geteuid()}-{digest}{_SUFFIX}"
 
 
 def join(path: Path, label: GroupStats, rank: int) -> tuple[Page, bool]:
-    """Seats the rank. Also says whether the page is new."""
+    """Adds the rank to the page. Returns the page, and whether this call created it."""
     deadline = time.monotonic() + runtime.daemon_timeout()
     while time.monotonic() < deadline:
         raise_if_cancelled()
@@ -78,20 +79,20 @@ def join(path: Path, label: GroupStats, rank: int) -> tuple[Page, bool]:
 
 
 def remove_if_over(path: Path) -> None:
-    """Never blocks: whoever else has the lock will find the same."""
+    """Removes a page that is broken or abandoned. If it is locked, the lock's holder does so."""
     with suppress(OSError), _opened(path, os.O_RDONLY) as fd, _locked(fd) as locked:
         if locked and _is_over(Page.open(fd, live=False)):
             path.unlink()
 
 
 def vacate(path: Path, page: Page) -> None:
-    """Leaves as if this rank had never come."""
+    """Leaves the page as if this rank had never joined."""
     page.state.leave(True)
     remove_if_over(path)
 
 
 def show(directory: Path) -> Iterator[GroupStats]:
-    """What this user may see. It also removes the pages whose ranks have all died."""
+    """Yields the groups that this user may see, and removes the pages whose ranks have all died."""
     for path in _sweep(directory / _SUBDIRECTORY):
         with suppress(OSError, IndexError), _opened(path, os.O_RDONLY) as fd:
             if page := Page.open(fd, live=False):
@@ -99,7 +100,7 @@ def show(directory: Path) -> Iterator[GroupStats]:
 
 
 def node_of(path: Path) -> str:
-    """Tells this page, and those that take its name later, from every other machine's."""
+    """Returns an id for this node's part of a group, which differs on every other machine."""
     status = path.parent.stat()
     return f"{os.uname().nodename[:64]!a}/{status.st_dev}/{status.st_ino}/{path.name}"[-MAX_NAME:]
 
@@ -132,10 +133,10 @@ def _is_over(page: Page | None) -> bool:
     return page is None or bool(page.failure() or page.deaths()) or page.is_deserted()
 
 
-def _sweep(folder: Path) -> list[Path]:
-    """Removes what killed ranks have left behind, and gives the other pages."""
+def _sweep(directory: Path) -> list[Path]:
+    """Removes the pages that killed ranks have left behind, and returns the other pages."""
     kept = []
-    with suppress(OSError), os.scandir(folder) as entries:
+    with suppress(OSError), os.scandir(directory) as entries:
         for entry in itertools.islice(entries, MAX_SHOWN):
             if entry.name.endswith(_SUFFIX) and not _remove_if_deserted(Path(entry)):
                 kept.append(Path(entry))
@@ -144,13 +145,14 @@ def _sweep(folder: Path) -> list[Path]:
 
 def _remove_if_deserted(path: Path) -> bool:
     def is_deserted(fd: int) -> bool:
-        if not path.name.startswith(_boot()):  # No kernel marked its seats when the power went.
+        # The page is from an earlier boot, so no kernel has marked its ranks as dead.
+        if not path.name.startswith(_boot()):
             return os.fstat(fd).st_mtime < time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
         page = Page.open(fd, live=False)
         return page is None or page.is_deserted()
 
     with suppress(OSError), _opened(path, os.O_RDONLY) as fd:
-        if is_deserted(fd):  # Before locking too, so as to keep out of a live group's way.
+        if is_deserted(fd):  # It checks before locking too, so that it never delays a live group.
             with _locked(fd) as locked:
                 if locked and is_deserted(fd):
                     path.unlink()
@@ -181,7 +183,7 @@ def _open_own(path: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _locked(fd: int) -> Iterator[bool]:
-    """False if another has the lock, or has removed the file."""
+    """Tries to lock the file. Yields False if another process has locked or removed it."""
     try:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -190,11 +192,12 @@ def _locked(fd: int) -> Iterator[bool]:
             locked = False
         yield locked
     finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # Closing would not do: a mapping or a child has a copy.
+        # Closing would not unlock it, since a mapping or a child may share the descriptor.
+        fcntl.flock(fd, fcntl.LOCK_UN)
 
 
 def _let_the_daemon_read(path: Path, fd: int) -> None:
-    """With an access control list. Without one the group works, and its daemon cannot show it."""
+    """Lets the daemon's user read the page. If that fails, the group works but is not listed."""
     daemon, anyone = path.parent.stat().st_uid, 0xFFFFFFFF
     if daemon not in (0, os.geteuid()):
         # A tag, rights and an id for the owner, the daemon, the group, the mask and the others.

@@ -1,4 +1,4 @@
-"""What ranks, relays and coordinators must agree on, besides the messages themselves."""
+"""The limits and the failure messages that ranks, relays and coordinators share."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -11,14 +11,15 @@ MAX_GATHERED = 256 << 20  # In one round.
 MAX_FAILURE = 2000  # Characters.
 MAX_BATCH = 1 << 20  # etcd takes 1.5 MiB in a request.
 
-WHICH_PORT = b"memlease: which port?"  # By UDP. It is longer than its answer, so amplifies nothing.
+# This UDP request is longer than its answer, so it cannot be used to amplify traffic.
+WHICH_PORT = b"memlease: which port?"
 
-# The calls. A broadcast's is BROADCAST plus its root.
+# The kinds of call. A broadcast's kind is BROADCAST plus its root.
 BARRIER, ALL_GATHER, BROADCAST = range(3)
 
 
 def batches(payloads: Mapping[int, bytes]) -> Iterator[Payloads]:
-    """At least one, and each small enough for a message."""
+    """Splits payloads into one or more batches, each of which fits in a message."""
     batch, room = Payloads(), MAX_BATCH
     for rank, data in payloads.items():
         if len(data) > room:
@@ -82,7 +83,7 @@ def ranks_text(ranks: Iterable[int]) -> str:
 
 
 def ranges_text(ranks: Iterable[int], most: int = 16) -> str:
-    """Such as "0-6,9"."""
+    """Formats ranks as ranges, such as "0-6,9"."""
     runs = itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
     texts = []
     for _, run in itertools.islice(runs, most + 1):

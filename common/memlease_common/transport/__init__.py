@@ -1,7 +1,10 @@
-"""The two ways to a daemon. Private.
+"""The call interface to a daemon, and its two transports.
 
-`local` is the local socket. `rpc` is gRPC and `grpc_link` a lease over it, and `barrier_link` is
-`group_barrier`'s own stream: only those who need them import them.
+local            the transport over the local socket, which is the default
+grpc_transport   the transport over gRPC
+grpc_channel     a gRPC channel that is safe in a process that forks
+http2            a gRPC stream on a plain socket, for `group_barrier`
+status           reads memlease's errors from a gRPC status
 """
 
 import os
@@ -19,9 +22,10 @@ _grpc_users: list[int] = []
 
 
 def claim_grpc() -> bool:
-    """Call this before importing `rpc`. False where gRPC's library would hang.
+    """Returns whether gRPC's library may be used. Call this before importing `grpc_channel`.
 
-    That is under gevent, and in a child forked after its parent had called this.
+    The library would hang under gevent, and in a child that was forked after its parent had used
+    it.
     """
     if under_gevent():
         return False
@@ -34,16 +38,16 @@ class Stream(Protocol):
     """A lease's stream. Any thread may send, and so may a finaliser with `wait=False`."""
 
     def send(self, request: OpenLeaseRequest, *, wait: bool) -> bool:
-        """False if it would have had to wait. To a stream that has ended, it sends nothing."""
+        """Sends a message, or returns False if that needs a wait. An ended stream ignores it."""
 
     def receive(self, fds: list[int], *, forever: bool) -> OpenLeaseResponse:
-        """Raises `DaemonUnavailableError` at the stream's end."""
+        """Returns the next message. Raises `DaemonUnavailableError` at the stream's end."""
 
     def close(self) -> None: ...
 
 
 class Transport(Protocol):
-    """Safe from any thread and from signal handlers: no call waits for another."""
+    """Makes calls. No call waits for another, so any thread or signal handler may make one."""
 
     def call(
         self,
@@ -54,7 +58,7 @@ class Transport(Protocol):
         request_id: int = 0,
         check: Check = None,
     ) -> Any:
-        """Gives the response, and adds its descriptors to `fds` for the caller to close."""
+        """Returns the response, and adds its descriptors to `fds` for the caller to close."""
 
     def open_stream(self) -> Stream: ...
 

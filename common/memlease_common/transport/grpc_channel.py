@@ -1,8 +1,8 @@
-"""gRPC, to a daemon or to a coordinator, made safe for a process that forks.
+"""A gRPC channel to a daemon or a coordinator that is safe in a process that forks.
 
-No setting of gRPC's own survives a fork while a call is in flight. What does is for the child to
-leave gRPC wholly alone: its fork handlers are switched off, the child never finalises its
-objects, and it drops its copies of the sockets, which would hide the parent's death.
+None of gRPC's own settings survives a fork while a call is in flight, so the child must never touch
+gRPC. Its fork handlers are switched off, and the child never finalises its objects. The child also
+drops its copies of the sockets, which would hide the parent's death.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 
 @contextlib.contextmanager
 def _without_fork_handlers() -> Iterator[None]:
-    """gRPC reads this once. The user's own choice stands, and programs we start see no change."""
+    """Switches gRPC's fork handlers off while it starts, unless the user has set the variable."""
     ours = _FORK_SUPPORT not in os.environ
     if ours:
         os.environ[_FORK_SUPPORT] = "0"
@@ -41,14 +41,15 @@ with contextlib.nullcontext() if "grpc" in sys.modules else _without_fork_handle
     import grpc
     from grpc_status import rpc_status
 
-    _started = grpc.insecure_channel("unix:/dev/null")  # Never dialled. It starts gRPC's core.
+    # Making a channel starts gRPC's core. This channel never connects.
+    _started = grpc.insecure_channel("unix:/dev/null")
 
 _channels: "Registry[GrpcChannel]" = Registry()
 
 
 class GrpcChannel:
     def __init__(self, target: str, peer: str | int, silence: float | None) -> None:
-        """`peer` is the socket's path or port. A call fails after `silence` seconds of it."""
+        """`peer` is the socket's path or port. Calls fail if it is silent for `silence` seconds."""
         options: list[tuple[str, Any]] = [
             ("grpc.max_receive_message_length", 2 * wire.MAX_MESSAGE),
             ("grpc.max_metadata_size", 1 << 17),
@@ -69,7 +70,7 @@ class GrpcChannel:
                 ("grpc.http2.max_pings_without_data", 0),
             ]
         self.peer = peer
-        self.raw = self._dial(target, options)
+        self.raw = self._connect(target, options)
         self.stream: Any = None
         self._target = target
         self._stubs: dict[str, Any] = {}
@@ -88,7 +89,7 @@ class GrpcChannel:
             raise self.translate(failure) from None
 
     def read(self) -> bytes | None:
-        """The next message of `stream`, or None at its end."""
+        """Returns the next message of `stream`, or None at its end."""
         try:
             message: bytes | None = next(self.stream, None)
         except grpc.RpcError as failure:
@@ -103,12 +104,12 @@ class GrpcChannel:
             f"({failure.code().name}: {failure.details()}): see whether it is running"
         )
 
-    def _dial(self, target: str, options: list[tuple[str, Any]]) -> grpc.Channel:
+    def _connect(self, target: str, options: list[tuple[str, Any]]) -> grpc.Channel:
         return grpc.insecure_channel(target, options)
 
 
 class TcpChannel(GrpcChannel):
-    """To HOST:PORT, with the environment's token and TLS files."""
+    """A channel to HOST:PORT, with the token and TLS files that the environment names."""
 
     def __init__(self, target: str) -> None:
         self._security = network.security()
@@ -124,15 +125,15 @@ class TcpChannel(GrpcChannel):
         stub: Any = self.raw.stream_stream(f"/{wire.METHODS[name].service}/{name}")
         self.stream = stub(requests, metadata=self._metadata)
 
-    def _dial(self, target: str, options: list[tuple[str, Any]]) -> grpc.Channel:
+    def _connect(self, target: str, options: list[tuple[str, Any]]) -> grpc.Channel:
         if not self._security.client_uses_tls:
-            return super()._dial(target, options)
+            return super()._connect(target, options)
         authority = self._security.authority
         credentials = grpc.ssl_channel_credentials(authority.read_bytes() if authority else None)
         return grpc.secure_channel(target, credentials, options)
 
 
-def _leave_grpc_alone() -> None:
+def _disable_grpc() -> None:
     channels = _channels.alive()
     for thing in _started, *channels, *(vars(channel).copy() for channel in channels):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
@@ -158,4 +159,4 @@ def _peer_of(fd: int) -> str | int | None:
     return None
 
 
-fork.register(fork.InChild.DISABLE_GRPC, _leave_grpc_alone)
+fork.register(fork.InChild.DISABLE_GRPC, _disable_grpc)

@@ -1,4 +1,4 @@
-"""A lease over gRPC. Importing this starts gRPC: see `claim_grpc`."""
+"""The transport over gRPC. Importing this module starts gRPC: see `claim_grpc`."""
 
 import contextlib
 import contextvars
@@ -25,24 +25,25 @@ from memlease_common.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
 T = TypeVar("T")
 
 _MAX_IDLE = 4
-_STALL_SECONDS = 1.0  # A longer pause of this process's own is not held against the daemon.
+_STALL_SECONDS = 1.0  # If this process was paused for longer, the daemon's time starts again.
 
 
 class GrpcTransport:
-    """Every call goes over gRPC. Only descriptors and signs of life come from the local socket.
+    """Makes every call over gRPC. Only descriptors and heartbeats come from the local socket.
 
-    Each call has a channel to itself. A finaliser or a signal handler may call in the middle of
-    another call, while gRPC holds the locks of that one's channel.
+    Each call has its own channel. A finaliser or a signal handler may make a call in the middle of
+    another, while gRPC holds the locks of the first call's channel.
 
-    A caller is blocked inside gRPC, so a watchdog thread looks at its wait, and ends it by closing
-    the channel.
+    A caller is blocked inside gRPC and cannot poll its own wait. A watchdog thread polls the wait
+    instead, and ends it by closing the channel.
     """
 
     def __init__(self, directory: Path, local: LocalTransport) -> None:
         self._local = local
         self._path = wire.socket_path(directory, wire.GRPC_SOCKET)
         self._idle: list[GrpcChannel] = []
-        self._busy: dict[Wait, GrpcChannel] = {}  # Whoever removes an entry has its channel.
+        # The thread that removes an entry owns its channel.
+        self._busy: dict[Wait, GrpcChannel] = {}
         self._closed = False
         spawn(self._watch)
 
@@ -55,7 +56,7 @@ class GrpcTransport:
         request_id: int = 0,
         check: Check = None,
     ) -> Any:
-        if under_gevent():  # It has patched the process since this link was made.
+        if under_gevent():  # gevent has patched the process since this transport was made.
             return self._local.call(method, request, fds, token, request_id, check)
         metadata = [(wire.LEASE_KEY, token)]
         if request_id:
@@ -63,7 +64,7 @@ class GrpcTransport:
         try:
             channel = self._idle.pop()
         except IndexError:
-            channel = self._dial()
+            channel = self._connect()
         response = self.watched(
             channel, lambda: channel.call(method, request, metadata=metadata), check, self._recycle
         )
@@ -78,7 +79,7 @@ class GrpcTransport:
         check: Check = None,
         recycle: Callable[[GrpcChannel], object] = lambda _: None,
     ) -> T:
-        """Runs `work`, which blocks on the channel. That is recycled after it, or else closed."""
+        """Runs `work`, which blocks on the channel, and then recycles or closes the channel."""
         wait = Wait(self._local.timeout, check)
         try:
             self._busy[wait] = channel
@@ -101,12 +102,12 @@ class GrpcTransport:
     def fetch(self, ticket: str, fds: list[int]) -> None:
         try:
             self._local.fetch(ticket, fds)
-        except NotFoundError:  # The daemon that gave it out has been replaced.
+        except NotFoundError:  # The daemon that issued the ticket has been replaced.
             raise self._local.gone() from None
 
     def open_stream(self) -> "_GrpcStream":
         token = self._local.issue_token()
-        return _GrpcStream(self._dial(), token, self, self._local)
+        return _GrpcStream(self._connect(), token, self, self._local)
 
     def close(self) -> None:
         self._closed = True
@@ -142,7 +143,7 @@ class GrpcTransport:
         if channel := self._busy.pop(wait, None):
             channel.raw.close()
 
-    def _dial(self) -> GrpcChannel:
+    def _connect(self) -> GrpcChannel:
         return GrpcChannel("unix:" + urllib.parse.quote(os.fsencode(self._path)), self._path, None)
 
 

@@ -1,7 +1,7 @@
-"""A gRPC call on its own HTTP/2 connection, a request and a response at a time.
+"""A gRPC stream on its own HTTP/2 connection, with one request and one response at a time.
 
-gRPC's library passes a message through three threads, and no child of a process that has used it
-can use it again. This drives `h2` from the caller's thread, so it is quicker and survives a fork.
+gRPC's library passes each message through three threads, and cannot be used in a forked child. This
+module drives `h2` from the caller's thread, so it is quicker and works after a fork.
 """
 
 import select
@@ -36,7 +36,7 @@ class Ended(Lost):
 
 
 class Http2Stream:
-    """It owns the socket. It raises `Lost` for every failure, and lets other exceptions pass."""
+    """One gRPC stream, which owns its socket. Every failure of the connection raises `Lost`."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket, self._poller = sock, select.poll()
@@ -45,7 +45,7 @@ class Http2Stream:
         self._unread = self._unsent = self._response = b""
         self._headers: dict[str, str] = {}
         self._failure: Lost | None = None
-        self._greeted = self._stopping = False
+        self._has_settings = self._stopping = False
         self.sent_bytes = 0
 
     def __del__(self) -> None:
@@ -55,23 +55,23 @@ class Http2Stream:
         self._socket.close()
 
     def start(self, headers: dict[str, str], deadline: float) -> None:
-        """Waits for the server's greeting, so that a failure here can be tried again."""
+        """Opens the stream once the server's settings have arrived. A failure is safe to retry."""
         self._h2.initiate_connection()
-        while not self._greeted:
+        while not self._has_settings:
             self._step(deadline)
         self._raise_failure()
         every = {":method": "POST", **headers, "content-type": "application/grpc", "te": "trailers"}
         self._h2.send_headers(_CALL, list(every.items()))
 
     def is_open(self) -> bool:
-        """As far as can be known without asking."""
+        """Returns whether the stream is still open, as far as is known without sending anything."""
         self._poller.register(self._socket, select.POLLIN)
         if self._poller.poll(0):
             self._receive()
         return not (self._failure or self._stopping)
 
     def ask(self, request: bytes, deadline: float) -> bytes:
-        """The request must fit in one frame, which is 16 KiB."""
+        """Sends a request, which must fit in one frame of 16 KiB, and returns the response."""
         message = _MESSAGE.pack(0, len(request)) + request
         while self._failure or self._h2.local_flow_control_window(_CALL) < len(message):
             self._step(deadline)
@@ -83,7 +83,7 @@ class Http2Stream:
         return response[_MESSAGE.size :]
 
     def _step(self, deadline: float) -> None:
-        """Sends what it can, and takes in what arrives within a slice."""
+        """Sends what it can, and reads whatever arrives within `POLL_SECONDS`."""
         self._raise_failure()
         raise_if_cancelled()
         self._send()
@@ -103,7 +103,8 @@ class Http2Stream:
             pass
         except OSError:
             raise_if_from_handler()
-            self._unsent = b""  # The server may have answered and gone. Reading on tells which.
+            # The server may have answered before it closed, so the next read decides.
+            self._unsent = b""
 
     def _receive(self) -> None:
         try:
@@ -145,7 +146,7 @@ class Http2Stream:
             self._response += event.data
             self._h2.acknowledge_received_data(event.flow_controlled_length, _CALL)
         elif isinstance(event, h2.events.RemoteSettingsChanged):
-            self._greeted = True
+            self._has_settings = True
         elif isinstance(event, h2.events.ResponseReceived | h2.events.TrailersReceived):
             self._headers.update((str(name), str(value)) for name, value in event.headers)
             if (status := self._headers.get(":status")) != "200":  # The body is a proxy's page.
@@ -154,7 +155,7 @@ class Http2Stream:
             self._fail(Ended(self._headers))
 
     def _fail(self, failure: Lost) -> None:
-        """Keeps the first failure for the next wait, so that an answer before it still counts."""
+        """Saves the first failure for the next wait, so that an earlier response is not lost."""
         self._failure = self._failure or failure
 
     def _raise_failure(self) -> None:

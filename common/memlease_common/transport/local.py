@@ -1,4 +1,4 @@
-"""The local socket. Each call has a connection to itself, so there is no lock to wait for."""
+"""The transport over the local socket. Each call has its own connection, so it needs no lock."""
 
 import contextlib
 import errno
@@ -46,7 +46,7 @@ fork.register(fork.InChild.CLOSE_LOCAL_SOCKETS, _close_inherited_sockets)
 
 
 class _Connection:
-    """Its socket does not block, so that a wait can be ended, and so that gevent can switch."""
+    """One connection. Its socket does not block, so a wait can be cancelled and gevent works."""
 
     def __init__(self, sock: socket.socket, transport: "LocalTransport") -> None:
         self.sock = sock
@@ -60,11 +60,13 @@ class _Connection:
             except OSError as error:
                 raise_if_from_handler()
                 if not isinstance(error, BlockingIOError):
-                    return None  # Reading tells more: the daemon may have said why it hung up.
+                    # The caller reads next, since the daemon may have said why it closed the
+                    # connection.
+                    return None
             self._until(select.POLLOUT, wait)
 
     def read(self, fds: list[int], wait: Wait | None) -> LocalResponse:
-        """The next response that is more than a sign of life. With no `wait`, the socket blocks."""
+        """Returns the next response, and skips heartbeats. With no `wait`, the socket blocks."""
         while True:
             if wait:
                 self._until(select.POLLIN, wait)
@@ -84,7 +86,7 @@ class _Connection:
         return bool(poll.poll(seconds * 1000))
 
     def _until(self, event: int, wait: Wait) -> None:
-        # It looks once more when time is up, since this process may itself have been stopped.
+        # It polls once more when time is up, since this process may itself have been stopped.
         while not self.is_ready(event, seconds := wait.next_slice()):
             if not seconds:
                 raise self._transport.silent(wait)
@@ -139,7 +141,7 @@ class LocalTransport:
         self._exchange(LocalRequest(method=wire.FETCH_DESCRIPTORS, body=ticket.encode()), fds)
 
     def return_descriptors(self, token: str, fds: dict[int, int]) -> None:
-        """Descriptors by hold, for a daemon that has restarted."""
+        """Sends a restarted daemon the descriptor of each hold."""
         body = ExportSegmentsRequest(hold_ids=fds).SerializeToString()
         envelope = LocalRequest(method=wire.RETURN_DESCRIPTORS, body=body, lease_token=token)
         self._exchange(envelope, [], list(fds.values()))
@@ -148,20 +150,20 @@ class LocalTransport:
         return self._exchange(LocalRequest(method=wire.ISSUE_TOKEN), []).decode()
 
     def pings(self) -> Generator[bool, None, None]:
-        """Each step waits one slice at most, and tells whether the daemon has answered."""
+        """Pings the daemon. Each step waits briefly, and yields whether the daemon has answered."""
         ping = b"\0" + LocalRequest(method=wire.ISSUE_TOKEN).SerializeToString()
         while True:
             with contextlib.suppress(Error), (connection := self._connect()).sock:
                 connection.send(ping, (), Wait(0))
                 while not connection.is_ready(select.POLLIN, POLL_SECONDS):
                     yield False
-            yield True  # Or it is gone, which ends a call by itself.
+            yield True  # A dead daemon counts too, since its calls fail by themselves.
 
     def open_stream(self) -> "_LocalStream":
         return _LocalStream(self._take_connection(), self)
 
     def peer_pid(self) -> int:
-        """The daemon's pid, or 0 if it is in a namespace that this process cannot see."""
+        """Returns the daemon's pid, or 0 if it is in a namespace that this process cannot see."""
         with self._connect().sock as sock:
             # gVisor refuses to give only the first field.
             credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
@@ -198,7 +200,7 @@ class LocalTransport:
                 connection.send(packet, given, wait)
             response = connection.read(fds, wait)
         except BaseException:
-            connection.sock.close()  # That cancels the call.
+            connection.sock.close()  # Closing the connection cancels the call.
             raise
         # After some errors the daemon hangs up.
         if len(self._idle) < _MAX_IDLE and not (self._closed or response.HasField("error")):
@@ -243,7 +245,7 @@ class _LocalStream:
         self._method = "OpenLease"
 
     def send(self, request: OpenLeaseRequest, *, wait: bool) -> bool:
-        # One packet, which the kernel sends whole, so senders cannot interleave.
+        # The kernel sends a packet whole, so the messages of two threads cannot interleave.
         envelope = LocalRequest(method=self._method, body=request.SerializeToString())
         self._method = ""
         try:

@@ -1,4 +1,4 @@
-"""Our errors, out of gRPC's rich status."""
+"""Reading memlease's errors from gRPC's rich status."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from memlease_common.wire import ERROR_DOMAIN
 
 
 def error_in(status: Any) -> Error | None:
-    """None if the `google.rpc.Status` is missing, or is not a memlease server's."""
+    """Returns the error in a `google.rpc.Status`, or None if no memlease server sent it."""
     info = error_details_pb2.ErrorInfo()
     for detail in status.details if status else ():
         if detail.Unpack(info) and info.domain == ERROR_DOMAIN:
