@@ -96,7 +96,7 @@ def test_a_coordinator_that_is_late_is_awaited_and_one_that_dies_fails_every_wai
     coordinator, start = prepare(kind)
     with Job(box, coordinator) as job:
         early = job.rank(0, 3)
-        wait_until(early._member.page.trouble, "the relay to have tried")
+        wait_until(early._member.page.unreachable_reason, "the relay to have tried")
         with pytest.raises(ml.BarrierError, match=r"does not answer \(no (memlease|etcd)"):
             early.barrier(0)
         groups = job.ranks(3)

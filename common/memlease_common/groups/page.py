@@ -40,7 +40,7 @@ class Status(enum.IntEnum):
     REFUSED = 2  # The relay has written the reason in this entry's notice slot.
     ADMITTED = 3
     OVERDUE = 4  # The rank's timeout has passed, and it waits for the coordinator's decision.
-    UNHEARD = 5  # Only for the relay's entry: the coordinator has not answered yet.
+    UNREACHABLE = 5  # Only for the relay's entry: the coordinator has not answered yet.
 
 
 class Page:
@@ -72,23 +72,24 @@ class Page:
             state = PageState(os.pread(fd, span(label.size), 0), label.size)
         return cls(os.dup(fd), label, state)
 
-    def sign(self, rank: int) -> None:
+    def record_pid(self, rank: int) -> None:
         """Records this process's pid in a rank's entry, so that a report of a stall can name it."""
         with suppress(OSError):
-            holder = _PROCESS.pack(_pid_namespace(), os.getpid())
-            os.pwrite(self.fd, holder, self._slot_range(rank, _PID)[0])
+            process = _PROCESS.pack(_pid_namespace(), os.getpid())
+            os.pwrite(self.fd, process, self._slot_range(rank, _PID)[0])
 
     def pids(self, ranks: Iterable[int]) -> Iterator[int]:
         """Yields the pids of the ranks, except for ranks in another PID namespace."""
         with suppress(OSError):
             ours = _pid_namespace()
             for rank in ranks:
-                holder = os.pread(self.fd, _PROCESS.size, self._slot_range(rank, _PID)[0])
-                namespace, pid = _PROCESS.unpack(holder.ljust(_PROCESS.size, b"\0"))
+                process = os.pread(self.fd, _PROCESS.size, self._slot_range(rank, _PID)[0])
+                namespace, pid = _PROCESS.unpack(process.ljust(_PROCESS.size, b"\0"))
                 if namespace == ours:
                     yield pid
 
-    def is_deserted(self) -> bool:
+    def is_abandoned(self) -> bool:
+        """Returns whether the page has no live rank."""
         return not any(alive for entry, alive, *_ in self.state.entries() if entry != self.relay)
 
     def fail(self, entry: int, failure: Failure, generation: int | None = None) -> None:
@@ -134,8 +135,8 @@ class Page:
         stall = self._get(self.relay, _NOTICE, Stall)
         if stall.generation != generation or not stall.missing_ranks:
             return absent
-        doubtful = {*stall.missing_ranks, *(entry for entry, *_ in self.state.entries())}
-        return [rank for rank in absent if rank in doubtful]
+        unconfirmed = {*stall.missing_ranks, *(entry for entry, *_ in self.state.entries())}
+        return [rank for rank in absent if rank in unconfirmed]
 
     def stats(self) -> GroupStats:
         stats, generation = GroupStats(), self.state.generation()
@@ -165,14 +166,14 @@ class Page:
     def put_stall(self, stall: Stall) -> None:
         self._put(self.relay, _NOTICE, stall)
 
-    def put_trouble(self, text: str) -> None:
+    def mark_unreachable(self, text: str) -> None:
         """Records why the coordinator is unreachable, in a slot that no payload needs yet."""
         self._put(self.relay, _EVEN, Failure(message=text))
-        self.state.set_status(self.relay, Status.UNHEARD)
+        self.state.set_status(self.relay, Status.UNREACHABLE)
 
-    def trouble(self) -> str:
-        unheard = self.state.status(self.relay) == Status.UNHEARD
-        return self._get(self.relay, _EVEN, Failure).message if unheard else ""
+    def unreachable_reason(self) -> str:
+        unreachable = self.state.status(self.relay) == Status.UNREACHABLE
+        return self._get(self.relay, _EVEN, Failure).message if unreachable else ""
 
     def refuse(self, rank: int, refusal: Failure) -> None:
         self._put(rank, _NOTICE, refusal)

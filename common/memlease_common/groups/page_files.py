@@ -27,7 +27,7 @@ from memlease_common.wire import MAX_NAME
 MAX_SHOWN = 1024  # The most pages that are listed, or examined in one sweep.
 _SUBDIRECTORY = "groups"
 _SUFFIX = ".page1"  # The number is the version of the page's layout.
-_SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK
+_SAFE_OPEN_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 def runtime_dir() -> Path:
@@ -73,7 +73,7 @@ def join(path: Path, label: GroupStats, rank: int) -> tuple[Page, bool]:
             if not locked:
                 time.sleep(0.001)
     raise BarrierError(
-        f"a process that is joining group {quote(label.name)} is stuck with the lock of "
+        f"a process that is joining group {quote(label.name)} still holds the lock on "
         f"{quote(str(path))}: resume it, or end it"
     )
 
@@ -83,12 +83,6 @@ def remove_if_over(path: Path) -> None:
     with suppress(OSError), _opened(path, os.O_RDONLY) as fd, _locked(fd) as locked:
         if locked and _is_over(Page.open(fd, live=False)):
             path.unlink()
-
-
-def vacate(path: Path, page: Page) -> None:
-    """Leaves the page as if this rank had never joined."""
-    page.state.leave(True)
-    remove_if_over(path)
 
 
 def show(directory: Path) -> Iterator[GroupStats]:
@@ -123,14 +117,14 @@ def _join_or_remove(path: Path, fd: int, label: GroupStats, rank: int) -> tuple[
         )
     if not page.state.join(rank):
         raise protocol.as_error(protocol.ranks_are_taken(protocol.title(label.name), [rank]))
-    page.sign(rank)
+    page.record_pid(rank)
     if new:
         _sweep(path.parent)
     return page, new
 
 
 def _is_over(page: Page | None) -> bool:
-    return page is None or bool(page.failure() or page.deaths()) or page.is_deserted()
+    return page is None or bool(page.failure() or page.deaths()) or page.is_abandoned()
 
 
 def _sweep(directory: Path) -> list[Path]:
@@ -138,23 +132,23 @@ def _sweep(directory: Path) -> list[Path]:
     kept = []
     with suppress(OSError), os.scandir(directory) as entries:
         for entry in itertools.islice(entries, MAX_SHOWN):
-            if entry.name.endswith(_SUFFIX) and not _remove_if_deserted(Path(entry)):
+            if entry.name.endswith(_SUFFIX) and not _remove_if_abandoned(Path(entry)):
                 kept.append(Path(entry))
     return [path for path in kept if path.name.startswith(_boot())]
 
 
-def _remove_if_deserted(path: Path) -> bool:
-    def is_deserted(fd: int) -> bool:
+def _remove_if_abandoned(path: Path) -> bool:
+    def is_abandoned(fd: int) -> bool:
         # The page is from an earlier boot, so no kernel has marked its ranks as dead.
         if not path.name.startswith(_boot()):
             return os.fstat(fd).st_mtime < time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
         page = Page.open(fd, live=False)
-        return page is None or page.is_deserted()
+        return page is None or page.is_abandoned()
 
     with suppress(OSError), _opened(path, os.O_RDONLY) as fd:
-        if is_deserted(fd):  # It checks before locking too, so that it never delays a live group.
+        if is_abandoned(fd):  # It checks before locking too, so that it never delays a live group.
             with _locked(fd) as locked:
-                if locked and is_deserted(fd):
+                if locked and is_abandoned(fd):
                     path.unlink()
                     return True
     return False
@@ -162,7 +156,7 @@ def _remove_if_deserted(path: Path) -> bool:
 
 @contextlib.contextmanager
 def _opened(path: Path, flags: int) -> Iterator[int]:
-    fd = os.open(path, flags | _SAFELY, 0o600)
+    fd = os.open(path, flags | _SAFE_OPEN_FLAGS, 0o600)
     try:
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             raise OSError(0, "it is not a regular file")

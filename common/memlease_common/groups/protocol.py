@@ -33,7 +33,7 @@ def batches(payloads: Mapping[int, bytes]) -> Iterator[Payloads]:
 def failure(name: str, why: str, missing: Iterable[int]) -> Failure:
     message = (
         f"group {quote(name)} is broken: {why[: MAX_FAILURE // 2]}. "
-        "To go on, let every rank build a new Group"
+        "To continue, every rank must create the group again"
     )
     return Failure(message=message, missing_ranks=sorted(missing))
 
@@ -62,7 +62,10 @@ def title(name: str) -> str:
 
 
 def ranks_are_taken(title: str, ranks: Iterable[int]) -> Failure:
-    message = f"{title} has a live holder of {ranks_text(ranks)}: give each process its own rank"
+    message = (
+        f"another process has already joined {title} as {ranks_text(ranks)}: "
+        "give each process its own rank"
+    )
     return Failure(message=message, reason="ALREADY_EXISTS")
 
 

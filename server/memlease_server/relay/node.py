@@ -77,7 +77,7 @@ class Relay:
     def _is_over(self) -> bool:
         if deaths := self._page.deaths():
             self._page.fail(self._page.relay, deaths)
-        if not self._admitted and self._page.is_deserted():
+        if not self._admitted and self._page.is_abandoned():
             page_files.remove_if_over(self._path)  # Unless a rank is sitting down.
             if not os.fstat(self._page.fd).st_nlink:
                 return True
@@ -90,7 +90,7 @@ class Relay:
         if (new := joining - self._asked) and now >= self._connect_at:
             self._ask_for(new, now)
         if self._asked and now >= self._unheard_at:
-            self._page.put_trouble("")
+            self._page.mark_unreachable("")
             self._unheard_at = math.inf
 
         waiting = {entry: since for entry, _, _, entered, since in entries if entered > generation}
@@ -109,7 +109,7 @@ class Relay:
         if self._client:
             self._client.send(MeetRequest(join=join))
             return
-        if self._state.status(self._page.relay) != Status.UNHEARD:
+        if self._state.status(self._page.relay) != Status.UNREACHABLE:
             self._unheard_at = min(self._unheard_at, now + _UNHEARD_SECONDS)
         self._client = self._connect(MeetRequest(join=join))
         threading.Thread(target=self._listen, args=[self._client], daemon=True).start()
@@ -200,7 +200,7 @@ class Relay:
         """A coordinator that is not there may be late. One that says no is believed."""
         text = str(error)[: protocol.MAX_FAILURE]
         if isinstance(error, DaemonUnavailableError):
-            self._page.put_trouble(text)
+            self._page.mark_unreachable(text)
         else:
             refusal = Failure(message=text, reason=error._reason)
             self._admit(Admission(ranks=self._asked, refusal=refusal))

@@ -1,8 +1,12 @@
-"""Groups. Private, but for `Group`.
+"""Barriers and small collectives between processes. None of them needs a daemon.
 
-The ranks of a node meet on a `page`, a file in the runtime directory that `folder` finds and
-removes. `member` is one rank's part in that. With a coordinator, each node also has a relay: a
-process that sits on the page too, and speaks for all of its ranks in the words of `protocol`.
-`launchers` and `discovery` give `Group.from_env` its rank and its coordinator.
-`barrier` is MegEngine's `group_barrier`, which needs none of that.
+The ranks of one node synchronise through a page of shared memory, which `memlease_common.groups`
+defines. A group on several nodes also has a relay on each node, which is a process that joins the
+page and represents the node's ranks to the coordinator.
+
+    group            `Group`, the public object
+    member           one rank's side of the protocol on the page
+    launchers        finds the job, rank and size for `Group.from_env`
+    barrier          MegEngine's `group_barrier`, which calls a server and uses no page
+    barrier_stream   the stream on which `group_barrier` calls that server
 """

@@ -1,4 +1,4 @@
-"""Meeting at a barrier over gRPC, with MegEngine's signatures. It needs no daemon."""
+"""`group_barrier` and its server, with MegEngine's signatures."""
 
 import functools
 
@@ -9,10 +9,11 @@ from memlease_common.wire import BARRIER_SECONDS, check_rank
 
 
 def create_mm_server(server_addr: str, port: int) -> int:
-    """Starts a server for `group_barrier` and `Group`, and returns its port. 0 picks a free one.
+    """Start a server for `group_barrier` and `Group`, and return its port.
 
-    It runs in a child process until this process has exited and its waiters are answered.
-    Anyone who can reach the address can take part, unless MEMLEASE_NETWORK_TOKEN is set.
+    A `port` of 0 picks a free one. The server runs in a child process, until this process has
+    exited and every waiting rank has had an answer. Anyone who can reach the address can take part,
+    unless MEMLEASE_NETWORK_TOKEN is set.
     """
     from memlease_common.groups.discovery import start_mm_server
 
@@ -22,10 +23,11 @@ def create_mm_server(server_addr: str, port: int) -> int:
 def group_barrier(
     server_addr: str, port: int, size: int, rank: int, *, timeout: float | None = None
 ) -> None:
-    """Waits until `size` processes, each with its own rank from 0, have called this.
+    """Wait until `size` processes have called this, each with its own rank from 0.
 
-    The server need not be up yet. After `timeout` seconds (300 by default), or when a waiter
-    dies, every waiter raises `BarrierError`, whose `missing_ranks` says who was not there.
+    The server may start later than its callers. After `timeout` seconds (300 by default), or when a
+    waiting process dies, every waiting process raises `BarrierError`, whose `missing_ranks` lists
+    the ranks that did not arrive.
     """
     check_rank(size, rank)
     seconds = BARRIER_SECONDS if timeout is None else parse_seconds(timeout)
@@ -37,7 +39,7 @@ def group_barrier(
     try:
         barrier_stream.wait(target, size, rank, seconds)
     except DaemonUnavailableError as error:
-        # It is not tried again: the others may have been released, and be in the next round.
+        # Retrying is unsafe, because the other ranks may be in the next round already.
         others = [other for other in range(size) if other != rank]
         raise BarrierError(f"the barrier failed: {error}", others) from None
 

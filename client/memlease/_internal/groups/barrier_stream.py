@@ -1,4 +1,4 @@
-"""`group_barrier`'s stream of WaitAgain calls, kept open from one barrier to the next."""
+"""The client of `group_barrier`, which reuses one WaitAgain stream for successive barriers."""
 
 import base64
 import contextlib
@@ -21,17 +21,18 @@ from memlease_common.transport.status import error_in
 from memlease_common.v1.barrier_pb2 import WaitAgainRequest
 from memlease_common.wire import AUTHORIZATION_KEY, BARRIER_GRACE, METHODS
 
-_CONNECT_SECONDS = 5.0  # For one attempt.
+_CONNECT_SECONDS = 5.0  # The timeout of one attempt to connect.
 _REUSE_SECONDS = 5.0
 # A proxy counts all of a call's requests as one body, and nginx allows that 1 MiB by default.
 _REUSE_BYTES = 32 << 10
 
-_idle: defaultdict[str, list[tuple[Http2Stream, float]]] = defaultdict(list)  # And since when.
+# For each target, the idle streams and the times at which they were last used.
+_idle: defaultdict[str, list[tuple[Http2Stream, float]]] = defaultdict(list)
 _open: Registry[Http2Stream] = Registry()
 
 
 def wait(target: str, size: int, rank: int, seconds: float) -> None:
-    """Raises `DaemonUnavailableError` if the server gives no verdict."""
+    """Wait at the barrier. Raise `DaemonUnavailableError` if the server does not answer."""
     deadline, stream = time.monotonic() + seconds, None
     try:
         stream = _reuse(target) or _connect(target, deadline)
@@ -41,7 +42,7 @@ def wait(target: str, size: int, rank: int, seconds: float) -> None:
         stream.ask(request.SerializeToString(), deadline + BARRIER_GRACE)
     except BaseException as error:
         if stream:
-            stream.close()  # Which tells the others that this rank has gone.
+            stream.close()  # This tells the other ranks that this one has gone.
         if isinstance(error, Lost):
             raise _translate(error, target) from None
         raise
@@ -49,7 +50,7 @@ def wait(target: str, size: int, rank: int, seconds: float) -> None:
 
 
 def _reuse(target: str) -> Http2Stream | None:
-    # A server drops a stream that leaves its pings unanswered, and should not be about to.
+    """Return an idle stream, unless the server may soon drop it for not answering pings."""
     idle, longest = _idle[target], min(runtime.daemon_timeout() / 2, _REUSE_SECONDS)
     try:
         while True:
@@ -63,7 +64,7 @@ def _reuse(target: str) -> Http2Stream | None:
 
 
 def _connect(target: str, deadline: float) -> Http2Stream:
-    """Waits for a server that is late."""
+    """Open a stream, and retry until the deadline in case the server has not started yet."""
     security, latest = network.security(), deadline + BARRIER_GRACE
     headers = {
         ":scheme": "https" if security.client_uses_tls else "http",
@@ -81,14 +82,14 @@ def _connect(target: str, deadline: float) -> Http2Stream:
         except Lost as error:
             if stream:
                 stream.close()
-            # A certificate that is refused would be refused again.
+            # A rejected certificate raises ValueError, and retrying would not help.
             if isinstance(error.__cause__, ValueError) or time.monotonic() >= deadline:
                 raise
         time.sleep(min(POLL_SECONDS, max(deadline - time.monotonic(), 0)))
 
 
 def _open_stream(target: str, security: network.Security, deadline: float) -> Http2Stream:
-    """Connects on a helper thread, because a name lookup can be neither timed nor cancelled."""
+    """Connect on a helper thread, because a name lookup cannot be timed out or cancelled."""
 
     def connect() -> Http2Stream:
         seconds = min(max(deadline - time.monotonic(), POLL_SECONDS), _CONNECT_SECONDS)
@@ -112,7 +113,7 @@ def _open_stream(target: str, security: network.Security, deadline: float) -> Ht
 def _open_socket(target: str, security: network.Security, seconds: float) -> socket.socket:
     ((host, port),) = network.endpoints(target)
     with socket.create_connection((host, port), seconds) as plain:
-        # The kernel notices a server whose machine has vanished.
+        # TCP keepalive detects a server whose machine has gone down.
         silence = math.ceil(min(runtime.daemon_timeout(), 30_000))
         plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in {
@@ -134,21 +135,21 @@ def _translate(error: Lost, target: str) -> Error:
     if isinstance(error, Ended):
         with contextlib.suppress(ValueError, DecodeError):
             details = base64.b64decode(error.trailers.get("grpc-status-details-bin", "") + "==")
-            if ours := error_in(status_pb2.Status.FromString(details)):
-                return ours
-        said = urllib.parse.unquote(error.trailers.get("grpc-message", ""))
-        why += f", saying {quote(said)}" * bool(said)
+            if reported := error_in(status_pb2.Status.FromString(details)):
+                return reported
+        message = urllib.parse.unquote(error.trailers.get("grpc-message", ""))
+        why += f", saying {quote(message)}" * bool(message)
     return DaemonUnavailableError(
         f"no memlease server answers at {target} ({why}): see whether it is running, "
         "and whether both ends use TLS or neither"
     )
 
 
-def _drop_the_parents() -> None:
-    """A copy of a socket would hide the parent's death."""
+def _close_inherited_streams() -> None:
+    """Close a forked child's copies of the sockets, which would hide its parent's death."""
     for stream in _open.alive():
         stream.close()
     _idle.clear()
 
 
-fork.register(fork.InChild.CLOSE_BARRIER_STREAMS, _drop_the_parents)
+fork.register(fork.InChild.CLOSE_BARRIER_STREAMS, _close_inherited_streams)

@@ -1,4 +1,4 @@
-"""One rank's seat on a page, and everything that can become of it while it waits."""
+"""One rank's side of the protocol on a group's page: joining, waiting, failing and leaving."""
 
 import math
 import time
@@ -25,55 +25,54 @@ _RELAY = "memlease_server.relay"
 class Member:
     def __init__(self, directory: Path, label: GroupStats, rank: int) -> None:
         self.rank = rank
-        # The longest wait outside Python, which a signal may not end, and no greenlet can.
-        self.slice = 0 if under_gevent() else POLL_SECONDS
-        self.relayed = bool(label.coordinator)
-        self.admitted = not self.relayed
+        # The longest single wait in native code, where neither signal handlers nor greenlets run.
+        self._max_wait = 0 if under_gevent() else POLL_SECONDS
+        self.has_relay = bool(label.coordinator)
+        self.admitted = not self.has_relay
         self.refusal: Failure | None = None
-        self._relay: subprocess.Popen[bytes] | None = None  # If this rank started it.
+        self._relay: subprocess.Popen[bytes] | None = None  # Set in the rank that started it.
         self._path = page_files.path_of(directory, label)
-        self.page, self._first = page_files.join(self._path, label, rank)
+        self.page, self._created_page = page_files.join(self._path, label, rank)
         self.state = self.page.state
 
     def join(self) -> None:
-        """Hears whether the coordinator takes this rank, unless the coordinator is not up yet."""
+        """Ask the coordinator to admit this rank, and wait for its answer if it is reachable.
+
+        The rank that created the page starts the node's relay.
+        """
         self.state.set_status(self.rank, Status.JOINING)
-        if self._first:
+        if self._created_page:
             arguments, fds = [str(self._path), str(self.page.fd)], [self.page.fd]
             with explained("start this node's relay"):
                 self._relay = runtime.start_server(_RELAY, arguments, pass_fds=fds)
         deadline = time.monotonic() + runtime.daemon_timeout()
-        while self.state.status(self.page.relay) != Status.UNHEARD and time.monotonic() < deadline:
-            if self._look_for_admission(POLL_SECONDS) != PENDING:
+        while (
+            self.state.status(self.page.relay) != Status.UNREACHABLE and time.monotonic() < deadline
+        ):
+            if self._poll_admission(POLL_SECONDS) != PENDING:
                 return
 
-    def meet(self, call: int, seconds: float, data: bytes | None = None) -> None:
+    def barrier(self, seconds: float) -> None:
+        """Run a round with no payload. Usually one native call both arrives and waits."""
+        if not self.admitted or seconds < POLL_SECONDS:
+            self.run_round(protocol.BARRIER, seconds)
+            return
+        start = time.monotonic()
+        if (outcome := self.state.arrive(protocol.BARRIER, self._max_wait)) != RELEASED:
+            self._finish_round(outcome, protocol.BARRIER, start + seconds)
+
+    def run_round(self, call: int, seconds: float, data: bytes | None = None) -> None:
         deadline = time.monotonic() + seconds
         if not self.admitted:
-            self._await_admission(deadline)
+            self._wait_for_admission(deadline)
         if data is not None:
             payloads = Payloads(by_rank={self.rank: data})
             self.page.put_payloads(self.rank, self.state.generation(), payloads)
-        self.finish(self.state.arrive(call, 0), call, deadline)
-
-    def finish(self, outcome: int, call: int, deadline: float) -> None:
-        """Waits out the round that this rank has entered, and raises if it fails."""
-        if outcome == PENDING:
-            outcome = self._wait(deadline)
-        if outcome == PENDING:
-            outcome = self._give_up()
-        if outcome == MISMATCH:
-            generation, first = self.state.generation(), self.state.call()
-            self._fail(protocol.mismatch(self.page.name, generation, [self.rank], call, first))
-        elif outcome == DEATH:
-            self._report_deaths()
-            outcome = self.state.wait(0)  # The round may have ended just before the death.
-        if outcome != RELEASED:
-            raise self.error()
+        self._finish_round(self.state.arrive(call, 0), call, deadline)
 
     def results(self, ranks: range) -> list[bytes]:
-        """Of the last round."""
-        entries = [self.page.relay] if self.relayed else ranks
+        """Return the payloads of these ranks in the last completed round."""
+        entries = [self.page.relay] if self.has_relay else ranks
         found = self.page.payloads(entries, self.state.generation() - 1)
         return [found[rank] for rank in ranks]
 
@@ -86,46 +85,63 @@ class Member:
         self._fail(protocol.failure(self.page.name, why, [self.rank]))
 
     def leave(self, why: str) -> None:
-        """It never blocks, so a finaliser may call it."""
-        if self.state.inherited() or self._heed_refusal():
+        """Break the group and leave the page. It never blocks, so a finaliser may call it."""
+        if self.state.inherited() or self._check_refusal():
             return
         self.fail(why)
         self.state.leave(False)
         page_files.remove_if_over(self._path)
 
-    def await_relay(self) -> None:
-        """Until it has told the coordinator of the break, and has cleaned up there."""
+    def wait_for_relay_exit(self) -> None:
+        """Wait until the relay has reported the failure to the coordinator and cleaned up there."""
         deadline = time.monotonic() + BARRIER_GRACE
-        while self.relayed and not self.refusal and time.monotonic() < deadline:
+        while self.has_relay and not self.refusal and time.monotonic() < deadline:
             if not any(
                 entry == self.page.relay and alive for entry, alive, *_ in self.state.entries()
             ):
                 return
             time.sleep(0.01)
 
+    def _finish_round(self, outcome: int, call: int, deadline: float) -> None:
+        """Wait for the end of the round that this rank has entered, and raise if it fails."""
+        if outcome == PENDING:
+            outcome = self._wait(deadline)
+        if outcome == PENDING:
+            outcome = self._time_out()
+        if outcome == MISMATCH:
+            generation, first = self.state.generation(), self.state.call()
+            self._fail(protocol.mismatch(self.page.name, generation, [self.rank], call, first))
+        elif outcome == DEATH:
+            self._report_deaths()
+            outcome = self.state.wait(0)  # The round may have ended just before the death.
+        if outcome != RELEASED:
+            raise self.error()
+
     def _wait(self, deadline: float) -> int:
-        # Any other thread has nothing to come back for, and a thousand that do would fill a core.
+        # Only the main thread and cancellable tasks wake up periodically. Other threads cannot be
+        # interrupted, and a thousand polling threads would occupy a whole core.
         interruptible = this_thread.task or current_thread() is main_thread()
-        longest = self.slice if interruptible or not self.slice else math.inf
+        longest = self._max_wait if interruptible or not self._max_wait else math.inf
         while True:
             left = deadline - time.monotonic()
             if (outcome := self.state.wait(min(left, longest))) != PENDING or left <= 0:
                 return outcome
-            self._let_others_run()
+            self._yield_between_waits()
 
-    def _let_others_run(self) -> None:
+    def _yield_between_waits(self) -> None:
         raise_if_cancelled()
-        if not self.slice:
+        if not self._max_wait:
             time.sleep(_GEVENT_PAUSE)
 
-    def _give_up(self) -> int:
+    def _time_out(self) -> int:
+        """Break the group with the missing ranks' numbers, unless the round completes first."""
         generation = self.state.generation()
-        if self.relayed:  # Only the coordinator knows who is missing.
+        if self.has_relay:  # Only the coordinator knows who is missing.
             self.state.set_status(self.rank, Status.OVERDUE)
             outcome = self._wait(time.monotonic() + BARRIER_GRACE)
             self.state.set_status(self.rank, Status.ADMITTED)
             if outcome == PENDING:
-                self._fail_unheard(generation)
+                self._fail_unreachable(generation)
         elif waiting := self.page.waiting(generation):
             waited = time.monotonic() - min(waiting.values())
             missing = self.page.absent(waiting)
@@ -134,23 +150,23 @@ class Member:
                 self._fail(protocol.failure(self.page.name, why, missing), generation)
             elif self.rank in waiting and self._wait(time.monotonic() + BARRIER_GRACE) == PENDING:
                 last = max(waiting, key=waiting.__getitem__)
-                why = f"rank {last} stopped in the act of entering round {generation}"
+                why = f"rank {last} stopped while it was entering round {generation}"
                 self._fail(protocol.failure(self.page.name, why, [last]), generation)
         return self.state.wait(0)
 
-    def _await_admission(self, deadline: float) -> None:
+    def _wait_for_admission(self, deadline: float) -> None:
         while (left := deadline - time.monotonic()) > 0:
-            if self._look_for_admission(min(left, POLL_SECONDS)) != PENDING:
+            if self._poll_admission(min(left, POLL_SECONDS)) != PENDING:
                 break
-        if self._look_for_admission(0) == PENDING:
-            self._fail_unheard(0)
+        if self._poll_admission(0) == PENDING:
+            self._fail_unreachable(0)
         if not self.admitted:
             raise self.error()
 
-    def _look_for_admission(self, seconds: float) -> int:
-        self._let_others_run()
+    def _poll_admission(self, seconds: float) -> int:
+        self._yield_between_waits()
         wakeups = self.state.wakeup_count()
-        if self._heed_refusal():
+        if self._check_refusal():
             raise self.error()
         if self.state.status(self.rank) == Status.ADMITTED:
             self.admitted = True
@@ -160,22 +176,24 @@ class Member:
             self.fail("this node's relay did not start: see its error output")
         if self.state.broken_by() is not None:
             return BROKEN
-        self.state.pause(wakeups, min(seconds, self.slice))
+        self.state.pause(wakeups, min(seconds, self._max_wait))
         return PENDING
 
-    def _heed_refusal(self) -> bool:
+    def _check_refusal(self) -> bool:
+        """Return whether the coordinator has refused this rank, and leave the page if so."""
         if not self.refusal and self.state.status(self.rank) == Status.REFUSED:
             self.refusal = self.page.refusal(self.rank)
-            page_files.vacate(self._path, self.page)
+            self.state.leave(True)  # Vacate the entry, as if this rank had never joined.
+            page_files.remove_if_over(self._path)
         return self.refusal is not None
 
-    def _fail_unheard(self, generation: int) -> None:
+    def _fail_unreachable(self, generation: int) -> None:
         why = (
             f"rank {self.rank} gave up on round {generation}, "
             f"and the coordinator {self.page.label.coordinator} does not answer"
         )
-        if trouble := self.page.trouble():
-            why += f" ({trouble})"
+        if reason := self.page.unreachable_reason():
+            why += f" ({reason})"
         missing = [rank for rank in self.page.missing(generation) if rank != self.rank]
         self._fail(protocol.failure(self.page.name, why, missing), generation)
 
