@@ -1,11 +1,11 @@
 """The client of memlease, a per-node daemon for GPU and host memory.
 
-Public are the names in `__all__`, and the modules `aio`, `cupy`, `device`, `dtr`, `lms`,
-`numpy`, `torch` and `v1`.
+The public interface is the names in `__all__`, and the modules `aio`, `cupy`, `device`, `dtr`,
+`huggingface`, `lightning`, `lms`, `numpy`, `torch` and `v1`.
 """
 
-# Our own modules load now, not on first use: a child forked while another thread is importing
-# one would wait for that import for ever.
+# The private modules are imported now and not on first use, because a child that is forked while
+# another thread is importing a module would wait for that import for ever.
 import importlib as _importlib
 import sys as _sys
 import typing as _typing
@@ -32,7 +32,7 @@ from memlease_common.errors import (
     PermissionDeniedError,
 )
 
-# The native modules have turned the GIL on by now, unless that was forbidden.
+# On a free-threaded Python, importing the native modules enables the GIL unless it is forced off.
 if not getattr(_sys, "_is_gil_enabled", lambda: True)():
     raise ImportError(
         "memlease needs the GIL, which guards its host heaps: "
@@ -89,7 +89,7 @@ __all__ = [
 ]
 
 for _public in map(globals().get, __all__):
-    _public.__module__ = __name__  # As tracebacks and pickles should name them.
+    _public.__module__ = __name__  # Tracebacks and pickles then use the public name.
 
 _ON_DEMAND = ("aio", "cupy", "device", "dtr", "huggingface", "lightning", "lms", "numpy", "torch")
 __dir__ = [*__all__, *_ON_DEMAND, "v1"].copy

@@ -1,7 +1,7 @@
-"""Awaitable forms of the calls that can take long.
+"""Awaitable versions of the calls that can block for a long time.
 
-Each runs on a thread of its own, and cancelling it ends its wait in the daemon. A move that has
-begun is finished all the same, and a group that was waited for breaks.
+Each call runs on its own thread, and cancelling it ends its wait. A swap that has started still
+completes, and cancelling a group's call breaks the group.
 """
 
 import asyncio
@@ -45,7 +45,7 @@ async def get(
     owner: int | str | None = None,
     client: Client | None = None,
 ) -> Any:
-    """As `memlease.get`."""
+    """Return a buffer's value, as `memlease.get` does."""
     return await _run(
         lambda: (client or default_client(timeout)).get(
             name, timeout=timeout, writable=writable, like=like, owner=owner
@@ -54,51 +54,51 @@ async def get(
 
 
 async def view(buffer: Buffer, *, like: str | None = None) -> Any:
-    """As `Buffer.view`."""
+    """Return an array that uses the buffer's memory, as `Buffer.view` does."""
     return await _run(lambda: buffer.view(like=like))
 
 
 async def swap_out(buffer: Buffer) -> None:
-    """As `Buffer.swap_out`."""
+    """Move the buffer to a tier, as `Buffer.swap_out` does."""
     await _run(buffer.swap_out)
 
 
 async def swap_in(buffer: Buffer) -> None:
-    """As `Buffer.swap_in`."""
+    """Move the buffer back to its device, as `Buffer.swap_in` does."""
     await _run(buffer.swap_in)
 
 
 async def prefetch(buffer: Buffer) -> None:
-    """As `Buffer.prefetch`."""
+    """Start to swap the buffer in, as `Buffer.prefetch` does."""
     await _run(buffer.prefetch)
 
 
 async def state(buffer: Buffer) -> str:
-    """As `Buffer.state`."""
+    """Return where the buffer's contents are, as `Buffer.state` does."""
     return await _run(lambda: buffer.state)
 
 
 async def barrier(group: Group, timeout: float | None = None) -> None:
-    """As `Group.barrier`."""
+    """Wait for every rank of the group, as `Group.barrier` does."""
     await _run(lambda: group.barrier(timeout))
 
 
 async def broadcast(
     group: Group, data: "Bytes | None", root: int = 0, *, timeout: float | None = None
 ) -> bytes:
-    """As `Group.broadcast`."""
+    """Return the root's `data` on every rank, as `Group.broadcast` does."""
     return await _run(lambda: group.broadcast(data, root, timeout=timeout))
 
 
 async def all_gather(group: Group, data: "Bytes", *, timeout: float | None = None) -> list[bytes]:
-    """As `Group.all_gather`."""
+    """Return every rank's `data`, as `Group.all_gather` does."""
     return await _run(lambda: group.all_gather(data, timeout=timeout))
 
 
 async def group_barrier(
     server_addr: str, port: int, size: int, rank: int, *, timeout: float | None = None
 ) -> None:
-    """As `memlease.group_barrier`."""
+    """Wait for `size` processes, as `memlease.group_barrier` does."""
     await _run(lambda: _barrier.group_barrier(server_addr, port, size, rank, timeout=timeout))
 
 
@@ -112,7 +112,7 @@ async def _run(call: Callable[[], _T]) -> _T:
     task = Task(call, wake)
     try:
         if not task.start():
-            raise Error("no thread can be started for this call: make fewer at once")
+            raise Error("cannot start a thread for this call: await fewer calls at once")
         await done.wait()
     except BaseException:
         task.cancel()

@@ -1,4 +1,4 @@
-"""CuPy's device and pinned memory on memlease's heaps."""
+"""Allocating CuPy's GPU and pinned memory from memlease's heaps."""
 
 import functools
 import weakref
@@ -18,49 +18,53 @@ __dir__ = __all__.copy
 
 _MemoryInfo = Callable[[], tuple[int, int]]
 
-_replaced: list[object] = []  # The allocator that CuPy had, while ours is in its place.
+_previous: list[object] = []  # CuPy's previous allocator, while the hook is installed.
 
 
 def install() -> AbstractContextManager[None]:
-    """From now on, or for a `with` block, every thread's new arrays come from the heaps."""
+    """Allocate new CuPy arrays from memlease's heaps, in every thread.
+
+    This lasts until `uninstall` or, if it is used in a `with` statement, until the block ends.
+    """
     cupy = import_cupy()
-    if _replaced:
+    if _previous:
         return serving.Installation(None)
     native.prepare_cupy(_serve, _serve_graph, cupy.cuda)
-    earlier = cupy.cuda.get_allocator()
+    allocator = cupy.cuda.get_allocator()
     cupy.cuda.set_allocator(native.cupy_allocate)  # CuPy refuses this inside `using_allocator`.
-    _replaced.append(earlier)
+    _previous.append(allocator)
     cupy.cuda.set_pinned_memory_allocator(native.cupy_allocate_pinned)
     _report_memory_with(functools.partial(_memory_info, _driver_memory_info()))
     streams.watch_captures()
-    if probe.has_context():  # Nothing would use what its own pools have kept.
+    if probe.has_context():  # CuPy's own pools are unused now, so free what they have cached.
         cupy.get_default_memory_pool().free_all_blocks()
         cupy.get_default_pinned_memory_pool().free_all_blocks()
     return serving.Installation(uninstall)
 
 
 def uninstall() -> None:
-    """New arrays come from CuPy's earlier allocator again. Older ones stay valid."""
-    if _replaced:
+    """Restore CuPy's previous allocator. Existing arrays stay valid."""
+    if _previous:
         cupy = import_cupy()
-        cupy.cuda.set_allocator(_replaced[0])
-        _replaced.clear()
+        cupy.cuda.set_allocator(_previous[0])
+        _previous.clear()
         _report_memory_with(_driver_memory_info())
         cupy.cuda.set_pinned_memory_allocator(cupy.get_default_pinned_memory_pool().malloc)
 
 
 @functools.cache
 def _driver_memory_info() -> _MemoryInfo:
+    """Return CuPy's original `memGetInfo`. The first call comes before that is replaced."""
     function: _MemoryInfo = import_cupy().cuda.runtime.memGetInfo
     return function
 
 
-def _memory_info(ask_driver: _MemoryInfo) -> tuple[int, int]:
-    return serving.memory_info(lambda _: ask_driver(), import_cupy().cuda.get_device_id())
+def _memory_info(query_driver: _MemoryInfo) -> tuple[int, int]:
+    return serving.memory_info(lambda _: query_driver(), import_cupy().cuda.get_device_id())
 
 
 def _report_memory_with(function: _MemoryInfo) -> None:
-    """For both of CuPy's ways to ask what is free."""
+    """Make both `runtime.memGetInfo` and `Device.mem_info` call `function`."""
     cuda = import_cupy().cuda
 
     def mem_info(device: Any) -> tuple[int, int]:
@@ -82,23 +86,29 @@ def _serve(slot: int, size: int, handle: int) -> Block:
 
 
 def _serve_graph(slot: int, size: int, handle: int) -> Block:
-    """A graph replays on its temporaries' addresses, and nothing says when it has gone. So as in
-    CuPy's own pool they stay with their stream, until `release_all`.
+    """Allocate a temporary for a graph that is being captured.
+
+    A graph reuses its temporaries' addresses at each replay, and CuPy does not report when a graph
+    is destroyed. As in CuPy's own pool, only the same stream may therefore reuse a freed temporary,
+    until `release_all` frees it.
     """
     idle = serving.heap_for(slot).graph_blocks.setdefault((handle, size), [])
     block = idle.pop() if idle else _serve(slot, size, handle)
-    loan = Block._over(block._owner, block.ptr, size, False, False)
-    weakref.finalize(loan, idle.append, block).atexit = False
-    return loan
+    handed_out = Block._over(block._owner, block.ptr, size, False, False)
+    weakref.finalize(handed_out, idle.append, block).atexit = False
+    return handed_out
 
 
 @functools.cache
 def _error_type(pinned: bool) -> Any:
-    """Ours and CuPy's at once. For want of pinned memory, CuPy can fall back on a plain copy."""
-    cuda = import_cupy().cuda
-    theirs = [cuda.memory.OutOfMemoryError, *[cuda.runtime.CUDARuntimeError] * pinned]
+    """Return an exception class that is both memlease's `OutOfMemoryError` and CuPy's.
 
-    class Both(OutOfMemoryError, *theirs):  # type: ignore[misc]
+    For pinned memory it is also a `CUDARuntimeError`, so that CuPy falls back on a plain copy.
+    """
+    cuda = import_cupy().cuda
+    cupy_bases = [cuda.memory.OutOfMemoryError, *[cuda.runtime.CUDARuntimeError] * pinned]
+
+    class Combined(OutOfMemoryError, *cupy_bases):  # type: ignore[misc]
         status = 2  # cudaErrorMemoryAllocation
 
         def __init__(self, error: OutOfMemoryError) -> None:
@@ -108,5 +118,5 @@ def _error_type(pinned: bool) -> Any:
         def __reduce__(self) -> tuple[Any, ...]:
             return OutOfMemoryError, self.args, vars(self)
 
-    Both.__name__ = Both.__qualname__ = "OutOfMemoryError"
-    return Both
+    Combined.__name__ = Combined.__qualname__ = "OutOfMemoryError"
+    return Combined

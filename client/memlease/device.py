@@ -1,7 +1,7 @@
-"""MegEngine's device and memory functions, under their own names.
+"""MegEngine's device and memory functions, under MegEngine's names.
 
-A `device` is a name as for `alloc`, and by default the default device. A `device_type` is a
-`DeviceType`, or its name in any letter case, or "gpu" or "xpu".
+A `device` argument is a name such as `alloc` takes, and defaults to the default device. A
+`device_type` is a `DeviceType`, the name of one in any letter case, "gpu" or "xpu".
 """
 
 import functools
@@ -66,7 +66,7 @@ _KINDS = {DeviceType.CUDA: Kind.GPU, DeviceType.CPU: Kind.CPU, DeviceType.UNSPEC
 
 
 def parse_locator(device_name: str) -> Locator:
-    """The type, the number and the stream. The number of "gpux" is -1."""
+    """Parse a device name into its type, number and stream. The number of "gpux" is -1."""
     if not (uuid := devices.uuid_in(str(device_name))):
         return devices.locate(str(device_name))
     for ordinal, (card, _) in enumerate(_cards()):
@@ -78,14 +78,17 @@ def parse_locator(device_name: str) -> Locator:
 def set_device_map(
     logical_dev: int | str, physical_dev: int | str, device_type: DeviceType | str | None = None
 ) -> None:
-    """From now on one number means another: after ("gpu0", "gpu2"), "gpu0" is the third GPU.
+    """Map a logical device number to a physical one.
 
-    Entries do not chain. All numbers of the host are one device, so its map changes nothing.
+    After `set_device_map("gpu0", "gpu2")`, "gpu0" means the third GPU. Mappings do not chain. Every
+    host number means the same device, so mapping one has no effect.
     """
     logical, physical = _locator(logical_dev), _locator(physical_dev)
     kind = _common_kind(device_type, logical.device_type, physical.device_type)
     if physical.device < 0:
-        raise InvalidArgumentError(f"{quote(physical_dev)} is not physical: give a number from 0")
+        raise InvalidArgumentError(
+            f"{quote(physical_dev)} is not a physical device: give a number from 0"
+        )
     if (placement.xpu if kind is Kind.ANY else kind) is not Kind.CPU:
         placement.gpus[logical.device] = physical.device
     placement.changed()
@@ -94,7 +97,7 @@ def set_device_map(
 def set_default_device(
     physical_dev: int | str = "xpux", device_type: DeviceType | str | None = None
 ) -> None:
-    """The device of calls that name none. It also decides what "xpu" and "gpux" mean."""
+    """Set the device for calls that name none. It also decides what "xpu" and "gpux" mean."""
     locator = _locator(physical_dev)
     kind = _common_kind(device_type, locator.device_type)
     number = "x" if locator.device < 0 else locator.device
@@ -110,18 +113,18 @@ def set_default_device(
 
 
 def get_default_device() -> str:
-    """The name as it was set, or MGE_DEFAULT_DEVICE, or "xpux"."""
+    """Return the default device's name: the one set, or else MGE_DEFAULT_DEVICE, or "xpux"."""
     return placement.default_name()
 
 
 def set_default_device_type(device_type: DeviceType | str) -> None:
-    """What "xpu" means: the host, or CUDA. With "xpu" itself, it is CUDA if there is a GPU."""
+    """Choose whether "xpu" means the host or CUDA. Passing "xpu" picks CUDA if there is a GPU."""
     placement.xpu = _common_kind(device_type)
     placement.changed()
 
 
 def what_is_xpu() -> str:
-    """Either "cuda" or "cpu"."""
+    """Return the type of device that "xpu" means, which is "cuda" or "cpu"."""
     if placement.xpu is not Kind.ANY:
         return "cuda" if placement.xpu is Kind.GPU else "cpu"
     usable = [uuid for uuid, _ in _cards()[:1]]
@@ -147,6 +150,7 @@ def _locator(device: int | str) -> Locator:
 
 
 def _common_kind(*device_types: DeviceType | str | None) -> Kind:
+    """Return the one kind of device that all the types agree on. None and "xpu" fit any kind."""
     given = {_type(each) for each in device_types if each is not None} - {DeviceType.UNSPEC}
     types = {DeviceType.CPU if each is DeviceType.MULTITHREAD else each for each in given}
     names = " and ".join(sorted(each.name for each in types))
@@ -157,11 +161,15 @@ def _common_kind(*device_types: DeviceType | str | None) -> Kind:
     return _KINDS[types.pop() if types else DeviceType.UNSPEC]
 
 
-# What the machine has. None of these initialises CUDA in the caller.
+# Hardware queries. None of these initialises CUDA in the calling process.
 
 
 def get_device_count(device_type: DeviceType | str = "xpu", warn: bool = True) -> int:
-    """For the host, the cores that this process may use. A failing driver gives 0."""
+    """Return the number of devices of a type.
+
+    For the host, that is the number of cores that this process may use. If the CUDA driver fails,
+    there are 0 GPUs, and `warn` decides whether a warning says why.
+    """
     chosen = _type(device_type)
     if chosen is DeviceType.UNSPEC:
         chosen = _type(what_is_xpu())
@@ -171,56 +179,62 @@ def get_device_count(device_type: DeviceType | str = "xpu", warn: bool = True) -
 
 
 def is_cuda_available() -> bool:
-    """Whether this process can see a CUDA GPU."""
+    """Return whether this process can see a CUDA GPU."""
     return get_device_count(DeviceType.CUDA, warn=False) > 0
 
 
 def is_rocm_available() -> bool:
-    """False: there is no such back end."""
-    return get_device_count(DeviceType.ROCM) > 0
+    """Return False, because memlease does not support ROCm."""
+    return False
 
 
 def is_cambricon_available() -> bool:
-    """False: there is no such back end."""
-    return get_device_count(DeviceType.CAMBRICON) > 0
+    """Return False, because memlease does not support Cambricon devices."""
+    return False
 
 
 def is_atlas_available() -> bool:
-    """False: there is no such back end."""
-    return get_device_count(DeviceType.ATLAS) > 0
+    """Return False, because memlease does not support Atlas devices."""
+    return False
 
 
 def is_compiled_with_cuda() -> bool:
-    """Whether there is a driver, and cuda-bindings to reach it with."""
+    """Return whether both the CUDA driver and the cuda-bindings package are installed."""
     find = importlib.util.find_spec
     return bool(probe.driver_version() and find("cuda") and find("cuda.bindings"))
 
 
 def get_cuda_version() -> int:
-    """The driver's, as in 13000 for 13.0, or 0 with none. memlease uses no CUDA runtime."""
+    """Return the CUDA driver's version, such as 13000 for 13.0, or 0 if there is no driver.
+
+    memlease does not use the CUDA runtime, so it has no runtime version to report.
+    """
     return probe.driver_version()
 
 
 def get_cuda_compute_capability(device: int, device_type: DeviceType | str = "cuda") -> int:
-    """As in 86 for 8.6, or 0 if there is no such GPU. The number is physical."""
+    """Return a GPU's compute capability, such as 86 for 8.6, or 0 if there is no such GPU.
+
+    `device` is a physical number, so `set_device_map` does not affect it.
+    """
     cards = _cards() if _type(device_type) in (DeviceType.CUDA, DeviceType.UNSPEC) else []
     return cards[device][1] if 0 <= device < len(cards) else 0
 
 
 def get_cuda_gencode(only_cap: bool = False) -> list[str] | str:
-    """nvcc's flags for these GPUs or, with `only_cap`, their distinct capabilities."""
+    """Return nvcc's flags for the visible GPUs or, with `only_cap`, a list of capabilities."""
     capabilities = sorted({str(capability) for _, capability in _cards()})
     flags = (f"-gencode arch=compute_{each},code=sm_{each}" for each in capabilities)
     return capabilities if only_cap else " ".join(flags)
 
 
 def is_cuda_ctx_set() -> bool:
-    """Whether this thread has a CUDA context."""
+    """Return whether this thread has a current CUDA context."""
     return probe.has_context()
 
 
 def max_size_t() -> int:
-    """The largest `size_t`."""
+    """Return the largest value of a `size_t`."""
     return 2 * sys.maxsize + 1
 
 
@@ -230,43 +244,43 @@ def _cards(warn: bool = False) -> probe.Cards:
     except OSError as error:
         raise_if_from_handler()
         if warn:
-            warnings.warn(f"no GPU can be counted: {error}", RuntimeWarning, stacklevel=3)
+            warnings.warn(f"cannot count the GPUs: {error}", RuntimeWarning, stacklevel=3)
         return []
 
 
-# Memory. The figures are those of all of this process's heaps on the device.
+# Memory. Each figure is the total over this process's heaps on the device.
 
 
 def get_mem_status_bytes(device: str | None = None) -> tuple[int, int]:
-    """The daemon's capacity and what is free of it, this process's idle memory included."""
-    (live, *_), (backed, *_) = _ledger(device)
+    """Return the device's capacity and free bytes. This process's idle memory counts as free."""
+    (live, *_), (backed, *_) = _usage(device)
     capacity, free = _heap(device).capacity_and_free()
     return capacity, min(free + backed - live, capacity)
 
 
 def get_allocated_memory(device: str | None = None) -> int:
-    """The sizes of live blocks, as they were requested."""
-    return _ledger(device)[0][0]
+    """Return the total requested size of this process's live blocks on the device."""
+    return _usage(device)[0][0]
 
 
 def get_max_allocated_memory(device: str | None = None) -> int:
-    """The peak of `get_allocated_memory`."""
-    return _ledger(device)[0][1]
+    """Return the peak of `get_allocated_memory`."""
+    return _usage(device)[0][1]
 
 
 def get_reserved_memory(device: str | None = None) -> int:
-    """What is held from the daemon, live or idle."""
-    return _ledger(device)[1][0]
+    """Return the bytes that this process holds on the device, whether they are live or idle."""
+    return _usage(device)[1][0]
 
 
 def get_max_reserved_memory(device: str | None = None) -> int:
-    """The peak of `get_reserved_memory`."""
-    return _ledger(device)[1][1]
+    """Return the peak of `get_reserved_memory`."""
+    return _usage(device)[1][1]
 
 
 def reset_max_memory_stats(device: str | None = None) -> None:
-    """Both peaks start again from the current figures."""
-    _ledger(device, reset_peaks=True)
+    """Reset the peaks of allocated and reserved memory to their current values."""
+    _usage(device, reset_peaks=True)
 
 
 def set_prealloc_config(
@@ -276,8 +290,11 @@ def set_prealloc_config(
     growth_factor: float = 2.0,
     device_type: DeviceType | str = "xpu",
 ) -> None:
-    """Heaps grow in chunks: of the request, `min_req`, or `growth_factor` times what is held,
-    whichever is most, but by no more than `max_overhead` beyond the request.
+    """Set the size of the segments by which heaps grow.
+
+    A new segment's size is the largest of the request, `min_req`, and `growth_factor` times what
+    the heap holds. It is limited to the request plus `max_overhead`, and then rounded up to
+    `alignment`.
     """
     sizes = [min(parse_size(each), MAX_SIZE) for each in (alignment, min_req, max_overhead)]
     rules = {
@@ -293,9 +310,10 @@ def set_prealloc_config(
 
 
 def set_mem_reserve_size(size: float) -> None:
-    """Each "xpu" heap takes `size` MiB ahead or, below 1, that share of the device.
+    """Make each heap on an "xpu" device reserve memory in advance.
 
-    With 0 it takes only what each request lacks. With -1 it also keeps nothing that is idle.
+    A `size` above 1 is in MiB, and one between 0 and 1 is a fraction of the device's capacity. With
+    0, a heap grows only by what each request needs. With -1, it also releases all idle memory.
     """
     is_number = isinstance(size, numbers.Real) and not isinstance(size, bool)
     if not is_number or not (size == -1 or 0 <= size < 2**43) or size == 1:
@@ -311,13 +329,13 @@ def set_mem_reserve_size(size: float) -> None:
     try:
         for heap in _default_heaps():
             run_off_main_thread(heap.apply_plan)
-    except Error:  # Or every later heap would fail its first allocation for the same reason.
+    except Error:  # Restore the plan, or every later heap would fail in the same way.
         plan.reserve, plan.pooled = earlier
         raise
 
 
 def coalesce_free_memory() -> None:
-    """Gives the daemon every segment that holds no live block. Live data never moves."""
+    """Release every segment that holds no live block to the daemon. Live blocks never move."""
     for heap in _default_heaps():
         whole = bool(heap.plan.prealloc or heap.plan.reserve)
         run_off_main_thread(functools.partial(heap.release_idle, whole=whole))
@@ -335,12 +353,13 @@ def _default_heaps() -> list[Heap]:
 
 def _heap(device: str | None) -> Heap:
     heap = default.connector().heap(device)
-    if heap.plan.reserve:  # Asking about a device is a first use of it.
+    if heap.plan.reserve:  # A query counts as a first use, so it triggers the reservation.
         run_off_main_thread(heap.apply_plan)
     return heap
 
 
-def _ledger(device: str | None, reset_peaks: bool = False) -> tuple[tuple[int, ...], ...]:
+def _usage(device: str | None, reset_peaks: bool = False) -> tuple[tuple[int, ...], ...]:
+    """Return the figures for live bytes and for reserved bytes, each as (current, peak, ...)."""
     heap = _heap(device)
     if cache := heap.session.framework_cache:
         cache.refresh()
@@ -353,10 +372,10 @@ _fork_flag = 0
 
 
 def set_fork_cuda_warning_flag(flag: int) -> None:
-    """For a fork after CUDA was initialised: 0 is silent, 1 warns, and 2 refuses it."""
+    """Set how to treat a fork after CUDA is initialised: 0 allows it, 1 warns, and 2 raises."""
     global _fork_flag
     if flag not in (0, 1, 2):
-        raise InvalidArgumentError(f"the flag is 0, 1 or 2, not {quote(flag)}")
+        raise InvalidArgumentError(f"flag must be 0, 1 or 2, not {quote(flag)}")
     if flag:
         _watch_forks()
     _fork_flag = flag
@@ -364,7 +383,7 @@ def set_fork_cuda_warning_flag(flag: int) -> None:
 
 @functools.cache
 def _watch_forks() -> None:
-    """Unlike a fork handler, an audit hook can stop the fork."""
+    """Install an audit hook, which unlike a fork handler can stop the fork."""
 
     def audit(event: str, _: object) -> None:
         if event in ("os.fork", "os.forkpty") and _fork_flag and probe.is_initialised():

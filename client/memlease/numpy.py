@@ -1,4 +1,4 @@
-"""NumPy's arrays on memlease's host heap."""
+"""Allocating NumPy's arrays from memlease's host heap."""
 
 import sys
 from contextlib import AbstractContextManager
@@ -13,21 +13,24 @@ __dir__ = __all__.copy
 
 
 def install() -> AbstractContextManager[None]:
-    """From now on, or for a `with` block, every thread's new arrays come from the "cpu" heap."""
+    """Allocate new NumPy arrays from the "cpu" heap, in every thread.
+
+    This lasts until `uninstall` or, if it is used in a `with` statement, until the block ends.
+    """
     undo = None if "numpy" in serving.hooked_on_host else uninstall
-    _switch(True)
+    _set_hook(True)
     return serving.Installation(undo)
 
 
 def uninstall() -> None:
-    """New arrays come from NumPy's own allocator again. Older ones stay valid."""
+    """Restore NumPy's own allocator. Existing arrays stay valid."""
     if "numpy" in serving.hooked_on_host:
-        _switch(False)
+        _set_hook(False)
 
 
-def _switch(on: bool) -> None:
-    core = sys.modules.get("numpy._core._multiarray_umath")
-    api = (core or sys.modules["numpy.core._multiarray_umath"])._ARRAY_API  # Before NumPy 2.
+def _set_hook(on: bool) -> None:
+    core = sys.modules.get("numpy._core._multiarray_umath")  # NumPy 1 has it in `numpy.core`.
+    api = (core or sys.modules["numpy.core._multiarray_umath"])._ARRAY_API
     native.hook_numpy(api, _serve if on else None)
     (serving.hooked_on_host.add if on else serving.hooked_on_host.discard)("numpy")
 
@@ -36,5 +39,5 @@ def _serve(slot: int, size: int, handle: int) -> object:
     try:
         return serving.serve(slot, size, handle)
     except Error as error:
-        warn(f"NumPy gets no memory: {error}")  # Its MemoryError cannot carry the reason.
+        warn(f"NumPy gets no memory: {error}")  # NumPy's own error cannot give the reason.
         return serving.failure(error)

@@ -13,7 +13,7 @@ from memlease_common.units import parse_seconds
 
 _current: Connector | None = None
 _other_daemons: dict[str, Connector] = {}  # By address.
-listeners: list[Callable[[Connector], None]] = []  # Each is called with every new default.
+listeners: list[Callable[[Connector], None]] = []  # Called with each new default connector.
 
 
 def connected() -> Connector | None:

@@ -1,4 +1,4 @@
-"""The native core. client/native/heap.hpp explains each method."""
+"""Type stubs for the native extension. The headers in client/native document each function."""
 
 import enum
 from collections.abc import Callable
@@ -6,22 +6,23 @@ from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 from memlease._internal.heap import block
 
-# Streams' tags
+# The special stream tags, from streams.hpp.
 IDLE: int
 PER_THREAD: int
 MANY: int
 
-# Slots
+# Slots, which are the native code's numbers for devices.
 CPU: int
 PINNED: int
 SHARED: int
 FIRST_GPU: int
-STEP_HEAP_LEAST: int
 SLOTS: int
 
+STEP_HEAP_LEAST: int
+
 _Segment = tuple[int, int, int]  # address, size, hold
-_Gauge = tuple[int, int, int]  # current, peak, sum of rises
-_Serve = Callable[[int, int, int], object]  # Of a slot, a size and a stream's handle.
+_Gauge = tuple[int, int, int]  # current value, peak, sum of all increases
+_Serve = Callable[[int, int, int], object]  # It takes a slot, a size and a stream's handle.
 _B = TypeVar("_B", bound=Block)
 
 class Backing(enum.Enum):
@@ -150,7 +151,7 @@ def close_log() -> tuple[list[tuple[int, int, int, int, int, int, int]], int]: .
 def log_scope() -> int: ...
 def set_log_scope(scope: int, /) -> None: ...
 
-# The hooks
+# The frameworks' hooks
 def reset_routes() -> None: ...
 def hook_numpy(api: object, serve: _Serve | None, /) -> None: ...
 def prepare_cupy(serve: _Serve, serve_graph: _Serve, cuda: object, /) -> None: ...

@@ -111,7 +111,7 @@ class Packed:
         """The GPU that any of the arrays is on, which is the buffer's default device."""
         if len(self._gpus) > 1:
             raise InvalidArgumentError(
-                "these arrays are on several GPUs: move them to one, or give put() a device"
+                "these arrays are on several GPUs, but a buffer is on one: move them to one GPU"
             )
         return next(iter(self._gpus), None)
 

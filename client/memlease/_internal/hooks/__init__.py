@@ -1,7 +1,13 @@
-"""The Python half of the frameworks' allocators. Private.
+"""The Python side of the hooks that connect each framework's allocator to memlease.
 
-client/native serves CuPy and NumPy from warm heaps, and calls `serving` for all else. PyTorch keeps
-its own allocators: `torch_cuda` and `torch_host` work beneath them, `torch_cache` looks after what
-they keep idle, and `torch_pools` puts CUDA tensors in regions. `site` is how `memlease run` reaches
-a program.
+Native code serves CuPy, NumPy and PyTorch's host tensors from a heap's idle memory. On a GPU,
+PyTorch keeps its own caching allocator, and memlease intercepts that allocator's CUDA calls.
+
+    serving          the slow path that native code calls when a heap cannot serve it
+    torch_cuda       installs the hook for PyTorch's GPU memory
+    torch_host       installs the hook for PyTorch's host memory
+    torch_cache      charges for the memory that PyTorch caches, and reclaims it
+    torch_pools      places CUDA tensors in regions
+    torch_settings   turns off PyTorch's expandable segments inside a region
+    site/            installs the hooks in a program that `memlease run` starts
 """

@@ -1,4 +1,4 @@
-"""The slow path of every hook: choosing the heap, and growing it."""
+"""The slow path that the native hooks share: choosing a heap, and growing it."""
 
 import contextlib
 from collections.abc import Callable
@@ -14,23 +14,26 @@ from memlease_common.quota import EVERY_DEVICE, EVERY_GPU
 from memlease_common.runtime import given_quota
 from memlease_common.units import MAX_SIZE
 
-_ON_HOST = {native.CPU: "cpu", native.PINNED: "cpu_pinned", native.SHARED: "cpu_shared"}
+_HOST_DEVICES = {native.CPU: "cpu", native.PINNED: "cpu_pinned", native.SHARED: "cpu_shared"}
 
 hooked_on_host: set[str] = set()  # The frameworks whose arrays come from the `cpu` heap.
 
 
 def name_of(slot: int) -> str:
-    """As `Block.device` has it."""
-    return _ON_HOST.get(slot) or f"gpu{slot - native.FIRST_GPU}"
+    """Return the name of a slot's device, in the form that `Block.device` uses."""
+    return _HOST_DEVICES.get(slot) or f"gpu{slot - native.FIRST_GPU}"
 
 
 def heap_for(slot: int, *, to_grow: bool = True) -> Heap:
-    """That of this thread's innermost region on the device, or else the default client's."""
+    """Return the heap of this thread's innermost region on a device, or the default client's.
+
+    Without `to_grow`, it prefers an existing heap, which works even while there is no daemon.
+    """
     if heap := innermost(slot):
         return heap
-    device = _ON_HOST.get(slot) or f"cuda:{slot - native.FIRST_GPU}"
+    device = _HOST_DEVICES.get(slot) or f"cuda:{slot - native.FIRST_GPU}"
     connector = default.connector()
-    heap = None if to_grow else connector.heaps.get(device)  # It serves with no daemon too.
+    heap = None if to_grow else connector.heaps.get(device)
     if heap is None or heap.inherited:
         heap = connector.heap(device)
     if heap.inherited:
@@ -39,6 +42,7 @@ def heap_for(slot: int, *, to_grow: bool = True) -> Heap:
 
 
 def serve(slot: int, size: int, handle: int, *, collect: bool = False) -> Block:
+    """Allocate a block for a hook. On a GPU, `handle` is the CUDA stream that will use it."""
     stream = native.tag_of(handle) if slot >= native.FIRST_GPU else native.IDLE
     if (block := heap_for(slot, to_grow=False).take(size, stream)) is not None:
         return block
@@ -46,19 +50,19 @@ def serve(slot: int, size: int, handle: int, *, collect: bool = False) -> Block:
 
 
 def failure(error: Error) -> tuple[bool, bytes]:
-    """How a hook that cannot raise is told of one. See `serve_quietly` in routes.hpp."""
+    """Encode an error for a hook that cannot raise. See `serve_quietly` in routes.hpp."""
     return isinstance(error, OutOfMemoryError), str(error).encode(errors="replace")
 
 
 def quota_on_gpus() -> int:
-    """The one that `memlease run` has passed down, for when there is no client."""
+    """Return the GPU quota from the environment, which applies while there is no client."""
     quota = given_quota(None)
     return min(quota.get(key, MAX_SIZE) for key in (EVERY_DEVICE, EVERY_GPU))
 
 
-def memory_info(ask_driver: Callable[[int], tuple[int, int]], ordinal: int) -> tuple[int, int]:
-    """A GPU's free and total bytes, as far as the default client may have them."""
-    free, total = ask_driver(ordinal)
+def memory_info(query_driver: Callable[[int], tuple[int, int]], ordinal: int) -> tuple[int, int]:
+    """Return a GPU's free and total bytes, reduced to what the default client may use."""
+    free, total = query_driver(ordinal)
     uuid, _ = probe.cards()[ordinal]
     with contextlib.suppress(DaemonUnavailableError):
         if uuid in (session := default.connector().session()).devices:
@@ -70,7 +74,7 @@ def memory_info(ask_driver: Callable[[int], tuple[int, int]], ordinal: int) -> t
 
 
 class Installation(contextlib.AbstractContextManager[None]):
-    """What `install` gives. As a context manager, it undoes that call at the end of the block."""
+    """The result of `install`. Used in a `with` statement, it uninstalls the hook at the end."""
 
     def __init__(self, undo: Callable[[], None] | None) -> None:
         self._undo = undo

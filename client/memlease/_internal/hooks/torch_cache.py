@@ -1,7 +1,8 @@
-"""The memory that PyTorch takes from CUDA and caches: who pays for it, and getting it back.
+"""Charging and reclaiming the GPU and pinned memory that PyTorch caches.
 
-client/native/budget.hpp does the charging, and the default client pays. PyTorch's allocator cannot
-call Python, so a thread here reconnects for it, and counts what is idle for the daemon.
+client/native/budget.hpp charges each of PyTorch's allocations to the default client's lease.
+PyTorch's allocator cannot call Python, so a thread here reconnects to the daemon on its behalf, and
+reports how much of the cache is idle.
 """
 
 import atexit
@@ -28,16 +29,16 @@ from memlease_common.tasks import spawn
 
 _GPU_SLOTS = range(native.FIRST_GPU, native.SLOTS)
 _REFRESH_MILLISECONDS = 250
-_GRANT_SECONDS = 0.005  # A request that takes longer is probably waiting for room.
+_GRANT_SECONDS = 0.005  # A request that takes longer is probably waiting for memory.
 
-_empty_cache = getattr(torch._C, "_cuda_emptyCache", None)  # Before it is wrapped.
+_empty_cache = getattr(torch._C, "_cuda_emptyCache", None)  # The original, before it is wrapped.
 
 
 class _Cache:
-    """One process's. A forked child makes its own."""
+    """The accounting for PyTorch's caches in this process. A forked child starts a new one."""
 
     def __init__(self) -> None:
-        self.devices: dict[int, str] = {}  # Those that are charged for, by slot.
+        self.devices: dict[int, str] = {}  # For each slot that is charged, its device's id.
         self.exiting = False
         self.emptying = threading.RLock()
         self._lock = threading.RLock()
@@ -45,7 +46,7 @@ class _Cache:
         self._watched = False
 
     def add(self, devices: dict[int, str], session: Session) -> None:
-        """From now on this lease pays, for these devices and for the earlier ones."""
+        """Start to charge for these devices, and move all existing charges to this lease."""
         with self._lock:
             new = {slot: device for slot, device in devices.items() if slot not in self.devices}
             self.devices = self.devices | new
@@ -66,7 +67,7 @@ class _Cache:
                 spawn(lambda: self._watch(wake))
 
     def close(self) -> None:
-        """The lease is ending. Until there is another, its quota holds."""
+        """Detach from a lease that is ending. Its quota still applies until there is a new one."""
         with self._lock:
             if session := self._session:
                 self._session = session.framework_cache = None
@@ -74,10 +75,10 @@ class _Cache:
                     native.move_budget(slot, None, device, 1, 0, session.quota_on(device))
 
     def refresh(self) -> None:
-        """Counts what is idle, unless the allocator is locked while it waits for the daemon."""
+        """Recount the idle bytes, unless the allocator is locked while it waits for the daemon."""
         for slot in self.devices:
             if slot == native.PINNED:
-                # Some releases never count these as freed, so any of it may be idle.
+                # Some PyTorch versions never count pinned frees, so all of it may be idle.
                 native.set_budget_idle(slot, native.budget_size(slot))
             elif not native.torch_is_waiting():
                 native.set_budget_idle(slot, idle_bytes(slot - native.FIRST_GPU))
@@ -92,17 +93,18 @@ class _Cache:
                 self.refresh()
 
     def _watch(self, wake: int) -> None:
-        poll, owes = select.poll(), False
+        """Recount the idle bytes regularly, and reconnect when native code signals `wake`."""
+        poll, needs_lease = select.poll(), False
         poll.register(wake, select.POLLIN)
         while not self.exiting:
             if poll.poll(_REFRESH_MILLISECONDS):
-                owes = bool(os.eventfd_read(wake))
+                needs_lease = bool(os.eventfd_read(wake))
             with contextlib.suppress(Error):
-                # C++ code can start CUDA behind Python's back.
-                uses_gpus = owes and any(map(native.budget_size, _GPU_SLOTS))
-                if uses_gpus or (owes and native.budget_size(native.PINNED)):
+                # C++ code can initialise CUDA without running PyTorch's Python callbacks.
+                uses_gpus = needs_lease and any(map(native.budget_size, _GPU_SLOTS))
+                if uses_gpus or (needs_lease and native.budget_size(native.PINNED)):
                     self.add(_gpus() if uses_gpus else {}, _default_session())
-                owes = False
+                needs_lease = False
                 for slot in self.devices:
                     native.charge_credit(slot)
                 self.refresh()
@@ -116,13 +118,13 @@ def library(name: str) -> str:
 
 
 def charge_gpus() -> None:
-    """It connects when PyTorch starts CUDA."""
+    """Start to charge for GPU memory. The client connects when PyTorch initialises CUDA."""
 
     def connect() -> None:
         try:
             _cache.add(_gpus(), _default_session())
         except DaemonUnavailableError as error:
-            warn(f"PyTorch goes on within its quota, and is charged when a daemon is back: {error}")
+            warn(f"PyTorch continues within its quota, and is charged once a daemon runs: {error}")
 
     for slot in _GPU_SLOTS:
         native.move_budget(slot, None, "", 1, 0, serving.quota_on_gpus())
@@ -136,7 +138,7 @@ def charge_pinned() -> None:
 
 @contextlib.contextmanager
 def yielding_gil() -> Iterator[None]:
-    """For PyTorch's calls that keep the GIL while they wait for the allocator's lock."""
+    """Make this thread release the GIL whenever it waits for the lock of PyTorch's allocator."""
     before = native.yield_gil_to_allocator(True)
     try:
         yield
@@ -145,7 +147,9 @@ def yielding_gil() -> Iterator[None]:
 
 
 def idle_bytes(ordinal: int) -> int:
-    if torch.cuda.get_allocator_backend() != "native":  # Any other is charged by the tensor.
+    if (
+        torch.cuda.get_allocator_backend() != "native"
+    ):  # Other backends are charged for each tensor.
         return 0
     with yielding_gil():
         stats = torch._C._cuda_memoryStats(ordinal)
@@ -159,7 +163,11 @@ def trim_budgets() -> None:
 
 
 def is_allocator_free() -> bool:
-    """Not while a thread waits in it for the daemon, which may itself be waiting for the caller."""
+    """Return whether it is safe to call PyTorch's allocator.
+
+    It is not safe while a thread holds the allocator's lock and waits for the daemon, because the
+    daemon may in turn be waiting for the caller.
+    """
     deadline = time.monotonic() + _GRANT_SECONDS
     while native.torch_is_waiting() and time.monotonic() < deadline:
         time.sleep(_GRANT_SECONDS / 20)
@@ -167,10 +175,10 @@ def is_allocator_free() -> bool:
 
 
 def empty_gpu(ordinal: int) -> None:
-    """PyTorch empties every GPU's cache at once."""
+    """Empty PyTorch's cache on this GPU. PyTorch also empties it on every other GPU."""
 
     def empty() -> None:
-        # On a thread that has chosen no GPU, freeing would make a context on the first.
+        # Without a current device, freeing would create a context on the first GPU.
         with torch.cuda.device(ordinal):
             _empty_cache()  # type: ignore[misc]
 
@@ -179,10 +187,13 @@ def empty_gpu(ordinal: int) -> None:
 
 
 def _empty(empty: Callable[[], None]) -> bool:
-    """False if that cannot be done now: freeing waits for the GPU, which would ruin a capture."""
+    """Call `empty` if it is safe now, and return whether it was called.
+
+    Freeing waits for the GPU, which would invalidate a graph capture that is in progress.
+    """
     in_use = [gpu for gpu in cuda.gpus() if gpu.has_context()]
-    with _cache.emptying, streams.blocking_captures(in_use) as clear:
-        if not (clear and cuda.gpus()) or _cache.exiting or not is_allocator_free():
+    with _cache.emptying, streams.blocking_captures(in_use) as blocked:
+        if not (blocked and cuda.gpus()) or _cache.exiting or not is_allocator_free():
             return False
         empty()
     trim_budgets()
@@ -214,22 +225,22 @@ def _move_budget(slot: int, device: str, session: Session) -> None:
         )
 
 
-def _follow(connector: Connector) -> None:
+def _follow_default(connector: Connector) -> None:
     if _cache.devices:
         _cache.add({}, connector.session())
 
 
 def _stop() -> None:
-    """PyTorch aborts if a thread comes out of it while Python exits."""
+    """Stop calling PyTorch at exit, since it aborts if a call returns while Python shuts down."""
     with _cache.emptying:
         _cache.exiting = True
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     global _cache
     _cache = _Cache()
 
 
-default.listeners.append(_follow)
+default.listeners.append(_follow_default)
 atexit.register(_stop)
-fork.register(fork.InChild.RESET_TORCH_CACHE, _start_afresh)
+fork.register(fork.InChild.RESET_TORCH_CACHE, _reset_after_fork)

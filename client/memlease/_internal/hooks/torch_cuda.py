@@ -1,4 +1,4 @@
-"""Working beneath PyTorch's CUDA allocator, and making PyTorch's answers allow for it."""
+"""Hooking the CUDA calls of PyTorch's allocator, and adjusting what PyTorch reports to match."""
 
 import contextlib
 import functools
@@ -36,7 +36,7 @@ def install() -> None:
     streams.watch_captures()
     torch_cache.charge_gpus()
     torch_pools.install()
-    torch.OutOfMemoryError.__init__ = _explain
+    torch.OutOfMemoryError.__init__ = _init_with_reason
     _wrap(torch._C, "_cuda_customAllocator", _charge_pluggable)
     _wrap(torch._C._cudart, "cudaMemGetInfo", _memory_info)
     _wrap(torch._C, "_accelerator_getMemoryInfo", _memory_info)
@@ -45,7 +45,7 @@ def install() -> None:
 
 
 def _wrap(module: object, name: str, wrapper: Callable[..., Any]) -> None:
-    if original := getattr(module, name, None):  # Older releases have less in torch.accelerator.
+    if original := getattr(module, name, None):  # Older versions lack some of these.
 
         @functools.wraps(original)
         def wrapped(*arguments: Any) -> Any:
@@ -54,16 +54,16 @@ def _wrap(module: object, name: str, wrapper: Callable[..., Any]) -> None:
         setattr(module, name, wrapped)
 
 
-def _explain(self: Exception, *arguments: object) -> None:
-    """Adds the reason for a refusal, which PyTorch knows only as a status from CUDA."""
+def _init_with_reason(self: Exception, *arguments: object) -> None:
+    """Add the daemon's reason to PyTorch's error, since PyTorch sees only a CUDA status code."""
     if len(arguments) == 1 and (why := native.take_last_failure()):
         arguments = (f"{arguments[0]}\nmemlease: {why.decode(errors='replace')}",)
     RuntimeError.__init__(self, *arguments)
 
 
-def _memory_info(ask_driver: Callable[[int], tuple[int, int]], ordinal: int) -> tuple[int, int]:
-    free, total = serving.memory_info(ask_driver, ordinal)
-    # transformers takes its margin from the total, and crashes if less than nothing is left.
+def _memory_info(query_driver: Callable[[int], tuple[int, int]], ordinal: int) -> tuple[int, int]:
+    free, total = serving.memory_info(query_driver, ordinal)
+    # transformers subtracts a fixed margin from the total, and crashes on a negative result.
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
     if total < _TRANSFORMERS_MARGIN and "caching_allocator_warmup" in callers:
         total = _TRANSFORMERS_MARGIN
@@ -75,7 +75,7 @@ def _charge_pluggable(make_allocator: Callable[[int, int], Any], allocate: int, 
 
 
 def _empty_everything(empty_cache: Callable[[], None]) -> None:
-    """The heaps too give their idle GPU memory to the driver."""
+    """Empty PyTorch's cache, and also return the heaps' idle GPU memory to the driver."""
     empty_cache()
     torch_cache.trim_budgets()
     for session in sessions.alive():

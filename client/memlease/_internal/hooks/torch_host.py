@@ -24,11 +24,11 @@ def install() -> None:
 
 
 def _find_heap(reconnect: bool) -> Heap | bytes:
-    """See `route_quietly` in routes.hpp."""
+    """Return this thread's host heap, or the reason for a failure. See routes.hpp."""
     try:
         heap = serving.heap_for(native.CPU, to_grow=reconnect)
         if reconnect:
-            heap.session.channel.wait()  # A region may be another client's.
+            heap.session.channel.wait()  # The heap may be a region of another client.
         if torch.version.cuda:
             torch_cache.charge_pinned()
         return heap

@@ -1,7 +1,7 @@
-"""CUDA tensors in regions.
+"""Placing PyTorch's CUDA tensors in regions.
 
-A region's tensors must not share a segment with any others. So inside `with region:` a thread
-allocates from a private pool of PyTorch's, and its calls of cudaMalloc go to the region's heap.
+A region's tensors must not share a segment with other tensors. Inside `with region:` a thread
+therefore allocates from a private PyTorch pool, and its cudaMalloc calls go to the region's heap.
 """
 
 import contextlib
@@ -20,15 +20,15 @@ from memlease._internal.lease.room import room
 from memlease_common.errors import Error
 
 _PoolId = tuple[int, int]
-_WORTH_EMPTYING = 16 << 20
+_MIN_BYTES_TO_EMPTY = 16 << 20
 
 _BEGIN, _END = "_cuda_beginAllocateCurrentThreadToPool", "_cuda_endAllocateToPool"
 
-# Before they are wrapped. A PyTorch that is built without CUDA lacks them.
+# The originals, before they are wrapped. A PyTorch that is built without CUDA lacks them.
 _make_allocator: Any = getattr(torch._C, "_cuda_customAllocator", None)
 _begin_pool: Any = getattr(torch._C, _BEGIN, None)
 _end_pool: Any = getattr(torch._C, _END, None)
-_allocators: dict[tuple[int, int], Any] = {}  # A pool keeps only a raw pointer to its own.
+_allocators: dict[tuple[int, int], Any] = {}  # Kept alive, as a pool has only a raw pointer.
 
 
 def mem_pool(heap: Heap, ordinal: int) -> Any:
@@ -40,14 +40,17 @@ def mem_pool(heap: Heap, ordinal: int) -> Any:
 
 
 class _Pools:
-    """A region's private pools. PyTorch lets only one thread at a time allocate from each."""
+    """A region's private pools. PyTorch lets only one thread at a time allocate from a pool."""
 
     def __init__(self, heap: Heap, ordinal: int) -> None:
         self._ordinal, self._heap = ordinal, weakref.proxy(heap)
         self._unused: list[_PoolId] = []
 
     def enter(self) -> _PoolId:
-        """A pool lasts while it has a use, so a new one keeps its first until `close`."""
+        """Make this thread allocate from an unused pool, or from a new one, and return its id.
+
+        PyTorch counts references to a pool. A new pool keeps its first reference until `close`.
+        """
         self._make_room()
         try:
             pool, is_new = self._unused.pop(), False
@@ -63,7 +66,7 @@ class _Pools:
         self._unused.append(pool)
 
     def empty(self) -> None:
-        """PyTorch frees a pool's idle segments only once the pool has been released."""
+        """Free the pools' idle segments. PyTorch does that only for a pool that is released."""
         if not torch_cache.is_allocator_free():
             return
         with torch_cache.yielding_gil():
@@ -78,8 +81,8 @@ class _Pools:
                 torch._C._cuda_releasePool(self._ordinal, self._unused.pop())
 
     def _make_room(self) -> None:
-        """While a pool is in use, PyTorch does not empty its cache to avoid running out."""
-        if (idle := torch_cache.idle_bytes(self._ordinal)) >= _WORTH_EMPTYING:
+        """Empty PyTorch's cache if memory is short, since PyTorch will not while in a pool."""
+        if (idle := torch_cache.idle_bytes(self._ordinal)) >= _MIN_BYTES_TO_EMPTY:
             with contextlib.suppress(Error):
                 if idle * 8 > room(self._heap.session, self._heap.device_id).free:
                     torch_cache.empty_gpu(self._ordinal)
@@ -89,50 +92,51 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.capturing = False
         self.routes: dict[int, tuple[Heap, _PoolId | None]] = {}  # By ordinal.
-        # The program's own pools that it is in, each with how many regions it had entered by then.
-        self.own_pools: dict[tuple[int, _PoolId], int] = {}
+        # The program's own pools that this thread is in. Each maps to the number of regions that
+        # the thread was in when it entered the pool.
+        self.user_pools: dict[tuple[int, _PoolId], int] = {}
 
 
 _this_thread = _Thread()
 
 
 def install() -> None:
-    regions.listeners.append(_follow_regions)
+    regions.listeners.append(_update_routes)
     for kind in torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None):
         for name in "capture_begin", "capture_end":
             if method := getattr(kind, name, None):
-                setattr(kind, name, _noting_capture(method, begins=name == "capture_begin"))
+                setattr(kind, name, _track_capture(method, begins=name == "capture_begin"))
     for module in torch._C, torch.cuda.memory:
-        setattr(module, _BEGIN, _begin_own_pool)
-        setattr(module, _END, _end_own_pool)
-    _follow_regions()
+        setattr(module, _BEGIN, _begin_user_pool)
+        setattr(module, _END, _end_user_pool)
+    _update_routes()
 
 
-def _begin_own_pool(ordinal: int, pool: _PoolId) -> None:
-    """Such a pool outlasts the region's block, so its segments must stay out of the region."""
-    _this_thread.own_pools[ordinal, pool] = len(regions.this_thread.entered)
-    _follow_regions()
+def _begin_user_pool(ordinal: int, pool: _PoolId) -> None:
+    """Enter one of the program's own pools. It may outlive a region, so it stays outside it."""
+    _this_thread.user_pools[ordinal, pool] = len(regions.this_thread.entered)
+    _update_routes()
     try:
         _begin_pool(ordinal, pool)
     except BaseException:
-        del _this_thread.own_pools[ordinal, pool]
-        _follow_regions()
+        del _this_thread.user_pools[ordinal, pool]
+        _update_routes()
         raise
 
 
-def _end_own_pool(ordinal: int, pool: _PoolId) -> None:
+def _end_user_pool(ordinal: int, pool: _PoolId) -> None:
     _end_pool(ordinal, pool)
-    _this_thread.own_pools.pop((ordinal, pool), None)
-    _follow_regions()
+    _this_thread.user_pools.pop((ordinal, pool), None)
+    _update_routes()
 
 
-def _follow_regions() -> None:
+def _update_routes() -> None:
     """Routes this thread to its innermost region on each GPU."""
     routes, capturing = _this_thread.routes, _this_thread.capturing
     heaps = (region._heap for region, _ in regions.this_thread.entered)
     for ordinal in {*routes, *(heap.gpu.ordinal for heap in heaps if heap.gpu)}:
         slot = native.FIRST_GPU + ordinal
-        depths = [depth for (at, _), depth in _this_thread.own_pools.items() if at == ordinal]
+        depths = [depth for (at, _), depth in _this_thread.user_pools.items() if at == ordinal]
         wanted = regions.innermost(slot, skip=max(depths, default=0))
         heap, pool = routes.get(ordinal, (None, None))
         if heap is wanted and (pool is None) == capturing:
@@ -144,8 +148,8 @@ def _follow_regions() -> None:
                 _pools_of(heap, ordinal).leave(pool)
             torch_settings.restore_expandable_segments()
         if wanted:
-            _require_own_allocator()
-            # A graph has a private pool of its own, which nothing else may allocate from.
+            _require_native_allocator()
+            # A graph that is being captured allocates from its own private pool.
             routes[ordinal] = wanted, None if capturing else _pools_of(wanted, ordinal).enter()
             torch_settings.suspend_expandable_segments()
             native.route_cuda_malloc(slot, wanted, capturing)
@@ -157,7 +161,7 @@ def _pools_of(heap: Heap, ordinal: int) -> _Pools:
     return heap.pools
 
 
-def _require_own_allocator() -> None:
+def _require_native_allocator() -> None:
     torch.cuda.init()
     if (backend := torch.cuda.get_allocator_backend()) != "native":
         raise Error(
@@ -166,13 +170,13 @@ def _require_own_allocator() -> None:
         )
 
 
-def _noting_capture(method: Callable[..., Any], *, begins: bool) -> Callable[..., Any]:
+def _track_capture(method: Callable[..., Any], *, begins: bool) -> Callable[..., Any]:
     def set_capturing(capturing: bool) -> None:
         _this_thread.capturing = capturing
-        _follow_regions()
+        _update_routes()
 
     @functools.wraps(method)
-    def noted(*arguments: Any, **keywords: Any) -> Any:
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
         began = False
         try:
             set_capturing(begins or _this_thread.capturing)
@@ -182,4 +186,4 @@ def _noting_capture(method: Callable[..., Any], *, begins: bool) -> Callable[...
         finally:
             set_capturing(began)
 
-    return noted
+    return wrapper

@@ -1,6 +1,6 @@
 """Turning PyTorch's expandable segments off while any thread is in a region.
 
-They bypass cudaMalloc, so a region could not take them. Those that exist stay valid meanwhile.
+They bypass cudaMalloc, so a region could not hold them. Existing segments stay valid.
 """
 
 import functools
@@ -18,7 +18,8 @@ def suspend_expandable_segments() -> None:
     global _suspensions, _to_restore
     with _lock:
         if not _suspensions:
-            # Older releases show their settings only in a snapshot, which takes a while.
+            # Reading the settings needs a slow snapshot, so the result is cached. Newer versions
+            # report the last settings string, which serves as the cache's key.
             last_set = getattr(torch._C, "_accelerator_getAllocatorSettings", object)()
             if (_to_restore := _settings_if_expandable(last_set)) is not None:
                 _set(_to_restore, expandable=False)
@@ -40,7 +41,7 @@ def _settings_if_expandable(_last_set: object) -> str | None:
 
 
 def _set(settings: str, *, expandable: bool) -> None:
-    """PyTorch resets the settings that it is not given."""
+    """Change the one option. The others are repeated, or PyTorch would reset them."""
     others = re.sub(r",?\s*expandable_segments\s*:\s*\w+", "", settings)
     change = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
     text = f"{others},expandable_segments:{expandable}".strip(", ")

@@ -1,7 +1,7 @@
-"""Installs each hook that MEMLEASE_HOOKS names, just after its framework is imported.
+"""Installing each hook that MEMLEASE_HOOKS names, just after its framework is imported.
 
-`memlease run` puts this folder on PYTHONPATH. Until then it costs a program nothing. Any Python
-may run this file, also an old one that has no memlease.
+`memlease run` puts this directory on PYTHONPATH. memlease itself is not imported until a framework
+is. Any Python may run this file, including an old one in which memlease is not installed.
 """
 
 import importlib
@@ -10,7 +10,7 @@ import importlib.util
 import os
 import sys
 
-# By hook: the framework, and the module that installs it.
+# For each hook, its framework and the module that installs it.
 _HOOKS = {
     "cupy": ("cupy", "memlease.cupy"),
     "numpy": ("numpy", "memlease.numpy"),
@@ -21,7 +21,9 @@ _NAMES = os.environ.get("MEMLEASE_HOOKS", "").split(",")
 _CHOSEN = [_HOOKS[name] for name in _NAMES if name in _HOOKS]
 
 
-class _Watcher:
+class _ImportWatcher:
+    """An import finder that installs a framework's hooks once the framework has loaded."""
+
     def __init__(self, wanted):
         self._wanted = wanted
         self._imported = []
@@ -33,16 +35,16 @@ class _Watcher:
         others = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         if spec and hasattr(spec.loader, "exec_module"):
-            self._follow(name, spec.loader)
+            self._wrap_loader(name, spec.loader)
         return spec
 
-    def _follow(self, name, loader):
+    def _wrap_loader(self, name, loader):
         execute = loader.exec_module
 
         def execute_then_install(module):
             if module.__name__ != name:  # One loader may serve a whole archive.
                 return execute(module)
-            if name == "memlease":  # It imports NumPy, whose hook has to wait for it.
+            if name == "memlease":  # memlease imports NumPy, so that hook must wait.
                 self._in_memlease = True
             try:
                 execute(module)
@@ -58,7 +60,7 @@ class _Watcher:
 
 
 def _install(name):
-    if "memlease_server" in sys.modules:  # The daemon, or a command, that the program has started.
+    if "memlease_server" in sys.modules:  # This is memlease's own daemon or command line.
         return
     if "memlease" not in sys.modules and not importlib.util.find_spec("memlease"):
         message = "memlease run: %s has no memlease, so %s keeps its own allocator\n"
@@ -72,15 +74,15 @@ def _install(name):
 def _start():
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
-    try:
-        hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
-        if hidden and hidden.loader:
-            module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(hidden)
-            hidden.loader.exec_module(module)
+    try:  # Run the sitecustomize module that this one shadows, if there is one.
+        shadowed = importlib.machinery.PathFinder.find_spec("sitecustomize")
+        if shadowed and shadowed.loader:
+            module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(shadowed)
+            shadowed.loader.exec_module(module)
     finally:
         wanted = {framework for framework, _ in _CHOSEN}
-        sys.meta_path.insert(0, _Watcher(wanted))
-        for name in wanted & set(sys.modules):  # A .pth file has imported it.
+        sys.meta_path.insert(0, _ImportWatcher(wanted))
+        for name in wanted & set(sys.modules):  # A .pth file has imported the framework already.
             _install(name)
 
 
