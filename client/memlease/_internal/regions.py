@@ -177,8 +177,8 @@ class Region:
             if not left:
                 raise InUseError(f"{self!r} is being moved by another thread: try again")
             overdue = time.monotonic() - wait.since >= seconds
-            if overdue and (sleep := self._sleep) and sleep.awaits_room:
-                raise InUseError(f"{self!r} is waiting for room in another thread: try again")
+            if overdue and (sleep := self._sleep) and sleep.waits_for_memory:
+                raise InUseError(f"{self!r} is waiting for memory in another thread: try again")
 
     def _require_unused(self, what: str) -> None:
         if self._users or self._model_calls:

@@ -32,7 +32,7 @@ class SleepingHeap:
             streams.synchronize(gpu)
         heap.release_idle()
         self.discarded = discard
-        self.awaits_room = False
+        self.waits_for_memory = False
         self._copy: HostCopy | GpuCopy | None = None
         self._segments, live = heap.suspend(pages.PAGE)
         heap.update_backing()
@@ -82,14 +82,14 @@ class SleepingHeap:
             restore = self._restore_on_gpu if gpu else self._restore_on_host
 
             def accept(response: pb.AllocateResponse, _: list[int]) -> list[int]:
-                self.awaits_room = False
+                self.waits_for_memory = False
                 return restore(response)
 
-            self.awaits_room = timeout > 0
+            self.waits_for_memory = timeout > 0
             try:
                 holds = self._session.call("Allocate", request, accept)
             finally:
-                self.awaits_room = False
+                self.waits_for_memory = False
         self._heap.backing.forget_faults()
         self._heap.resume(holds)
 

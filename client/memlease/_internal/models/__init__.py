@@ -1,0 +1,1 @@
+"""The parts of `memlease.torch` that look inside a model."""
