@@ -139,7 +139,7 @@ def test_a_wake_does_not_wait_behind_a_more_patient_thread(box):
     block = hog.alloc(80 * MiB, "cpu")
     patient = threading.Thread(target=model.wake, kwargs={"timeout": 60})
     patient.start()
-    wait_until(lambda: model._sleep.awaits_room)
+    wait_until(lambda: model._sleep.waits_for_memory)
     with pytest.raises(ml.InUseError, match="another thread"):
         model.wake()
     block.free()

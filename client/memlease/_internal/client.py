@@ -65,7 +65,7 @@ class Client:
         self._regions: dict[tuple[Session, str], Region] = {}
 
     def close(self) -> None:
-        """Ends the lease, and any calls that are waiting. Live blocks and views stay valid."""
+        """End the lease, and any calls that are waiting. Live blocks and views stay valid."""
         self._connector.close()
         self._regions.clear()
 
@@ -76,7 +76,7 @@ class Client:
         self.close()
 
     def stats(self) -> dict[str, Any]:
-        """Returns the statistics that `memlease stats --json` prints, with numbers as ints."""
+        """Return the statistics that `memlease stats --json` prints, with numbers as ints."""
         return _as_dict(self._connector.session().call("GetStats", GetStatsRequest()))
 
     # Allocate
@@ -104,7 +104,7 @@ class Client:
         failsafe: bool = False,
         timeout: float = 0,
     ) -> Block | None:
-        """Allocates a `Block` of `size` bytes, whose contents are unspecified.
+        """Allocate a `Block` of `size` bytes, whose contents are unspecified.
 
         It waits up to `timeout` seconds for memory. If there is none, it raises `OutOfMemoryError`
         or, with `failsafe`, returns None.
@@ -127,7 +127,7 @@ class Client:
         *,
         like: str | None = None,
     ) -> Any:
-        """Allocates an uninitialised array on a new block.
+        """Allocate an uninitialised array on a new block.
 
         It is a CuPy array on a GPU and a NumPy array on the host, or a tensor with `like="torch"`.
         """
@@ -141,11 +141,11 @@ class Client:
         *,
         like: str | None = None,
     ) -> Any:
-        """Allocates an array as `empty` does, and fills it with zeros."""
+        """Allocate an array as `empty` does, and fill it with zeros."""
         return self._array(shape, dtype, device, like, zero=True)
 
     def release_all(self, device: str | None = None) -> None:
-        """Releases the idle memory of one device, or of all. GPU memory returns to the driver."""
+        """Release the idle memory of one device, or of all. GPU memory returns to the driver."""
         session = self._connector.session()
         chosen = None if device is None else device_id(self._connector.place(device)[1])
         for heap in list(session.heaps.values()):
@@ -185,7 +185,7 @@ class Client:
         return arrays.from_block(block, like, dtype, shape)
 
     def region(self, name: str, device: str | None = None) -> Region:
-        """Returns the region of this name. The first call creates it, on "cpu" or on a GPU."""
+        """Return the region of this name. The first call creates it, on "cpu" or on a GPU."""
         session = self._connector.session()
         key = session, check_name(name, "region's name")
         if key in self._regions and device is None:
@@ -214,7 +214,7 @@ class Client:
         replace: bool = False,
         ipc: str = "fd",
     ) -> Buffer:
-        """Copies an array, bytes or a flat dict of arrays into a new buffer, and publishes it.
+        """Copy an array, bytes or a flat dict of arrays into a new buffer, and publish it.
 
         By default the buffer is on the value's own device, and stays until it is deleted. With
         `persistent=False` its name is removed when this lease ends, and with `ttl` after that many
@@ -241,7 +241,7 @@ class Client:
         like: str | None = None,
         owner: int | str | None = None,
     ) -> Any:
-        """Returns a buffer's value without copying it.
+        """Return a buffer's value without copying it.
 
         It waits up to `timeout` seconds for the name to be published. The value is read-only unless
         `writable` is set, except that a tensor on the host is copied on write. `like` chooses the
@@ -260,7 +260,7 @@ class Client:
         timeout: float = 3600,
         like: str | None = None,
     ) -> Any:
-        """Returns a buffer's value as `get` does, and first creates the buffer if necessary.
+        """Return a buffer's value as `get` does, and first create the buffer if necessary.
 
         If the name does not exist, one caller runs `factory` and puts its result, while the others
         wait up to `timeout` seconds. If that caller fails or dies, another takes over. `device` and
@@ -273,14 +273,14 @@ class Client:
     def create(
         self, name: str, size: int | str, device: str | None = None, *, ipc: str = "fd"
     ) -> Buffer:
-        """Creates a buffer of zeros. Fill it through `view()`, and then call `publish()`.
+        """Create a buffer of zeros. Fill it through `view()`, and then call `publish()`.
 
         Other processes cannot find the buffer until it is published.
         """
         return sharing.create(self._connector, name, parse_size(size), device, ipc)
 
     def open(self, name: str, *, writable: bool = False, owner: int | str | None = None) -> Buffer:
-        """Returns a handle on a published buffer. `owner` has the same meaning as in `get`."""
+        """Return a handle on a published buffer. `owner` has the same meaning as in `get`."""
         request = pb.GetBufferRequest(
             name=check_name(name), only_published=True, owner=_owner(owner), writable=writable
         )
@@ -288,13 +288,13 @@ class Client:
         return Buffer(self._connector, info, writable)
 
     def delete(self, name: str) -> None:
-        """Removes a buffer's name. Its memory stays valid, and charged, while it has a view."""
+        """Remove a buffer's name. Its memory stays valid, and charged, while it has a view."""
         session = self._connector.session()
         deleted = session.call("DeleteBuffer", pb.DeleteBufferRequest(name=check_name(name)))
         uncache_views(session, deleted.id)
 
     def list_buffers(self) -> list[Buffer]:
-        """Returns handles on this tenant's published buffers, sorted by name."""
+        """Return handles on this tenant's published buffers, sorted by name."""
         session = self._connector.session()
         return [Buffer(self._connector, info, False) for info in list_all(session.call)]
 
@@ -307,7 +307,7 @@ def connect(
     priority: int = 0,
     quota: int | str | None = None,
 ) -> Client:
-    """Creates a `Client`, and makes it the default for the module-level functions.
+    """Create a `Client`, and make it the default for the module-level functions.
 
     A program that never calls this gets a default client at its first use of memlease.
     """
@@ -330,7 +330,7 @@ def default_client(timeout: Any = 0) -> Client:
 
 
 def on_default(method: Callable[Concatenate[Client, P], R]) -> Callable[P, R]:
-    """Turns a method into a module-level function that calls it on the default client."""
+    """Turn a method into a module-level function that calls it on the default client."""
 
     @functools.wraps(types.MethodType(method, Client))  # Bound, so that no `self` is shown.
     def function(*arguments: P.args, **keywords: P.kwargs) -> R:
@@ -347,7 +347,7 @@ def _follow_default(connector: Connector) -> None:
 
 
 def _alloc(*arguments: Any, **keywords: Any) -> Any:
-    """Serves the calls of the native `memlease.alloc` that its fast path cannot."""
+    """Serve the calls of the native `memlease.alloc` that its fast path cannot."""
     return default_client(keywords.get("timeout", 0)).alloc(*arguments, **keywords)
 
 

@@ -61,11 +61,11 @@ class Connector:
         return self._session.address
 
     def current_session(self) -> Session:
-        """Returns the latest session without waiting. Its memory is valid even with no daemon."""
+        """Return the latest session without waiting. Its memory is valid even with no daemon."""
         return self._session
 
     def session(self) -> Session:
-        """Returns a session that is ready for calls. It waits for a daemon that is restarting."""
+        """Return a session that is ready for calls. It waits for a daemon that is restarting."""
         if self.closed:
             raise InvalidArgumentError("this client is closed: make a new one")
         old = self._session
@@ -92,12 +92,12 @@ class Connector:
         within(runtime.daemon_timeout(), lambda: _close(self._session))
 
     def require_open(self) -> None:
-        """Raises if the client has been closed. Waits call this regularly, so `close` ends them."""
+        """Raise if the client has been closed. Waits call this regularly, so `close` ends them."""
         if self.closed:
             raise DaemonUnavailableError("this client was closed during the call: make a new one")
 
     def place(self, device: object) -> tuple[Kind, Gpu | None]:
-        """Resolves a device name to a kind of memory and, for a GPU, to that GPU."""
+        """Resolve a device name to a kind of memory and, for a GPU, to that GPU."""
         name = placement.resolve(device)
         if name.kind not in (Kind.GPU, Kind.ANY):
             return name.kind, None
@@ -156,7 +156,7 @@ def _close(session: Session) -> None:
 
 
 def by_uuid(quota: Quota) -> Quota:
-    """Replaces this process's GPU numbers in a quota with UUIDs, without initialising CUDA."""
+    """Replace this process's GPU numbers in a quota with UUIDs, without initialising CUDA."""
 
     def identify(device: str) -> str:
         if device == EVERY_DEVICE or is_wire_key(device):

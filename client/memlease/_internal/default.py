@@ -17,13 +17,13 @@ listeners: list[Callable[[Connector], None]] = []  # Called with each new defaul
 
 
 def connected() -> Connector | None:
-    """Returns the default connector, or None if there is none or it has been closed."""
+    """Return the default connector, or None if there is none or it has been closed."""
     current = _current
     return None if current is None or current.closed else current
 
 
 def connector(timeout: Any = 0) -> Connector:
-    """Returns the default connector, and creates it if need be, within the caller's timeout."""
+    """Return the default connector, and create it if need be, within the caller's timeout."""
     while (current := connected()) is None:
         options = runtime.with_environment(None, 0, None)
         new = within(parse_seconds(timeout), functools.partial(Connector, None, "auto", *options))
@@ -43,7 +43,7 @@ def replace(new: Connector) -> None:
 
 
 def connector_at(address: str) -> Connector:
-    """Returns a connector to the daemon that an unpickled object belongs to."""
+    """Return a connector to the daemon that an unpickled object belongs to."""
     current = connected()
     if current is None and (runtime.given_address() or runtime.find_daemon()) == Path(address):
         current = connector()

@@ -76,7 +76,7 @@ class Region:
         return "asleep" if self._sleep else "parked" if self._parked else "awake"
 
     def sleep(self, discard: bool = False) -> None:
-        """Moves the region's live blocks to a tier, and frees its memory on the device.
+        """Move the region's live blocks to a tier, and free its memory on the device.
 
         With `discard`, the contents are not copied, and the blocks are filled with zeros on waking.
         """
@@ -90,12 +90,15 @@ class Region:
         self._apply(change)
 
     def wake(self, *, timeout: float = 0) -> None:
-        """Moves the region to its device to stay, and waits up to `timeout` seconds for memory."""
+        """Move the region back to its device, and keep it there until `sleep` or `park`.
+
+        It waits up to `timeout` seconds for memory.
+        """
         seconds = parse_seconds(timeout)
         self._apply(lambda: self._wake_and_unmark(seconds), seconds)
 
     def park(self) -> None:
-        """Lets the region be put to sleep when its memory is needed. If asleep, it stays so."""
+        """Let the region be put to sleep when its memory is needed. A sleeping one stays asleep."""
         self._clear_model_calls()
 
         def change() -> None:
@@ -107,7 +110,7 @@ class Region:
 
     @contextlib.contextmanager
     def awake(self, *, timeout: float | None = None) -> Iterator[Self]:
-        """Wakes the region, and keeps it on its device until the `with` block ends.
+        """Wake the region, and keep it on its device until the `with` block ends.
 
         If the region was parked or asleep, it is parked afterwards. Without a `timeout`, the call
         waits for memory only while another region is taking its turn, and for up to 300 seconds.
@@ -149,7 +152,7 @@ class Region:
         return f"<memlease.Region {self._name!r} on {self.device}, {self.state}>"
 
     def _apply(self, change: Callable[[], None], seconds: float = math.inf) -> None:
-        """Runs `change` under the region's lock and off the main thread, away from Ctrl-C.
+        """Run `change` under the region's lock and off the main thread, away from Ctrl-C.
 
         `seconds` is the call's timeout. Even with 0, it waits for another thread's copy to finish.
         """
@@ -189,7 +192,7 @@ class Region:
 
     @contextlib.contextmanager
     def _in_use(self, wake: Callable[[], None], seconds: float) -> Iterator[None]:
-        """Keeps the region on its device during the block. It calls `wake` first if necessary."""
+        """Keep the region on its device during the block. It calls `wake` first if necessary."""
         inside = False
 
         def enter() -> None:
@@ -226,7 +229,7 @@ class Region:
             fallback.detach()
 
     def _begin_model_call(self) -> None:
-        """Keeps the region awake for a call of an adopted model. The usual case takes no lock."""
+        """Keep the region awake for a call of an adopted model. The usual case takes no lock."""
         thread = threading.get_ident()
         self._model_calls[thread] = self._model_calls.get(thread, 0) + 1
         if self._sleep or ((self._parked or self._changing) and self._session.channel.has_daemon()):
@@ -244,7 +247,7 @@ class Region:
             self._clear_model_calls()
 
     def _clear_model_calls(self) -> None:
-        """Resets this thread's count, which is too high if Ctrl-C has skipped a model's hooks."""
+        """Reset this thread's count, which is too high if Ctrl-C has skipped a model's hooks."""
         self._model_calls.pop(threading.get_ident(), None)
 
     def _move_to_tier(self, discard: bool) -> None:
@@ -327,7 +330,7 @@ class Region:
 
 @functools.cache
 def _disable_nccl_graph_registration() -> None:
-    """Stops NCCL from registering a captured collective's memory, which waking would not renew.
+    """Stop NCCL from registering a captured collective's memory, which waking would not renew.
 
     NCCL reads the variable once, at the latest when the process first captures a collective.
     """
@@ -347,7 +350,7 @@ def _notify_hooks() -> None:
 
 
 def innermost(slot: int, skip: int = 0) -> Heap | None:
-    """Returns the heap of this thread's innermost region on a device, whatever its client.
+    """Return the heap of this thread's innermost region on a device, whatever its client.
 
     It ignores the outermost `skip` regions that the thread has entered.
     """

@@ -39,7 +39,7 @@ _POLL_SECONDS = 0.001
 
 
 def current(gpu: Gpu, like: str | None = None) -> tuple[int, object]:
-    """Returns this thread's stream in the framework `like`: its handle, and any CuPy object."""
+    """Return this thread's stream in the framework `like`: its handle, and any CuPy object."""
     find = _FIND.get(like, native.stream_in_either)
     return find(gpu.ordinal)
 
@@ -72,7 +72,7 @@ native.find_streams_with(_finders)
 
 
 def note_torch_stream(ordinal: int, handle: int) -> None:
-    """Records PyTorch's current stream, unless it is external and so might be destroyed."""
+    """Record PyTorch's current stream, unless it is external and so might be destroyed."""
     if handle > PER_THREAD_STREAM and (torch := _torch_with_cuda()):
         stream = torch.cuda.current_stream(ordinal)
         if stream.cuda_stream == handle and stream.stream_id != handle:  # Equal if external.
@@ -80,14 +80,14 @@ def note_torch_stream(ordinal: int, handle: int) -> None:
 
 
 def handle_of(tag: int) -> int | None:
-    """Returns the handle for a stream's tag, or None if this thread has no such handle."""
+    """Return the handle for a stream's tag, or None if this thread has no such handle."""
     if tag == native.tag_of(PER_THREAD_STREAM):
         return PER_THREAD_STREAM
     return tag if tag < native.PER_THREAD else None
 
 
 def try_synchronize(gpus: list[Gpu]) -> bool:
-    """Waits for this process's work on the GPUs. Returns False at once if one is capturing."""
+    """Wait for this process's work on the GPUs. Return False at once if one is capturing."""
     with blocking_captures(gpus) as blocked:
         for gpu in gpus if blocked else ():
             gpu.wait_for_all()
@@ -95,7 +95,7 @@ def try_synchronize(gpus: list[Gpu]) -> bool:
 
 
 def synchronize(gpu: Gpu) -> None:
-    """Waits for all of this process's work that may use the GPU's memory."""
+    """Wait for all of this process's work that may use the GPU's memory."""
     if not try_synchronize(gpu.users()):
         raise InUseError(
             f"this call has to wait for {gpu.name}, which would invalidate the graph that is being "
@@ -105,7 +105,7 @@ def synchronize(gpu: Gpu) -> None:
 
 @contextlib.contextmanager
 def blocking_captures(gpus: Iterable[Gpu]) -> Iterator[bool]:
-    """Keeps graph captures from beginning on the GPUs, or yields False if one is under way.
+    """Keep graph captures from beginning on the GPUs, or yield False if one is under way.
 
     It never waits, and it may be nested.
     """
@@ -125,7 +125,7 @@ def blocking_captures(gpus: Iterable[Gpu]) -> Iterator[bool]:
 
 
 def is_capturing(gpu: Gpu, *, starting: bool = True) -> bool:
-    """Returns whether the GPU is capturing a graph or, with `starting`, is about to.
+    """Return whether the GPU is capturing a graph or, with `starting`, is about to.
 
     The driver reports this only for a stream. So this checks the legacy stream, which covers every
     blocking stream, and the streams that a heap has served or a framework has begun a capture on.
@@ -143,7 +143,7 @@ def is_capturing(gpu: Gpu, *, starting: bool = True) -> bool:
 
 
 def watch_captures() -> None:
-    """Wraps the capture methods of the frameworks that are loaded. It is cheap to repeat."""
+    """Wrap the capture methods of the frameworks that are loaded. It is cheap to repeat."""
     for key, (begin, end, locate) in _unwatched.copy().items():
         kind = getattr(sys.modules.get(key[0]), key[1], None)
         if kind and _unwatched.pop(key, None):

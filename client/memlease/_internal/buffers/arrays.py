@@ -43,7 +43,7 @@ def parse_shape(shape: int | Iterable[int]) -> Shape:
 
 
 def from_block(block: Block, like: str, dtype: Any, shape: Shape, offset: int = 0) -> Any:
-    """Returns an array of the framework `like`. `dtype` must belong to that framework."""
+    """Return an array of the framework `like`. `dtype` must belong to that framework."""
     size = math.prod(shape) * dtype.itemsize
     if offset + size > block.size:  # CuPy and DLPack do not check this.
         raise InvalidArgumentError(

@@ -65,7 +65,7 @@ class Buffer:
         return BUFFER_STATES[self._call("GetBuffer", pb.GetBufferRequest).buffer.state]
 
     def view(self, *, like: str | None = None) -> Any:
-        """Returns a flat uint8 array that uses the buffer's memory.
+        """Return a flat uint8 array that uses the buffer's memory.
 
         The array is writable if the handle came from `create`, or from `open` with `writable`. The
         buffer is swapped in if necessary, and stays on its device while the array is alive.
@@ -85,7 +85,7 @@ class Buffer:
         return values.flat(view.block(), like)
 
     def publish(self) -> None:
-        """Lets other processes find the buffer by name.
+        """Let other processes find the buffer by name.
 
         It first waits for the work that this process has queued on the buffer's GPU.
         """
@@ -95,7 +95,7 @@ class Buffer:
         self._draft = None
 
     def share(self, group: int | str | None = None, everyone: bool = False) -> None:
-        """Lets the members of a Unix group, or every user of the daemon, read the buffer.
+        """Let the members of a Unix group, or every user of the daemon, read the buffer.
 
         Those users pass `owner=` to `get` or `open`. Each call replaces the previous one, so a call
         with no arguments makes the buffer private again. Existing views stay valid.
@@ -105,27 +105,27 @@ class Buffer:
         self._call("ShareBuffer", pb.ShareBufferRequest, readers=readers)
 
     def swap_out(self) -> None:
-        """Moves the buffer to the first tier that has room.
+        """Move the buffer to the first tier that has room.
 
         It raises `InUseError` if any process has a live view of the buffer.
         """
         self._call("SwapOutBuffer", pb.SwapOutBufferRequest)
 
     def swap_in(self) -> None:
-        """Moves the buffer back to its device. It may be swapped out again while it has no view."""
+        """Move the buffer back to its device. It may be swapped out again while it has no view."""
         self._call("SwapInBuffer", pb.SwapInBufferRequest)
 
     def prefetch(self) -> None:
-        """Starts to swap the buffer in, without waiting. If that fails, its next use retries."""
+        """Start to swap the buffer in, without waiting. If that fails, its next use retries."""
         self._call("SwapInBuffer", pb.SwapInBufferRequest, background=True)
 
     def export_ipc_handle(self) -> bytes:
-        """Returns the 64 bytes for `cudaIpcOpenMemHandle`. The buffer needs `ipc="legacy"`."""
+        """Return the 64 bytes for `cudaIpcOpenMemHandle`. The buffer needs `ipc="legacy"`."""
         handle: bytes = self._call("ExportIpcHandle", pb.ExportIpcHandleRequest).handle
         return handle
 
     def close(self) -> None:
-        """Closes this handle, and deletes the buffer if it was never published or sent.
+        """Close this handle, and delete the buffer if it was never published or sent.
 
         Existing views stay valid.
         """
@@ -169,7 +169,7 @@ class Draft:
         session.handles[id(self)] = self
 
     def discard(self) -> None:
-        """Frees the name at once. A child that has the handle may still publish the buffer."""
+        """Free the name at once. A child that has the handle may still publish the buffer."""
         session = self._session
         if not session.usable:  # This is a child, or the buffer has ended with the lease.
             return

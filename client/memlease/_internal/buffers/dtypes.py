@@ -17,7 +17,7 @@ def is_torch_dtype(dtype: object) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def to_text(dtype: Any) -> str:
-    """Returns the text by which a layout names a NumPy or PyTorch dtype."""
+    """Return the text by which a layout names a NumPy or PyTorch dtype."""
     if is_torch_dtype(dtype):
         name = str(dtype).removeprefix("torch.")
         return name if name in ITEM_SIZES else json.dumps(name)
@@ -79,7 +79,7 @@ def _from_json(plain: Any) -> "numpy.dtype[Any]":
 
 
 def from_text(text: str, like: str) -> Any:
-    """Returns the dtype that a layout's text names, as an object of the framework `like`."""
+    """Return the dtype that a layout's text names, as an object of the framework `like`."""
     if like != "torch":
         return to_numpy(text)
     import torch
@@ -92,7 +92,7 @@ def from_text(text: str, like: str) -> Any:
 
 
 def convert(dtype: Any, like: str) -> Any:
-    """Converts anything that a user may pass as a dtype to an object of the framework `like`."""
+    """Convert anything that a user may pass as a dtype to an object of the framework `like`."""
     if not is_torch_dtype(dtype):
         dtype = _from_json(dtype) if isinstance(dtype, str) else numpy.dtype(dtype)
     return from_text(to_text(dtype), like)

@@ -74,7 +74,7 @@ class _ArrayBlock:
 
 @functools.cache
 def send_arrays_by_reference() -> None:
-    """Changes only multiprocessing's pickler, so an array saved to a file keeps its contents."""
+    """Make multiprocessing pickle shared arrays by reference. Other picklers still copy them."""
     from multiprocessing.reduction import ForkingPickler
 
     import numpy
@@ -104,7 +104,7 @@ def _receive_array(
 
 
 def register_tensor(block: Block, offset: int = 0) -> None:
-    """Records the block behind a tensor's storage, which the tensor itself does not reveal."""
+    """Record the block behind a tensor's storage, which the tensor itself does not reveal."""
     _blocks_by_storage[block._address + offset] = block
     _wrap_tensor_reducer()
 

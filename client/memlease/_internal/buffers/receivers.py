@@ -22,7 +22,7 @@ _STDOUT, _STANDARD_STREAMS = 1, 3
 
 
 def sending_connection() -> Any:
-    """Returns the `multiprocessing` connection that is sending the message, if there is one.
+    """Return the `multiprocessing` connection that is sending the message, if there is one.
 
     Pickle does not pass it to a reducer, so this searches the stack. It also finds joblib's.
     """
@@ -47,7 +47,7 @@ def sending_connection() -> Any:
 
 
 def find() -> Receivers:
-    """Returns the pipes, sockets and processes through which the message may be received."""
+    """Return the pipes, sockets and processes through which the message may be received."""
     channel = _link_of(connection.fileno()) if (connection := sending_connection()) else ""
     if channel.startswith("pipe:"):
         return Receivers(channels=[channel], piped=True)
@@ -67,7 +67,7 @@ def find() -> Receivers:
 
 @functools.lru_cache(MAX_RECEIVERS)
 def _other_end(channel: str, fd: int) -> tuple[int, list[str]]:
-    """Returns a Unix socket's peer pid, or this node's sockets at a TCP connection's far end.
+    """Return a Unix socket's peer pid, or this node's sockets at a TCP connection's far end.
 
     `channel` is only part of the cache's key, because a descriptor's number can be reused.
     """
@@ -84,7 +84,7 @@ def _other_end(channel: str, fd: int) -> tuple[int, list[str]]:
 
 
 def _parent_is_python() -> bool:
-    """Returns whether the parent runs this Python, and so might unpickle the standard output."""
+    """Return whether the parent runs this Python, and so might unpickle the standard output."""
     with signals.suppress(OSError):
         return os.path.samefile(f"/proc/{os.getppid()}/exe", "/proc/self/exe")
     return False

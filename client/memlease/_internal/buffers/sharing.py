@@ -131,7 +131,7 @@ def _open_request(name: str, timeout: float, like: str | None) -> pb.OpenBufferR
 
 
 def _value_or_claim(connector: Connector, request: pb.OpenBufferRequest, like: str | None) -> Any:
-    """Returns the buffer's value or, if the caller is to create it, a claim on the name."""
+    """Return the buffer's value or, if the caller is to create it, a claim on the name."""
 
     def choose_access(response: pb.OpenBufferResponse) -> Access:
         if request.writable:
@@ -160,7 +160,7 @@ def _create_request(name: str, size: int, gpu: Gpu | None, ipc: str) -> pb.Creat
 
 
 def get_on_host(connector: Connector, name: str) -> Any:
-    """Returns the value as NumPy arrays, without using CuPy. A value on a GPU is copied."""
+    """Return the value as NumPy arrays, without using CuPy. A value on a GPU is copied."""
     request = _open_request(name, 0, None)
     response, view = open_view(connector.session(), request, lambda _: Access.READ)
     block = values.download(view.block()) if view.gpu else view.block()

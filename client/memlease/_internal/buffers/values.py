@@ -32,7 +32,7 @@ class _Source(NamedTuple):
     strides: object  # None for a C-contiguous array. Otherwise it identifies the memory layout.
 
     def contiguous(self) -> "_Source":
-        """Returns the array in C order. Call it late, so that only one copy exists at a time."""
+        """Return the array in C order. Call it late, so that only one copy exists at a time."""
         if self.strides is None:
             return self
         if self.like == "torch":
@@ -124,7 +124,7 @@ class Packed:
     def copy_to(
         self, address: int, gpu: Gpu | None, progress: Callable[[int], None] | None = None
     ) -> None:
-        """Copies each array after the GPU work that produces it, and waits for the copies."""
+        """Copy each array after the GPU work that produces it, and wait for the copies."""
         end = 0
         for offset, part in self._parts.values():
             if offset > end:  # Clear the padding, so that old contents cannot reach another user.
@@ -161,7 +161,7 @@ class Packed:
         )
 
     def _place(self, source: _Source) -> int:
-        """Returns the array's offset in the buffer. Arrays of the same memory share an offset."""
+        """Return the array's offset in the buffer. Arrays of the same memory share an offset."""
         if source.gpu:
             self._gpus.add(source.gpu)
         if not source.size:
@@ -189,7 +189,7 @@ def wants_torch(layout: Layout, like: str | None) -> bool:
 
 
 def unpack(block: Block, layout: Layout, like: str | None, writable: bool) -> Any:
-    """Rebuilds the value that `layout` describes, as arrays that use the block's memory."""
+    """Rebuild the value that `layout` describes, as arrays that use the block's memory."""
     gpu = block._owner.gpu
     if not layout.arrays and not layout.keyed:
         if like is None and not gpu:
@@ -223,7 +223,7 @@ def flat(block: Block, like: str | None) -> Any:
 
 
 def download(block: Block) -> Block:
-    """Copies a GPU's block into ordinary host memory."""
+    """Copy a GPU's block into ordinary host memory."""
     copy = _source(numpy.empty(block.size, "u1"))
     if block.size:
         source = _Source(block, "cupy", block._owner.gpu, block.ptr, block.size, None)

@@ -93,7 +93,7 @@ class View(Hold):
         return self._block() if self._block else None
 
     def block(self) -> Block:
-        """Returns the block that arrays refer to, which keeps this view alive."""
+        """Return the block that arrays refer to, which keeps this view alive."""
         block = self.live_block()
         if block is None or block._freed:
             block = Block._over(self, self._address, self._size, not self.gpu, self._readonly)
@@ -109,7 +109,7 @@ def view_from_grant(
     access: Access,
     cache: bool = False,
 ) -> View | None:
-    """Maps a granted view. Returns None if that needs a descriptor that the daemon did not send.
+    """Map a granted view. Return None if that needs a descriptor that the daemon did not send.
 
     With `cache`, the view outlives its arrays until the daemon reclaims it.
     """
@@ -147,7 +147,7 @@ def open_view(
     *,
     cache: bool = False,
 ) -> tuple[pb.OpenBufferResponse, Any]:
-    """Calls OpenBuffer, and returns the response with a view or, for a claim, a plain hold."""
+    """Call OpenBuffer, and return the response with a view or, for a claim, a plain hold."""
 
     def on_response(response: pb.OpenBufferResponse, fds: list[int]) -> tuple[Any, Hold | None]:
         if response.claim_hold_id:
@@ -168,14 +168,14 @@ def open_view(
 
 
 def take_reference(session: Session, buffer_id: int) -> Hold:
-    """Returns a hold that keeps a buffer from being freed, but lets it be swapped out."""
+    """Return a hold that keeps a buffer from being freed, but lets it be swapped out."""
     request = pb.GetBufferRequest(id=buffer_id, keep=True)
     hold: Hold = session.call("GetBuffer", request, lambda got, _: Hold(session, got.hold_id))
     return hold
 
 
 def uncache_views(session: Session, buffer_id: int) -> None:
-    """Drops a buffer's cached views, so that each is released once no array uses it."""
+    """Drop a buffer's cached views, so that each is released once no array uses it."""
     for writable in False, True:
         view: View | None = session.views.get((buffer_id, writable))
         if view:

@@ -27,14 +27,14 @@ class Backing:
         self._ranges: list[tuple[int, int]] = []
 
     def gpus_with_access(self) -> list[Gpu]:
-        """Returns every GPU whose queued work may use this memory."""
+        """Return every GPU whose queued work may use this memory."""
         return self.sync_gpu.users() if self.sync_gpu else []
 
     def is_capturing(self) -> bool:
         return any(map(streams.is_capturing, self.gpus_with_access()))
 
     def track(self, reserved: list[tuple[int, int]], mapped: list[tuple[int, int]]) -> None:
-        """Records ranges that native code has reserved or mapped, for `unmap_all` to free."""
+        """Record ranges that native code has reserved or mapped, for `unmap_all` to free."""
         self._ranges += reserved
 
     def map(self, address: int, size: int, fd: int) -> None:
@@ -44,7 +44,7 @@ class Backing:
         pages.reserve(size, address)
 
     def explain_faults(self, message: str) -> None:
-        """Makes a fault at any of the heap's addresses print `message`, until `forget_faults`."""
+        """Make a fault at any of the heap's addresses print `message`, until `forget_faults`."""
         for address, size in () if self.gpu else self._ranges:
             native.explain_faults(address, size, message.encode())
 
@@ -82,7 +82,7 @@ class Pinned(Backing):
     min_growth = 2 << 20
 
     def __init__(self, gpu: Gpu | None) -> None:
-        """Pins pages through `gpu`. If `gpu` is None, the pages are not pinned."""
+        """Pin pages through `gpu`. If `gpu` is None, the pages are not pinned."""
         super().__init__()
         self.sync_gpu = gpu
         self._pinned: set[int] = set()

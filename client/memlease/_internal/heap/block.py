@@ -28,7 +28,7 @@ class Block(native.Block):
         return name
 
     def free(self, direct: bool = False) -> None:
-        """Frees the block. Freeing twice is harmless, but any other later use raises `ValueError`.
+        """Free the block. Freeing twice is harmless, but any other later use raises `ValueError`.
 
         If an array was ever made from the block, the memory is freed only once the block and its
         arrays have been collected. With `direct`, the memory returns to the system instead of
@@ -82,7 +82,7 @@ class Block(native.Block):
         return native.cuda_capsule(self, address, self.size, gpu.ordinal)
 
     def _share_with(self, gpu: Gpu, consumer: int) -> int | None:
-        """Records that the stream `consumer` uses the block, and returns the stream to wait for.
+        """Record that the stream `consumer` uses the block, and return the stream to wait for.
 
         If that stream is not known, this synchronises the device itself and returns None.
         """

@@ -35,10 +35,10 @@ class Pools(Protocol):
     """A framework's memory pools, which allocate blocks from a heap and cache them."""
 
     def empty(self) -> None:
-        """Frees the blocks that are idle."""
+        """Free the blocks that are idle."""
 
     def close(self) -> None:
-        """Called when the heap's lease ends."""
+        """Release the pools, because the heap's lease is ending."""
 
 
 class Heap(native.Heap[Block]):
@@ -71,17 +71,17 @@ class Heap(native.Heap[Block]):
         session.jobs.on_collect(backing, self, backing.unmap_all, backing.sync_gpu)
 
     def take_on_current_stream(self, like: str | None, size: object) -> Block | None:
-        """Calls `take` with the current stream of the framework that `like` names."""
+        """Call `take` with the current stream of the framework that `like` names."""
         return self.take(size)
 
     def allocate(self, size: int, timeout: float, like: str | None) -> Block:
-        """Allocates a block on the current stream of the framework that `like` names."""
+        """Allocate a block on the current stream of the framework that `like` names."""
         return self.allocate_on_stream(native.IDLE, size, timeout)
 
     def allocate_on_stream(
         self, stream: int, size: int, timeout: float, collect: bool = False
     ) -> Block:
-        """Allocates a block, and grows the heap if necessary.
+        """Allocate a block, and grow the heap if necessary.
 
         With `collect`, it collects garbage before it reclaims memory, as CuPy's own pool does.
         """
@@ -103,13 +103,13 @@ class Heap(native.Heap[Block]):
             raise
 
     def capacity_and_free(self) -> tuple[int, int]:
-        """Asks the daemon for the device's capacity, and for how many bytes of it are free."""
+        """Ask the daemon for the device's capacity, and for how many bytes of it are free."""
         devices = self.session.call("GetStats", GetStatsRequest()).devices
         (device,) = (each for each in devices if self.device_id in (each.uuid, each.name))
         return device.capacity_bytes, max(device.capacity_bytes - device.used_bytes, 0)
 
     def apply_plan(self) -> None:
-        """Applies any change in the plan: starts or stops pooling, and reserves memory."""
+        """Apply any change in the plan: start or stop pooling, and reserve memory."""
         was_pooled = self.is_pooled
         self.is_pooled = self.plan.pooled and (self._policy is None or self._policy.caches)
         if was_pooled and not self.is_pooled:
@@ -120,7 +120,7 @@ class Heap(native.Heap[Block]):
             self._add_segment(wanted - self.backed_bytes, 0, native.IDLE, timeout=0)
 
     def retire(self) -> None:
-        """Ends the heap's use when its lease ends. The hooks keep it while they have blocks."""
+        """End the heap's use when its lease ends. The hooks keep it while they have blocks."""
 
         def release_from_hooks() -> None:
             if not self.release_from_hooks():
@@ -138,7 +138,7 @@ class Heap(native.Heap[Block]):
     def trim(
         self, wanted: int = MAX_SIZE, around: int | None = None, *, whole: bool = False
     ) -> list[HoldRelease]:
-        """Unmaps idle memory, and returns its holds for the caller to release."""
+        """Unmap idle memory, and return its holds for the caller to release."""
         backing = self.backing
         if self.pools and not self.inherited:
             self.pools.empty()
@@ -172,15 +172,15 @@ class Heap(native.Heap[Block]):
         return holds
 
     def release_idle(self, around: int | None = None, *, whole: bool = False) -> None:
-        """Releases all idle memory to the daemon, or only the free range `around` an address."""
+        """Release all idle memory to the daemon, or only the free range `around` an address."""
         self.session.release(self.trim(around=around, whole=whole))
 
     def update_backing(self) -> None:
-        """Tells the backing about the ranges that native code has reserved and mapped."""
+        """Tell the backing about the ranges that native code has reserved and mapped."""
         self.backing.track(*self.take_additions())
 
     def _allocate_without_reclaim(self, size: int, stream: int) -> Block | None:
-        """Allocates from the heap's idle memory or the daemon's free memory, or returns None."""
+        """Allocate from the heap's idle memory or the daemon's free memory, or return None."""
         self.apply_plan()
         block = self._reuse(size, stream)
         if block is None:
@@ -190,7 +190,7 @@ class Heap(native.Heap[Block]):
         return block
 
     def _allocate_with_reclaim(self, size: int, timeout: float, stream: int) -> Block:
-        """Releases the lease's idle memory, and then grows even if others must give memory up."""
+        """Release the lease's idle memory, and then grow even if others must give memory up."""
         self.session.release(self.session.trim(self.device_id))
         block = self.take(size, stream)
         if block is None:
@@ -203,7 +203,7 @@ class Heap(native.Heap[Block]):
         return self.take(size, stream)
 
     def _keep_reserve_free(self, size: int) -> None:
-        """Releases idle memory if growing would leave less free than MXNet's reserve setting."""
+        """Release idle memory if growing would leave less free than MXNet's reserve setting."""
         if self._policy and self._policy.reserve:
             capacity, free = self.capacity_and_free()
             if free - self.footprint(size) < capacity * self._policy.reserve // 100:
@@ -216,7 +216,7 @@ class Heap(native.Heap[Block]):
         return self._grow(size, stream, None, extend=True)
 
     def _grow(self, size: int, stream: int, timeout: float | None, *, extend: bool) -> Block | None:
-        """Grows the heap and allocates. If `timeout` is None, the daemon reclaims nothing."""
+        """Grow the heap and allocate. If `timeout` is None, the daemon reclaims nothing."""
         step = max(self.backing.min_growth, self.growth_step())
         if self.plan.prealloc or not self.is_pooled:
             step = 0
@@ -228,7 +228,7 @@ class Heap(native.Heap[Block]):
     def _add_segment(
         self, segment_size: int, size: int, stream: int, timeout: float | None
     ) -> Block | None:
-        """Grows the heap by exactly one segment, and allocates a block unless `size` is 0."""
+        """Grow the heap by exactly one segment, and allocate a block unless `size` is 0."""
         if segment_size > self._capacity:
             self._recheck_capacity(self._request(segment_size, segment_size, timeout))
         address, needed, _ = self._claim(segment_size, 0, stream, extend=False)
@@ -237,7 +237,7 @@ class Heap(native.Heap[Block]):
         return self._map_and_commit(address, request, size, stream)
 
     def _recheck_capacity(self, request: AllocateRequest) -> None:
-        """Sends an oversized request, which raises unless a restart has increased the capacity."""
+        """Send an oversized request, which raises unless a restart has increased the capacity."""
 
         def release(response: AllocateResponse, _: list[int]) -> None:
             self.session.release([HoldRelease(each.hold_id) for each in response.segments])
@@ -251,7 +251,7 @@ class Heap(native.Heap[Block]):
         self.set_source(self.session.channel.holds, self.device_id, capacity, peers)
 
     def _claim(self, size: int, step: int, stream: int, extend: bool) -> tuple[int, int, int]:
-        """Claims unbacked addresses, and returns their start, needed size and claimed size."""
+        """Claim unbacked addresses, and return their start, needed size and claimed size."""
         while (claim := self.claim(size, step, stream, extend)) is None:
             if not self.reserve(self.footprint(size)):
                 raise OutOfMemoryError(
@@ -265,7 +265,7 @@ class Heap(native.Heap[Block]):
     def _map_and_commit(
         self, address: int, request: AllocateRequest, size: int, stream: int
     ) -> Block | None:
-        """Sends `request`, maps the granted segments at the claimed address, and allocates."""
+        """Send `request`, map the granted segments at the claimed address, and allocate."""
 
         def map_all(response: AllocateResponse, fds: list[int]) -> list[tuple[int, int, int]]:
             segments, start = [], address
@@ -326,7 +326,7 @@ class _ReleaseIdleJob:
 
 
 def _rounding(policy: Policy | None) -> tuple[int, int, bool]:
-    """Converts a policy to the native heap's `Rounding`: page size, large size and doubling."""
+    """Convert a policy to the native heap's `Rounding`: page size, large size and doubling."""
     if policy is None or not policy.caches:
         return 0, 1, False
     if policy.strategy is Strategy.ROUND:
@@ -335,7 +335,7 @@ def _rounding(policy: Policy | None) -> tuple[int, int, bool]:
 
 
 def _run_in_log_scope(work: Callable[[], T]) -> T:
-    """Runs `work` off the main thread, under the calling thread's profiler scope."""
+    """Run `work` off the main thread, under the calling thread's profiler scope."""
     scope = native.log_scope()
 
     def run() -> T:

@@ -103,14 +103,14 @@ class GpuHeap(StreamOrderedHeap):
         return block
 
     def note_stream(self, handle: int, owner: object) -> None:
-        """Records this thread's current stream. `owner` is CuPy's stream object, or else None."""
+        """Record this thread's current stream. `owner` is CuPy's stream object, or else None."""
         if handle > PER_THREAD_STREAM and (owner or handle not in self.known_streams):
             self.known_streams[handle] = owner
             if not owner:
                 streams.note_torch_stream(self.gpu.ordinal, handle)
 
     def valid_streams(self) -> dict[int, object]:
-        """Returns the handles that are known to be valid, each with the object that keeps it so.
+        """Return the handles that are known to be valid, each with the object that keeps it so.
 
         An `ExternalStream` is left out: it may have been destroyed, which would crash the driver.
         """

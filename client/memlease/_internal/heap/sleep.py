@@ -51,7 +51,7 @@ class SleepingHeap:
         )
 
     def free_device(self) -> None:
-        """Unmaps and releases the heap's segments. It is safe to repeat after an interruption."""
+        """Unmap and release the heap's segments. It is safe to repeat after an interruption."""
         while self._mapped:
             self._heap.backing.unmap(*self._mapped[-1][:2])
             self._mapped.pop()
@@ -65,7 +65,7 @@ class SleepingHeap:
         self.drop_copy()
 
     def wake(self, timeout: float, turn_id: int) -> None:
-        """Obtains new segments, fills them from the copy, and resumes the heap."""
+        """Obtain new segments, fill them from the copy, and resume the heap."""
         self.free_device()
         holds = []
         if self._heap.live_bytes:
@@ -177,7 +177,7 @@ class _ScatteredPages:
 
 
 def _merge_ranges(live: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Merges adjacent ranges, with the gaps between them, until they fit into one message."""
+    """Merge adjacent ranges, with the gaps between them, until they fit into one message."""
     while len(live) > MAX_EXTENTS // 2:
         pairs = zip(live[::2], live[1::2], strict=False)
         joined = [(first, last + size - first) for (first, _), (last, size) in pairs]
@@ -186,7 +186,7 @@ def _merge_ranges(live: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _locate_in_segments(live: list[tuple[int, int]], segments: Segments) -> Parts:
-    """Returns where each live range lies in the segments. Both lists are sorted by address."""
+    """Return where each live range lies in the segments. Both lists are sorted by address."""
     parts, first = [], 0
     for start, length in live:
         while first < len(segments) and sum(segments[first][:2]) <= start:

@@ -131,7 +131,7 @@ def _end_user_pool(ordinal: int, pool: _PoolId) -> None:
 
 
 def _update_routes() -> None:
-    """Routes this thread to its innermost region on each GPU."""
+    """Route this thread to its innermost region on each GPU."""
     routes, capturing = _this_thread.routes, _this_thread.capturing
     heaps = (region._heap for region, _ in regions.this_thread.entered)
     for ordinal in {*routes, *(heap.gpu.ordinal for heap in heaps if heap.gpu)}:

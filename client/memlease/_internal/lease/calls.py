@@ -42,7 +42,10 @@ class Calls:
         self._request_ids = itertools.count(1)
 
     def call(self, method: str, request: Any, accept: Accept | None = None) -> Any:
-        """Returns the response, or what `accept` makes of it. If that raises, it is rolled back."""
+        """Make a call, and return the response or what `accept` makes of it.
+
+        If `accept` raises, the call is rolled back.
+        """
         channel, holds, started = self._channel, self._holds, time.monotonic()
         while True:
             connection, request_id = channel.wait(), next(self._request_ids)
@@ -71,7 +74,7 @@ class Calls:
             self.call("Release", cancellation)
 
     def release(self, holds: list[HoldRelease]) -> None:
-        """Waits until the daemon has released the holds. With no daemon, the next one will."""
+        """Wait until the daemon has released the holds. With no daemon, the next one will."""
         unsent = deque(self._releases(holds, if_held=True))
         try:
             while unsent and self._channel.try_call("Release", unsent[0]):
@@ -81,7 +84,7 @@ class Calls:
                 self._post(request)
 
     def release_soon(self, holds: list[HoldRelease]) -> None:
-        """Releases the holds without blocking, so a finaliser may call it."""
+        """Release the holds without blocking, so a finaliser may call it."""
         for request in self._releases(holds, if_held=False):
             self._post(request)
 
@@ -94,7 +97,7 @@ class Calls:
         started: float,
         fds: list[int],
     ) -> tuple[Connection, Any]:
-        """Repeats the request until a daemon answers, and returns that daemon's connection too."""
+        """Repeat the request until a daemon answers, and return that daemon's connection too."""
         channel, timeout = self._channel, getattr(request, "timeout_seconds", 0)
         while True:
             if timeout:
@@ -127,7 +130,7 @@ class Calls:
             yield ReleaseRequest(holds=released[start : start + _RELEASE_BATCH], if_held=if_held)
 
     def _post(self, release: ReleaseRequest) -> None:
-        """Sends a release on the lease's stream, which has no response."""
+        """Send a release on the lease's stream, which has no response."""
         channel, message = self._channel, OpenLeaseRequest(release=release)
         if not channel.ended and not channel.latest.stream.send(message, wait=False):
             self._jobs.submit(lambda: channel.latest.stream.send(message, wait=True))

@@ -73,11 +73,11 @@ class LeaseChannel:
         self._make_ready(self.latest)
 
     def listen(self, on_reclaim: Callable[[Reclaim, Stream], object]) -> None:
-        """Starts the thread that reads the stream. `on_reclaim` must not block."""
+        """Start the thread that reads the stream. `on_reclaim` must not block."""
         spawn(lambda: self._listen(on_reclaim))
 
     def wait(self, failed: Connection | None = None, since: float | None = None) -> Connection:
-        """Returns a connection that is ready for calls, and waits for one during a restart.
+        """Return a connection that is ready for calls, and wait for one during a restart.
 
         `failed` is a connection that the caller has found broken. The timeout counts from `since`.
         """
@@ -98,7 +98,7 @@ class LeaseChannel:
         return ready
 
     def require_usable(self) -> None:
-        """Raises if the lease has ended. Every wait calls this regularly, and so ends with it."""
+        """Raise if the lease has ended. Every wait calls this regularly, and so ends with it."""
         if not self.usable:
             raise DaemonUnavailableError(
                 "this lease has ended: if its client was closed, make a new one. If not, the "
@@ -106,7 +106,7 @@ class LeaseChannel:
             )
 
     def has_daemon(self) -> bool:
-        """Returns whether a daemon is connected. It waits for a restart only once per outage."""
+        """Return whether a daemon is connected. It waits for a restart only once per outage."""
         try:
             self.wait(since=self._disconnected_at)
         except DaemonUnavailableError:
@@ -114,7 +114,7 @@ class LeaseChannel:
         return True
 
     def try_call(self, method: str, request: Message) -> bool:
-        """Makes a call that is safe to repeat. Returns False at once if there is no daemon."""
+        """Make a call that is safe to repeat. Return False at once if there is no daemon."""
         if (ready := self._ready) is None or self.ended:
             return False
         try:
@@ -138,7 +138,7 @@ class LeaseChannel:
         return Connection(transport, local, stream, welcome.lease_token), welcome
 
     def _make_ready(self, connection: Connection) -> None:
-        """Lets calls use the connection, including the calls that native code makes."""
+        """Let calls use the connection, including the calls that native code makes."""
         local = connection.local
         self.holds.connect(os.fsencode(local.path), connection.token, local.timeout)
         self._ready = connection
@@ -178,7 +178,7 @@ class LeaseChannel:
                 return
 
     def _reconcile(self, connection: Connection, statement: Statement) -> None:
-        """Answers one part of the new daemon's list of this lease's holds."""
+        """Answer one part of the new daemon's list of this lease's holds."""
         for release in self.holds.missed_releases(statement):
             connection.stream.send(OpenLeaseRequest(release=release), wait=True)
         wanted = [hold.id for hold in statement.holds if hold.descriptor_wanted]
@@ -198,12 +198,12 @@ class LeaseChannel:
     # Ending
 
     def close(self) -> None:
-        """Closes the lease. Its views keep holding their buffers until `say_goodbye`."""
+        """Close the lease. Its views keep holding their buffers until `say_goodbye`."""
         self._closed, self.usable = True, False
         self.try_call("CloseLease", CloseLeaseRequest())
 
     def say_goodbye(self) -> bool:
-        """Asks the daemon to end the lease, and returns whether it has confirmed that.
+        """Ask the daemon to end the lease, and return whether it has confirmed that.
 
         Repeat it until it returns True: the daemon may die first, and the next would keep the
         lease.
@@ -215,12 +215,12 @@ class LeaseChannel:
         return self.ended
 
     def abort(self) -> None:
-        """Ends a lease for which `listen` was never called."""
+        """End a lease for which `listen` was never called."""
         self.end()
         self.latest.close()
 
     def end(self) -> None:
-        """Stops using the lease, without telling the daemon."""
+        """Stop using the lease, without telling the daemon."""
         self.ended, self.usable = True, False
         self.holds.end()
         self.holds.clear()

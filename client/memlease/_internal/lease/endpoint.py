@@ -22,7 +22,7 @@ class Endpoint:
         self._use_grpc = use_grpc
 
     def connect(self) -> tuple[Transport, LocalTransport]:
-        """Returns the transport for calls and the one for descriptors. It never waits."""
+        """Return the transport for calls and the one for descriptors. It never waits."""
         local = LocalTransport(self.directory)
         local.reach(0)
         if self._use_grpc and claim_grpc():
@@ -32,7 +32,7 @@ class Endpoint:
         return local, local
 
     def ensure_daemon(self, check: Check) -> None:
-        """Starts a private daemon unless one is listening, and waits until it is ready.
+        """Start a private daemon unless one is listening, and wait until it is ready.
 
         It does nothing if the daemon is not this client's to start.
         """

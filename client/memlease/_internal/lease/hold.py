@@ -42,11 +42,11 @@ class Hold:
         return self.gpu is None and self.session.forks != self._forks
 
     def release(self) -> None:
-        """Releases the hold now. No GPU may have queued work that uses it."""
+        """Release the hold now. No GPU may have queued work that uses it."""
         if self.hold_id in self.session.jobs.finalisers:
             self._release()
             self.detach()
 
     def detach(self) -> None:
-        """Cancels the release on collection, for a hold that a call has released already."""
+        """Cancel the release on collection, for a hold that a call has released already."""
         self.session.jobs.finalisers.pop(self.hold_id, None)

@@ -31,7 +31,7 @@ class HoldTable(native.Lease):
         self.cancellations: deque[ReleaseRequest] = deque(maxlen=_MAX_CANCELLATIONS)
 
     def record(self, method: str, request: Any, response: Any, fds: list[int]) -> list[int]:
-        """Records the holds that a call has granted and released, and returns the new ones."""
+        """Record the holds that a call has granted and released, and return the new ones."""
         granted: list[int] = []
         mapped: Iterable[int] = ()  # The hold that each descriptor belongs to.
         if method == "Allocate":
@@ -65,14 +65,14 @@ class HoldTable(native.Lease):
             self.remove(hold_id, 0)
 
     def release(self, holds: Iterable[HoldRelease]) -> list[ReleasedHold]:
-        """Removes the holds, and returns the releases in a form that is safe to send twice."""
+        """Remove the holds, and return the releases in a form that is safe to send twice."""
         return [
             ReleasedHold(id=hold_id, kept_bytes=self.remove(hold_id, size), direct=direct)
             for hold_id, size, direct in holds
         ]
 
     def missed_releases(self, statement: Statement) -> list[ReleaseRequest]:
-        """Returns the releases and cancellations that the last daemon may not have recorded.
+        """Return the releases and cancellations that the last daemon may not have recorded.
 
         A statement lists neither drafts nor what is in transit, so the cancellations are resent.
         """

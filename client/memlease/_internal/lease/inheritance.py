@@ -51,7 +51,7 @@ class _Child:
         pages.unmap(self._address, len(self._flags))
 
     def report_drops(self) -> None:
-        """Sets each object's flag when the object is collected. The child calls this."""
+        """Set each object's flag when the object is collected. The child calls this."""
         flags, pid = pages.window(self._address, len(self._flags)), os.getpid()
 
         def report(index: int) -> None:
@@ -84,7 +84,7 @@ _polling = threading.Lock()  # Held while a thread polls. It is never waited for
 
 
 def keep_for_child(things: Iterable[object]) -> None:
-    """Keeps these objects alive for the child that is about to be forked."""
+    """Keep these objects alive for the child that is about to be forked."""
     child = _Child({id(thing): thing for thing in [*things, *_inherited.alive()]}.values())
     if not child.kept:
         return
@@ -97,7 +97,7 @@ def keep_for_child(things: Iterable[object]) -> None:
 
 
 def release_dropped() -> None:
-    """Drops the objects that no child uses any more. It never blocks, and is thread-safe."""
+    """Drop the objects that no child uses any more. It never blocks, and is thread-safe."""
     for child in list(_children):
         child.release_dropped()
         if not child.kept:
@@ -105,7 +105,7 @@ def release_dropped() -> None:
 
 
 def is_kept(thing: object) -> bool:
-    """Returns whether a forked child may still be using the object."""
+    """Return whether a forked child may still be using the object."""
     release_dropped()
     children = [*_children, *_unwatched]
     return any(kept is thing for child in children for kept in list(child.kept.values()))

@@ -41,13 +41,13 @@ class JobQueue:
         spawn(self._serve)
 
     def submit(self, run: Callable[[], object], gpu: Gpu | None = None) -> None:
-        """Queues a job. A job whose GPU is capturing a graph is postponed until that is over."""
+        """Queue a job. A job whose GPU is capturing a graph is postponed until that is over."""
         self._queue.put(_Job(run, gpu))
 
     def on_collect(
         self, key: object, thing: object, run: Callable[[], object], gpu: Gpu | None = None
     ) -> None:
-        """Runs a job when `thing` is collected, unless `key` has been removed from `finalisers`.
+        """Run a job when `thing` is collected, unless `key` has been removed from `finalisers`.
 
         A job with no GPU runs at once, on the collecting thread, so it must not block and must be
         safe to repeat. Unlike `__del__`, it runs when no weak reference can find `thing` any more.
@@ -57,13 +57,13 @@ class JobQueue:
         self.finalisers[key] = entry
 
     def finish_finalisers(self) -> None:
-        """Completes the finalisers that a signal has interrupted, or another thread is still in."""
+        """Complete the finalisers that a signal has interrupted, or another thread is still in."""
         for entry in list(self.finalisers.values()):
             if not entry.job.gpu and entry() is None:
                 self._finalise(entry)
 
     def stop(self) -> None:
-        """Ends the thread. Call it from a job."""
+        """End the thread. Call it from a job."""
         self._running = False
 
     def _finalise(self, entry: _Finaliser) -> None:

@@ -13,7 +13,7 @@ from memlease_common.errors import Error
 
 class LockFile:
     def __init__(self, fd: int | None) -> None:
-        """Takes ownership of `fd`. Closing any descriptor of the file would end the POSIX lock."""
+        """Take ownership of `fd`. Closing any descriptor of the file would end the POSIX lock."""
         self._fd, self._address, self._pid = fd, 0, os.getpid()
         if fd is not None:
             # If locks fail here, the daemon cannot test them either.
@@ -21,14 +21,14 @@ class LockFile:
                 fcntl.lockf(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def lock_for_children(self) -> None:
-        """Takes the BSD lock through a mapping, which a child keeps if it closes every file."""
+        """Take the BSD lock through a mapping, which a child keeps if it closes every file."""
         if self._fd is not None and not self._address:
             with contextlib.suppress(OSError, Error):
                 fcntl.flock(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 self._address = pages.map_shared(self._fd, pages.PAGE, writable=False)
 
     def close(self) -> None:
-        """Releases this process's locks. A forked child keeps its mapping, and so the BSD lock."""
+        """Release this process's locks. A forked child keeps its mapping, and so the BSD lock."""
         fd, self._fd = self._fd, None
         if fd is not None:
             with contextlib.suppress(OSError):

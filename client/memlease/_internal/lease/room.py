@@ -13,7 +13,7 @@ class Room(NamedTuple):
 
 
 def room(session: Session, device_id: str, driver_free: int | None = None) -> Room:
-    """Asks the daemon for the lease's limits. Other leases' idle memory is not counted as free."""
+    """Ask the daemon for the lease's limits. Other leases' idle memory is not counted as free."""
     stats = session.call("GetStats", GetStatsRequest())
     (device,) = (each for each in stats.devices if device_id in (each.uuid, each.name))
     limits = [(device.capacity_bytes, device.used_bytes)]

@@ -32,13 +32,13 @@ class FrameworkCache(Protocol):
     """The cache of a framework's own allocator, which is charged to a lease."""
 
     def refresh(self) -> None:
-        """Brings the count of live bytes up to date."""
+        """Bring the count of live bytes up to date."""
 
     def empty(self, device_id: str | None) -> None:
-        """Frees the idle memory, and releases its budget."""
+        """Free the idle memory, and release its budget."""
 
     def close(self) -> None:
-        """Called when the lease ends."""
+        """Stop charging the cache to this lease, which is ending."""
 
 
 class Session:
@@ -75,34 +75,34 @@ class Session:
         return self.channel.usable
 
     def counter(self, device_id: str) -> int:
-        """Returns the address from which the daemon reads the live bytes on this device."""
+        """Return the address from which the daemon reads the live bytes on this device."""
         return self._counters + 8 * list(self.devices).index(device_id)
 
     def quota_on(self, device_id: str) -> int:
-        """Returns the lease's own quota, without regard to its tenant's."""
+        """Return the lease's own quota, without regard to its tenant's."""
         overall = self._hello.quota_bytes if self._hello.HasField("quota_bytes") else None
         cap = smallest_cap(overall, self._hello.device_quota_bytes, device_id)
         return MAX_SIZE if cap is None else cap
 
     def call(self, method: str, request: Any, accept: Accept | None = None) -> Any:
-        """Makes a call on the lease. See `Calls.call`."""
+        """Make a call on the lease. See `Calls.call`."""
         if accept and HoldTable.is_short_of_descriptors():
             _free_descriptors()
         return self._calls.call(method, request, accept)
 
     def release(self, holds: list[HoldRelease]) -> None:
-        """Releases holds whose memory is unmapped already, and waits for the daemon."""
+        """Release holds whose memory is unmapped already, and wait for the daemon."""
         with deferring_cancellation():
             self._calls.release(holds)
 
     def release_soon(self, hold_id: int, direct: bool = False) -> None:
-        """Releases a hold without blocking."""
+        """Release a hold without blocking."""
         self._calls.release_soon([HoldRelease(hold_id, direct=direct)])
 
     # Giving memory back
 
     def cache(self, hold_id: int, thing: object) -> None:
-        """Keeps a hold's object alive until the daemon reclaims it, or too many are cached."""
+        """Keep a hold's object alive until the daemon reclaims it, or too many are cached."""
         self.cached[hold_id] = thing
         self._drop_if_reclaimed(hold_id)
         if len(self.cached) > _MAX_CACHED:
@@ -110,12 +110,12 @@ class Session:
                 self.cached.pop(oldest, None)
 
     def when_reclaimed(self, hold_id: int, action: Callable[[], object]) -> None:
-        """Runs `action`, which must not block, when the daemon asks for the hold."""
+        """Run `action`, which must not block, when the daemon asks for the hold."""
         self.on_reclaim[hold_id] = action
         self._drop_if_reclaimed(hold_id)
 
     def trim(self, device_id: str | None, wanted: int = 2**63) -> list[HoldRelease]:
-        """Unmaps idle heap memory, and returns its holds for the caller to release."""
+        """Unmap idle heap memory, and return its holds for the caller to release."""
         inheritance.release_dropped()
         holds: list[HoldRelease] = []
         for heap in list(self.heaps.values()):
@@ -128,13 +128,13 @@ class Session:
         return holds
 
     def release_idle(self, device_id: str | None) -> None:
-        """Releases idle heap memory. A GPU's goes back to the driver, for any program to use."""
+        """Release idle heap memory. A GPU's goes back to the driver, for any program to use."""
         for device in self.devices if device_id is None else [device_id]:
             holds = self.trim(device)
             self.release(holds if device == HOST else [h._replace(direct=True) for h in holds])
 
     def _reclaim(self, reclaim: Reclaim, stream: Stream) -> None:
-        """Releases what the daemon has asked for, as far as it is idle, and then answers."""
+        """Release what the daemon has asked for, as far as it is idle, and then answer."""
         try:
             inheritance.release_dropped()
             self._drop_all(reclaim.hold_ids)
@@ -156,7 +156,7 @@ class Session:
             del self._reclaimed[oldest]
 
     def _drop_if_reclaimed(self, hold_id: int) -> None:
-        """Handles a reclaim request that arrived before the response that granted its hold."""
+        """Handle a reclaim request that arrived before the response that granted its hold."""
         if hold_id in self._reclaimed or self._closed:
             self._drop(hold_id)
 
@@ -168,7 +168,7 @@ class Session:
     # Ending
 
     def close(self) -> None:
-        """Closes the lease. Live arrays stay valid, and live views keep holding their buffers."""
+        """Close the lease. Live arrays stay valid, and live views keep holding their buffers."""
         if self._closed or self.inherited:
             return
         self._closed = True
@@ -187,7 +187,7 @@ class Session:
             self.jobs.submit(self._end_after_last_hold)
 
     def close_when_unused(self) -> None:
-        """Closes the lease once it has no live block or view. It does not block."""
+        """Close the lease once it has no live block or view. It does not block."""
 
         def close() -> None:
             self.cached.clear()
@@ -216,7 +216,7 @@ def _map_counters(holds: HoldTable) -> int:
 
 
 def _free_descriptors() -> None:
-    """Drops idle mappings, oldest first, so that the descriptor of memory in use can be saved."""
+    """Drop idle mappings, oldest first, so that the descriptor of memory in use can be saved."""
     for session in sessions.alive():
         for hold_id in list(session.cached):
             if not HoldTable.is_short_of_descriptors():
@@ -234,7 +234,7 @@ def _keep_for_child() -> None:
 
 
 def _shared(session: Session) -> list[object]:
-    """Returns the objects whose memory a forked child shares with its parent, and does not copy."""
+    """Return the objects whose memory a forked child shares with its parent, and does not copy."""
     views = [view for view in session.views.alive() if not view.gpu and view.live_block()]
     heaps = [heap for heap in list(session.heaps.values()) if heap.device == "cpu_shared"]
     blocks = [block for heap in heaps for block in heap.blocks()]
