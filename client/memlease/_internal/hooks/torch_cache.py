@@ -147,9 +147,8 @@ def yielding_gil() -> Iterator[None]:
 
 
 def idle_bytes(ordinal: int) -> int:
-    if (
-        torch.cuda.get_allocator_backend() != "native"
-    ):  # Other backends are charged for each tensor.
+    # Other backends are charged for each tensor, so nothing that is charged is idle.
+    if torch.cuda.get_allocator_backend() != "native":
         return 0
     with yielding_gil():
         stats = torch._C._cuda_memoryStats(ordinal)
