@@ -191,7 +191,7 @@ class _Daemon:
             except Error as error:
                 log.error("the quotas stay as they are: %s", error)
             else:
-                log.info("read the quotas again. Other settings need a restart")
+                log.info("reloaded the quotas. Other settings need a restart")
 
         self.store.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
         self.engine.spawn(configure())

@@ -1,11 +1,13 @@
 import contextlib
 import os
 import subprocess
+import sys
 
 import pytest
 
 from harness import MiB
 from harness.tensors import HookedWorkers, connect_to
+from memlease_server import cli
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +27,22 @@ def hooked(box, hooked_workers):
             return worker
 
         yield connect
+
+
+@pytest.fixture
+def run(box, monkeypatch, capsys):
+    """Runs a command in this process, which is quicker. Gives its status and what it printed."""
+    monkeypatch.setenv("MEMLEASE_ADDRESS", str(box.daemon.address))
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
+    monkeypatch.chdir(box.folder)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["memlease", *arguments])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code, "".join(capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture

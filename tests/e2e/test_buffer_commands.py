@@ -23,7 +23,6 @@ from harness import PATIENCE, MiB
 from harness.daemon import MEMLEASE
 from harness.inside import pattern
 from memlease_common.drivers.ram import host_memory
-from memlease_server import cli
 
 ROOT = Path(__file__).parents[2]
 
@@ -35,22 +34,6 @@ WEIGHTS = {
     "half": np.array([[1.5, -2]], ml_dtypes.bfloat16),
     "mask": np.array([True, False]),
 }
-
-
-@pytest.fixture
-def run(box, monkeypatch, capsys):
-    """Runs a command in this process, which is quicker. Gives its status and what it printed."""
-    monkeypatch.setenv("MEMLEASE_ADDRESS", str(box.daemon.address))
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
-    monkeypatch.chdir(box.folder)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["memlease", *arguments])
-        with pytest.raises(SystemExit) as ending:
-            cli.main()
-        return ending.value.code, "".join(capsys.readouterr())
-
-    return run
 
 
 def facts(value):

@@ -92,8 +92,9 @@ def test_the_manual_states_the_limits():
         f"{groups.MAX_GROUPS:,} groups, {barriers.MAX_ROUNDS:,} open barriers, "
         f"{groups.MAX_PAYLOAD_BYTES >> 30} GiB of payloads, "
         f"{grpc_server._MAX_CONNECTIONS:,} connections",
-        f"{grpc_server._HANDSHAKE_SECONDS} seconds to greet, {groups.IDLE_SECONDS:g} for a stream "
-        f"with no rank, {grpc_server._IDLE_CONNECTION_SECONDS} with no stream",
+        f"{grpc_server._HANDSHAKE_SECONDS} seconds if it has not finished its handshake, "
+        f"{groups.IDLE_SECONDS:g} seconds if its stream has no rank in a group or a round, "
+        f"and {grpc_server._IDLE_CONNECTION_SECONDS} seconds if it has no stream",
         f"{page_files.MAX_SHOWN:,} of the node's groups, and {barrier._MAX_STATS >> 20} MiB",
     ]:
         assert row in manual

@@ -105,7 +105,7 @@ def test_an_exported_buffer_never_moves(box, owner):
 
 def test_only_a_legacy_buffer_on_a_gpu_has_a_handle(box):
     def check():
-        with pytest.raises(ValueError, match="ipc='legacy'"):
+        with pytest.raises(ValueError, match="create it with legacy IPC"):
             ml.put("plain", b"x", device="gpu0").export_ipc_handle()
         with pytest.raises(ValueError, match="for GPUs"):
             ml.put("host", b"x", ipc="legacy")

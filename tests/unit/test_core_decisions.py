@@ -412,6 +412,6 @@ def test_no_uid_takes_more_buffers_than_it_leaves(monkeypatch):
     greedy, other = world.lease(uid=1), world.lease(uid=2)
     for name in "abcd":
         world.put(greedy, name, 1)
-    with pytest.raises(ml.OutOfMemoryError, match="more than it leaves"):
+    with pytest.raises(ml.OutOfMemoryError, match="share is used up"):
         world.put(greedy, "e", 1)
     world.put(other, "a", 1)

@@ -70,7 +70,7 @@ class Access:
     def tenant(self, peer: Peer, text: str) -> Tenant:
         if peer is NOBODY:
             raise PermissionDeniedError(
-                "this daemon is shared, and gRPC cannot tell who calls: send the metadata "
+                "this daemon is shared, and gRPC cannot identify a caller: send the metadata "
                 "'authorization: Bearer TOKEN', with a fresh token from `memlease token`"
             )
         tenant = self.named(peer, text) if text else Tenant(peer.uid)

@@ -205,7 +205,7 @@ class GrpcServer:
         token, shown = self._security.token, given.partition(" ")[2].strip()
         if token and not hmac.compare_digest(token.encode(), shown.encode()):
             raise PermissionDeniedError(
-                f"this server wants a token: set {network.TOKEN} to the server's own, "
+                f"this server wants a token: set {network.TOKEN} to the server's token, "
                 "or send the metadata 'authorization: Bearer TOKEN'"
             )
         return REMOTE

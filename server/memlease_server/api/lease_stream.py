@@ -125,13 +125,15 @@ class LeaseStream:
             await self._end()
             self._send(OpenLeaseResponse(goodbye=True), [])
         else:
-            raise InvalidArgumentError("send one Hello, wait for the Welcome, and then the rest")
+            raise InvalidArgumentError(
+                "send one Hello, and wait for the Welcome before sending more"
+            )
 
     async def _greet(self, hello: Hello) -> None:
         if hello.least_revision > REVISION:
             raise InvalidArgumentError(
                 f"this client needs revision {hello.least_revision} of the API, and the daemon has "
-                f"{REVISION}: upgrade the daemon, which its workers outlive"
+                f"{REVISION}: upgrade the daemon. Its workers keep running while it restarts"
             )
         if hello.key and not 16 <= len(hello.key) <= 64:
             raise InvalidArgumentError("a lease's key is 16 to 64 bytes")

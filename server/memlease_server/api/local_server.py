@@ -170,7 +170,7 @@ class _Connection:
         if server.node.shared and not self._known:
             raise PermissionDeniedError(
                 "this kernel does not say which user is calling: run a daemon for each user, "
-                "without --group"
+                "and not `memlease serve --group`"
             )
         if self._in_call:
             raise InvalidArgumentError("a connection carries one call at a time: open another")

@@ -38,7 +38,9 @@ class QuotaHandlers:
         quota = parse_size(request.quota_bytes) if request.HasField("quota_bytes") else None
         for table, adds in (pool.quotas, quota is not None), (pool.priorities, request.priority):
             if adds and tenant not in table and len(table) >= _MAX_TENANTS:
-                raise InvalidArgumentError(f"{_MAX_TENANTS} tenants have one: remove another's")
+                raise InvalidArgumentError(
+                    f"{_MAX_TENANTS} tenants have this setting, which is the limit: remove one"
+                )
         if request.priority:
             pool.priorities[tenant] = request.priority
         elif request.HasField("priority"):

@@ -121,8 +121,8 @@ def as_error(error: Exception) -> Error:
     if isinstance(error, Error):
         return error
     if isinstance(error, DecodeError):
-        return InvalidArgumentError(f"the request is cut off, or is not this call's: {error}")
+        return InvalidArgumentError(f"the request is cut off or has the wrong type: {error}")
     if isinstance(error, Cancelled):
-        return DaemonUnavailableError("the caller gave this call up")
+        return DaemonUnavailableError("the caller cancelled this call")
     log.error("a call failed", exc_info=error)
     return Error(f"the daemon failed with {type(error).__name__}: see its log")

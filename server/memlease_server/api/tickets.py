@@ -42,7 +42,7 @@ class Tickets:
 
     def redeem(self, name: str) -> tuple[LeaseStream, list[int]]:
         if name not in self._tickets:
-            raise NotFoundError(f"no such ticket: one works once, and within {_SECONDS} seconds")
+            raise NotFoundError(f"no such ticket: a ticket works once, within {_SECONDS} seconds")
         stream, descriptors, expiry = self._tickets.pop(name)
         expiry.cancel()
         tally(self._held, stream.peer.uid, -len(descriptors))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from memlease_common.errors import NotFoundError
+from memlease_common.errors import AlreadyExistsError, NotFoundError
 from memlease_common.units import format_size
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1.buffer_pb2 import Buffer
@@ -110,9 +110,12 @@ def put(
         Client(Daemon(runtime_dir).directory, tenant=tenant) as client,
         progress_bar(name, files.size_of(value)) as advance,
     ):
-        buffer = sharing.put(
-            client._connector, name, value, device=device, replace=replace, progress=advance
-        )
+        try:
+            buffer = sharing.put(
+                client._connector, name, value, device=device, replace=replace, progress=advance
+            )
+        except AlreadyExistsError as error:
+            raise AlreadyExistsError(f"{error}. To replace a buffer, use --replace") from None
     print(f"put {format_size(buffer.size)} on {buffer.device} as {printable(name)}")
 
 

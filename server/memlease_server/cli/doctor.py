@@ -99,7 +99,9 @@ def _run_checks(runtime_dir: str | None, config_file: Path | None) -> Iterator[F
         return
     yield from _check_swap_dir(swap_dir, stats)
     if settings.state_dir and (problem := _why_unwritable(settings.state_path)):
-        yield Finding("FAIL", "state", problem, "make it writable, or choose another --state-dir")
+        yield Finding(
+            "FAIL", "state", problem, "make it writable, or change `memlease serve --state-dir`"
+        )
 
 
 def _check_cuda() -> Iterator[Finding]:
@@ -165,7 +167,7 @@ def _check_daemon(stats: GetStatsResponse | None) -> Iterator[Finding]:
             "warn",
             not stats.kept,
             "if the daemon dies, the buffers that no worker has mapped are lost",
-            "start it without --no-supervise",
+            "start it with `memlease serve --supervise`",
         ),
         (
             "FAIL",
@@ -194,15 +196,17 @@ def _check_swap_dir(directory: Path, stats: GetStatsResponse | None) -> Iterator
     from memlease_server.backends.disk import is_in_memory
 
     if problem := _why_unwritable(directory):
-        yield Finding("FAIL", "swap", problem, "make it writable, or choose another --swap-dir")
+        yield Finding(
+            "FAIL", "swap", problem, "make it writable, or change `memlease serve --swap-dir`"
+        )
         return
     free = shutil.disk_usage(_nearest_existing(directory)).free
     text = f"{directory} has {format_size(free)} free"
     if is_in_memory(_nearest_existing(directory)):
         text = f"{directory} is on tmpfs, so swapping frees no host memory"
-        yield Finding("warn", "swap", text, "choose a --swap-dir on a disk")
+        yield Finding("warn", "swap", text, "point `memlease serve --swap-dir` at a disk")
     elif free < _ENOUGH_DISK:
-        yield Finding("warn", "swap", text, "make room, or choose another --swap-dir")
+        yield Finding("warn", "swap", text, "make room, or change `memlease serve --swap-dir`")
     else:
         yield Finding("ok", "swap", text)
     if stats:

@@ -59,7 +59,7 @@ async def create(
     if view or not draft.persistent:
         caller.require_lease()
     if draft.backing is Backing.LEGACY and draft.device.kind is not PoolKind.GPU:
-        raise InvalidArgumentError("legacy IPC is for GPUs: on the host, use ipc='fd'")
+        raise InvalidArgumentError("legacy IPC is for GPUs: create a host buffer without it")
     _check_catalogue(node, draft.tenant.uid, len(draft.layout))
     _check_overdraft(node, draft)
     caller.check()
@@ -111,7 +111,7 @@ async def _before_publishing(node: Node, draft: Buffer) -> None:
         try:
             await snapshots.take(node, draft)
         except OutOfMemoryError as error:
-            limit = f"the descriptor store is full, so it must be copied to disk, where {error}"
+            limit = f"the descriptor store is full, so the buffer must go to disk, where {error}"
             raise out_of_memory(
                 node, node.tiers[-1], draft.tenant, "tier", draft.size, 0, limit
             ) from None
@@ -290,7 +290,7 @@ async def prefetch(node: Node, caller: Caller, buffer: Buffer) -> None:
 
 async def ipc_handle(node: Node, buffer: Buffer) -> bytes:
     if buffer.backing is not Backing.LEGACY:
-        raise InvalidArgumentError(f"{buffer} has no IPC handle: create it with ipc='legacy'")
+        raise InvalidArgumentError(f"{buffer} has no IPC handle: create it with legacy IPC")
     await _lock(node, buffer)
     try:
         return await Export(buffer.memory, True, [])
@@ -358,10 +358,10 @@ def _request(node: Node, caller: Caller, buffer: Buffer) -> Request:
 
 def _check_range(buffer: Buffer, offset: int, size: int) -> None:
     if size > MAX_DATA:
-        raise InvalidArgumentError(f"one call moves at most {MAX_DATA} bytes: go in parts")
+        raise InvalidArgumentError(f"one call moves at most {MAX_DATA} bytes: use several calls")
     if not 0 <= offset <= offset + size <= buffer.size:
         raise InvalidArgumentError(
-            f"{size} bytes at offset {offset} lie outside {buffer}, which has {buffer.size}"
+            f"{size} bytes at offset {offset} lie outside {buffer}, which has {buffer.size} bytes"
         )
 
 
@@ -378,6 +378,6 @@ def _check_catalogue(node: Node, uid: int, layout_bytes: int) -> None:
     if too_many or node.room(MAX_LAYOUT_BYTES, node.layout_bytes, uid) < layout_bytes:
         raise OutOfMemoryError(
             f"the daemon keeps at most {MAX_BUFFERS} buffers and {MAX_LAYOUT_BYTES} bytes of "
-            "layouts, and no user has more than it leaves: delete some",
+            "layouts, and this user's share is used up: delete some buffers",
             "descriptors",
         )

@@ -136,7 +136,7 @@ class Coordinator(Generic[N]):
             return
         ranks, payloads = set(arrival.ranks), arrival.payloads.by_rank
         if not self.nodes[node] >= ranks >= set(payloads):
-            raise InvalidArgumentError("a node speaks only for the ranks that it has been given")
+            raise InvalidArgumentError("a node may report only the ranks that it was admitted with")
         if ranks and not self._round:
             self._round = _Round(
                 self.name, self.size, self.generation, now, call=arrival.call, told_at=now

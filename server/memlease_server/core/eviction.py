@@ -7,18 +7,13 @@ from typing import NamedTuple
 from memlease_common.errors import Error, OutOfMemoryError
 from memlease_common.units import MAX_SIZE
 from memlease_server.core import moves, reclaim, requests, tiers
-from memlease_server.core.model import (
-    Buffer,
-    Lease,
-    Node,
-    Pool,
-    RegionMark,
-)
+from memlease_server.core.explain import TIER_FLAGS
+from memlease_server.core.model import Buffer, Lease, Node, Pool, RegionMark
 from memlease_server.core.requests import Limit, Request
 
 _PULSE = 0.1  # How often a worker that is copying a region out must show that it is alive.
 _GRACE, _SLOWEST_COPY = 30.0, 10 << 20  # It gets these seconds, and more at these bytes a second.
-_NO_TIER = "no tier has room for what is idle (see --pinned-capacity and --swap-capacity)"
+_NO_TIER = f"no tier has room for the idle memory (raise {TIER_FLAGS})"
 
 Movable = Buffer | RegionMark
 

@@ -10,11 +10,12 @@ from memlease_server.core.model import Node, Pool, Tenant
 _MAX_SILENT = 50
 _TOP_HOLDERS = 5
 _MAX_EXAMINED = 1000  # Of the largest buffers, in the search for those that no lease pays for.
+TIER_FLAGS = "`memlease serve --pinned-capacity` or `memlease serve --swap-capacity`"
 _REMEDIES = {
-    "capacity": "Free some, wait for it with timeout=, or start the daemon with more capacity",
-    "quota": "Free some, or raise the quota",
-    "tier": "Delete a swapped buffer, or raise --pinned-capacity or --swap-capacity",
-    "descriptors": "Put small arrays into one dict, or raise the daemon's `ulimit -Hn`",
+    "capacity": "Free some memory, wait until some is freed, or give the daemon more capacity",
+    "quota": "Free some memory, or raise the quota",
+    "tier": f"Delete a swapped buffer, or raise {TIER_FLAGS}",
+    "descriptors": "Combine small buffers into one, or raise the daemon's `ulimit -Hn`",
 }
 
 

@@ -39,7 +39,7 @@ def check_room(caller: Caller) -> Lease:
     """Call this after the last await, and then `grant` cannot fail."""
     lease = caller.require_lease()
     if len(lease.holds) >= MAX_HOLDS:
-        raise InvalidArgumentError(f"a lease may have {MAX_HOLDS} holds: drop some views")
+        raise InvalidArgumentError(f"a lease may have at most {MAX_HOLDS} holds: drop some views")
     return lease
 
 
@@ -112,7 +112,7 @@ def release(node: Node, lease: Lease, released: Sequence[Released], if_held: boo
         if not have:
             raise NotFoundError(f"hold {hold.id} is released twice")
         if each.kept_bytes and not (budget and each.kept_bytes > 0):
-            raise InvalidArgumentError(f"hold {hold.id} is no budget of {each.kept_bytes} bytes")
+            raise InvalidArgumentError(f"hold {hold.id} cannot shrink to {each.kept_bytes} bytes")
         left[hold] = min(have, each.kept_bytes)
         if each.direct:
             direct.add(hold)

@@ -53,13 +53,13 @@ async def open_lease(
         raise InvalidArgumentError(f"a quota cannot be {least} bytes: give 0 or more, or none")
     if len(caps) > MAX_DEVICES or not all(map(is_wire_key, caps)):
         raise InvalidArgumentError(
-            f"a lease has up to {MAX_DEVICES} quotas, each for {HOST}, {EVERY_GPU} or a GPU's UUID"
+            f"give at most {MAX_DEVICES} quotas, each for {HOST}, {EVERY_GPU} or a GPU's UUID"
         )
     await segments.free_descriptors(node, tenant.uid, DESCRIPTORS_PER_LEASE)
     full = node.descriptors_left(tenant.uid) < DESCRIPTORS_PER_LEASE
     if full or node.room(MAX_LEASES, node.lease_counts, tenant.uid) < 1:
         raise OutOfMemoryError(
-            f"the daemon cannot take a lease beyond its {len(node.leases)}: it allows "
+            f"the daemon has {len(node.leases)} leases and cannot open another: it allows "
             f"{MAX_LEASES}, and {node.descriptor_limit} descriptors for leases and host buffers. "
             "Close a client, delete buffers, or raise the daemon's `ulimit -Hn`",
             "descriptors",
@@ -158,7 +158,7 @@ async def allocate(
     """With `exactly`, it grants segments of those sizes and no descriptors."""
     lease = holds.check_room(caller)
     if len(exactly) > _MAX_SEGMENTS or any(each != pool.exact(each) for each in exactly):
-        raise InvalidArgumentError(f"give up to {_MAX_SEGMENTS} sizes, each of whole granules")
+        raise InvalidArgumentError(f"give up to {_MAX_SEGMENTS} sizes, in whole granules")
     size = sum(exactly) or size
     if size <= 0:
         raise InvalidArgumentError(f"a heap cannot grow by {size} bytes: ask for 1 or more")

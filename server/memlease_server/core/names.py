@@ -61,7 +61,7 @@ def check_access(caller: Caller, buffer: Buffer, writable: bool) -> None:
     if not caller.may_read(buffer):
         raise PermissionDeniedError(
             f"uid {buffer.tenant.uid} has not shared this buffer with uid {caller.tenant.uid}: "
-            "ask its owner to call share()"
+            "ask its owner to share it"
         )
     if writable and not caller.owns(buffer):
         raise PermissionDeniedError(
@@ -71,7 +71,7 @@ def check_access(caller: Caller, buffer: Buffer, writable: bool) -> None:
 
 def share(node: Node, buffer: Buffer, readers: Readers) -> None:
     if buffer.backing is Backing.LEGACY or not buffer.name:
-        raise InvalidArgumentError(f"{buffer} cannot be made read-only: put it with ipc='fd'")
+        raise InvalidArgumentError(f"{buffer} cannot be made read-only: put it without legacy IPC")
     buffer.readers = readers
     node.touch(buffer)
     node.scheduler.notify(buffer.key)
@@ -89,10 +89,8 @@ def missing(node: Node, key: Name) -> NotFoundError | DataLossError:
             f"buffer {quote(name)} was lost when the daemon stopped: put it again, or delete it. "
             "The daemon's log says why"
         )
-    hint = "it is not published yet" if key in node.reserved else "see `memlease ls`"
-    return NotFoundError(
-        f"tenant {tenant} has no buffer {quote(name)}: {hint}, or wait for it with timeout="
-    )
+    hint = "it is not published yet, so" if key in node.reserved else "see `memlease ls`, or"
+    return NotFoundError(f"tenant {tenant} has no buffer {quote(name)}: {hint} wait for it")
 
 
 def enter(node: Node, caller: Caller, draft: Buffer, claim_id: int) -> None:
@@ -224,5 +222,5 @@ def _hand_to_tenant(buffer: Buffer) -> None:
 
 def _taken(node: Node, buffer: Buffer) -> AlreadyExistsError:
     if buffer.key in node.reserved:
-        return AlreadyExistsError(f"{buffer} is being created: wait for it with get(timeout=)")
-    return AlreadyExistsError(f"{buffer} exists: delete it, or put it with replace=True")
+        return AlreadyExistsError(f"{buffer} is being created: wait until it is published")
+    return AlreadyExistsError(f"{buffer} exists: delete it first, or ask for it to be replaced")

@@ -147,7 +147,8 @@ def _explain(node: Node, request: Request, ring: list[Lease] | None = None) -> O
         cause = "quota"
         text = f"{whose} has {format_size(free)} left of its quota of {format_size(limit.total)}"
     elif request.descriptors_needed() > node.descriptors_left(request.tenant.uid):
-        cause, text = "descriptors", f"none of the daemon's {node.descriptor_limit} is left for it"
+        cause = "descriptors"
+        text = f"none of the daemon's {node.descriptor_limit} file descriptors is left for it"
 
     if ring:
         pids = ", ".join(f"pid {lease.pid}" for lease in ring[:10])

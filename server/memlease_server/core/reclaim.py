@@ -39,9 +39,7 @@ def want_heap(node: Node, lease: Lease, pool: Pool, size: int) -> None:
 
 def answer(node: Node, lease: Lease, reclaim_id: int) -> None:
     if reclaim_id != lease.reclaims_sent:
-        raise InvalidArgumentError(
-            f"the Reclaim to answer is {lease.reclaims_sent}, not {reclaim_id}"
-        )
+        raise InvalidArgumentError(f"answer Reclaim {lease.reclaims_sent}, not {reclaim_id}")
     lease.reclaims_answered = reclaim_id
     _send(node, lease)
     node.scheduler.notify(_ANSWERS)

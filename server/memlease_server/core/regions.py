@@ -80,7 +80,7 @@ async def load(node: Node, caller: Caller, hold_id: int, parts: Sequence[Part]) 
 
 def _resolve(lease: Lease, pool: Pool, size: int, parts: Sequence[Part]) -> list[Extent]:
     if len(parts) > MAX_EXTENTS or sum(part.size_bytes for part in parts) != size:
-        raise InvalidArgumentError(f"give at most {MAX_EXTENTS} extents, of {size} bytes in all")
+        raise InvalidArgumentError(f"give at most {MAX_EXTENTS} extents that total {size} bytes")
     extents = []
     for part in parts:
         segment, start = holds.heap_segment(lease, part.hold_id), part.offset_bytes

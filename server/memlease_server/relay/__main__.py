@@ -18,7 +18,7 @@ from memlease_server.relay.node import CoordinatorClient, Relay
 def main(path: Path, fd: int) -> None:
     page = Page.open(fd, live=True)
     if page is None or not page.state.join(page.relay):
-        sys.exit("memlease: a relay needs a page that has none")
+        sys.exit("memlease: the group's page is invalid, or already has a relay")
     threading.excepthook = _crash
     # A launcher may send this to all of a job's processes. The ranks' end will be the relay's.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -174,7 +174,7 @@ class EtcdLease:
             while not self._lost:
                 time.sleep(self._ttl / 5)
                 if self._call(lambda member: Lease(self.lease, member).refresh()) <= 0:
-                    self._give_up(DaemonUnavailableError(f"its lease ran out after {self._ttl} s"))
+                    self._give_up(DaemonUnavailableError(f"the lease ran out after {self._ttl} s"))
         except Error:
             return
 

@@ -27,7 +27,7 @@ class MmServerClient:
         self._channel = channel
         while (body := channel.read()) is not None:
             yield MeetResponse.FromString(body)
-        raise DaemonUnavailableError("it has closed the stream")
+        raise DaemonUnavailableError("the coordinator has closed the stream")
 
     def close(self) -> None:
         self._outbox.put(None)

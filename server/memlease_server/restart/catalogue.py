@@ -163,7 +163,7 @@ class Catalogue:
         return Error(
             f"cannot write the catalogue {quote(str(self.path))}: "
             f"{getattr(error, 'strerror', None) or error}. Make room there, make it writable, "
-            "or move it and give --state-dir"
+            "or move it and set `memlease serve --state-dir`"
         )
 
     def _files(self) -> list[Path]:

@@ -132,7 +132,10 @@ class CatalogueWriter:
             self._write(everything=bool(self.error))
         except sqlite3.Error as error:
             if not self.error:
-                log.error("%s. Until then a restart loses memory", self._catalogue.unusable(error))
+                log.error(
+                    "%s. Until it can be written, a restart loses memory",
+                    self._catalogue.unusable(error),
+                )
             self.error, self._retry_at = str(error), time.monotonic() + _RETRY_SECONDS
 
     def close(self, *, sync: bool) -> None:
