@@ -23,7 +23,7 @@ from memlease_server.api.barrier import BarrierHandlers
 from memlease_server.api.grpc_leases import GrpcLeases
 from memlease_server.api.grpc_proxy import GrpcProxy
 from memlease_server.api.grpc_server import BARRIER, MEMORY, STATS, GrpcServer
-from memlease_server.api.lease_stream import Streams
+from memlease_server.api.lease_stream import StreamContext
 from memlease_server.api.local_server import LocalServer
 from memlease_server.api.memory import MemoryHandlers
 from memlease_server.api.quotas import QuotaHandlers
@@ -145,7 +145,7 @@ class _Daemon:
         self.barriers = BarrierHandlers(service, directory)
         self.quotas = QuotaHandlers(node, access)
         self.stats = StatsHandlers(node, lambda: service.requests, self.barriers.stats)
-        self.stats.facts = lambda: {
+        self.stats.extra_fields = lambda: {
             "kept": bool(store),
             "catalogue_error": self.writer.error,
             "swap_files": os.fsencode(swap_dir / f"{stored.name}-*.swap").decode(errors="replace"),
@@ -153,7 +153,7 @@ class _Daemon:
         }
         service.add(MemoryHandlers(node, access), RegionHandlers(node), self.quotas)
         service.add(self.barriers, self.stats, self.shutdown)
-        self.quotas.configure(settings.tenants, anew=False)
+        self.quotas.configure(settings.tenants, reapply=False)
 
     async def open(self, stack: contextlib.AsyncExitStack) -> None:
         """Start the servers and the background tasks. Closing `stack` stops them."""
@@ -187,7 +187,7 @@ class _Daemon:
 
         async def configure() -> None:
             try:
-                self.quotas.configure(reread().tenants, anew=True)
+                self.quotas.configure(reread().tenants, reapply=True)
             except Error as error:
                 log.error("the quotas stay as they are: %s", error)
             else:
@@ -215,7 +215,7 @@ class _Daemon:
 
     async def _start_servers(self, stack: contextlib.AsyncExitStack) -> None:
         settings, service = self.settings, self.service
-        streams = Streams(service, self.node, self.recovered)
+        streams = StreamContext(service, self.node, self.recovered)
         tickets = Tickets(self.reserve // 4, shared=self.node.shared)
         if settings.metrics:
             from memlease_server import metrics

@@ -116,17 +116,17 @@ class Engine:
         """
         if not self._store or segment.pool.kind is PoolKind.DISK:
             return
-        segment.kept = False
+        segment.stored = False
         try:
             fd = self.backends[segment.pool].export(handle, writable=True)
         except Error as error:
             log.warning("a segment will not survive a restart: %s", error)
             return
         if isinstance(fd, int):
-            segment.kept = self._store.store(stored_name(segment.id), fd)
+            segment.stored = self._store.store(stored_name(segment.id), fd)
             os.close(fd)
         # Do not cache a segment that could not be stored, because a new segment may find room.
-        segment.reusable &= segment.kept
+        segment.reusable &= segment.stored
 
     def cancel(self, task: Task) -> None:
         self.scheduler.cancel(task)
@@ -241,7 +241,7 @@ class Engine:
 
     def _destroy(self, segment: Segment) -> None:
         backend = self.backends[segment.pool]
-        if self._store and segment.kept and segment.pool.kind is not PoolKind.DISK:
+        if self._store and segment.stored and segment.pool.kind is not PoolKind.DISK:
             self._store.remove(stored_name(segment.id))
             if segment.size > backend.max_inline_size:
                 self._store.wait_until_processed()

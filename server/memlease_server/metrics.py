@@ -211,7 +211,7 @@ def serve(address: str, engine: Engine, stats: StatsHandlers) -> int:
     loop, registry = asyncio.get_running_loop(), prometheus_client.CollectorRegistry()
 
     def read() -> pb.GetStatsResponse:
-        reading = engine.outcome(stats.books(Caller(Tenant(REMOTE.uid), peer=REMOTE)))
+        reading = engine.outcome(stats.collect(Caller(Tenant(REMOTE.uid), peer=REMOTE)))
         return asyncio.run_coroutine_threadsafe(reading, loop).result(_TIMEOUT_SECONDS)
 
     registry.register(_StatsCollector(read))

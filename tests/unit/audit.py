@@ -13,9 +13,9 @@ from memlease_server.core.model import (
     HeapHold,
     Hold,
     Lease,
+    LruKey,
     MappingHold,
     Node,
-    Payer,
     Pool,
     ReferenceHold,
     RegionMark,
@@ -23,7 +23,7 @@ from memlease_server.core.model import (
     SegmentState,
     ViewHold,
 )
-from memlease_server.core.moves import is_in_use, why_fixed
+from memlease_server.core.moves import is_in_use, why_unmovable
 
 K = TypeVar("K")
 
@@ -80,8 +80,10 @@ def _pool(node: Node, pool: Pool, segments: list[Segment]) -> None:
     _expect(pool.free >= 0 or pool.overdrawn, "capacity")
     listed = {(payer, buffer) for payer, queue in pool.lru.items() for buffer in queue}
     here = [b for b in node.buffers.values() if b.segment and b.segment.pool is b.device is pool]
-    movable = {(Payer(b.tenant, b.creator, b.priority), b) for b in here if not why_fixed(b)}
-    _expect(listed <= movable and all(is_in_use(b) for _, b in movable - listed), "eviction order")
+    candidate = {(LruKey(b.tenant, b.creator, b.priority), b) for b in here if not why_unmovable(b)}
+    _expect(
+        listed <= candidate and all(is_in_use(b) for _, b in candidate - listed), "eviction order"
+    )
     sized = {(size, buffer) for size, buffers in pool.by_size.items() for buffer in buffers}
     placed = [b for b in node.buffers.values() if b.segment and b.segment.pool is pool]
     _expect(sized == {(pool.exact(b.size), b) for b in placed}, "buffers by size")
@@ -118,7 +120,9 @@ def _buffer(node: Node, buffer: Buffer) -> None:
         _expect(node.published.get(buffer.key) is buffer, "a buffer's name")
     if buffer.state is BufferState.UNLINKED:
         _expect(buffer.is_held, "a buffer that nothing holds")
-    if buffer.awaited or any(isinstance(h, ReferenceHold) and h.in_transit for h in buffer.holds):
+    if buffer.orphaned_messages or any(
+        isinstance(h, ReferenceHold) and h.in_transit for h in buffer.holds
+    ):
         _expect(buffer in node.in_transit, "the buffers in transit")
     if buffer.creator:
         _expect(buffer.creator.open and buffer in buffer.creator.buffers, "a buffer's creator")

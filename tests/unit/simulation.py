@@ -103,7 +103,7 @@ class Simulation:
         world.scheduler.now = self.scheduler.now
         restorer = recovery.Restorer(world.node, 0)
         restorer.restore(list(filter(None, self.catalogue.values())))
-        recovery.stretch_limits(world.node)
+        recovery.raise_limits(world.node)
         for segment in restorer.descriptions:
             if segment.handle is MISSING and survives(segment):
                 old = self.node.segments[segment.id].handle
@@ -133,7 +133,7 @@ class Simulation:
             zero = action.pool is self.host
             if self.store_is_full and action.pool is not self.disk:
                 for segment in action.segments:
-                    segment.kept = segment.reusable = False
+                    segment.stored = segment.reusable = False
             self.memories += [Memory(b"\0" if zero else b"?") for _ in action.sizes]
             return self.memories[-len(action.sizes) :]
         if isinstance(action, CheckRoom):

@@ -30,68 +30,68 @@ def arrival(ranks, **fields):
 
 
 @pytest.fixture
-def told():
+def responses():
     return []
 
 
 @pytest.fixture
-def meeting(told):
-    meeting = Coordinator(join("a", [0]).join, lambda _, response: told.append(response))
+def coordinator(responses):
+    coordinator = Coordinator(join("a", [0]).join, lambda _, response: responses.append(response))
     for node, ranks in NODES.items():
-        meeting.receive(node, join(node, ranks), 0)
-    told.clear()
-    return meeting
+        coordinator.receive(node, join(node, ranks), 0)
+    responses.clear()
+    return coordinator
 
 
-def test_no_repeated_request_lets_a_round_end_before_its_slowest_rank(meeting, told):
+def test_no_repeated_request_lets_a_round_end_before_its_slowest_rank(coordinator, responses):
     chance, sent = random.Random(0), [(node, join(node, NODES[node])) for node in NODES]
     for generation in range(1000):
         for rank in chance.sample(range(4), 4):
             for node, repeat in chance.choices(sent[:2] + sent[-8:], k=3):
-                meeting.receive(node, repeat, 0)
-            assert meeting.generation == generation
+                coordinator.receive(node, repeat, 0)
+            assert coordinator.generation == generation
             payloads = Payloads(by_rank={rank: b"%d" % generation})
             request = arrival([rank], generation=generation, call=ALL_GATHER, payloads=payloads)
             sent.append(("ab"[rank // 2], request))
-            meeting.receive(*sent[-1], 0)
-        assert told[-1].release.generation == generation
-        assert told[-1].release.payloads.by_rank == dict.fromkeys(range(4), b"%d" % generation)
-    assert sum(each.HasField("release") for each in told) == 1000
+            coordinator.receive(*sent[-1], 0)
+        assert responses[-1].release.generation == generation
+        assert responses[-1].release.payloads.by_rank == dict.fromkeys(range(4), b"%d" % generation)
+    assert sum(each.HasField("release") for each in responses) == 1000
 
 
-def test_a_node_that_ignores_the_roll_call_is_missing_whole(meeting, told):
-    meeting.receive("a", arrival([0, 1], waited_seconds=5), 10)
-    meeting.receive("a", MeetRequest(overdue=Overdue(rank=1)), 10)
-    meeting.tick(10.1)
-    assert told[-1].stall.roll_call and not meeting.broken
-    meeting.tick(10.5)
-    assert told[-1].failure.missing_ranks == [2, 3]
-    assert "waited 5.5 s" in told[-1].failure.message
+def test_a_node_that_ignores_the_roll_call_is_missing_whole(coordinator, responses):
+    coordinator.receive("a", arrival([0, 1], waited_seconds=5), 10)
+    coordinator.receive("a", MeetRequest(overdue=Overdue(rank=1)), 10)
+    coordinator.tick(10.1)
+    assert responses[-1].stall.roll_call and not coordinator.broken
+    coordinator.tick(10.5)
+    assert responses[-1].failure.missing_ranks == [2, 3]
+    assert "waited 5.5 s" in responses[-1].failure.message
 
 
-def test_a_round_may_still_end_during_the_roll_call(meeting, told):
-    meeting.receive("a", arrival([0, 1]), 0)
-    meeting.receive("a", MeetRequest(overdue=Overdue(rank=1)), 0)
-    meeting.receive("b", arrival([2, 3], answers=True), 0)
-    meeting.receive("a", MeetRequest(overdue=Overdue(rank=1)), 0)
-    meeting.tick(100)
-    assert (meeting.generation, meeting.broken) == (1, False)
+def test_a_round_may_still_end_during_the_roll_call(coordinator, responses):
+    coordinator.receive("a", arrival([0, 1]), 0)
+    coordinator.receive("a", MeetRequest(overdue=Overdue(rank=1)), 0)
+    coordinator.receive("b", arrival([2, 3], answers=True), 0)
+    coordinator.receive("a", MeetRequest(overdue=Overdue(rank=1)), 0)
+    coordinator.tick(100)
+    assert (coordinator.generation, coordinator.broken) == (1, False)
 
 
-def test_a_node_that_comes_back_breaks_the_group_that_it_left(meeting, told):
-    meeting.receive("b again", join("b", [2]), 0)
-    assert [each.failure.missing_ranks for each in told] == [[2, 3]]
+def test_a_node_that_comes_back_breaks_the_group_that_it_left(coordinator, responses):
+    coordinator.receive("b again", join("b", [2]), 0)
+    assert [each.failure.missing_ranks for each in responses] == [[2, 3]]
 
 
-def test_over_etcd_responses_share_a_notice_as_far_as_a_request_holds_them(meeting, told):
+def test_over_etcd_responses_share_a_notice_as_far_as_a_request_holds_them(coordinator, responses):
     for _ in range(1000):
-        meeting.receive("a", join("a", [0]), 0)
-    assert len(list(notices([Letter(response=each) for each in told], [0]))) == 1
+        coordinator.receive("a", join("a", [0]), 0)
+    assert len(list(notices([Letter(response=each) for each in responses], [0]))) == 1
 
     parts = batches(dict.fromkeys(range(40), bytes(64 << 10)))
-    told += [MeetResponse(release=Release(payloads=part)) for part in parts]
-    sent = list(notices([Letter(response=each) for each in told], [0]))
-    assert [letter.response for notice in sent for letter in notice.letters] == told
+    responses += [MeetResponse(release=Release(payloads=part)) for part in parts]
+    sent = list(notices([Letter(response=each) for each in responses], [0]))
+    assert [letter.response for notice in sent for letter in notice.letters] == responses
     assert max(notice.ByteSize() for notice in sent) < 1.5 * 2**20
 
 

@@ -78,7 +78,7 @@ def test_an_eviction_looks_at_few_of_the_buffers(monkeypatch, tier):
     fill(world, lease, [1] * 200)
     seen, rank = set(), eviction._rank
     monkeypatch.setattr(eviction, "_rank", lambda pool, each: seen.add(each) or rank(pool, each))
-    monkeypatch.setattr(moves, "obstacles", lambda buffer: seen.add(buffer) or [])
+    monkeypatch.setattr(moves, "blocking_holds", lambda buffer: seen.add(buffer) or [])
     draft = Buffer(next(world.node.ids), lease.tenant, "more", GRANULE, world.host)
     outcome = world.start(buffers.create(world.node, Caller(lease.tenant, lease), draft))
     world.drain()

@@ -133,7 +133,7 @@ class CoreMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.node.in_transit)
     @rule(which=index)
     def lose_the_receivers(self, which):
-        self.attempt(transit.give_up, pick(self.node.in_transit, which))
+        self.attempt(transit.abandon, pick(self.node.in_transit, which))
 
     # Buffers
 
@@ -315,7 +315,7 @@ class CoreMachine(RuleBasedStateMachine):
             assert node.leases[lease.id].holds.keys() == lease.holds.keys()
             assert sorted(node.leases[lease.id].heap.values()) == sorted(lease.heap.values())
             node.leases[lease.id].disconnected = False
-        recovery.write_off(node)
+        recovery.resolve_missing(node)
         world.run()
         for key, buffer in self.node.published.items():
             if buffer.snapshot and survives(buffer.snapshot):
@@ -327,7 +327,7 @@ class CoreMachine(RuleBasedStateMachine):
         for buffer in list(node.published.values()):
             names.delete(node, buffer)
         for buffer in list(node.in_transit):
-            transit.give_up(node, buffer)
+            transit.abandon(node, buffer)
         world.drain()
         world.drain(recovery.LOSS_SECONDS + 1)
         assert not (node.buffers or node.segments or node.reserved or node.lost)
@@ -360,7 +360,7 @@ class CoreMachine(RuleBasedStateMachine):
             for buffer in list(self.node.published.values()):
                 self.attempt(names.delete, buffer)
             for buffer in list(self.node.in_transit):
-                self.attempt(transit.give_up, buffer)
+                self.attempt(transit.abandon, buffer)
             self.world.drain(40)
         self.every_error_is_one_of_ours()
         assert not (self.calls or self.node.buffers or self.node.segments or self.node.reserved)

@@ -82,8 +82,8 @@ class Access:
         return f"{claim}.{hmac.digest(self.key, claim.encode(), 'sha256').hex()}"
 
 
-def require_admin(peer: Peer, deed: str) -> None:
+def require_admin(peer: Peer, action: str) -> None:
     if not peer.admin:
         raise PermissionDeniedError(
-            f"only an administrator may {deed}: be root, the daemon's user, or in its admin_group"
+            f"only an administrator may {action}: be root, the daemon's user, or in its admin_group"
         )

@@ -58,13 +58,13 @@ class CoordinatedGroups:
                 if (body := await read(None if has_ranks else IDLE_SECONDS)) is None:
                     return
                 request = MeetRequest.FromString(body)
-                self._check_room(stream, request)
+                self._check_limits(stream, request)
                 stream.group = stream.group or self._find(stream, request.join)
                 stream.group.receive(stream, request, self._loop.time())
         finally:
             self._drop(stream)
 
-    def _check_room(self, stream: _Stream, request: MeetRequest) -> None:
+    def _check_limits(self, stream: _Stream, request: MeetRequest) -> None:
         if stream.outbox.qsize() > _MAX_UNSENT:
             raise InvalidArgumentError(f"this node has left {_MAX_UNSENT} responses unread")
         if stream.group and (given := request.arrival.payloads.by_rank):
@@ -79,8 +79,8 @@ class CoordinatedGroups:
                 raise InvalidArgumentError(
                     f"this coordinator has {MAX_GROUPS} groups, which is the limit: close some"
                 )
-            tell = functools.partial(self._tell, join.name)
-            self._groups[join.name] = Coordinator(join, tell), set()
+            send = functools.partial(self._send, join.name)
+            self._groups[join.name] = Coordinator(join, send), set()
             if not self._ticking:
                 self._tick()
         group, streams = self._groups[join.name]
@@ -98,7 +98,7 @@ class CoordinatedGroups:
             if not streams:
                 del self._groups[group.name]
 
-    def _tell(self, name: str, to: _Stream | None, response: MeetResponse) -> None:
+    def _send(self, name: str, to: _Stream | None, response: MeetResponse) -> None:
         group, streams = self._groups[name]
         body = response.SerializeToString()
         if group.broken:

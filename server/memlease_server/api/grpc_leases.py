@@ -10,14 +10,14 @@ from google.protobuf.message import Message
 
 from memlease_common.errors import DaemonUnavailableError, Error
 from memlease_common.wire import close_all
-from memlease_server.api.lease_stream import LeaseStream, Streams
+from memlease_server.api.lease_stream import LeaseStream, StreamContext
 from memlease_server.api.tickets import Tickets
 from memlease_server.core.model import Peer
 
 
 class GrpcLeases:
-    def __init__(self, shared: Streams, tickets: Tickets) -> None:
-        self._shared, self._tickets = shared, tickets
+    def __init__(self, context: StreamContext, tickets: Tickets) -> None:
+        self._context, self._tickets = context, tickets
         self._streams: dict[str, LeaseStream] = {}
 
     def close(self) -> None:
@@ -49,10 +49,10 @@ class GrpcLeases:
 
         def ended(_: LeaseStream) -> None:
             del self._streams[stream.token]
-            self._tickets.void_all(stream)
+            self._tickets.discard_all(stream)
             outbox.put_nowait(None)
 
-        stream = LeaseStream(self._shared, peer, send, ended)
+        stream = LeaseStream(self._context, peer, send, ended)
         self._streams[stream.token] = stream
         reader = asyncio.create_task(_feed(requests, stream))
         try:

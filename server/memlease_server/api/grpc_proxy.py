@@ -28,12 +28,12 @@ class GrpcProxy:
             tally(self._counts, uid, 1)
             try:
                 answers, requests = await asyncio.open_unix_connection(self._inner_path)
-                await asyncio.gather(_pass_on(reader, requests), _pass_on(answers, writer))
+                await asyncio.gather(_forward(reader, requests), _forward(answers, writer))
             finally:
                 tally(self._counts, uid, -1)
 
 
-async def _pass_on(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with contextlib.closing(writer), contextlib.suppress(OSError):
         while data := await reader.read(_CHUNK):
             writer.write(data)

@@ -29,21 +29,21 @@ from memlease_server.restart.recovered_leases import RecoveredLeases
 
 log = logging.getLogger("memlease")
 
-_STATED = 1000  # Holds in one message.
+_HOLDS_PER_STATEMENT = 1000  # Holds in one message.
 
 
-class Streams:
+class StreamContext:
     """What all streams share."""
 
     def __init__(self, service: Service, node: Node, recovered: RecoveredLeases) -> None:
         self.service, self.node, self.recovered = service, node, recovered
 
-    def take_back(self, token: str, hold_ids: Sequence[int], fds: Sequence[int]) -> None:
+    def restore_descriptors(self, token: str, hold_ids: Sequence[int], fds: Sequence[int]) -> None:
         """Of a resumed lease. The descriptors stay the caller's to close."""
         lease = self.service.lease(token)
         for hold_id, fd in zip(hold_ids, fds, strict=False):
             if hold_id:
-                self.recovered.take_back(lease, hold_id, fd)
+                self.recovered.restore_descriptor(lease, hold_id, fd)
             elif lease.disconnected:
                 with contextlib.suppress(Error, OSError):
                     _read_counters(lease, check_memfd(fd, COUNTER_PAGE_BYTES))
@@ -51,14 +51,18 @@ class Streams:
 
 class LeaseStream:
     def __init__(
-        self, streams: Streams, peer: Peer, send: Reply, on_end: Callable[["LeaseStream"], None]
+        self,
+        streams: StreamContext,
+        peer: Peer,
+        send: Reply,
+        on_end: Callable[["LeaseStream"], None],
     ) -> None:
         self.token = secrets.token_urlsafe(12)
         self._service, self._engine = streams.service, streams.service.engine
         self._node, self._recovered = streams.node, streams.recovered
         self.peer, self._send, self._on_end = peer, send, on_end
         self._lease: Lease | None = None
-        self._greeted = self._ended = False
+        self._hello_received = self._ended = False
         self._pid: int | None = None
         self._watch: ExitWatch | None = None
 
@@ -88,7 +92,7 @@ class LeaseStream:
     def _record_process(self) -> None:
         if self._lease and self._pid is not None:
             self._lease.pid, self._lease.birth = self._pid, birth_of(self._pid)
-            self._node.touch(self._lease)
+            self._node.mark_changed(self._lease)
             self._engine.commit()
 
     def _submit(self, operation: Operation[None]) -> None:
@@ -108,9 +112,9 @@ class LeaseStream:
         request = OpenLeaseRequest.FromString(body)
         kind, lease = request.WhichOneof("message"), self._lease
         self._service.requests += kind != "goodbye"
-        if kind == "hello" and not self._greeted:
-            self._greeted = True
-            await self._greet(request.hello)
+        if kind == "hello" and not self._hello_received:
+            self._hello_received = True
+            await self._handle_hello(request.hello)
         elif kind == "release" and lease:
             release = request.release
             holds.release(self._node, lease, release.holds, if_held=True)
@@ -129,7 +133,7 @@ class LeaseStream:
                 "send one Hello, and wait for the Welcome before sending more"
             )
 
-    async def _greet(self, hello: Hello) -> None:
+    async def _handle_hello(self, hello: Hello) -> None:
         if hello.least_revision > REVISION:
             raise InvalidArgumentError(
                 f"this client needs revision {hello.least_revision} of the API, and the daemon has "
@@ -178,10 +182,10 @@ class LeaseStream:
         # What is on its way to a borrower is no longer the lender's to release.
         sent = {hold for hold in lease.holds_of(ReferenceHold) if hold.in_transit}
         stated = [hold for hold in lease.holds.values() if hold not in sent]
-        for start in range(0, len(stated) or 1, _STATED):
+        for start in range(0, len(stated) or 1, _HOLDS_PER_STATEMENT):
             response = OpenLeaseResponse()
-            response.statement.last = start + _STATED >= len(stated)
-            for hold in stated[start : start + _STATED]:
+            response.statement.last = start + _HOLDS_PER_STATEMENT >= len(stated)
+            for hold in stated[start : start + _HOLDS_PER_STATEMENT]:
                 response.statement.holds.add(
                     id=hold.id,
                     request_id=hold.request_id,
@@ -194,7 +198,7 @@ class LeaseStream:
 
     def _attach(self, lease: Lease) -> None:
         self._lease = self._service.leases[self.token] = lease
-        self._engine.listeners[lease] = self._tell
+        self._engine.listeners[lease] = self._send_reclaim
         self._record_process()
 
     def _welcome(self, lease: Lease, descriptors: list[int]) -> None:
@@ -214,11 +218,11 @@ class LeaseStream:
             self._lease, lease.counters = None, ()
             self._recovered.end(lease)
 
-    def _tell(self, tell: SendReclaim) -> None:
+    def _send_reclaim(self, action: SendReclaim) -> None:
         response = OpenLeaseResponse()
-        response.reclaim.id = tell.reclaim_id
-        response.reclaim.heap_bytes.update({p.id: size for p, size in tell.heap_bytes.items()})
-        response.reclaim.hold_ids.extend(tell.hold_ids)
+        response.reclaim.id = action.reclaim_id
+        response.reclaim.heap_bytes.update({p.id: size for p, size in action.heap_bytes.items()})
+        response.reclaim.hold_ids.extend(action.hold_ids)
         self._send(response, [])
 
 

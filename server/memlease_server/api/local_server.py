@@ -18,7 +18,7 @@ from memlease_common.errors import (
 )
 from memlease_common.v1.local_pb2 import LocalRequest, LocalResponse
 from memlease_common.v1.memory_pb2 import ExportSegmentsRequest
-from memlease_server.api.lease_stream import LeaseStream, Streams
+from memlease_server.api.lease_stream import LeaseStream, StreamContext
 from memlease_server.api.service import as_error
 from memlease_server.api.tickets import Tickets
 from memlease_server.core.scheduler import Task
@@ -26,18 +26,18 @@ from memlease_server.core.segments import tally
 
 _HEARTBEAT = 0.2
 _BURST = 64  # Packets from one connection, or new connections, before others get a turn.
-_FEW = 8  # Connections, which anyone may have while there are any.
+_MIN_CONNECTIONS = 8  # Connections, which anyone may have while there are any.
 _SO_PEERPIDFD = 77
 
 
 class LocalServer:
     def __init__(
         self,
-        streams: Streams,
+        streams: StreamContext,
         tickets: Tickets,
         path: str,
         spare_connections: int,
-        set_rights: Callable[[str], None],
+        set_access: Callable[[str], None],
     ) -> None:
         """It takes `spare_connections` beyond the two that each lease is allowed for."""
         self.streams, self.tickets = streams, tickets
@@ -57,7 +57,7 @@ class LocalServer:
         self._listener.setblocking(False)
         self._listener.bind(draft)
         self._listener.listen(4096)
-        set_rights(draft)
+        set_access(draft)
         os.rename(draft, path)
         self._listen()
 
@@ -69,15 +69,15 @@ class LocalServer:
         for connection in list(self.connections):
             connection.close()
 
-    def keep_waiting(self, connection: "_Connection") -> None:
+    def start_heartbeats(self, connection: "_Connection") -> None:
         self.waiting.add(connection)
-        self._heartbeat = self._heartbeat or self.loop.call_later(_HEARTBEAT, self._beat)
+        self._heartbeat = self._heartbeat or self.loop.call_later(_HEARTBEAT, self._send_heartbeats)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         self._heartbeat = None
         for connection in list(self.waiting):
-            self.keep_waiting(connection)
-            connection.show_life()
+            self.start_heartbeats(connection)
+            connection.send_heartbeat()
 
     def _listen(self) -> None:
         if self._listener.fileno() >= 0:
@@ -94,11 +94,11 @@ class LocalServer:
                 self.loop.call_later(0.1, self._listen)
                 return
             connection = _Connection(self, sock)
-            limit, party = 2 * len(self.node.leases) + self._spare, connection.party
-            own = self.counts[party] - 2 * self.node.lease_counts[party] * self.node.shared
+            limit, owner = 2 * len(self.node.leases) + self._spare, connection.owner
+            own = self.counts[owner] - 2 * self.node.lease_counts[owner] * self.node.shared
             # Nobody may have more than is left, so that a flood shuts out only its maker.
             left = limit - len(self.connections)
-            if left < 0 or (party and own > left and own > _FEW):
+            if left < 0 or (owner and own > left and own > _MIN_CONNECTIONS):
                 message = f"too many of {limit} connections are in use: raise the daemon's ulimit"
                 connection.fail(OutOfMemoryError(message, "descriptors"))
 
@@ -113,10 +113,10 @@ class _Connection:
         self._task: Task | None = None
         self._stream: LeaseStream | None = None
         self._pid, self._peer = server.service.access.of_socket(sock)
-        self._known = self._pid != os.getpid()  # An older gVisor describes whoever asks.
-        self.party = self._peer.uid if server.node.shared else self._pid * self._known
+        self._peer_known = self._pid != os.getpid()  # An older gVisor describes whoever asks.
+        self.owner = self._peer.uid if server.node.shared else self._pid * self._peer_known
         server.connections.add(self)
-        tally(server.counts, self.party, 1)
+        tally(server.counts, self.owner, 1)
         server.loop.add_reader(sock, self._read)
 
     def close(self) -> None:
@@ -125,7 +125,7 @@ class _Connection:
         self._closed = True
         server = self._server
         server.connections.discard(self)
-        tally(server.counts, self.party, -1)
+        tally(server.counts, self.owner, -1)
         server.waiting.discard(self)
         server.loop.remove_reader(self._sock)
         server.loop.remove_writer(self._sock)
@@ -142,7 +142,7 @@ class _Connection:
         self._send(error, [])
         self.close()
 
-    def show_life(self) -> None:
+    def send_heartbeat(self) -> None:
         if not self._outbox:
             self._queue(b"", [])
 
@@ -167,7 +167,7 @@ class _Connection:
 
     def _handle(self, request: LocalRequest, fds: list[int]) -> None:
         server, method = self._server, request.method
-        if server.node.shared and not self._known:
+        if server.node.shared and not self._peer_known:
             raise PermissionDeniedError(
                 "this kernel does not say which user is calling: run a daemon for each user, "
                 "and not `memlease serve --group`"
@@ -188,7 +188,7 @@ class _Connection:
             self._queue(LocalResponse(body=b"").SerializeToString(), descriptors)
         elif method == wire.RETURN_DESCRIPTORS:
             hold_ids = ExportSegmentsRequest.FromString(request.body).hold_ids
-            server.streams.take_back(request.lease_token, hold_ids, fds)
+            server.streams.restore_descriptors(request.lease_token, hold_ids, fds)
             self._queue(LocalResponse(body=b"").SerializeToString(), [])
         elif method == wire.ISSUE_TOKEN:
             token = server.service.access.issue_token(self._peer)
@@ -205,10 +205,10 @@ class _Connection:
                 self._answer,
             )
             if self._in_call and not self._closed:
-                server.keep_waiting(self)
+                server.start_heartbeats(self)
 
     def _identify(self, stream: LeaseStream) -> None:
-        if self._known and not stream.identified:
+        if self._peer_known and not stream.identified:
             pidfd = None
             with contextlib.suppress(OSError):  # Linux 6.5 and later.
                 pidfd = self._sock.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)

@@ -75,7 +75,7 @@ class MemoryHandlers:
         direct = [lease.holds[e.id] for e in request.holds if e.direct and e.id in lease.holds]
         holds.release(self._node, lease, request.holds, request.if_held)
         leases.cancel(self._node, lease, request.abandoned_request_id, {*request.spared_hold_ids})
-        await segments.until_gone(
+        await segments.wait_until_destroyed(
             self._node, [h.segment for h in direct if isinstance(h, HeapHold)]
         )
         return pb.ReleaseResponse()
@@ -118,7 +118,7 @@ class MemoryHandlers:
     async def GetBuffer(self, caller: Caller, request: pb.GetBufferRequest) -> pb.GetBufferResponse:
         buffer = self._find(caller, request, request.writable)
         if request.only_published and buffer.state is not BufferState.PUBLISHED:
-            raise names.missing(self._node, buffer.key)
+            raise names.missing_error(self._node, buffer.key)
         response = self._with_buffer(pb.GetBufferResponse(), buffer)
         response.layout.MergeFromString(buffer.layout)
         if request.keep:
@@ -174,10 +174,10 @@ class MemoryHandlers:
         if not request.id and (
             lost := names.forget_loss(self._node, (caller.tenant, request.name))
         ):
-            return pb.DeleteBufferResponse(id=lost.was)
+            return pb.DeleteBufferResponse(id=lost.original_id)
         buffer = self._find(caller, request)
         if buffer.state is BufferState.DRAFT and request.only_name:
-            names.yield_name(self._node, buffer)
+            names.release_name(self._node, buffer)
         elif buffer.state is BufferState.DRAFT or not request.only_unpublished:
             names.delete(self._node, buffer)
         return pb.DeleteBufferResponse(id=buffer.id)
@@ -226,7 +226,10 @@ class MemoryHandlers:
         )
 
     async def LendBlock(self, caller: Caller, request: pb.LendBlockRequest) -> pb.LendBlockResponse:
-        node, whom = self._node, receivers.parse(request.receivers, holds.check_room(caller).pid)
+        node, whom = (
+            self._node,
+            receivers.parse(request.receivers, holds.check_hold_limit(caller).pid),
+        )
         if request.buffer_id:
             transit.send(node, caller, names.find(node, caller, "", request.buffer_id), whom)
             return pb.LendBlockResponse(buffer_id=request.buffer_id)
@@ -280,7 +283,7 @@ class MemoryHandlers:
             else _TIER_STATES[buffer.memory.pool.kind]
         )
         if buffer.state is BufferState.LOST:
-            into.id, into.state = buffer.was, buffer_pb2.BUFFER_STATE_LOST
+            into.id, into.state = buffer.original_id, buffer_pb2.BUFFER_STATE_LOST
         into.published = buffer.state is BufferState.PUBLISHED
         into.persistent = buffer.persistent
         into.ipc = buffer_pb2.IPC_LEGACY if buffer.backing is Backing.LEGACY else buffer_pb2.IPC_FD

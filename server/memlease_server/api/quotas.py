@@ -20,7 +20,7 @@ class QuotaHandlers:
     def __init__(self, node: Node, access: Access) -> None:
         self._node, self._access = node, access
 
-    def configure(self, written: Sequence[Rule], *, anew: bool) -> None:
+    def configure(self, written: Sequence[Rule], *, reapply: bool) -> None:
         node, access = self._node, self._access
         rules: Rules = {}
         for rule in written:
@@ -29,7 +29,7 @@ class QuotaHandlers:
             if not pools:
                 log.warning("tenant %s: this daemon has no device %s", rule.tenant, rule.device)
             rules |= {(rule.key, pool.id, tenant): rule.value for pool in pools}
-        quotas.configure(node, rules, anew=anew)
+        quotas.configure(node, rules, reapply=reapply)
 
     async def SetQuota(self, caller: Caller, request: SetQuotaRequest) -> SetQuotaResponse:
         require_admin(caller.peer, "change a quota")
@@ -45,7 +45,7 @@ class QuotaHandlers:
             pool.priorities[tenant] = request.priority
         elif request.HasField("priority"):
             pool.priorities.pop(tenant, None)
-        self._node.touch(None)
+        self._node.mark_changed(None)
         if quota is not None or request.unlimited:
             await pressure.set_quota(self._node, pool, tenant, quota)
         return SetQuotaResponse(used_bytes=pool.by_tenant[tenant])

@@ -23,16 +23,16 @@ class StatsHandlers:
         self._node = node
         self._requests = requests
         self._groups = groups
-        self._asked = 0
+        self._stats_requests = 0
         self._started = node.scheduler.now
-        self.facts: Callable[[], dict[str, Any]] = dict  # Fields that the books do not have.
+        self.extra_fields: Callable[[], dict[str, Any]] = dict  # Fields that the books do not have.
         self.unmanaged: dict[Pool, int] = {}  # The daemon samples its GPUs into this.
 
     async def Watch(
         self, caller: Caller, request: stats_pb2.WatchRequest
     ) -> stats_pb2.WatchResponse:
         events, after = self._node.events, request.after_sequence
-        self._asked += 1
+        self._stats_requests += 1
         if not request.HasField("after_sequence"):
             return stats_pb2.WatchResponse(last_sequence=events.last)
         if not 0 <= after <= events.last:  # It counted an earlier daemon's.
@@ -59,22 +59,22 @@ class StatsHandlers:
         return response
 
     async def GetStats(self, caller: Caller, _: object) -> stats_pb2.GetStatsResponse:
-        self._asked += 1
-        return await self.books(caller)
+        self._stats_requests += 1
+        return await self.collect(caller)
 
-    async def books(self, caller: Caller) -> stats_pb2.GetStatsResponse:
+    async def collect(self, caller: Caller) -> stats_pb2.GetStatsResponse:
         node = self._node
         response = stats_pb2.GetStatsResponse(
             daemon_pid=os.getpid(),
             shared=node.shared,
             buffer_count=len(node.buffers),
-            request_count=self._requests() - self._asked,
+            request_count=self._requests() - self._stats_requests,
             groups=self._groups(caller),
             version=_release(),
             lost_buffer_count=len(node.lost),
             descriptors_left=node.descriptor_limit - node.descriptors.total(),
             uptime_seconds=node.scheduler.now - self._started,
-            **self.facts(),
+            **self.extra_fields(),
         )
         for (kind, device, detail), total in node.events.totals.items():
             response.event_totals.add(

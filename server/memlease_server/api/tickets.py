@@ -35,7 +35,7 @@ class Tickets:
                 "descriptors",
             )
         name = secrets.token_urlsafe(12)
-        expiry = asyncio.get_running_loop().call_later(_SECONDS, self._void, name)
+        expiry = asyncio.get_running_loop().call_later(_SECONDS, self._discard, name)
         self._tickets[name] = _Ticket(stream, descriptors, expiry)
         tally(self._held, stream.peer.uid, len(descriptors))
         return name
@@ -48,10 +48,10 @@ class Tickets:
         tally(self._held, stream.peer.uid, -len(descriptors))
         return stream, descriptors
 
-    def void_all(self, stream: LeaseStream) -> None:
+    def discard_all(self, stream: LeaseStream) -> None:
         """A descriptor holds its memory, so none may outlast its lease."""
         for name in [name for name, ticket in self._tickets.items() if ticket.stream is stream]:
-            self._void(name)
+            self._discard(name)
 
-    def _void(self, name: str) -> None:
+    def _discard(self, name: str) -> None:
         close_all(self.redeem(name)[1])

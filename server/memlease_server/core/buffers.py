@@ -60,13 +60,13 @@ async def create(
         caller.require_lease()
     if draft.backing is Backing.LEGACY and draft.device.kind is not PoolKind.GPU:
         raise InvalidArgumentError("legacy IPC is for GPUs: create a host buffer without it")
-    _check_catalogue(node, draft.tenant.uid, len(draft.layout))
+    _check_buffer_limits(node, draft.tenant.uid, len(draft.layout))
     _check_overdraft(node, draft)
     caller.check()
 
     draft.locked = True
     draft.creator, draft.request_id = caller.lease, caller.request_id
-    names.enter(node, caller, draft, claim_id)
+    names.register_draft(node, caller, draft, claim_id)
     try:
         (segment,) = await pressure.obtain(node, _request(node, caller, draft))
         moves.place(node, draft, segment)
@@ -77,7 +77,7 @@ async def create(
         if data:
             await Write(segment, 0, data)
         if publish:
-            await _before_publishing(node, draft)
+            await _snapshot_if_needed(node, draft)
         opened = await _view(node, caller, draft, writable=True) if view else None
         caller.check()
         if publish:
@@ -89,24 +89,24 @@ async def create(
             names.unlink(node, draft)
         raise
     finally:
-        node.touch(draft)
+        node.mark_changed(draft)
         moves.unlock(node, draft)
     return opened
 
 
 async def publish(node: Node, buffer: Buffer) -> None:
-    if buffer.memory.kept and not buffer.locked:
+    if buffer.memory.stored and not buffer.locked:
         names.publish(node, buffer)
         return
     await _lock(node, buffer)
     try:
-        await _before_publishing(node, buffer)
+        await _snapshot_if_needed(node, buffer)
         names.publish(node, buffer)
     finally:
         moves.unlock(node, buffer)
 
 
-async def _before_publishing(node: Node, draft: Buffer) -> None:
+async def _snapshot_if_needed(node: Node, draft: Buffer) -> None:
     if snapshots.is_needed(draft, draft.memory) and not draft.snapshot:
         try:
             await snapshots.take(node, draft)
@@ -123,7 +123,7 @@ async def open_named(
     """Waits for the name to be published. With `claim`, may give a claim on it instead."""
     check_name(key[1])
     while True:
-        holds.check_room(caller)
+        holds.check_hold_limit(caller)
         buffer, late = node.published.get(key), node.scheduler.now >= deadline
         if buffer and (late or caller.may_read(buffer)):
             names.check_access(caller, buffer, how["writable"])
@@ -131,10 +131,10 @@ async def open_named(
                 return view
         elif claim and key[0] == caller.tenant and key not in node.reserved:
             return holds.grant(node, caller, ClaimHold, key)
-        elif not late and not _lost_under(node, caller, key):
+        elif not late and not _should_report_loss(node, caller, key):
             await node.scheduler.wait(key, deadline)
         else:
-            raise names.missing(node, key)
+            raise names.missing_error(node, key)
 
 
 async def _open_published(
@@ -146,17 +146,17 @@ async def _open_published(
     try:
         if buffer.state is not BufferState.PUBLISHED:
             return None
-        await _bring_in(node, caller, buffer, will_retry=may_wait)
+        await _make_resident(node, caller, buffer, will_retry=may_wait)
         return await _view(node, caller, buffer, **how)
     except OutOfMemoryError:
         if buffer.resident or not may_wait:
             raise
     finally:
         moves.unlock(node, buffer)
-    return await _open_when_there_is_room(node, caller, buffer, deadline, **how)
+    return await _open_after_waiting(node, caller, buffer, deadline, **how)
 
 
-async def _open_when_there_is_room(
+async def _open_after_waiting(
     node: Node, caller: Caller, buffer: Buffer, deadline: float, **how: bool
 ) -> View | None:
     """It waits without the buffer's lock, so that other calls keep to their own deadlines."""
@@ -183,23 +183,23 @@ async def _open_when_there_is_room(
             segments.free(node, unused)
 
 
-def _lost_under(node: Node, caller: Caller, key: Name) -> bool:
+def _should_report_loss(node: Node, caller: Caller, key: Name) -> bool:
     """A lease from after the loss may well be waiting for the name's next buffer."""
     return key in node.lost and key not in node.reserved and caller.require_lease().recovered
 
 
 async def open_buffer(node: Node, caller: Caller, buffer: Buffer, **how: bool) -> View:
-    holds.check_room(caller)
+    holds.check_hold_limit(caller)
     await _lock(node, buffer)
     try:
-        await _bring_in(node, caller, buffer)
+        await _make_resident(node, caller, buffer)
         return await _view(node, caller, buffer, **how)
     finally:
         moves.unlock(node, buffer)
 
 
 def keep(node: Node, caller: Caller, buffer: Buffer) -> Hold:
-    holds.check_room(caller)
+    holds.check_hold_limit(caller)
     hold = holds.grant(node, caller, ReferenceHold, buffer)
     transit.receive(node, buffer)
     return hold
@@ -209,26 +209,26 @@ def lend(
     node: Node, caller: Caller, hold_id: int, offset: int, size: int, receivers: Receivers
 ) -> tuple[Buffer, Hold | None]:
     """Gives the buffer that a borrower should keep, and the loan if this is a new one."""
-    held = holds.find(holds.check_room(caller), hold_id)
+    held = holds.find(holds.check_hold_limit(caller), hold_id)
     if isinstance(held, ViewHold) and not held.buffer.name:
         buffer, loan = held.buffer, None
     else:
-        buffer = _part_of(node, holds.heap_segment(held.lease, hold_id), offset, size)
+        buffer = _lent_buffer(node, holds.heap_segment(held.lease, hold_id), offset, size)
         loan = holds.grant(node, caller, LoanHold, buffer)
     transit.send(node, caller, buffer, receivers)
     return buffer, loan
 
 
-def _part_of(node: Node, segment: Segment, offset: int, size: int) -> Buffer:
+def _lent_buffer(node: Node, segment: Segment, offset: int, size: int) -> Buffer:
     if not 0 <= offset <= offset + size <= segment.size:
         raise InvalidArgumentError(f"the block lies outside its segment of {segment.size} bytes")
-    _check_catalogue(node, segment.tenant.uid, 0)
+    _check_buffer_limits(node, segment.tenant.uid, 0)
     buffer = Buffer(next(node.ids), segment.tenant, "", size, segment.pool, persistent=False)
     buffer.state, buffer.offset = BufferState.UNLINKED, offset
     moves.place(node, buffer, segment)
     segment.users += 1
-    moves.enter(node, buffer)
-    node.touch(buffer)
+    moves.register(node, buffer)
+    node.mark_changed(buffer)
     return buffer
 
 
@@ -237,7 +237,7 @@ async def read(node: Node, caller: Caller, buffer: Buffer, offset: int, size: in
     _check_range(buffer, offset, size)
     await _lock(node, buffer)
     try:
-        await _bring_in(node, caller, buffer)
+        await _make_resident(node, caller, buffer)
         return await Read(buffer.memory, buffer.offset + offset, size)
     finally:
         moves.unlock(node, buffer)
@@ -247,10 +247,10 @@ async def write(node: Node, caller: Caller, buffer: Buffer, offset: int, data: b
     _check_range(buffer, offset, len(data))
     await _lock(node, buffer)
     try:
-        await _bring_in(node, caller, buffer)
+        await _make_resident(node, caller, buffer)
         snapshots.invalidate(node, buffer)
         await Write(buffer.memory, buffer.offset + offset, data)
-        await moves.protect(node, buffer, buffer.memory)
+        await moves.ensure_snapshot(node, buffer, buffer.memory)
     finally:
         moves.unlock(node, buffer)
 
@@ -267,7 +267,7 @@ async def swap_out(node: Node, buffer: Buffer) -> None:
 async def swap_in(node: Node, caller: Caller, buffer: Buffer) -> None:
     await _lock(node, buffer)
     try:
-        await _bring_in(node, caller, buffer)
+        await _make_resident(node, caller, buffer)
     finally:
         moves.unlock(node, buffer)
 
@@ -276,7 +276,7 @@ async def save(node: Node, buffer: Buffer, *, overdraw: bool) -> None:
     """Before a stop."""
     await moves.lock(node, buffer)
     try:
-        if snapshots.is_lacking(buffer):
+        if snapshots.lacks_disk_copy(buffer):
             await snapshots.take(node, buffer, overdraw=overdraw)
     finally:
         moves.unlock(node, buffer)
@@ -302,7 +302,7 @@ async def _lock(node: Node, buffer: Buffer) -> None:
     await moves.lock(node, buffer)
     if buffer.state is BufferState.GONE:
         moves.unlock(node, buffer)
-        raise names.gone(buffer.name)
+        raise names.gone_error(buffer.name)
 
 
 async def _view(
@@ -319,18 +319,20 @@ async def _view(
         for hold in segment.mappings
     )
     handle = await Export(segment, writable, caller.descriptors) if export else b""
-    holds.check_room(caller)
+    holds.check_hold_limit(caller)
     view = View(buffer, holds.grant(node, caller, ViewHold, buffer, writable), None, handle)
     if export:
         view.mapping = holds.grant(node, caller, MappingHold, segment, writable)
     if writable:
         snapshots.invalidate(node, buffer)
     if buffer.state is BufferState.UNLINKED:
-        names.want_views(node, buffer)
+        names.request_views(node, buffer)
     return view
 
 
-async def _bring_in(node: Node, caller: Caller, buffer: Buffer, will_retry: bool = False) -> None:
+async def _make_resident(
+    node: Node, caller: Caller, buffer: Buffer, will_retry: bool = False
+) -> None:
     moves.mark_used(node, buffer)
     if not buffer.resident:
         request = _request(node, caller, buffer)
@@ -373,7 +375,7 @@ def _check_overdraft(node: Node, draft: Buffer) -> None:
         raise out_of_memory(node, pool, draft.tenant, "tier", draft.size, 0, limit)
 
 
-def _check_catalogue(node: Node, uid: int, layout_bytes: int) -> None:
+def _check_buffer_limits(node: Node, uid: int, layout_bytes: int) -> None:
     too_many = node.room(MAX_BUFFERS, node.buffer_counts, uid) < 1
     if too_many or node.room(MAX_LAYOUT_BYTES, node.layout_bytes, uid) < layout_bytes:
         raise OutOfMemoryError(

@@ -34,8 +34,8 @@ _ROLL_CALL_SECONDS = 0.4  # With a tick, well within BARRIER_GRACE.
 @dataclass(eq=False, kw_only=True)
 class _Round(Round):
     call: int
-    told_at: float
-    told_of: int = 0
+    stall_sent_at: float
+    arrivals_at_stall: int = 0
     payloads: dict[int, bytes] = field(default_factory=dict)
     payload_bytes: int = 0
     overdue_rank: int | None = None
@@ -53,8 +53,8 @@ class Coordinator(Generic[N]):
         self.broken = False
         self.nodes: dict[N, set[int]] = {}  # Those that have ranks in the group.
         self._send = send
-        self._holders: dict[int, N] = {}
-        self._labels: dict[str, N] = {}
+        self._node_of_rank: dict[int, N] = {}
+        self._node_of_label: dict[str, N] = {}
         self._round: _Round | None = None
 
     @property
@@ -71,7 +71,7 @@ class Coordinator(Generic[N]):
         elif kind == "arrival":
             self._arrive(node, request.arrival, now)
         elif kind == "overdue":
-            self._call_the_roll(request.overdue, now)
+            self._start_roll_call(request.overdue, now)
         elif kind == "failure":
             missing = {rank for rank in request.failure.missing_ranks if 0 <= rank < self.size}
             message = request.failure.message[: protocol.MAX_FAILURE] or "a node broke the group"
@@ -92,8 +92,10 @@ class Coordinator(Generic[N]):
             return
         if now >= current.fail_at:
             self._fail_overdue(current, now)
-        elif now >= current.told_at + _STALL_SECONDS and current.told_of < len(current.arrived):
-            current.told_at, current.told_of = now, len(current.arrived)
+        elif now >= current.stall_sent_at + _STALL_SECONDS and current.arrivals_at_stall < len(
+            current.arrived
+        ):
+            current.stall_sent_at, current.arrivals_at_stall = now, len(current.arrived)
             stall = Stall(generation=self.generation, missing_ranks=current.missing())
             self._send(None, MeetResponse(stall=stall))
 
@@ -109,19 +111,19 @@ class Coordinator(Generic[N]):
         ranks = set(join.ranks)
         for rank in min(ranks, default=-1), max(ranks, default=-1):
             check_rank(join.size, rank)
-        if (earlier := self._labels.get(join.node, node)) != node:
+        if (earlier := self._node_of_label.get(join.node, node)) != node:
             self.lose(earlier)
         elif join.size != self.size:
             self._answer(
                 node, ranks, protocol.wrong_size(protocol.title(self.name), join.size, self.size)
             )
         else:
-            taken = {rank for rank in ranks if self._holders.get(rank, node) != node}
+            taken = {rank for rank in ranks if self._node_of_rank.get(rank, node) != node}
             if free := ranks - taken:
                 self.nodes.setdefault(node, set()).update(free)
-                self._holders.update(dict.fromkeys(free, node))
+                self._node_of_rank.update(dict.fromkeys(free, node))
                 if join.node:
-                    self._labels[join.node] = node
+                    self._node_of_label[join.node] = node
                 self._answer(node, free, None)
             if taken:
                 self._answer(
@@ -139,7 +141,7 @@ class Coordinator(Generic[N]):
             raise InvalidArgumentError("a node may report only the ranks that it was admitted with")
         if ranks and not self._round:
             self._round = _Round(
-                self.name, self.size, self.generation, now, call=arrival.call, told_at=now
+                self.name, self.size, self.generation, now, call=arrival.call, stall_sent_at=now
             )
         if (current := self._round) is None:
             return
@@ -170,7 +172,7 @@ class Coordinator(Generic[N]):
             self._send(None, MeetResponse(release=release))
         self.generation, self._round = self.generation + 1, None
 
-    def _call_the_roll(self, overdue: Overdue, now: float) -> None:
+    def _start_roll_call(self, overdue: Overdue, now: float) -> None:
         """A node reports its ranks together, so some that wait may not have been heard of."""
         current = self._round
         if not current or overdue.generation != self.generation or current.overdue_rank is not None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from memlease_server.core.scheduler import Scheduler
 
-_KEPT = 10_000
-_BATCH = 1000
+_MAX_RECENT = 10_000
+_MAX_BATCH = 1000
 
 
 class Kind(enum.Enum):
@@ -53,7 +53,7 @@ class Events:
         self.last = 0
         self.totals: dict[tuple[Kind, str, str], Total] = {}  # By kind, device and detail.
         self._scheduler = scheduler
-        self._recent: deque[Event] = deque(maxlen=_KEPT)
+        self._recent: deque[Event] = deque(maxlen=_MAX_RECENT)
 
     def note(self, kind: Kind, tenant: Any, **what: Any) -> None:
         self.last += 1
@@ -71,4 +71,4 @@ class Events:
         while self.last <= sequence:
             await self._scheduler.wait(self)
         newest_first = list(itertools.islice(reversed(self._recent), self.last - sequence))
-        return newest_first[::-1][:_BATCH]
+        return newest_first[::-1][:_MAX_BATCH]

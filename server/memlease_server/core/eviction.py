@@ -11,26 +11,29 @@ from memlease_server.core.explain import TIER_FLAGS
 from memlease_server.core.model import Buffer, Lease, Node, Pool, RegionMark
 from memlease_server.core.requests import Limit, Request
 
-_PULSE = 0.1  # How often a worker that is copying a region out must show that it is alive.
-_GRACE, _SLOWEST_COPY = 30.0, 10 << 20  # It gets these seconds, and more at these bytes a second.
+_PING_SECONDS = 0.1  # How often a worker that is copying a region out must show that it is alive.
+_SLEEP_GRACE_SECONDS, _MIN_BYTES_PER_SECOND = (
+    30.0,
+    10 << 20,
+)  # It gets these seconds, and more at these bytes a second.
 _NO_TIER = f"no tier has room for the idle memory (raise {TIER_FLAGS})"
 
-Movable = Buffer | RegionMark
+Candidate = Buffer | RegionMark
 
 
 class _Shortage(NamedTuple):
     size: int
     idle: dict[Lease, int]  # Of heap, in each lease that is under the limit.
-    movables: list[Movable]  # In the order in which they should go, and no more than enough.
+    candidates: list[Candidate]  # In the order in which they should go, and no more than enough.
 
     @property
     def can_be_met(self) -> bool:
-        return sum(self.idle.values()) + sum(map(_size, self.movables)) >= self.size
+        return sum(self.idle.values()) + sum(map(_size, self.candidates)) >= self.size
 
 
 async def trim_heaps(node: Node, request: Request) -> bool:
     """Says whether anything was freed."""
-    pool, start = request.pool, request.pool.freed_ever
+    pool, start = request.pool, request.pool.total_freed
     if not (shortages := _shortages(node, request)):
         return False
     size, idle, _ = shortages[0]
@@ -41,54 +44,56 @@ async def trim_heaps(node: Node, request: Request) -> bool:
     asked = [lease for lease in idle if first or (helps and idle[lease])]
     own = [lease for lease in asked if lease is request.caller.lease and idle[lease]]
     for group in own, [lease for lease in asked if lease not in own]:
-        if (wanted := start + size - pool.freed_ever) > 0:
+        if (wanted := start + size - pool.total_freed) > 0:
             for lease in group:
-                reclaim.want_heap(node, lease, pool, wanted if helps and idle[lease] else 0)
-            await reclaim.await_answers(node, group, lambda: pool.freed_ever >= start + size)
-    _note_silent(request, asked)
+                reclaim.request_heap(node, lease, pool, wanted if helps and idle[lease] else 0)
+            await reclaim.await_answers(node, group, lambda: pool.total_freed >= start + size)
+    _record_silent(request, asked)
     # A client counts what is idle in a framework's cache when it is asked.
-    if first and pool.freed_ever == start and any(_idle(node, e, pool) > idle[e] for e in asked):
+    if first and pool.total_freed == start and any(_idle(node, e, pool) > idle[e] for e in asked):
         return await trim_heaps(node, request)
-    return pool.freed_ever > start
+    return pool.total_freed > start
 
 
 def could_be_met(node: Node, request: Request) -> bool:
     return all(shortage.can_be_met for shortage in _shortages(node, request))
 
 
-async def move_out(node: Node, request: Request) -> bool:
+async def evict(node: Node, request: Request) -> bool:
     """Moves nothing until it has found enough, and cleared each buffer with its users."""
-    pool, start = request.pool, request.pool.freed_ever
-    chosen: dict[Movable, None] = {}  # The buffers among them are locked.
+    pool, start = request.pool, request.pool.total_freed
+    chosen: dict[Candidate, None] = {}  # The buffers among them are locked.
     pool.swapping_in += request.swaps_in
     try:
         while True:
             if not (shortages := _shortages(node, request)):
                 return bool(request.sizes)  # It may fit now, though nothing was freed for it.
-            (size, _, movables), *wider = shortages
+            (size, _, candidates), *wider = shortages
             coming = sum(map(_size, chosen))
-            movables = [each for each in movables if each not in chosen]
-            more = _choose(movables, size - coming)
-            hopeless = any(not each._replace(size=each.size - coming).can_be_met for each in wider)
-            if request.sizes and (more is None or hopeless):
-                return await _others_moves(node, pool)
-            more = movables if more is None else more  # Under a lowered quota, any part helps.
+            candidates = [each for each in candidates if each not in chosen]
+            more = _choose(candidates, size - coming)
+            unreachable = any(
+                not each._replace(size=each.size - coming).can_be_met for each in wider
+            )
+            if request.sizes and (more is None or unreachable):
+                return await _wait_for_other_evictions(node, pool)
+            more = candidates if more is None else more  # Under a lowered quota, any part helps.
             if not more:
                 break
             chosen |= dict.fromkeys(more)
-            await _clear_with_users(node, request, more, chosen)
+            await _lock_and_reclaim(node, request, more, chosen)
         if (needed := _choose(list(chosen), size)) is not None:
             spared = chosen.keys() - needed
-            _let_go(node, chosen, [each for each in chosen if each in spared])
-        regions_answered = await _move(node, request, chosen)
+            _deselect(node, chosen, [each for each in chosen if each in spared])
+        regions_answered = await _swap_out(node, request, chosen)
     finally:
         pool.swapping_in -= request.swaps_in
-        _let_go(node, chosen, list(chosen))
-    return regions_answered or pool.freed_ever > start
+        _deselect(node, chosen, list(chosen))
+    return regions_answered or pool.total_freed > start
 
 
-def _let_go(node: Node, chosen: dict[Movable, None], movables: list[Movable]) -> None:
-    for each in movables:
+def _deselect(node: Node, chosen: dict[Candidate, None], candidates: list[Candidate]) -> None:
+    for each in candidates:
         del chosen[each]
         if isinstance(each, Buffer):
             moves.unlock(node, each)
@@ -118,25 +123,25 @@ def _shortage(node: Node, request: Request, limit: Limit, size: int) -> _Shortag
     room = max(tier.capacity - tier.used for tier in tiers.below(node, pool))
     room = MAX_SIZE if request.swaps_in else room
     buffers, too_large = _idle_buffers(node, pool, limit, size, room)
-    movables = [*buffers, *(mark for mark in marks if _size(mark) <= room)]
-    if (too_large or len(movables) < len(buffers) + len(marks)) and not request.refusal:
+    candidates = [*buffers, *(mark for mark in marks if _size(mark) <= room)]
+    if (too_large or len(candidates) < len(buffers) + len(marks)) and not request.refusal:
         request.refusal = OutOfMemoryError(_NO_TIER, "tier")
-    return _Shortage(size, idle, sorted(movables, key=lambda each: _rank(pool, each)))
+    return _Shortage(size, idle, sorted(candidates, key=lambda each: _rank(pool, each)))
 
 
 def _idle_buffers(
     node: Node, pool: Pool, limit: Limit, size: int, room: int
-) -> tuple[list[Movable], bool]:
+) -> tuple[list[Candidate], bool]:
     """The first that add up to `size`, and whether any was passed over as larger than `room`."""
     queues = [queue for payer, queue in pool.lru.items() if limit.covers(payer.tenant, payer.lease)]
-    found: list[Movable] = []
+    found: list[Candidate] = []
     in_use, too_large = [], False
     for buffer in heapq.merge(*queues, key=lambda each: _rank(pool, each)):
         if size <= 0 or (too_large and room < pool.granule):
             break
         if buffer.locked:
             continue
-        if any(hold.wanted for hold in moves.obstacles(buffer)):
+        if any(hold.wanted for hold in moves.blocking_holds(buffer)):
             in_use.append(buffer)
         elif _size(buffer) > room:
             too_large = True
@@ -152,17 +157,17 @@ def _idle(node: Node, lease: Lease, pool: Pool) -> int:
     return lease.heap[pool] - node.live_heap(lease, pool)
 
 
-def _size(movable: Movable) -> int:
-    return movable.memory.size if isinstance(movable, Buffer) else movable.size
+def _size(candidate: Candidate) -> int:
+    return candidate.memory.size if isinstance(candidate, Buffer) else candidate.size
 
 
-def _rank(pool: Pool, movable: Movable) -> tuple[int, float]:
-    owner = movable if isinstance(movable, Buffer) else movable.lease
-    since = movable.used_at if isinstance(movable, Buffer) else movable.since
+def _rank(pool: Pool, candidate: Candidate) -> tuple[int, float]:
+    owner = candidate if isinstance(candidate, Buffer) else candidate.lease
+    since = candidate.used_at if isinstance(candidate, Buffer) else candidate.since
     return owner.priority + sum(pool.priorities.get(t, 0) for t in owner.tenant.lineage()), since
 
 
-def _choose(candidates: list[Movable], size: int) -> list[Movable] | None:
+def _choose(candidates: list[Candidate], size: int) -> list[Candidate] | None:
     """The earliest candidates that add up to `size`, less any that the rest make needless."""
     chosen, spare = [], -size
     for candidate in candidates:
@@ -181,8 +186,8 @@ def _choose(candidates: list[Movable], size: int) -> list[Movable] | None:
     return needed[::-1]
 
 
-async def _clear_with_users(
-    node: Node, request: Request, more: list[Movable], chosen: dict[Movable, None]
+async def _lock_and_reclaim(
+    node: Node, request: Request, more: list[Candidate], chosen: dict[Candidate, None]
 ) -> None:
     """Locks the buffers among `more`, and takes those that are in use out of `chosen` again."""
     buffers = [each for each in more if isinstance(each, Buffer)]
@@ -190,12 +195,12 @@ async def _clear_with_users(
         buffer.locked = True
     await moves.reclaim_holds(node, buffers)
     for buffer in buffers:
-        if holds := moves.obstacles(buffer):
-            _note_silent(request, [hold.lease for hold in holds])
-            _let_go(node, chosen, [buffer])
+        if holds := moves.blocking_holds(buffer):
+            _record_silent(request, [hold.lease for hold in holds])
+            _deselect(node, chosen, [buffer])
 
 
-async def _move(node: Node, request: Request, chosen: dict[Movable, None]) -> bool:
+async def _swap_out(node: Node, request: Request, chosen: dict[Candidate, None]) -> bool:
     """Says whether a region's owner has answered, which changes what there is to choose from."""
     pool = request.pool
     if not (request.swaps_in or tiers.have_room(node, pool, [_size(each) for each in chosen])):
@@ -203,36 +208,38 @@ async def _move(node: Node, request: Request, chosen: dict[Movable, None]) -> bo
         return False
     # A region's owner moves it, and does so while the daemon moves the buffers.
     marks = [each for each in chosen if isinstance(each, RegionMark) and each in pool.marks]
-    reclaim.want_holds(node, marks)
+    reclaim.request_holds(node, marks)
     try:
         for buffer in [each for each in chosen if isinstance(each, Buffer)]:
             await moves.swap_out(node, buffer)
-            _let_go(node, chosen, [buffer])
+            _deselect(node, chosen, [buffer])
     except Error as failure:
         request.refusal = OutOfMemoryError(f"an idle buffer could not move: {failure}", "tier")
-    await _until_asleep(node, pool, marks)
-    _note_silent(request, [mark.lease for mark in marks if mark in pool.marks])
+    await _wait_until_asleep(node, pool, marks)
+    _record_silent(request, [mark.lease for mark in marks if mark in pool.marks])
     return any(mark not in pool.marks for mark in marks)
 
 
-async def _others_moves(node: Node, pool: Pool) -> bool:
+async def _wait_for_other_evictions(node: Node, pool: Pool) -> bool:
     """Waits for what other requests are moving out, which may leave room to spare."""
-    start = pool.freed_ever
-    await _until_asleep(node, pool, [mark for mark in pool.marks if mark.wanted])
-    while pool.leaving and pool.freed_ever == start:
+    start = pool.total_freed
+    await _wait_until_asleep(node, pool, [mark for mark in pool.marks if mark.wanted])
+    while pool.leaving and pool.total_freed == start:
         await node.scheduler.wait(pool)
-    return pool.freed_ever > start
+    return pool.total_freed > start
 
 
-async def _until_asleep(node: Node, pool: Pool, marks: list[RegionMark]) -> None:
+async def _wait_until_asleep(node: Node, pool: Pool, marks: list[RegionMark]) -> None:
     """A copy can take long, so this waits for as long as the owners answer, within reason."""
-    deadline = node.scheduler.now + _GRACE + sum(map(_size, marks)) / _SLOWEST_COPY
+    deadline = (
+        node.scheduler.now + _SLEEP_GRACE_SECONDS + sum(map(_size, marks)) / _MIN_BYTES_PER_SECOND
+    )
     while marks := [m for m in marks if m in pool.marks and not reclaim.is_silent(node, m.lease)]:
         if node.scheduler.now >= deadline:
             return
-        reclaim.want_holds(node, marks)
-        await node.scheduler.wait(pool, node.scheduler.now + _PULSE)
+        reclaim.request_holds(node, marks)
+        await node.scheduler.wait(pool, node.scheduler.now + _PING_SECONDS)
 
 
-def _note_silent(request: Request, leases: Iterable[Lease]) -> None:
+def _record_silent(request: Request, leases: Iterable[Lease]) -> None:
     request.silent.update(dict.fromkeys(lease for lease in leases if reclaim.is_pending(lease)))

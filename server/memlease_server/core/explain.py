@@ -22,7 +22,7 @@ _REMEDIES = {
 def out_of_memory(
     node: Node,
     pool: Pool,
-    asker: Tenant,
+    requester: Tenant,
     cause: str,
     size: int,
     free: int,
@@ -30,7 +30,7 @@ def out_of_memory(
     silent: Sequence[int] = (),
 ) -> OutOfMemoryError:
     """`limit` says in words what stood in the way, and `silent` lists pids."""
-    holders, silent = _top_holders(node, pool, asker.uid), silent[:_MAX_SILENT]
+    holders, silent = _top_holders(node, pool, requester.uid), silent[:_MAX_SILENT]
     sentences = [f"cannot allocate {format_size(size)} on {pool.name} ({cause}): {limit}"]
     if holders:
         sentences.append("Held by " + ", ".join(map(_describe, holders)))

@@ -35,7 +35,7 @@ class Released(Protocol):
     direct: bool
 
 
-def check_room(caller: Caller) -> Lease:
+def check_hold_limit(caller: Caller) -> Lease:
     """Call this after the last await, and then `grant` cannot fail."""
     lease = caller.require_lease()
     if len(lease.holds) >= MAX_HOLDS:
@@ -52,12 +52,12 @@ def grant(
 ) -> H:
     """Creates a hold of this class for the caller's lease."""
     hold = kind(next(node.ids), caller.require_lease(), caller.request_id, *fields, **named)
-    node.touch(hold)
-    enter(node, hold)
+    node.mark_changed(hold)
+    register(node, hold)
     return hold
 
 
-def enter(node: Node, hold: Hold) -> None:
+def register(node: Node, hold: Hold) -> None:
     """Adds a new or a recovered hold to the accounting. `drop` is the inverse."""
     lease = hold.lease
     lease.holds[hold.id] = hold
@@ -120,7 +120,7 @@ def release(node: Node, lease: Lease, released: Sequence[Released], if_held: boo
         if size and isinstance(hold, HeapHold):
             segments.tally(lease.heap, hold.segment.pool, size - hold.segment.size)
             segments.shrink(node, hold.segment, hold.segment.size - size)
-            node.touch(hold)
+            node.mark_changed(hold)
         else:
             drop(node, hold, clean=hold not in direct)
 
@@ -129,7 +129,7 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
     """Unless it was let go of cleanly, someone may still map the memory: it is never reused."""
     lease = hold.lease
     del lease.holds[hold.id]
-    node.touch(hold)
+    node.mark_changed(hold)
     if lease.next_reclaim:
         lease.next_reclaim.holds.pop(hold, None)
     match hold:
@@ -139,14 +139,14 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
             moves.mark_used(node, buffer)
             if hold.writable:
                 snapshots.invalidate(node, buffer)
-                moves.protect_soon(node, buffer)
-            moves.collect(node, buffer)
+                moves.schedule_snapshot(node, buffer)
+            moves.free_if_unused(node, buffer)
         case ReferenceHold(buffer=buffer):
             del buffer.holds[hold]
-            moves.collect(node, buffer)
+            moves.free_if_unused(node, buffer)
         case MappingHold(segment=segment):
             del segment.mappings[hold]
-            segments.unmapped(node, segment, clean=clean)
+            segments.on_unmapped(node, segment, clean=clean)
         case HeapHold(segment=segment):
             segments.tally(lease.heap, segment.pool, -segment.size)
             segments.charge_to(segment, None)  # Blocks that were lent from it may keep it.
@@ -160,13 +160,13 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
         case CopyHold(segment=segment):
             hold.device.swapped -= hold.size
             if lease.open and lease.id in node.leases:
-                note_copy(node, Kind.REGION_WOKE, hold)
+                record_copy_event(node, Kind.REGION_WOKE, hold)
             segments.charge_to(segment, None)
             segments.free(node, segment)  # Only the daemon maps a tier's memory.
         case LoanHold():
             hold.buffer.loan = None
 
 
-def note_copy(node: Node, kind: Kind, hold: CopyHold, seconds: float = 0.0) -> None:
+def record_copy_event(node: Node, kind: Kind, hold: CopyHold, seconds: float = 0.0) -> None:
     what = {"device": hold.device.name, "size": hold.size, "detail": hold.segment.pool.name}
     node.events.note(kind, hold.lease.tenant, pid=hold.lease.pid, seconds=seconds, **what)

@@ -65,13 +65,13 @@ async def open_lease(
             "descriptors",
         )
     lease = Lease(next(node.lease_ids), tenant, pid, priority, quota, peer, caps)
-    enter(node, lease)
-    node.touch(lease)
+    register(node, lease)
+    node.mark_changed(lease)
     node.events.note(Kind.LEASE_OPENED, tenant, pid=pid)
     return lease
 
 
-def enter(node: Node, lease: Lease) -> None:
+def register(node: Node, lease: Lease) -> None:
     node.leases[lease.id] = lease
     _count(node, lease, 1)
 
@@ -86,7 +86,7 @@ def close(node: Node, lease: Lease) -> None:
     if not lease.open:
         return
     lease.open = False
-    node.touch(lease)
+    node.mark_changed(lease)
     node.events.note(Kind.LEASE_ENDED, lease.tenant, pid=lease.pid)
     lease.orphaned_heap = lease.heap.copy()
     for hold in list(lease.holds.values()):
@@ -105,21 +105,21 @@ def end(node: Node, lease: Lease) -> None:
     if node.leases.pop(lease.id, None) is None:
         return
     _count(node, lease, -1)
-    node.touch(lease)
+    node.mark_changed(lease)
     for saved in lease.saved_responses:
-        node.touch(saved)
-    transit.outlive(node, lease)
+        node.mark_changed(saved)
+    transit.orphan_messages(node, lease)
     for hold in list(lease.holds.values()):
         holds.drop(node, hold, clean=False)
     close(node, lease)
-    reclaim.excuse(node, lease)
+    reclaim.cancel(node, lease)
 
 
 def save_response(node: Node, lease: Lease, request_id: int, response: bytes) -> None:
     lease.saved_responses.append(SavedResponse(next(node.ids), lease, request_id, response))
-    node.touch(lease.saved_responses[-1])
+    node.mark_changed(lease.saved_responses[-1])
     if len(lease.saved_responses) > _SAVED_RESPONSES:
-        node.touch(lease.saved_responses.popleft())
+        node.mark_changed(lease.saved_responses.popleft())
 
 
 def cancel(node: Node, lease: Lease, request_id: int, spared: Container[int] = ()) -> None:
@@ -156,7 +156,7 @@ async def allocate(
     copy_id: int = 0,
 ) -> list[HeapHold]:
     """With `exactly`, it grants segments of those sizes and no descriptors."""
-    lease = holds.check_room(caller)
+    lease = holds.check_hold_limit(caller)
     if len(exactly) > _MAX_SEGMENTS or any(each != pool.exact(each) for each in exactly):
         raise InvalidArgumentError(f"give up to {_MAX_SEGMENTS} sizes, in whole granules")
     size = sum(exactly) or size
@@ -181,7 +181,7 @@ async def allocate(
     try:
         for segment in () if budget or exactly else taken:
             await Export(segment, True, caller.descriptors)
-        holds.check_room(caller)
+        holds.check_hold_limit(caller)
     except BaseException:
         for segment in taken:
             segments.free(node, segment)
@@ -193,7 +193,7 @@ async def export(node: Node, caller: Caller, hold_ids: Sequence[int]) -> None:
     if len(hold_ids) > MAX_DESCRIPTORS:
         raise InvalidArgumentError(f"one call gives at most {MAX_DESCRIPTORS} descriptors")
     wanted = [holds.heap_segment(caller.require_lease(), hold_id) for hold_id in hold_ids]
-    with segments.kept(node, wanted):
+    with segments.retained(node, wanted):
         for segment in wanted:
             await Export(segment, True, caller.descriptors)
 

@@ -73,10 +73,10 @@ class BrokenInvariant(Exception):
     """The core has a bug. No request can cause this by being wrong."""
 
 
-def advance(thing: Segment | Buffer, state: Any) -> None:
-    if state not in TRANSITIONS.get(thing.state, ()):
-        raise BrokenInvariant(f"{thing.id} cannot go from {thing.state} to {state}")
-    thing.state = state
+def advance(item: Segment | Buffer, state: Any) -> None:
+    if state not in TRANSITIONS.get(item.state, ()):
+        raise BrokenInvariant(f"{item.id} cannot go from {item.state} to {state}")
+    item.state = state
 
 
 class Tenant(NamedTuple):
@@ -126,7 +126,7 @@ Name = tuple[Tenant, str]
 Rules = dict[tuple[str, str, Tenant], int]  # By "quota" or "priority", a device's id, and tenant.
 
 
-class Payer(NamedTuple):
+class LruKey(NamedTuple):
     """What decides which limits a buffer is under, and how soon it is evicted."""
 
     tenant: Tenant
@@ -148,7 +148,7 @@ class Pool:
     used: int = 0
     cached: int = 0  # Retiring segments count here too.
     swapped: int = 0
-    freed_ever: int = 0  # Tells a waiter that something was freed, whoever took it since.
+    total_freed: int = 0  # Tells a waiter that something was freed, whoever took it since.
     by_tenant: Counter[Tenant] = field(default_factory=Counter)  # A uid's includes its labels'.
     cache: dict[tuple[int, int], dict[Segment, None]] = field(default_factory=dict)  # uid, size
     oldest_first: dict[Segment, None] = field(default_factory=dict)  # The same segments.
@@ -157,15 +157,15 @@ class Pool:
     priorities: dict[Tenant, int] = field(default_factory=dict)
     marks: dict[RegionMark, None] = field(default_factory=dict)
     # The buffers here that could move to a tier now, the least recently used first.
-    lru: dict[Payer, OrderedDict[Buffer, None]] = field(default_factory=dict)
+    lru: dict[LruKey, OrderedDict[Buffer, None]] = field(default_factory=dict)
     by_size: dict[int, dict[Buffer, None]] = field(default_factory=dict)  # The buffers here.
     leaving: int = 0  # Moves to a tier that are under way.
     swapping_in: int = 0  # Requests that are evicting to swap in. They may overdraw a tier.
     overdrawn: bool = False  # At some time.
-    sweeping: bool = False
+    expiring_cache: bool = False
     queue: list[Any] = field(default_factory=list)  # Requests that wait for room.
     # What requests that cannot wait may still take ahead of the line, under each limit.
-    allowances: dict[object, int] = field(default_factory=dict)
+    bypass_bytes: dict[object, int] = field(default_factory=dict)
 
     @property
     def id(self) -> str:
@@ -199,7 +199,7 @@ class Segment:
     users: int = 1  # A heap or a buffer, and the blocks lent from that heap.
     recycled: bool = False
     reusable: bool = True
-    kept: bool = True  # False if the descriptor store did not take it.
+    stored: bool = True  # False if the descriptor store did not take it.
     exposed: bool = False  # Another uid has been given it.
     freed_at: float = 0.0
     mappings: dict[MappingHold, None] = field(default_factory=dict)
@@ -234,17 +234,17 @@ class Buffer:
     request_id: int = 0
     expires_at: float | None = None
     used_at: float = 0.0
-    listed_under: Payer | None = None  # In its device's `lru`.
+    lru_key: LruKey | None = None  # In its device's `lru`.
     locked: bool = False
     move: Any = None  # The Copy that is under way.
     holds: dict[ViewHold | ReferenceHold, None] = field(default_factory=dict)
     loan: LoanHold | None = None
     claim: ClaimHold | None = None  # The claim under which this draft was created.
-    was: int = 0  # Of a lost name: the id of the buffer that had it.
-    awaited: int = 0  # Borrowers who were sent it by a process that has ended since.
+    original_id: int = 0  # Of a lost name: the id of the buffer that had it.
+    orphaned_messages: int = 0  # Borrowers who were sent it by a process that has ended since.
     receivers: Receivers = UNKNOWN
     inherited_by: tuple[str, ...] = ()  # The lock files of ended leases whose children map it.
-    yielded: bool = False  # A draft that no longer reserves its name.
+    name_released: bool = False  # A draft that no longer reserves its name.
 
     @property
     def key(self) -> Name:
@@ -262,7 +262,7 @@ class Buffer:
 
     @property
     def is_held(self) -> bool:
-        return bool(self.holds or self.locked or self.awaited or self.inherited_by)
+        return bool(self.holds or self.locked or self.orphaned_messages or self.inherited_by)
 
     @property
     def resident(self) -> bool:
@@ -412,7 +412,7 @@ class Lease:
         return smallest_cap(self.quota, self.device_quotas, pool.id)
 
 
-Thing = Lease | Buffer | Hold | SavedResponse  # What the catalogue has a record of.
+Recordable = Lease | Buffer | Hold | SavedResponse  # What the catalogue has a record of.
 
 
 @dataclass(slots=True)
@@ -483,7 +483,9 @@ class Node:
         self.in_transit: dict[Buffer, None] = {}  # Some may have arrived since the last look.
         self.configured: Rules = {}
         self.lost: dict[Name, Buffer] = {}
-        self.changed: dict[Thing | None, None] = {}  # Since the catalogue heard. None: the quotas.
+        self.changed: dict[
+            Recordable | None, None
+        ] = {}  # Since the catalogue heard. None: the quotas.
         self.reclaims_due_at: float | None = (
             None  # When the latest ask's time is up, while it is not.
         )
@@ -498,8 +500,8 @@ class Node:
             f"the daemon has no device {quote(device_id)}, only {', '.join(self.devices)}"
         )
 
-    def touch(self, thing: Thing | None) -> None:
-        self.changed[thing] = None
+    def mark_changed(self, item: Recordable | None) -> None:
+        self.changed[item] = None
 
     def room(self, limit: int, taken: Counter[int], uid: int) -> int:
         """How many more a uid may take. Among several, none may have more than it leaves."""

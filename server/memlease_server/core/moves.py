@@ -17,8 +17,8 @@ from memlease_server.core.model import (
     Buffer,
     BufferState,
     Hold,
+    LruKey,
     Node,
-    Payer,
     PoolKind,
     Segment,
     advance,
@@ -36,10 +36,10 @@ async def lock(node: Node, buffer: Buffer) -> None:
 def unlock(node: Node, buffer: Buffer) -> None:
     buffer.locked = False
     node.scheduler.notify(buffer)
-    collect(node, buffer)
+    free_if_unused(node, buffer)
 
 
-def enter(node: Node, buffer: Buffer) -> None:
+def register(node: Node, buffer: Buffer) -> None:
     node.buffers[buffer.id] = buffer
     _count(node, buffer, 1)
 
@@ -49,21 +49,21 @@ def _count(node: Node, buffer: Buffer, sign: int) -> None:
     segments.tally(node.layout_bytes, buffer.tenant.uid, sign * len(buffer.layout))
 
 
-def collect(node: Node, buffer: Buffer) -> None:
+def free_if_unused(node: Node, buffer: Buffer) -> None:
     """Ends a buffer that has no name, if nothing holds it."""
     if buffer.state is not BufferState.UNLINKED or buffer.is_held:
         return
     advance(buffer, BufferState.GONE)
     del node.buffers[buffer.id]
     _count(node, buffer, -1)
-    node.touch(buffer)
+    node.mark_changed(buffer)
     if old := place(node, buffer, None):
         segments.free(node, old)
     if buffer.loan:
-        reclaim.want_holds(node, [buffer.loan])
+        reclaim.request_holds(node, [buffer.loan])
 
 
-def why_fixed(buffer: Buffer) -> str | None:
+def why_unmovable(buffer: Buffer) -> str | None:
     if buffer.backing is Backing.LEGACY:
         return "the daemon cannot see who has opened its legacy IPC handle"
     return None if buffer.name else "it is part of its lender's heap"
@@ -74,30 +74,30 @@ def is_in_use(buffer: Buffer) -> bool:
     return any(view.wanted for view in buffer.views)
 
 
-def obstacles(buffer: Buffer) -> list[Hold]:
+def blocking_holds(buffer: Buffer) -> list[Hold]:
     """The holds that must go before it can move."""
     return [*buffer.views, *buffer.memory.mappings]
 
 
 async def reclaim_holds(node: Node, buffers: Iterable[Buffer]) -> None:
-    holds = [hold for buffer in buffers for hold in obstacles(buffer)]
-    reclaim.want_holds(node, holds)
+    holds = [hold for buffer in buffers for hold in blocking_holds(buffer)]
+    reclaim.request_holds(node, holds)
     await reclaim.await_answers(node, [hold.lease for hold in holds])
 
 
 async def swap_out(node: Node, buffer: Buffer) -> None:
     """Moves a locked, resident buffer to the first tier with room."""
-    if reason := why_fixed(buffer):
+    if reason := why_unmovable(buffer):
         raise InUseError(f"{buffer} never moves: {reason}")
     await reclaim_holds(node, [buffer])
-    if holds := obstacles(buffer):
+    if holds := blocking_holds(buffer):
         raise _in_use(buffer, holds)
     source = buffer.memory
     with tiers.swapping_out(node, buffer.device):
         target = await tiers.obtain(node, buffer.device, buffer.tenant, buffer.size, str(buffer))
         await move(node, buffer, target)
     with contextlib.suppress(Cancelled):
-        await segments.until_gone(node, [source])
+        await segments.wait_until_destroyed(node, [source])
 
 
 async def move(node: Node, buffer: Buffer, target: Segment) -> None:
@@ -106,7 +106,7 @@ async def move(node: Node, buffer: Buffer, target: Segment) -> None:
     try:
         await buffer.move
         if source.pool.kind is not PoolKind.DISK:
-            await protect(node, buffer, target)
+            await ensure_snapshot(node, buffer, target)
     except BaseException:
         segments.free(node, target)
         raise
@@ -114,7 +114,7 @@ async def move(node: Node, buffer: Buffer, target: Segment) -> None:
         buffer.move = None
     segments.charge_to(target, source.lease)  # That may have changed meanwhile.
     place(node, buffer, target)
-    node.touch(buffer)
+    node.mark_changed(buffer)
     node.events.note(
         Kind.SWAPPED_IN if buffer.resident else Kind.SWAPPED_OUT,
         buffer.tenant,
@@ -134,23 +134,23 @@ async def move(node: Node, buffer: Buffer, target: Segment) -> None:
     segments.free(node, source, direct=source.pool is buffer.device)
 
 
-async def protect(node: Node, buffer: Buffer, memory: Segment) -> None:
+async def ensure_snapshot(node: Node, buffer: Buffer, memory: Segment) -> None:
     """Gives a locked buffer the snapshot that it needs, if it is to be in this memory."""
-    if snapshots.is_needed(buffer, memory) and snapshots.is_lacking(buffer):
+    if snapshots.is_needed(buffer, memory) and snapshots.lacks_disk_copy(buffer):
         await snapshots.take(node, buffer)
 
 
-def protect_soon(node: Node, buffer: Buffer) -> None:
+def schedule_snapshot(node: Node, buffer: Buffer) -> None:
     async def operation() -> None:
         await lock(node, buffer)
         try:
             if buffer.segment:
                 with contextlib.suppress(Error):
-                    await protect(node, buffer, buffer.segment)
+                    await ensure_snapshot(node, buffer, buffer.segment)
         finally:
             unlock(node, buffer)
 
-    if snapshots.is_needed(buffer, buffer.memory) and snapshots.is_lacking(buffer):
+    if snapshots.is_needed(buffer, buffer.memory) and snapshots.lacks_disk_copy(buffer):
         node.scheduler.spawn(operation())
 
 
@@ -174,14 +174,14 @@ def place(node: Node, buffer: Buffer, segment: Segment | None) -> Segment | None
 def mark_used(node: Node, buffer: Buffer) -> None:
     """Makes it the last to be evicted. Call it too when its memory or its payer has changed."""
     lru, buffer.used_at = buffer.device.lru, node.scheduler.now
-    if payer := buffer.listed_under:
-        del lru[payer][buffer]
-        if not lru[payer]:
-            del lru[payer]
-        buffer.listed_under = None
-    if buffer.segment and buffer.resident and not (why_fixed(buffer) or is_in_use(buffer)):
-        payer = buffer.listed_under = Payer(buffer.tenant, buffer.creator, buffer.priority)
-        lru.setdefault(payer, OrderedDict())[buffer] = None
+    if key := buffer.lru_key:
+        del lru[key][buffer]
+        if not lru[key]:
+            del lru[key]
+        buffer.lru_key = None
+    if buffer.segment and buffer.resident and not (why_unmovable(buffer) or is_in_use(buffer)):
+        key = buffer.lru_key = LruKey(buffer.tenant, buffer.creator, buffer.priority)
+        lru.setdefault(key, OrderedDict())[buffer] = None
 
 
 def _in_use(buffer: Buffer, holds: list[Hold]) -> InUseError:

@@ -43,7 +43,11 @@ def find(
         buffer = node.buffers.get(buffer_id)
         if not (buffer and buffer.segment):
             lost = node.lost.get((owner or caller.tenant, name))
-            raise missing(node, lost.key) if lost and lost.was == buffer_id else gone(name)
+            raise (
+                missing_error(node, lost.key)
+                if lost and lost.original_id == buffer_id
+                else gone_error(name)
+            )
         check_access(caller, buffer, writable)
         return buffer
     key = owner or caller.tenant, check_name(name)
@@ -54,7 +58,7 @@ def find(
     is_own = isinstance(draft, Buffer) and caller.owns(draft) and draft.creator is caller.lease
     if isinstance(draft, Buffer) and is_own and draft.segment:
         return draft
-    raise missing(node, key)
+    raise missing_error(node, key)
 
 
 def check_access(caller: Caller, buffer: Buffer, writable: bool) -> None:
@@ -73,16 +77,16 @@ def share(node: Node, buffer: Buffer, readers: Readers) -> None:
     if buffer.backing is Backing.LEGACY or not buffer.name:
         raise InvalidArgumentError(f"{buffer} cannot be made read-only: put it without legacy IPC")
     buffer.readers = readers
-    node.touch(buffer)
+    node.mark_changed(buffer)
     node.scheduler.notify(buffer.key)
 
 
-def gone(name: str) -> NotFoundError:
+def gone_error(name: str) -> NotFoundError:
     what = f"buffer {quote(name)}" if name else "this buffer"
     return NotFoundError(f"{what} is gone: it was deleted or replaced, or ended with its creator")
 
 
-def missing(node: Node, key: Name) -> NotFoundError | DataLossError:
+def missing_error(node: Node, key: Name) -> NotFoundError | DataLossError:
     tenant, name = key
     if key in node.lost:
         return DataLossError(
@@ -93,17 +97,17 @@ def missing(node: Node, key: Name) -> NotFoundError | DataLossError:
     return NotFoundError(f"tenant {tenant} has no buffer {quote(name)}: {hint} wait for it")
 
 
-def enter(node: Node, caller: Caller, draft: Buffer, claim_id: int) -> None:
+def register_draft(node: Node, caller: Caller, draft: Buffer, claim_id: int) -> None:
     """Puts a new buffer on the books, and reserves its name unless it is to replace another."""
     claim = caller.lease.holds.get(claim_id) if caller.lease else None
     reservation = node.reserved.get(draft.key)
     if reservation not in (None, claim) or (draft.key in node.published and not draft.replace):
-        raise _taken(node, draft)
+        raise _name_taken_error(node, draft)
     if isinstance(reservation, ClaimHold):
         draft.claim = reservation
     if not draft.replace or reservation:
         node.reserved[draft.key] = draft
-    moves.enter(node, draft)
+    moves.register(node, draft)
     if draft.creator:
         draft.creator.buffers[draft] = None
 
@@ -112,21 +116,23 @@ def publish(node: Node, buffer: Buffer) -> None:
     if buffer.state is BufferState.PUBLISHED:
         return
     if buffer.state is not BufferState.DRAFT:
-        raise gone(buffer.name)
+        raise gone_error(buffer.name)
     key = buffer.key
-    if node.reserved.get(key, buffer) is not buffer or (buffer.yielded and key in node.published):
-        raise _taken(node, buffer)
+    if node.reserved.get(key, buffer) is not buffer or (
+        buffer.name_released and key in node.published
+    ):
+        raise _name_taken_error(node, buffer)
     if key in node.published:
         unlink(node, node.published[key])
     node.reserved.pop(key, None)
     buffer.claim = None
     forget_loss(node, key)
     node.published[key] = buffer
-    node.touch(buffer)
-    _note(node, Kind.BUFFER_PUBLISHED, buffer)
+    node.mark_changed(buffer)
+    _record_event(node, Kind.BUFFER_PUBLISHED, buffer)
     advance(buffer, BufferState.PUBLISHED)
     if buffer.persistent:
-        _hand_to_tenant(buffer)
+        _transfer_to_tenant(buffer)
     moves.mark_used(node, buffer)
     expire_after(node, buffer, buffer.ttl)
     node.scheduler.notify(key)
@@ -134,13 +140,13 @@ def publish(node: Node, buffer: Buffer) -> None:
 
 def delete(node: Node, buffer: Buffer) -> None:
     if buffer.state is BufferState.UNLINKED:
-        raise gone(buffer.name)
+        raise gone_error(buffer.name)
     unlink(node, buffer)
 
 
-def yield_name(node: Node, draft: Buffer) -> None:
-    draft.yielded = True
-    node.touch(draft)
+def release_name(node: Node, draft: Buffer) -> None:
+    draft.name_released = True
+    node.mark_changed(draft)
     if node.reserved.get(draft.key) is draft:
         del node.reserved[draft.key]
         node.scheduler.notify(draft.key)
@@ -148,17 +154,17 @@ def yield_name(node: Node, draft: Buffer) -> None:
 
 def forget_loss(node: Node, key: Name) -> Buffer | None:
     if lost := node.lost.pop(key, None):
-        node.touch(lost)
+        node.mark_changed(lost)
         expire_after(node, lost, None)
     return lost
 
 
 def unlink(node: Node, buffer: Buffer, why: Kind = Kind.BUFFER_DELETED) -> None:
     key = buffer.key
-    node.touch(buffer)
+    node.mark_changed(buffer)
     if buffer.state is BufferState.PUBLISHED:
         del node.published[key]
-        _note(node, why, buffer)
+        _record_event(node, why, buffer)
     elif node.reserved.get(key) is buffer:
         claim = buffer.claim
         if claim and claim.lease.open and claim.id in claim.lease.holds:
@@ -170,17 +176,17 @@ def unlink(node: Node, buffer: Buffer, why: Kind = Kind.BUFFER_DELETED) -> None:
     advance(buffer, BufferState.UNLINKED)
     snapshots.discard(node, buffer)
     if buffer.creator:
-        _hand_to_tenant(buffer)
+        _transfer_to_tenant(buffer)
         moves.mark_used(node, buffer)
     expire_after(node, buffer, None)
-    want_views(node, buffer)
-    moves.collect(node, buffer)
+    request_views(node, buffer)
+    moves.free_if_unused(node, buffer)
 
 
-def want_views(node: Node, buffer: Buffer) -> None:
+def request_views(node: Node, buffer: Buffer) -> None:
     """A client may keep a view's hold after its arrays are gone, until it is asked."""
     if buffer.holds:
-        reclaim.want_holds(node, buffer.views)
+        reclaim.request_holds(node, buffer.views)
 
 
 def page(named: dict[Name, Buffer], caller: Caller, after: str, count: int) -> list[Buffer]:
@@ -207,12 +213,12 @@ async def _expire(node: Node, buffer: Buffer, deadline: float) -> None:
             unlink(node, buffer)
 
 
-def _note(node: Node, kind: Kind, buffer: Buffer) -> None:
+def _record_event(node: Node, kind: Kind, buffer: Buffer) -> None:
     what = {"name": buffer.name, "device": buffer.device.name, "size": buffer.size}
     node.events.note(kind, buffer.tenant, pid=buffer.creator.pid if buffer.creator else 0, **what)
 
 
-def _hand_to_tenant(buffer: Buffer) -> None:
+def _transfer_to_tenant(buffer: Buffer) -> None:
     if buffer.creator:
         del buffer.creator.buffers[buffer]
         buffer.creator = None
@@ -220,7 +226,7 @@ def _hand_to_tenant(buffer: Buffer) -> None:
             segments.charge_to(buffer.segment, None)
 
 
-def _taken(node: Node, buffer: Buffer) -> AlreadyExistsError:
+def _name_taken_error(node: Node, buffer: Buffer) -> AlreadyExistsError:
     if buffer.key in node.reserved:
         return AlreadyExistsError(f"{buffer} is being created: wait until it is published")
     return AlreadyExistsError(f"{buffer} exists: delete it first, or ask for it to be replaced")

@@ -27,7 +27,7 @@ async def obtain(node: Node, request: Request) -> list[Segment]:
             return await _take(node, request, request.preferred)
 
     if any(request.size > limit.total for limit in request.limits()):
-        raise _explain(node, request)
+        raise _out_of_memory(node, request)
     if request.deadline > node.scheduler.now:
         pool.queue.append(request)
     try:
@@ -42,28 +42,28 @@ async def set_quota(node: Node, pool: Pool, tenant: Tenant, quota: int | None) -
         pool.quotas.pop(tenant, None)
     else:
         pool.quotas[tenant] = quota
-    node.touch(None)
+    node.mark_changed(None)
     node.events.note(Kind.QUOTA_CHANGED, tenant, device=pool.name, size=quota or 0)
     node.scheduler.notify(pool)
-    nothing = Request(Caller(tenant), pool, Backing.BUDGET, tenant, None, [], [], 0, 0.0)
+    empty_request = Request(Caller(tenant), pool, Backing.BUDGET, tenant, None, [], [], 0, 0.0)
     for _ in range(_MAX_ROUNDS):
-        if not await _free_memory(node, nothing):
+        if not await _free_memory(node, empty_request):
             return
 
 
 async def _wait(node: Node, request: Request) -> list[Segment]:
     scheduler, stuck_since = node.scheduler, math.inf
     while not request.obsolete():
-        worth_waiting = not request.turn or requests.has_turn_coming(request)
+        worth_waiting = not request.turn or requests.turn_is_coming(request)
         if taken := await _try(node, request):
             return taken
-        worth_waiting = worth_waiting or requests.has_turn_coming(request)
+        worth_waiting = worth_waiting or requests.turn_is_coming(request)
         if scheduler.now >= request.deadline or not worth_waiting:
-            raise _explain(node, request)
+            raise _out_of_memory(node, request)
         others = requests.deadlocked_with(node, request)
         stuck_since = min(stuck_since, scheduler.now) if others else math.inf
         if scheduler.now >= stuck_since + _DEADLOCK_SECONDS:
-            raise _explain(node, request, others)
+            raise _out_of_memory(node, request, others)
         await scheduler.wait(request.pool, min(request.deadline, scheduler.now + _POLL))
     return []
 
@@ -73,8 +73,8 @@ async def _try(node: Node, request: Request) -> list[Segment] | None:
     request.ceiling, request.refusal = pool.capacity, None
     for _ in range(_MAX_ROUNDS):
         if not request.only_if_free:
-            await segments.make_way(
-                node, pool, lambda: requests.lacking(node, request, request.capacity())
+            await segments.shrink_cache(
+                node, pool, lambda: requests.shortfall(node, request, request.capacity())
             )
             await segments.free_descriptors(node, request.tenant.uid, request.descriptors_needed())
         request.caller.check()
@@ -111,7 +111,7 @@ def _must_overdraw(node: Node, request: Request) -> bool:
 
 
 async def _free_memory(node: Node, request: Request) -> bool:
-    return await eviction.trim_heaps(node, request) or await eviction.move_out(node, request)
+    return await eviction.trim_heaps(node, request) or await eviction.evict(node, request)
 
 
 def _can_take(node: Node, request: Request, sizes: list[int]) -> bool:
@@ -123,7 +123,7 @@ def _can_take(node: Node, request: Request, sizes: list[int]) -> bool:
 async def _take(node: Node, request: Request, sizes: list[int]) -> list[Segment]:
     pool = request.pool
     if pool.queue:
-        requests.note_passing(node, request)
+        requests.charge_bypass(node, request)
         _leave_queue(node, request)
     return await segments.take(node, pool, sizes, request.backing, request.tenant, request.lease)
 
@@ -132,12 +132,14 @@ def _leave_queue(node: Node, request: Request) -> None:
     pool = request.pool
     if request in pool.queue:
         if request is pool.queue[0]:
-            pool.allowances.clear()
+            pool.bypass_bytes.clear()
         pool.queue.remove(request)
         node.scheduler.notify(pool)
 
 
-def _explain(node: Node, request: Request, ring: list[Lease] | None = None) -> OutOfMemoryError:
+def _out_of_memory(
+    node: Node, request: Request, cycle: list[Lease] | None = None
+) -> OutOfMemoryError:
     pool, refusal = request.pool, request.refusal
     limit, _ = next(iter(requests.shortages(node, request)), (request.capacity(), 0))
     free = max(limit.left, 0)
@@ -150,18 +152,18 @@ def _explain(node: Node, request: Request, ring: list[Lease] | None = None) -> O
         cause = "descriptors"
         text = f"none of the daemon's {node.descriptor_limit} file descriptors is left for it"
 
-    if ring:
-        pids = ", ".join(f"pid {lease.pid}" for lease in ring[:10])
+    if cycle:
+        pids = ", ".join(f"pid {lease.pid}" for lease in cycle[:10])
         text += f", and waiting would be a deadlock: {pids} and this process wait for each other"
     elif refusal:
         cause = "descriptors" if refusal.cause == "descriptors" else cause
         text += f", and {refusal}"
-    elif ahead := requests.ahead(node, request, limit):
+    elif ahead := requests.queued_ahead(node, request, limit):
         text += f", and earlier requests wait for {format_size(ahead)}"
 
     silent = [lease.pid for lease in request.silent if reclaim.is_silent(node, lease)]
-    asker, lease = request.caller.tenant, request.caller.lease
+    requester, lease = request.caller.tenant, request.caller.lease
     if not (request.only_if_free or request.will_retry):
         what = {"device": pool.name, "size": request.shown_size, "detail": cause}
-        node.events.note(Kind.OUT_OF_MEMORY, asker, pid=lease.pid if lease else 0, **what)
-    return out_of_memory(node, pool, asker, cause, request.shown_size, free, text, silent)
+        node.events.note(Kind.OUT_OF_MEMORY, requester, pid=lease.pid if lease else 0, **what)
+    return out_of_memory(node, pool, requester, cause, request.shown_size, free, text, silent)

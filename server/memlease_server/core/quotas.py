@@ -6,14 +6,14 @@ from memlease_server.core import pressure
 from memlease_server.core.model import Node, Rules, Tenant
 
 
-def configure(node: Node, wanted: Rules, *, anew: bool) -> None:
+def configure(node: Node, wanted: Rules, *, reapply: bool) -> None:
     """What the file no longer says goes. Unless `anew`, what it said before is not said again."""
     before, node.configured = node.configured, wanted
-    node.touch(None)
+    node.mark_changed(None)
     for rule in before | wanted:
         kind, device, tenant = rule
         value, pool = wanted.get(rule), node.devices.get(device)
-        if pool is None or (value == before.get(rule) and not anew):
+        if pool is None or (value == before.get(rule) and not reapply):
             continue
         if kind == "quota":
             node.scheduler.spawn(pressure.set_quota(node, pool, tenant, value))

@@ -18,7 +18,7 @@ _MAX_HOLDS = 100_000  # In one message.
 _ANSWERS = "answers"
 
 
-def want_holds(node: Node, holds: Iterable[Hold]) -> None:
+def request_holds(node: Node, holds: Iterable[Hold]) -> None:
     """A hold is named once. Asking again still gets an answer, after any release on its way."""
     leases: dict[Lease, None] = {}
     for hold in holds:
@@ -30,7 +30,7 @@ def want_holds(node: Node, holds: Iterable[Hold]) -> None:
         _send(node, lease)
 
 
-def want_heap(node: Node, lease: Lease, pool: Pool, size: int) -> None:
+def request_heap(node: Node, lease: Lease, pool: Pool, size: int) -> None:
     """With a size of zero this only makes the client show that it is alive."""
     wanted = _next_reclaim(lease).heap_bytes
     wanted[pool] = max(wanted.get(pool, 0), size)
@@ -45,7 +45,7 @@ def answer(node: Node, lease: Lease, reclaim_id: int) -> None:
     node.scheduler.notify(_ANSWERS)
 
 
-def excuse(node: Node, lease: Lease) -> None:
+def cancel(node: Node, lease: Lease) -> None:
     """The lease has ended, so nobody should wait for it."""
     lease.next_reclaim, lease.reclaims_answered = None, lease.reclaims_sent
     node.scheduler.notify(_ANSWERS)
@@ -54,7 +54,7 @@ def excuse(node: Node, lease: Lease) -> None:
 def resend(node: Node, lease: Lease) -> None:
     """It has a stream now, and heard nothing of what it was asked before."""
     pending, wanted = lease.next_reclaim, [hold for hold in lease.holds.values() if hold.wanted]
-    excuse(node, lease)
+    cancel(node, lease)
     lease.next_reclaim = PendingReclaim(
         pending.heap_bytes if pending else {}, dict.fromkeys(wanted)
     )
@@ -110,11 +110,11 @@ def _send(node: Node, lease: Lease) -> None:
     node.reclaims_due_at = lease.reclaim_sent_at + ANSWER_SECONDS
     hold_ids = [hold.id for hold in holds[:_MAX_HOLDS]]
     node.scheduler.spawn(
-        _tell(SendReclaim(lease, lease.reclaims_sent, pending.heap_bytes, hold_ids))
+        _perform(SendReclaim(lease, lease.reclaims_sent, pending.heap_bytes, hold_ids))
     )
 
 
-async def _tell(action: SendReclaim) -> None:
+async def _perform(action: SendReclaim) -> None:
     await action
 
 

@@ -22,12 +22,12 @@ from memlease_server.core.model import (
     MappingHold,
     Node,
     PoolKind,
+    Recordable,
     ReferenceHold,
     RegionMark,
     SavedResponse,
     Segment,
     SegmentHold,
-    Thing,
     ViewHold,
 )
 
@@ -54,27 +54,27 @@ class Record(NamedTuple):
     data: bytes = b""
 
 
-def everything(node: Node) -> list[Thing]:
-    things: list[Thing] = [*node.buffers.values(), *node.lost.values()]
+def everything(node: Node) -> list[Recordable]:
+    items: list[Recordable] = [*node.buffers.values(), *node.lost.values()]
     for lease in node.leases.values():
-        things += [lease, *lease.holds.values(), *lease.saved_responses]
-    return things
+        items += [lease, *lease.holds.values(), *lease.saved_responses]
+    return items
 
 
-def record(node: Node, thing: Thing, describe: Describe, epoch: float) -> Record | None:
+def record(node: Node, item: Recordable, describe: Describe, epoch: float) -> Record | None:
     """None if it is off the books. `epoch` turns the scheduler's time into seconds since 1970."""
-    if isinstance(thing, Hold):
-        return _hold(thing, describe) if thing.id in thing.lease.holds else None
-    if isinstance(thing, Buffer):
-        is_lost = thing.state is BufferState.LOST and node.lost.get(thing.key) is thing
-        return _buffer(thing, describe, epoch) if thing.segment or is_lost else None
-    if isinstance(thing, SavedResponse):
-        lease = thing.lease
-        if lease.id in node.leases and thing.id >= lease.saved_responses[0].id:
-            fields = {"lease": lease.id, "request": thing.request_id}
-            return Record(thing.id, "receipt", fields, thing.response)
+    if isinstance(item, Hold):
+        return _hold(item, describe) if item.id in item.lease.holds else None
+    if isinstance(item, Buffer):
+        is_lost = item.state is BufferState.LOST and node.lost.get(item.key) is item
+        return _buffer(item, describe, epoch) if item.segment or is_lost else None
+    if isinstance(item, SavedResponse):
+        lease = item.lease
+        if lease.id in node.leases and item.id >= lease.saved_responses[0].id:
+            fields = {"lease": lease.id, "request": item.request_id}
+            return Record(item.id, "receipt", fields, item.response)
         return None
-    return _lease(thing) if thing.id in node.leases else None
+    return _lease(item) if item.id in node.leases else None
 
 
 def on_disk(buffer: Record) -> Record | None:
@@ -121,8 +121,8 @@ def _buffer(buffer: Buffer, describe: Describe, epoch: float) -> Record:
         "offset": buffer.offset,
         "creator": buffer.creator and buffer.creator.id,
         "request": buffer.request_id,
-        "awaited": buffer.awaited,
-        "was": buffer.was,
+        "awaited": buffer.orphaned_messages,
+        "was": buffer.original_id,
     }
     if buffer.snapshot:
         fields["snapshot"] = _segment(buffer.snapshot, describe)
@@ -130,7 +130,7 @@ def _buffer(buffer: Buffer, describe: Describe, epoch: float) -> Record:
         fields["receivers"] = buffer.receivers
     if buffer.inherited_by:
         fields["inherited_by"] = buffer.inherited_by
-    if buffer.yielded:
+    if buffer.name_released:
         fields["yielded"] = True
     if buffer.backing is Backing.LEGACY:
         fields["legacy"] = True

@@ -62,11 +62,11 @@ class Restorer:
             node.ids = itertools.count(highest + _UNRECORDED_IDS)
         node.lease_ids = itertools.count(max(node.leases, default=0) + 1)
         for buffer in list(node.buffers.values()):
-            if buffer.awaited or transit.sender_of(buffer):
+            if buffer.orphaned_messages or transit.sender_of(buffer):
                 node.in_transit[buffer] = None
             if buffer.state is BufferState.UNLINKED:
-                names.want_views(node, buffer)
-                moves.collect(node, buffer)
+                names.request_views(node, buffer)
+                moves.free_if_unused(node, buffer)
         for segment in self.descriptions:
             segments.free(node, segment)  # The user that stood for this.
 
@@ -86,7 +86,7 @@ class Restorer:
             recovered=True,
             disconnected=True,
         )
-        leases.enter(self._node, lease)
+        leases.register(self._node, lease)
 
     def _receipt(self, saved_id: int, fields: dict[str, Any], response: bytes) -> None:
         lease = self._node.leases[fields["lease"]]
@@ -116,11 +116,11 @@ class Restorer:
             offset=fields["offset"],
             creator=node.leases[fields["creator"]] if fields["creator"] else None,
             request_id=fields["request"],
-            was=fields["was"],
-            awaited=fields["awaited"],
+            original_id=fields["was"],
+            orphaned_messages=fields["awaited"],
             receivers=_receivers(*fields.get("receivers", UNKNOWN)),
             inherited_by=tuple(fields.get("inherited_by", ())),
-            yielded=fields.get("yielded", False),
+            name_released=fields.get("yielded", False),
         )
         if state is not BufferState.LOST:
             self._give_memory(buffer, self._segment(fields["segment"]))
@@ -128,7 +128,7 @@ class Restorer:
             buffer.snapshot = self._segment(described)
             buffer.snapshot.users += 1
         if state is BufferState.LOST and buffer.key in node.published:
-            node.touch(buffer)  # A swap file's label has brought it back.
+            node.mark_changed(buffer)  # A swap file's label has brought it back.
             return
         if state is BufferState.LOST:
             names.forget_loss(node, buffer.key)
@@ -138,13 +138,13 @@ class Restorer:
             if older := node.published.get(buffer.key):  # It was dormant when this one came.
                 names.unlink(node, older)
             node.published[buffer.key] = buffer
-        elif state is BufferState.DRAFT and not (buffer.replace or buffer.yielded):
+        elif state is BufferState.DRAFT and not (buffer.replace or buffer.name_released):
             node.reserved[buffer.key] = buffer
         if fields["expires"] is not None:
             names.expire_after(node, buffer, fields["expires"] - self._epoch - node.scheduler.now)
 
     def _give_memory(self, buffer: Buffer, segment: Segment) -> None:
-        moves.enter(self._node, buffer)
+        moves.register(self._node, buffer)
         if segment.backing is Backing.LEGACY:
             buffer.backing = segment.backing
         moves.place(self._node, buffer, segment)
@@ -166,7 +166,7 @@ class Restorer:
             if not lease.open or hold.name in node.published or isinstance(draft, Buffer):
                 lease.holds[hold.id] = hold  # The claim has been used, and reserves nothing.
                 return
-        holds.enter(node, hold)
+        holds.register(node, hold)
         match hold:
             case MappingHold(segment=segment):
                 segment.exposed |= lease.tenant.uid != segment.tenant.uid
@@ -174,7 +174,7 @@ class Restorer:
                 segment.users += 1
                 segments.charge_to(segment, lease)
             case LoanHold() if hold.buffer.state is BufferState.GONE:
-                reclaim.want_holds(node, [hold])
+                reclaim.request_holds(node, [hold])
 
     def _read_hold(self, common: tuple[int, Lease, int], fields: dict[str, Any]) -> Hold | None:
         """Returns None if the hold's memory was on a device that the daemon no longer has."""
@@ -216,12 +216,12 @@ class Restorer:
             # Nobody knows any more who let go of it cleanly.
             segment.reusable = False
             segment.handle = None if segment.backing is Backing.BUDGET else MISSING
-            segments.enter(self._node, segment)
+            segments.register(self._node, segment)
             self.descriptions[segment] = description
         return self._node.segments[segment_id]
 
 
-def stretch_limits(node: Node) -> list[Pool]:
+def raise_limits(node: Node) -> list[Pool]:
     """A restart with smaller settings takes nothing away. It gives the pools that have grown."""
     node.descriptor_limit = max(node.descriptor_limit, node.descriptors.total())
     needs = {pool: pool.used + pool.cached for pool in node.pools}
@@ -233,11 +233,13 @@ def stretch_limits(node: Node) -> list[Pool]:
     return grown
 
 
-def write_off(node: Node) -> list[Buffer]:
+def resolve_missing(node: Node) -> list[Buffer]:
     """Deals with the buffers whose memory has not come back, and gives the names that are lost."""
-    away = [lease for lease in node.leases.values() if lease.disconnected]
-    may_return = {hold.segment for lease in away for hold in lease.holds_of(SegmentHold)}
-    written = {view.buffer for lease in away for view in lease.holds_of(ViewHold) if view.writable}
+    disconnected = [lease for lease in node.leases.values() if lease.disconnected]
+    may_return = {hold.segment for lease in disconnected for hold in lease.holds_of(SegmentHold)}
+    written = {
+        view.buffer for lease in disconnected for view in lease.holds_of(ViewHold) if view.writable
+    }
     may_change = {buffer for buffer in written if buffer.segment in may_return}
     named = []
     for buffer in list(node.buffers.values()):
@@ -246,10 +248,10 @@ def write_off(node: Node) -> list[Buffer]:
             continue
         file = buffer.snapshot if buffer.state is BufferState.PUBLISHED else None
         if file and file.handle is not MISSING and buffer not in may_change:
-            _fall_back(node, buffer, file)
+            _restore_from_snapshot(node, buffer, file)
         elif segment not in may_return:
             if buffer.state is BufferState.PUBLISHED:
-                named.append(_leave_name(node, buffer))
+                named.append(_record_loss(node, buffer))
             if buffer.state is not BufferState.UNLINKED:
                 names.unlink(node, buffer, Kind.BUFFER_LOST)
     review_snapshots(node)
@@ -260,34 +262,34 @@ def review_snapshots(node: Node) -> None:
     """Leaves those that a running daemon needs, and no others."""
     for buffer in node.published.values():
         if snapshots.is_needed(buffer, buffer.memory):
-            moves.protect_soon(node, buffer)
+            moves.schedule_snapshot(node, buffer)
         else:
             snapshots.invalidate(node, buffer)
 
 
-def _fall_back(node: Node, buffer: Buffer, snapshot: Segment) -> None:
+def _restore_from_snapshot(node: Node, buffer: Buffer, snapshot: Segment) -> None:
     """The buffer is on disk from now on. Its old memory stays charged while anyone views it."""
     old = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, buffer.device)
     old.state, old.backing, buffer.snapshot = BufferState.UNLINKED, buffer.backing, None
-    moves.enter(node, old)
+    moves.register(node, old)
     moves.place(node, old, moves.place(node, buffer, snapshot))
     segments.charge_to(old.memory, None)
     segments.charge_to(snapshot, buffer.creator)
-    node.touch(buffer)
-    node.touch(old)
+    node.mark_changed(buffer)
+    node.mark_changed(old)
     for hold in buffer.views:
         del buffer.holds[hold]
         hold.buffer, old.holds[hold] = old, None
-        node.touch(hold)
-    names.want_views(node, old)
-    moves.collect(node, old)
+        node.mark_changed(hold)
+    names.request_views(node, old)
+    moves.free_if_unused(node, old)
 
 
-def _leave_name(node: Node, buffer: Buffer) -> Buffer:
+def _record_loss(node: Node, buffer: Buffer) -> Buffer:
     lost = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, buffer.device)
-    lost.state, lost.was = BufferState.LOST, buffer.id
+    lost.state, lost.original_id = BufferState.LOST, buffer.id
     node.lost[lost.key] = lost
-    node.touch(lost)
+    node.mark_changed(lost)
     left = LOSS_SECONDS if buffer.expires_at is None else buffer.expires_at - node.scheduler.now
     names.expire_after(node, lost, min(left, LOSS_SECONDS))
     node.scheduler.notify(lost.key)

@@ -31,7 +31,7 @@ def mark(
     node: Node, caller: Caller, pool: Pool, size: int, *, parked: bool, replaces: int
 ) -> tuple[RegionMark, bool]:
     """Also says whether the region, which was parked, should give way to someone who waits."""
-    lease = holds.check_room(caller)
+    lease = holds.check_hold_limit(caller)
     if not 0 <= size <= (lease.heap[pool] if parked else pool.capacity):
         raise InvalidArgumentError(f"this lease has no region of {size} bytes on {pool.name}")
     give_way = False
@@ -48,24 +48,27 @@ def mark(
 async def store(
     node: Node, caller: Caller, pool: Pool, size: int, parts: Sequence[Part]
 ) -> CopyHold:
-    lease = holds.check_room(caller)
+    lease = holds.check_hold_limit(caller)
     if not 0 < size <= lease.heap[pool] or size % PAGE:
         raise InvalidArgumentError(f"{size} bytes are not whole pages of this lease's heap")
     on_gpu, start = pool.kind is PoolKind.GPU, node.scheduler.now
     extents = _resolve(lease, pool, size, parts) if on_gpu else []
-    with tiers.swapping_out(node, pool), segments.kept(node, [each.segment for each in extents]):
+    with (
+        tiers.swapping_out(node, pool),
+        segments.retained(node, [each.segment for each in extents]),
+    ):
         target = await tiers.obtain(node, pool, lease.tenant, size, "a region")
         try:
             if on_gpu:
                 await Copy(extents, target, size)
             if not on_gpu or target.pool.kind is PoolKind.PINNED:
                 await Export(target, not on_gpu, caller.descriptors)
-            holds.check_room(caller)
+            holds.check_hold_limit(caller)
         except BaseException:
             segments.free(node, target)
             raise
     hold = holds.grant(node, caller, CopyHold, target, pool, size)
-    holds.note_copy(node, Kind.REGION_SLEPT, hold, node.scheduler.now - start)
+    holds.record_copy_event(node, Kind.REGION_SLEPT, hold, node.scheduler.now - start)
     return hold
 
 
@@ -74,7 +77,7 @@ async def load(node: Node, caller: Caller, hold_id: int, parts: Sequence[Part]) 
     if not isinstance(hold, CopyHold) or hold.device.kind is not PoolKind.GPU:
         raise InvalidArgumentError(f"hold {hold_id} is not the copy of a GPU's region")
     extents = _resolve(hold.lease, hold.device, hold.size, parts)
-    with segments.kept(node, [hold.segment, *(extent.segment for extent in extents)]):
+    with segments.retained(node, [hold.segment, *(extent.segment for extent in extents)]):
         await Copy(hold.segment, extents, hold.size)
 
 

@@ -81,37 +81,37 @@ class Request:
         return [*self.quotas(), self.capacity()]
 
     def misses(self) -> list[int]:
-        return segments.misses(self.pool, self.sizes, self.backing, self.tenant.uid)
+        return segments.cache_misses(self.pool, self.sizes, self.backing, self.tenant.uid)
 
     def descriptors_needed(self) -> int:
         return len(self.misses()) * self.pool.descriptors_for(self.backing)
 
 
-def lacking(node: Node, request: Request, limit: Limit) -> int:
+def shortfall(node: Node, request: Request, limit: Limit) -> int:
     """How many more bytes must be free under a limit before this request can be served."""
     pool, needed = request.pool, request.size
     if limit.owner is pool:
         needed = sum(request.misses()) + pool.cached
-    hasty = node.scheduler.now >= request.deadline
-    if not (hasty and request.size <= pool.allowances.get(limit.owner, limit.left)):
-        needed += ahead(node, request, limit)
+    cannot_wait = node.scheduler.now >= request.deadline
+    if not (cannot_wait and request.size <= pool.bypass_bytes.get(limit.owner, limit.left)):
+        needed += queued_ahead(node, request, limit)
     return needed - limit.left
 
 
 def shortages(node: Node, request: Request) -> list[tuple[Limit, int]]:
-    found = [(limit, lacking(node, request, limit)) for limit in request.limits()]
+    found = [(limit, shortfall(node, request, limit)) for limit in request.limits()]
     return [(limit, size) for limit, size in found if size > 0]
 
 
-def note_passing(node: Node, request: Request) -> None:
+def charge_bypass(node: Node, request: Request) -> None:
     """It is about to be served, perhaps out of turn."""
-    allowances = request.pool.allowances
+    bypass_bytes = request.pool.bypass_bytes
     for limit in request.limits():
-        if request.size + ahead(node, request, limit) > limit.left:
-            allowances[limit.owner] = allowances.get(limit.owner, limit.left) - request.size
+        if request.size + queued_ahead(node, request, limit) > limit.left:
+            bypass_bytes[limit.owner] = bypass_bytes.get(limit.owner, limit.left) - request.size
 
 
-def ahead(node: Node, request: Request, limit: Limit) -> int:
+def queued_ahead(node: Node, request: Request, limit: Limit) -> int:
     """Bytes that earlier requests wait for under a limit.
 
     Nobody is held up by one that waits for a quota of its own. Nor by one that needs memory which
@@ -123,7 +123,9 @@ def ahead(node: Node, request: Request, limit: Limit) -> int:
     in_turn = [mark.lease for mark in _turns_under_way(pool)]
     if not place or (request.caller.lease in in_turn and not request.turn):
         return 0
-    room = limit.total - _kept_by(node, pool, _holders(node, limit, [request, *queue[place:]]))
+    room = limit.total - _bytes_in_use(
+        node, pool, _waiters_with_memory(node, limit, [request, *queue[place:]])
+    )
     return sum(
         other.size
         for other in queue[:place]
@@ -139,15 +141,15 @@ def deadlocked_with(node: Node, request: Request) -> list[Lease]:
     """
     pool = request.pool
     for limit in request.limits():
-        holders = _holders(node, limit, pool.queue)
-        ring = [each for each in pool.queue if each.caller.lease in holders]
-        room = limit.total - _kept_by(node, pool, holders)
-        if len(holders) > 1 and request is ring[-1] and all(each.size > room for each in ring):
+        holders = _waiters_with_memory(node, limit, pool.queue)
+        cycle = [each for each in pool.queue if each.caller.lease in holders]
+        room = limit.total - _bytes_in_use(node, pool, holders)
+        if len(holders) > 1 and request is cycle[-1] and all(each.size > room for each in cycle):
             return [lease for lease in holders if lease is not request.caller.lease]
     return []
 
 
-def has_turn_coming(request: Request) -> bool:
+def turn_is_coming(request: Request) -> bool:
     """Whether another region is having its turn, or an earlier request is to decide first."""
     return request in request.pool.queue[1:] or bool(_turns_under_way(request.pool))
 
@@ -169,12 +171,12 @@ def _turns_under_way(pool: Pool) -> list[RegionMark]:
     return [mark for mark in pool.marks if not mark.parked and mark not in waiting]
 
 
-def _holders(node: Node, limit: Limit, waiters: list[Request]) -> list[Lease]:
+def _waiters_with_memory(node: Node, limit: Limit, waiters: list[Request]) -> list[Lease]:
     leases = {w.caller.lease: w.pool for w in waiters if limit.covers(w.tenant, w.lease)}
-    return [lease for lease, pool in leases.items() if lease and _kept_by(node, pool, [lease])]
+    return [lease for lease, pool in leases.items() if lease and _bytes_in_use(node, pool, [lease])]
 
 
-def _kept_by(node: Node, pool: Pool, leases: Collection[Lease]) -> int:
+def _bytes_in_use(node: Node, pool: Pool, leases: Collection[Lease]) -> int:
     """What these leases have in use, and will not give up if they are asked."""
     parked = sum(m.size for m in pool.marks if m.parked and m.lease in leases)
     viewed = {

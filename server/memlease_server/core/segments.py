@@ -26,7 +26,7 @@ from memlease_server.core.model import (
 _DESTROY_TIMEOUT = 30.0  # Seconds to wait for a driver that is slow to free.
 
 
-def misses(pool: Pool, sizes: list[int], backing: Backing, uid: int) -> list[int]:
+def cache_misses(pool: Pool, sizes: list[int], backing: Backing, uid: int) -> list[int]:
     """The sizes that the cache cannot serve."""
     if backing is not Backing.SHARED:
         return sizes
@@ -40,7 +40,7 @@ def misses(pool: Pool, sizes: list[int], backing: Backing, uid: int) -> list[int
 
 
 def fits(node: Node, pool: Pool, sizes: list[int], backing: Backing, uid: int) -> bool:
-    missed = misses(pool, sizes, backing, uid)
+    missed = cache_misses(pool, sizes, backing, uid)
     descriptors = len(missed) * pool.descriptors_for(backing)
     return sum(missed) <= pool.free and descriptors <= node.descriptors_left(uid)
 
@@ -49,7 +49,7 @@ async def take(
     node: Node, pool: Pool, sizes: list[int], backing: Backing, tenant: Tenant, lease: Lease | None
 ) -> list[Segment]:
     """Segments that `fits` has just allowed. They are on the books before the first await."""
-    taken = [_book(node, pool, size, backing, tenant, lease) for size in sizes]
+    taken = [_reserve(node, pool, size, backing, tenant, lease) for size in sizes]
     fresh = [segment for segment in taken if not segment.recycled]
     if fresh and pool.free * 100 < pool.capacity * pool.policy.reserve:
         empty_cache(node, pool)
@@ -78,7 +78,7 @@ def free(node: Node, segment: Segment, *, direct: bool = False) -> None:
     _discharge(node, segment, segment.size)
     segment.lease = None
     if segment.handle is None:
-        _forget(node, segment)
+        _unregister(node, segment)
         return
     pool.cached += segment.size
     if segment.reusable and segment.backing is Backing.SHARED and pool.policy.caches:
@@ -88,7 +88,7 @@ def free(node: Node, segment: Segment, *, direct: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def kept(node: Node, segments: Iterable[Segment]) -> Iterator[None]:
+def retained(node: Node, segments: Iterable[Segment]) -> Iterator[None]:
     """For as long as an action uses them, whatever becomes of their holders."""
     unique = dict.fromkeys(segments)
     for segment in unique:
@@ -112,7 +112,7 @@ def charge_to(segment: Segment, lease: Lease | None) -> None:
     _charge(segment, segment.size)
 
 
-def unmapped(node: Node, segment: Segment, *, clean: bool) -> None:
+def on_unmapped(node: Node, segment: Segment, *, clean: bool) -> None:
     """A mapping has gone, or its process has and left no word."""
     segment.reusable &= clean
     if segment.state is SegmentState.RETIRING:
@@ -127,13 +127,13 @@ def empty_cache(node: Node, pool: Pool) -> None:
         _retire_oldest(node, pool)
 
 
-async def make_way(node: Node, pool: Pool, lacking: Callable[[], int]) -> None:
+async def shrink_cache(node: Node, pool: Pool, shortfall: Callable[[], int]) -> None:
     """Destroys cached segments, oldest first, until no bytes are `lacking` or none is left."""
     for _ in range(2):  # Again, in case the first choice was mapped by someone silent.
         leaving = sum(segment.size for segment in pool.retiring if not _is_stuck(node, segment))
-        while pool.oldest_first and leaving < lacking():
+        while pool.oldest_first and leaving < shortfall():
             leaving += _retire_oldest(node, pool).size
-        await _see_off(node, pool, list(pool.retiring), lambda: lacking() <= 0)
+        await _wait_for_destruction(node, pool, list(pool.retiring), lambda: shortfall() <= 0)
 
 
 async def free_descriptors(node: Node, uid: int, wanted: int) -> None:
@@ -143,19 +143,19 @@ async def free_descriptors(node: Node, uid: int, wanted: int) -> None:
     for pool in node.pools:
         if pool.descriptors_for(Backing.SHARED) and not enough():
             empty_cache(node, pool)
-            await _see_off(node, pool, list(pool.retiring), enough)
+            await _wait_for_destruction(node, pool, list(pool.retiring), enough)
 
 
-async def until_gone(node: Node, segments: list[Segment]) -> None:
+async def wait_until_destroyed(node: Node, segments: list[Segment]) -> None:
     """Waits for those that are retiring, as far as their mappers and the driver allow."""
     for pool in dict.fromkeys(segment.pool for segment in segments):
         leaving = [
             each for each in segments if each.pool is pool and each.state is SegmentState.RETIRING
         ]
-        await _see_off(node, pool, leaving)
+        await _wait_for_destruction(node, pool, leaving)
 
 
-async def _see_off(
+async def _wait_for_destruction(
     node: Node, pool: Pool, leaving: list[Segment], enough: Callable[[], bool] = lambda: False
 ) -> None:
     mappers = {hold.lease: None for segment in leaving for hold in segment.mappings}
@@ -174,7 +174,7 @@ def _is_stuck(node: Node, segment: Segment) -> bool:
     return any(not reclaim.is_pending(lease) or reclaim.is_silent(node, lease) for lease in leases)
 
 
-def _book(
+def _reserve(
     node: Node, pool: Pool, size: int, backing: Backing, tenant: Tenant, lease: Lease | None
 ) -> Segment:
     cached = pool.cache.get((tenant.uid, size)) if backing is Backing.SHARED else None
@@ -187,11 +187,11 @@ def _book(
         _charge(segment, size)
     else:
         segment = Segment(next(node.ids), pool, size, backing, tenant, lease)
-        enter(node, segment)
+        register(node, segment)
     return segment
 
 
-def enter(node: Node, segment: Segment) -> None:
+def register(node: Node, segment: Segment) -> None:
     node.segments[segment.id] = segment
     tally(node.descriptors, segment.tenant.uid, segment.pool.descriptors_for(segment.backing))
     _charge(segment, segment.size)
@@ -207,7 +207,7 @@ def _charge(segment: Segment, size: int) -> None:
 
 def _discharge(node: Node, segment: Segment, size: int) -> None:
     _charge(segment, -size)
-    segment.pool.freed_ever += size
+    segment.pool.total_freed += size
     node.scheduler.notify(segment.pool)
 
 
@@ -224,9 +224,9 @@ def _cache(node: Node, segment: Segment) -> None:
     segment.freed_at = node.scheduler.now
     pool.cache.setdefault((segment.tenant.uid, segment.size), {})[segment] = None
     pool.oldest_first[segment] = None
-    if not pool.sweeping:
-        pool.sweeping = True
-        node.scheduler.spawn(_sweep(node, pool))
+    if not pool.expiring_cache:
+        pool.expiring_cache = True
+        node.scheduler.spawn(_expire_cache(node, pool))
 
 
 def _uncache(segment: Segment) -> None:
@@ -236,7 +236,7 @@ def _uncache(segment: Segment) -> None:
         del pool.cache[key]
 
 
-async def _sweep(node: Node, pool: Pool) -> None:
+async def _expire_cache(node: Node, pool: Pool) -> None:
     """Gives back what has lain in the cache too long."""
     while pool.oldest_first:
         expiry = next(iter(pool.oldest_first)).freed_at + node.cache_seconds
@@ -244,7 +244,7 @@ async def _sweep(node: Node, pool: Pool) -> None:
             await node.scheduler.wait(None, expiry)
         else:
             _retire_oldest(node, pool)
-    pool.sweeping = False
+    pool.expiring_cache = False
 
 
 def _retire_oldest(node: Node, pool: Pool) -> Segment:
@@ -257,7 +257,7 @@ def _retire_oldest(node: Node, pool: Pool) -> Segment:
 def _retire(node: Node, segment: Segment) -> None:
     advance(segment, SegmentState.RETIRING)
     segment.pool.retiring[segment] = None
-    reclaim.want_holds(node, segment.mappings)
+    reclaim.request_holds(node, segment.mappings)
     _destroy_if_unmapped(node, segment)
 
 
@@ -273,11 +273,11 @@ async def _destroy(node: Node, segment: Segment) -> None:
         pool = segment.pool
         del pool.retiring[segment]
         pool.cached -= segment.size
-        _forget(node, segment)
+        _unregister(node, segment)
         node.scheduler.notify(pool)
 
 
-def _forget(node: Node, segment: Segment) -> None:
+def _unregister(node: Node, segment: Segment) -> None:
     advance(segment, SegmentState.GONE)
     del node.segments[segment.id]
     tally(node.descriptors, segment.tenant.uid, -segment.pool.descriptors_for(segment.backing))

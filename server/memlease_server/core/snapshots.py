@@ -17,7 +17,7 @@ from memlease_server.core.model import (
 )
 
 
-def is_lacking(buffer: Buffer) -> bool:
+def lacks_disk_copy(buffer: Buffer) -> bool:
     """Whether the buffer has a name, and has no copy on disk."""
     if buffer.state is not BufferState.PUBLISHED or buffer.snapshot:
         return False
@@ -26,7 +26,7 @@ def is_lacking(buffer: Buffer) -> bool:
 
 def is_needed(buffer: Buffer, memory: Segment) -> bool:
     """Whether a running daemon keeps one. It cannot while someone may write to the buffer."""
-    if memory.kept or buffer.state is BufferState.UNLINKED:
+    if memory.stored or buffer.state is BufferState.UNLINKED:
         return False
     writers = any(view.writable for view in buffer.views)
     return not writers and buffer.backing is not Backing.LEGACY
@@ -44,7 +44,7 @@ async def take(node: Node, buffer: Buffer, *, overdraw: bool = False) -> None:
     finally:
         buffer.move = None
     buffer.snapshot = file
-    node.touch(buffer)
+    node.mark_changed(buffer)
     if buffer.state is BufferState.UNLINKED:
         discard(node, buffer)
 
@@ -52,7 +52,7 @@ async def take(node: Node, buffer: Buffer, *, overdraw: bool = False) -> None:
 def discard(node: Node, buffer: Buffer) -> None:
     if file := buffer.snapshot:
         buffer.snapshot = None
-        node.touch(buffer)
+        node.mark_changed(buffer)
         segments.free(node, file)
 
 

@@ -66,7 +66,7 @@ async def warm(node: Node, device: Pool, tenant: Tenant, size: int) -> None:
     tier = below(node, device)[0]
     sizes = [tier.rounded(size)]
     useful = tier.kind is PoolKind.PINNED and tier.policy.caches
-    if not useful or not segments.misses(tier, sizes, Backing.SHARED, tenant.uid):
+    if not useful or not segments.cache_misses(tier, sizes, Backing.SHARED, tenant.uid):
         return
     # With room for two, a move that comes before this is done is not pushed to disk by it.
     if segments.fits(node, tier, 2 * sizes, Backing.SHARED, tenant.uid):
@@ -83,8 +83,8 @@ async def take(
 ) -> Segment:
     room = tier.capacity - tier.used
     size = tier.rounded(wanted) if tier.rounded(wanted) <= room else tier.exact(wanted)
-    if size <= room and segments.misses(tier, [size], Backing.SHARED, tenant.uid):
-        await segments.make_way(node, tier, lambda: size - tier.free)
+    if size <= room and segments.cache_misses(tier, [size], Backing.SHARED, tenant.uid):
+        await segments.shrink_cache(node, tier, lambda: size - tier.free)
         await segments.free_descriptors(node, tenant.uid, tier.descriptors_for(Backing.SHARED))
     overdraw &= tier.descriptors_for(Backing.SHARED) <= node.descriptors_left(tenant.uid)
     if not (overdraw or segments.fits(node, tier, [size], Backing.SHARED, tenant.uid)):

@@ -18,7 +18,7 @@ from memlease_server.core.model import (
 
 def send(node: Node, caller: Caller, buffer: Buffer, receivers: Receivers) -> None:
     """One more message names the buffer. All that are in transit share one set of receivers."""
-    if buffer.awaited or sender_of(buffer):
+    if buffer.orphaned_messages or sender_of(buffer):
         old = buffer.receivers
         receivers = Receivers(
             tuple(dict.fromkeys(receivers.channels + old.channels))[: 2 * MAX_RECEIVERS],
@@ -27,7 +27,7 @@ def send(node: Node, caller: Caller, buffer: Buffer, receivers: Receivers) -> No
             hidden=receivers.hidden or old.hidden,
         )
     buffer.receivers, node.in_transit[buffer] = receivers, None
-    node.touch(buffer)
+    node.mark_changed(buffer)
     holds.grant(node, caller, ReferenceHold, buffer, in_transit=True)
 
 
@@ -35,9 +35,9 @@ def receive(node: Node, buffer: Buffer) -> None:
     """A receiver has taken a hold of its own."""
     if sent := sender_of(buffer):
         holds.drop(node, sent, clean=True)
-    elif buffer.awaited:
-        buffer.awaited -= 1
-        node.touch(buffer)
+    elif buffer.orphaned_messages:
+        buffer.orphaned_messages -= 1
+        node.mark_changed(buffer)
 
 
 def sender_of(buffer: Buffer) -> ReferenceHold | None:
@@ -49,25 +49,25 @@ def _in_transit(buffer: Buffer) -> list[ReferenceHold]:
     return [hold for hold in buffer.holds if isinstance(hold, ReferenceHold) and hold.in_transit]
 
 
-def outlive(node: Node, lease: Lease) -> None:
+def orphan_messages(node: Node, lease: Lease) -> None:
     """Before a lease ends. A pool's worker may exit as soon as it has sent its result."""
     for hold in lease.holds_of(ReferenceHold):
         if hold.in_transit:
             buffer = hold.buffer
-            buffer.awaited += 1
+            buffer.orphaned_messages += 1
             buffer.receivers = buffer.receivers._replace(sender=lease.pid)
-            node.touch(buffer)
+            node.mark_changed(buffer)
 
 
-def give_up(node: Node, buffer: Buffer) -> None:
+def abandon(node: Node, buffer: Buffer) -> None:
     """Nobody can receive its messages any more."""
     del node.in_transit[buffer]
-    if buffer.awaited:
-        buffer.awaited = 0
-        node.touch(buffer)
+    if buffer.orphaned_messages:
+        buffer.orphaned_messages = 0
+        node.mark_changed(buffer)
     for hold in _in_transit(buffer):
         holds.drop(node, hold, clean=True)
-    moves.collect(node, buffer)
+    moves.free_if_unused(node, buffer)
 
 
 def borrowed_blocks(lease: Lease) -> list[Buffer]:
@@ -79,10 +79,10 @@ def borrowed_blocks(lease: Lease) -> list[Buffer]:
 def keep_for_children(node: Node, blocks: list[Buffer], lock_file: str) -> None:
     for block in blocks:
         block.inherited_by += (lock_file,)
-        node.touch(block)
+        node.mark_changed(block)
 
 
 def release_from_children(node: Node, block: Buffer, lock_file: str) -> None:
     block.inherited_by = tuple(each for each in block.inherited_by if each != lock_file)
-    node.touch(block)
-    moves.collect(node, block)
+    node.mark_changed(block)
+    moves.free_if_unused(node, block)

@@ -58,7 +58,7 @@ class EtcdClient:
 
     def _follow(self, leader: int, revision: int) -> Iterator[MeetResponse]:
         own_key = f"{self._key}/{leader}/{self._etcd.lease}"
-        threading.Thread(target=self._post, args=[own_key], daemon=True).start()
+        threading.Thread(target=self._put_requests, args=[own_key], daemon=True).start()
         notice = Notice()
         for _, value in self._etcd.watch(self._key, revision):
             if value is None:
@@ -68,12 +68,12 @@ class EtcdClient:
                 return
             with contextlib.suppress(DecodeError):
                 notice = Notice.FromString(value)
-                yield from self._own(notice)
+                yield from self._own_responses(notice)
 
-    def _own(self, notice: Notice) -> Iterator[MeetResponse]:
+    def _own_responses(self, notice: Notice) -> Iterator[MeetResponse]:
         return (each.response for each in notice.letters if each.lease in (0, self._etcd.lease))
 
-    def _post(self, key: str) -> None:
+    def _put_requests(self, key: str) -> None:
         with contextlib.suppress(Error):  # The watch raises it too.
             while (request := self._requests.get()[1]) is not None:
                 self._etcd.put(key, request.SerializeToString())
@@ -82,11 +82,11 @@ class EtcdClient:
     def _lead(self, revision: int) -> Iterator[MeetResponse]:
         own, letters = self._etcd.lease, list[Letter]()
 
-        def tell(to: int | None, response: MeetResponse) -> None:
+        def send(to: int | None, response: MeetResponse) -> None:
             letters.append(Letter(response=response, lease=to))
 
-        group = Coordinator[int](self._join.join, tell)
-        threading.Thread(target=self._collect, args=[revision], daemon=True).start()
+        group = Coordinator[int](self._join.join, send)
+        threading.Thread(target=self._watch_requests, args=[revision], daemon=True).start()
         try:
             while not group.broken:
                 for node, request in self._backlog():
@@ -97,7 +97,7 @@ class EtcdClient:
                 for notice in notices(letters, group.nodes.get(own, ())):
                     # First, so that no rank here is ahead of what etcd has.
                     self._etcd.put(self._key, notice.SerializeToString())
-                    yield from self._own(notice)
+                    yield from self._own_responses(notice)
                 letters.clear()
                 self._etcd.check()
         finally:
@@ -109,7 +109,7 @@ class EtcdClient:
             for _ in range(max(self._requests.qsize(), 1)):
                 yield self._requests.get(timeout=_TICK)
 
-    def _collect(self, revision: int) -> None:
+    def _watch_requests(self, revision: int) -> None:
         with contextlib.suppress(Error):  # The leader checks for it.
             for key, value in self._etcd.watch(f"{self._key}/{self._etcd.lease}/", revision):
                 with contextlib.suppress(DecodeError, ValueError):

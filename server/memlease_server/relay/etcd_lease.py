@@ -27,7 +27,7 @@ from memlease_common.errors import (
 
 T = TypeVar("T")
 
-_LEAST_TTL, _MOST_TTL = 2, 86_400
+_MIN_TTL, _MAX_TTL = 2, 86_400
 _PAUSE = 0.05
 _FAILURES = (Etcd3Exception, OSError, urllib3.exceptions.HTTPError, KeyError, ValueError)
 # A member that is cut off from the others then refuses calls, and ends its watches.
@@ -75,11 +75,11 @@ class EtcdLease:
 
     def __init__(self, coordinator: str) -> None:
         self.lease = 0
-        self._ttl = math.ceil(min(max(runtime.daemon_timeout(), _LEAST_TTL), _MOST_TTL))
+        self._ttl = math.ceil(min(max(runtime.daemon_timeout(), _MIN_TTL), _MAX_TTL))
         self._members = [self._client(*each) for each in network.endpoints(coordinator)]
         self._member = self._members[0]
         self._watching: requests.Response | None = None
-        self._lost: Error | None = None
+        self._error: Error | None = None
         self._lock = threading.Lock()
 
     def start(self) -> None:
@@ -98,16 +98,16 @@ class EtcdLease:
 
     def close(self) -> None:
         """Removes all of its keys. If that fails, they go when the lease runs out."""
-        if self.lease and not isinstance(self._lost, DaemonUnavailableError):
+        if self.lease and not isinstance(self._error, DaemonUnavailableError):
             for member in dict.fromkeys([self._member, *self._members]):
                 with contextlib.suppress(*_FAILURES):
                     Lease(self.lease, member).revoke()
                     break
-        self._give_up(DaemonUnavailableError("this node has left"))
+        self._fail(DaemonUnavailableError("this node has left"))
 
     def check(self) -> None:
-        if self._lost:
-            raise self._lost
+        if self._error:
+            raise self._error
 
     def claim(self, key: str) -> tuple[int, int]:
         """Creates the key unless it is there. Gives its lease, and the revision at that moment."""
@@ -137,7 +137,7 @@ class EtcdLease:
         etcd3gw's own watch ends without a word when its member does, so this reads the stream.
         """
         keys = {"key": _encode(key), "range_end": _encode(key[:-1] + "0") * key.endswith("/")}
-        while not self._lost:
+        while not self._error:
             member = self._member
             with contextlib.suppress(*_FAILURES):
                 for result in self._results(member, {**keys, "start_revision": after + 1}):
@@ -151,9 +151,9 @@ class EtcdLease:
                     if result.get("canceled"):  # The key was quiet for longer than history is kept.
                         after = max(after, int(result.get("compact_revision", 0)) - 1)
                         break
-            self._move_on_from(member)
+            self._fail_over(member)
             time.sleep(_PAUSE)
-        raise self._lost
+        raise self._error
 
     def _results(self, member: Etcd3Client, request: dict[str, Any]) -> Iterator[Any]:
         url, body = member.get_url("/watch"), {"create_request": request}
@@ -163,7 +163,7 @@ class EtcdLease:
             if sock := getattr(response.raw.connection, "sock", None):
                 sock.settimeout(None)
             with self._lock:
-                if member is not self._member or self._lost:
+                if member is not self._member or self._error:
                     return
                 self._watching = response
             for line in filter(None, response.iter_lines(chunk_size=None)):
@@ -171,38 +171,38 @@ class EtcdLease:
 
     def _keep_alive(self) -> None:
         try:
-            while not self._lost:
+            while not self._error:
                 time.sleep(self._ttl / 5)
                 if self._call(lambda member: Lease(self.lease, member).refresh()) <= 0:
-                    self._give_up(DaemonUnavailableError(f"the lease ran out after {self._ttl} s"))
+                    self._fail(DaemonUnavailableError(f"the lease ran out after {self._ttl} s"))
         except Error:
             return
 
     def _call(self, call: Callable[[Etcd3Client], T], seconds: float | None = None) -> T:
         """Tries every member, and goes on for `seconds`."""
         deadline, tries = time.monotonic() + (self._ttl if seconds is None else seconds), 0
-        while not self._lost:
+        while not self._error:
             member, tries = self._member, tries + 1
             try:
                 return call(member)
             except _FAILURES as error:
-                self._move_on_from(member)
+                self._fail_over(member)
                 failure = _explain(error)
                 final = time.monotonic() >= deadline or type(failure) is not DaemonUnavailableError
                 if final and tries >= len(self._members):
-                    self._give_up(failure)
+                    self._fail(failure)
                 time.sleep(_PAUSE)
-        raise self._lost
+        raise self._error
 
-    def _move_on_from(self, member: Etcd3Client) -> None:
+    def _fail_over(self, member: Etcd3Client) -> None:
         with self._lock:
             if member is self._member:
                 self._member = self._members[(self._members.index(member) + 1) % len(self._members)]
                 self._end_watch()
 
-    def _give_up(self, why: Error) -> None:
+    def _fail(self, why: Error) -> None:
         with self._lock:
-            self._lost = self._lost or why
+            self._error = self._error or why
             self._end_watch()
 
     def _end_watch(self) -> None:

@@ -23,9 +23,9 @@ from memlease_common.v1.group_pb2 import (
     Release,
 )
 
-_LOOK_SECONDS = 0.25  # For what rings no bell: a straggler, or a time that has come.
+_POLL_SECONDS = 0.25  # For what rings no bell: a straggler, or a time that has come.
 _STRAGGLER_SECONDS = 0.5  # After which the ranks that wait are reported without the others.
-_UNHEARD_SECONDS = 3.0  # After which the ranks' constructors stop waiting for an answer.
+_JOIN_SECONDS = 3.0  # After which the ranks' constructors stop waiting for an answer.
 _RETRY_SECONDS = 0.2
 
 
@@ -53,8 +53,8 @@ class Relay:
         self._lock = threading.Lock()
         self._client: CoordinatorClient | None = None
         self._connect_at = 0.0
-        self._unheard_at = math.inf
-        self._asked: set[int] = set()
+        self._join_deadline = math.inf
+        self._requested: set[int] = set()
         self._admitted: set[int] = set()
         self._reported: set[int] = set()  # In this round.
         self._gathered = Payloads()
@@ -67,8 +67,8 @@ class Relay:
                 if self._is_over():
                     client, self._client = self._client, None
                     break
-                self._look()
-            self._state.pause(wakeups, _LOOK_SECONDS)
+                self._poll_page()
+            self._state.pause(wakeups, _POLL_SECONDS)
         if client:
             if failure := self._page.failure():
                 client.send(MeetRequest(failure=failure))
@@ -83,15 +83,15 @@ class Relay:
                 return True
         return self._state.broken_by() is not None
 
-    def _look(self) -> None:
+    def _poll_page(self) -> None:
         now, generation = time.monotonic(), self._state.generation()
         entries = self._state.entries()
         joining = {entry for entry, _, status, _, _ in entries if status == Status.JOINING}
-        if (new := joining - self._asked) and now >= self._connect_at:
-            self._ask_for(new, now)
-        if self._asked and now >= self._unheard_at:
+        if (new := joining - self._requested) and now >= self._connect_at:
+            self._request_join(new, now)
+        if self._requested and now >= self._join_deadline:
             self._page.put_trouble("")
-            self._unheard_at = math.inf
+            self._join_deadline = math.inf
 
         waiting = {entry: since for entry, _, _, entered, since in entries if entered > generation}
         overdue = [entry for entry, _, status, _, _ in entries if status == Status.OVERDUE]
@@ -103,14 +103,14 @@ class Relay:
         if overdue:
             self._send(MeetRequest(overdue=Overdue(generation=generation, rank=overdue[0])))
 
-    def _ask_for(self, ranks: set[int], now: float) -> None:
+    def _request_join(self, ranks: set[int], now: float) -> None:
         join = Join(name=self._page.name, size=self._page.size, node=self._node, ranks=ranks)
-        self._asked |= ranks
+        self._requested |= ranks
         if self._client:
             self._client.send(MeetRequest(join=join))
             return
         if self._state.status(self._page.relay) != Status.UNHEARD:
-            self._unheard_at = min(self._unheard_at, now + _UNHEARD_SECONDS)
+            self._join_deadline = min(self._join_deadline, now + _JOIN_SECONDS)
         self._client = self._connect(MeetRequest(join=join))
         threading.Thread(target=self._listen, args=[self._client], daemon=True).start()
 
@@ -118,9 +118,9 @@ class Relay:
         generation, call, now = self._state.generation(), self._state.call(), time.monotonic()
         ranks = set(waiting) - self._reported
         self._reported |= ranks
-        givers = ranks if call == protocol.ALL_GATHER else ranks & {call - protocol.BROADCAST}
+        senders = ranks if call == protocol.ALL_GATHER else ranks & {call - protocol.BROADCAST}
         waited = now - min(waiting.values(), default=now)
-        batches = list(protocol.batches(self._page.payloads(givers, generation)))
+        batches = list(protocol.batches(self._page.payloads(senders, generation)))
         for batch in batches:
             last = batch is batches[-1]
             arrival = Arrival(
@@ -142,7 +142,7 @@ class Relay:
         try:
             for response in client.responses():
                 with self._lock:
-                    self._hear(response)
+                    self._handle(response)
         except Error as error:
             with self._lock:
                 if self._client is not client:
@@ -150,10 +150,10 @@ class Relay:
                 if self._admitted:
                     self._lose_coordinator(error)
                     return
-                self._try_again(error)
+                self._handle_join_error(error)
             client.close()
 
-    def _hear(self, response: MeetResponse) -> None:
+    def _handle(self, response: MeetResponse) -> None:
         kind, generation = response.WhichOneof("kind"), self._state.generation()
         if kind == "admission":
             self._admit(response.admission)
@@ -169,9 +169,9 @@ class Relay:
                 self._report(self._page.waiting(generation), answers=True)
 
     def _admit(self, admission: Admission) -> None:
-        ranks = self._asked.intersection(admission.ranks)
-        self._asked -= ranks
-        self._unheard_at = math.inf
+        ranks = self._requested.intersection(admission.ranks)
+        self._requested -= ranks
+        self._join_deadline = math.inf
         self._state.set_status(self._page.relay, Status.NONE)
         if admission.HasField("refusal"):
             for rank in ranks:
@@ -196,14 +196,14 @@ class Relay:
         why = f"this node cannot go on with the coordinator {page.label.coordinator}: {error}"
         page.fail(page.relay, protocol.failure(page.name, why, page.absent(self._admitted)))
 
-    def _try_again(self, error: Error) -> None:
+    def _handle_join_error(self, error: Error) -> None:
         """A coordinator that is not there may be late. One that says no is believed."""
         text = str(error)[: protocol.MAX_FAILURE]
         if isinstance(error, DaemonUnavailableError):
             self._page.put_trouble(text)
         else:
             refusal = Failure(message=text, reason=error._reason)
-            self._admit(Admission(ranks=self._asked, refusal=refusal))
-        self._asked.clear()
-        self._client, self._unheard_at = None, math.inf
+            self._admit(Admission(ranks=self._requested, refusal=refusal))
+        self._requested.clear()
+        self._client, self._join_deadline = None, math.inf
         self._connect_at = time.monotonic() + _RETRY_SECONDS

@@ -18,9 +18,9 @@ from memlease_common.groups.page_files import boot_id
 from memlease_common.units import format_size
 from memlease_server.backends.disk import DiskBackend
 from memlease_server.core import leases, quotas, records
-from memlease_server.core.model import MISSING, Node, PoolKind, Segment, Thing
+from memlease_server.core.model import MISSING, Node, PoolKind, Recordable, Segment
 from memlease_server.core.records import Record
-from memlease_server.core.recovery import Restorer, stretch_limits
+from memlease_server.core.recovery import Restorer, raise_limits
 from memlease_server.descriptor_store import DescriptorStore
 from memlease_server.engine import Engine, epoch, stored_name
 from memlease_server.restart.catalogue import Catalogue
@@ -95,7 +95,7 @@ class CatalogueWriter:
             if not lease.key or not unchanged >= {"boot", "devices"}:
                 leases.end(node, lease)
         self._recover_memory(restorer.descriptions, stale)
-        for pool in stretch_limits(node):
+        for pool in raise_limits(node):
             size = format_size(pool.capacity)
             log.warning(
                 "%s needs %s for the memory in use, so that is its capacity until the next restart",
@@ -104,7 +104,7 @@ class CatalogueWriter:
             )
         if not stale:
             self._labels.claim(label_changes(found, []))
-        node.touch(None)
+        node.mark_changed(None)
         try:
             self._write(everything=stale or "devices" not in unchanged)
         except sqlite3.Error as error:
@@ -196,7 +196,7 @@ class CatalogueWriter:
         finally:
             self._labels.claim(labels)
 
-    def _records(self, things: Iterable[Thing | None]) -> tuple[list[Record], list[int]]:
+    def _records(self, things: Iterable[Recordable | None]) -> tuple[list[Record], list[int]]:
         """Return the records to write and the ids to delete. None means the daemon's record."""
         written, deleted, offset = [], [], epoch()
         for thing in things:

@@ -51,7 +51,7 @@ class LockFiles:
         except OSError:
             return []
         lease.lock_file = name
-        self._node.touch(lease)
+        self._node.mark_changed(lease)
         return [fd]
 
     def process_lives(self, lease: Lease) -> bool | None:

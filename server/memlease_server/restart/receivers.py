@@ -54,17 +54,17 @@ async def watch(engine: Engine, node: Node) -> None:
         disconnected = any(lease.disconnected for lease in node.leases.values())
         for buffer in list(node.in_transit):
             receivers, sent = buffer.receivers, transit.sender_of(buffer)
-            if not (sent or buffer.awaited) or (
+            if not (sent or buffer.orphaned_messages) or (
                 buffer.memory.handle is MISSING and not disconnected
             ):
-                transit.give_up(node, buffer)
+                transit.abandon(node, buffer)
             elif (
                 receivers in looked_for and receivers not in found and _depends_on_receivers(buffer)
             ):
                 key = buffer, receivers
                 misses[key] = before.get(key, 0) + 1
                 if misses[key] >= (_GRACE_POLLS_IF_HIDDEN if receivers.hidden else _GRACE_POLLS):
-                    transit.give_up(node, buffer)
+                    transit.abandon(node, buffer)
         engine.commit()
 
     while True:
@@ -84,7 +84,7 @@ def _depends_on_receivers(buffer: Buffer) -> bool:
     """
     if transit.sender_of(buffer):
         return buffer.receivers.piped
-    return buffer.awaited > 0
+    return buffer.orphaned_messages > 0
 
 
 class _Search:

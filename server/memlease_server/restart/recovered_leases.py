@@ -85,7 +85,7 @@ class RecoveredLeases:
             watch.cancel()
         return watch is not None
 
-    def take_back(self, lease: Lease, hold_id: int, fd: int) -> None:
+    def restore_descriptor(self, lease: Lease, hold_id: int, fd: int) -> None:
         """Recover the memory of a hold from a descriptor that the reconnecting client has sent."""
         hold = lease.holds.get(hold_id)
         segment = hold.segment if isinstance(hold, SegmentHold) and lease.disconnected else None
@@ -141,7 +141,7 @@ class RecoveredLeases:
 
     def _mark_lost_buffers(self) -> None:
         """Mark the buffers whose memory was not recovered as lost, and log their names."""
-        lost = recovery.write_off(self._node)
+        lost = recovery.resolve_missing(self._node)
         for buffer in lost[:_NAMES_SHOWN]:
             log.warning("lost buffer %s of tenant %s", quote(buffer.name), buffer.tenant)
         if len(lost) > _NAMES_SHOWN:

@@ -81,14 +81,14 @@ class Shutdown:
         while todo := [
             each
             for each in self._node.published.values()
-            if snapshots.is_lacking(each) and each not in self._failed
-            if include_stored or not each.memory.kept or each.backing is Backing.LEGACY
+            if snapshots.lacks_disk_copy(each) and each not in self._failed
+            if include_stored or not each.memory.stored or each.backing is Backing.LEGACY
         ]:
             self._total += sum(each.size for each in todo)
             log.info("saving %d buffers, %s in all", len(todo), format_size(self._total))
             todo.sort(key=lambda each: (not each.persistent, -each.priority))
             await self._save_all(todo)
-        return {each: why for each, why in self._failed.items() if snapshots.is_lacking(each)}
+        return {each: why for each, why in self._failed.items() if snapshots.lacks_disk_copy(each)}
 
     def conclude(self, call: StopCall | None, unsaved: dict[Buffer, str]) -> bool:
         """Answer the Stop call, if any, and return whether to stop. If not, resume serving."""
