@@ -22,13 +22,13 @@ from memlease_server.api.access import Access
 from memlease_server.api.barrier import BarrierHandlers
 from memlease_server.api.grpc_leases import GrpcLeases
 from memlease_server.api.grpc_proxy import GrpcProxy
-from memlease_server.api.grpc_server import BARRIER, MEMORY, STATS, GrpcServer
+from memlease_server.api.grpc_server import GrpcServer
 from memlease_server.api.lease_stream import StreamContext
 from memlease_server.api.local_server import LocalServer
 from memlease_server.api.memory import MemoryHandlers
 from memlease_server.api.quotas import QuotaHandlers
 from memlease_server.api.regions import RegionHandlers
-from memlease_server.api.service import Service
+from memlease_server.api.service import BARRIER, MEMORY, STATS, Service
 from memlease_server.api.stats import StatsHandlers
 from memlease_server.api.tickets import Tickets
 from memlease_server.backends.cuda import CudaBackend

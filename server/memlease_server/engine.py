@@ -80,15 +80,19 @@ class Engine:
         self._run()
 
     async def outcome(self, operation: Operation[T]) -> T:
-        """Run an operation from an asyncio coroutine, and return its result."""
+        """Run an operation and return its result. Cancelling the caller cancels the operation."""
         future: asyncio.Future[T] = self._loop.create_future()
 
         def done(result: T, error: Exception | None) -> None:
             if not future.done():
                 future.set_exception(error) if error else future.set_result(result)
 
-        self.submit(operation, done)
-        return await future
+        task = self.submit(operation, done)
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self.cancel(task)
+            raise
 
     async def until_recovered(self) -> None:
         """Wait, inside an operation, until recovery from a restart has finished."""

@@ -15,8 +15,8 @@ from memlease_common.errors import Error
 from memlease_common.groups.protocol import WHICH_PORT
 from memlease_common.v1.stats_pb2 import GetStatsResponse
 from memlease_server.api.barrier import BarrierHandlers
-from memlease_server.api.grpc_server import BARRIER, STATS, GrpcServer
-from memlease_server.api.service import Service
+from memlease_server.api.grpc_server import GrpcServer
+from memlease_server.api.service import BARRIER, STATS, Service
 from memlease_server.core.model import Caller
 from memlease_server.engine import Engine
 from memlease_server.machine import raise_descriptor_limit

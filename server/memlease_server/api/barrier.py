@@ -17,7 +17,6 @@ from memlease_server.api.groups import IDLE_SECONDS, CoordinatedGroups, Read, Wr
 from memlease_server.api.service import Service
 from memlease_server.core.barriers import Barriers
 from memlease_server.core.model import Caller
-from memlease_server.core.scheduler import Operation
 
 _MAX_STATS = 2 << 20  # Bytes.
 
@@ -50,29 +49,10 @@ class BarrierHandlers:
     async def _wait_again(self, read: Read, write: Write) -> None:
         while (body := await read(IDLE_SECONDS)) is not None:
             wait = barrier_pb2.WaitAgainRequest.FromString(body).wait
-            generation = await self._run(
+            generation = await self._service.engine.outcome(
                 self._barriers.wait(wait.name, wait.size, wait.rank, _timeout(wait))
             )
             await write(barrier_pb2.WaitAgainResponse(generation=generation).SerializeToString())
-
-    async def _run(self, operation: Operation[int]) -> int:
-        engine = self._service.engine
-        outcome: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-
-        def done(result: int, error: Exception | None) -> None:
-            if outcome.cancelled():
-                return
-            if error:
-                outcome.set_exception(error)
-            else:
-                outcome.set_result(result)
-
-        task = engine.submit(operation, done)
-        try:
-            return await outcome
-        except asyncio.CancelledError:
-            engine.cancel(task)
-            raise
 
     def _on_this_node(self, caller: Caller) -> Iterable[GroupStats]:
         peer = caller.peer

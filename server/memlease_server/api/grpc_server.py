@@ -4,7 +4,7 @@ import asyncio
 import functools
 import hmac
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, NoReturn
 
 import grpc
@@ -28,10 +28,6 @@ from memlease_server.api.grpc_leases import GrpcLeases
 from memlease_server.api.service import Service, as_error
 from memlease_server.core.model import REMOTE, Peer
 
-MEMORY = "memlease.v1.MemoryService"
-BARRIER = "memlease.v1.BarrierService"
-STATS = "memlease.v1.StatsService"
-
 _MAX_CALLS = 100_000  # At one time, which leaves room for the largest barrier.
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.
@@ -46,6 +42,7 @@ _IDLE_CONNECTION_SECONDS = 300
 _HANDSHAKE_SECONDS = 20
 
 _Context = grpc.aio.ServicerContext[Any, Any]
+_Metadata = dict[str, Any]
 
 
 class GrpcServer:
@@ -106,25 +103,23 @@ class GrpcServer:
         await self._server.stop(_GRACE)
 
     def _handler(self, method: str) -> "grpc.RpcMethodHandler[Any, Any]":
-        # Requests stay bytes until the service parses them, which gives both doors one error.
+        # Requests stay bytes until the service parses them, so both servers report the same errors.
         if method == "OpenLease":
-            return grpc.stream_stream_rpc_method_handler(self._open_lease)
+            return grpc.stream_stream_rpc_method_handler(_with_status(self._open_lease))
         if method == "Watch":
-            return grpc.unary_stream_rpc_method_handler(self._watch)
+            return grpc.unary_stream_rpc_method_handler(_with_status(self._watch))
         if method in self._barriers.streams:
-            return grpc.stream_stream_rpc_method_handler(functools.partial(self._stream, method))
+            stream = functools.partial(self._stream, method)
+            return grpc.stream_stream_rpc_method_handler(_with_status(stream))
 
-        async def unary(body: bytes, context: _Context) -> bytes:
-            try:
-                if method == "Wait":
-                    body = within_deadline(body, context.time_remaining())
-                return await self._call(method, body, dict(context.invocation_metadata() or ()))
-            except Error as error:
-                await _abort(context, error)
+        async def unary(body: bytes, context: _Context, metadata: _Metadata) -> bytes:
+            if method == "Wait":
+                body = within_deadline(body, context.time_remaining())
+            return await self._call(method, body, metadata)
 
-        return grpc.unary_unary_rpc_method_handler(unary)
+        return grpc.unary_unary_rpc_method_handler(_with_status(unary))
 
-    async def _call(self, method: str, body: bytes, metadata: dict[str, Any]) -> bytes:
+    async def _call(self, method: str, body: bytes, metadata: _Metadata) -> bytes:
         token = metadata.get(wire.LEASE_KEY, "") if self._leases else ""
         request_id = metadata.get(wire.REQUEST_KEY, "0")
         if not (request_id.isascii() and request_id.isdigit() and len(request_id) < 19):
@@ -152,27 +147,21 @@ class GrpcServer:
             raise outcome
         return outcome
 
-    async def _open_lease(self, requests: AsyncIterator[bytes], context: _Context) -> None:
+    async def _open_lease(
+        self, requests: AsyncIterator[bytes], context: _Context, metadata: _Metadata
+    ) -> None:
         if self._leases is None:
             raise TypeError("MemoryService needs the leases")
-        try:
-            peer = self._peer(dict(context.invocation_metadata() or ()))
-            await self._leases.serve(peer, requests, context.write)
-        except Error as error:
-            await _abort(context, error)
+        await self._leases.serve(self._peer(metadata), requests, context.write)
 
-    async def _watch(self, body: bytes, context: _Context) -> None:
-        metadata = dict(context.invocation_metadata() or ())
-        try:
-            while True:
-                batch = await self._call("Watch", body, metadata)
-                await context.write(batch)
-                last = stats_pb2.WatchResponse.FromString(batch).last_sequence
-                body = stats_pb2.WatchRequest(after_sequence=last).SerializeToString()
-        except Error as error:
-            await _abort(context, error)
+    async def _watch(self, body: bytes, context: _Context, metadata: _Metadata) -> None:
+        while True:
+            batch = await self._call("Watch", body, metadata)
+            await context.write(batch)
+            last = stats_pb2.WatchResponse.FromString(batch).last_sequence
+            body = stats_pb2.WatchRequest(after_sequence=last).SerializeToString()
 
-    async def _stream(self, method: str, _: object, context: _Context) -> None:
+    async def _stream(self, method: str, _: object, context: _Context, metadata: _Metadata) -> None:
         async def read(seconds: float | None) -> bytes | None:
             try:
                 async with asyncio.timeout(seconds):
@@ -184,9 +173,8 @@ class GrpcServer:
             self._service.requests += 1
             return body
 
+        self._service.access.tenant(self._peer(metadata), "")
         try:
-            peer = self._peer(dict(context.invocation_metadata() or ()))
-            self._service.access.tenant(peer, "")
             async with asyncio.timeout(None) as end:
                 self._stream_ends.add(end)
                 try:
@@ -194,11 +182,9 @@ class GrpcServer:
                 finally:
                     self._stream_ends.remove(end)
         except TimeoutError:
-            await _abort(context, DaemonUnavailableError("the server is stopping"))
-        except (Error, DecodeError) as error:
-            await _abort(context, as_error(error))
+            raise DaemonUnavailableError("the server is stopping") from None
 
-    def _peer(self, metadata: dict[str, Any]) -> Peer:
+    def _peer(self, metadata: _Metadata) -> Peer:
         given = metadata.get(wire.AUTHORIZATION_KEY, "")
         if self._security is None:
             return self._service.access.of_token(given)
@@ -235,6 +221,18 @@ def _credentials(security: network.Security) -> grpc.ServerCredentials | None:
         ) from None
     pair = security.key.read_bytes(), security.certificate.read_bytes()
     return grpc.ssl_server_credentials([pair])
+
+
+def _with_status(handler: Callable[[Any, _Context, _Metadata], Awaitable[Any]]) -> Any:
+    """Wrap a handler so that it receives the metadata, and its errors become gRPC statuses."""
+
+    async def wrapper(request: Any, context: _Context) -> Any:
+        try:
+            return await handler(request, context, dict(context.invocation_metadata() or ()))
+        except (Error, DecodeError) as error:
+            await _abort(context, as_error(error))
+
+    return wrapper
 
 
 async def _abort(context: _Context, error: Error) -> NoReturn:

@@ -16,15 +16,15 @@ from memlease_server.engine import Engine
 
 log = logging.getLogger("memlease")
 
-_MEMORY = "memlease.v1.MemoryService"
+MEMORY = "memlease.v1.MemoryService"
+BARRIER = "memlease.v1.BarrierService"
+STATS = "memlease.v1.StatsService"
 
 # Takes a response with its descriptors, which it must close, or an error.
 Reply = Callable[[Message | Error, list[int]], None]
 
 
 class Service:
-    open_to_all = ("memlease.v1.StatsService",)
-
     def __init__(
         self, engine: Engine, access: Access | None = None, node: Node | None = None
     ) -> None:
@@ -61,12 +61,12 @@ class Service:
             self.requests += 1
             if self.engine.recovering:
                 await self.engine.until_recovered()
-            if self.engine.stopping and METHODS[method].service == _MEMORY and method != "Stop":
+            if self.engine.stopping and METHODS[method].service == MEMORY and method != "Stop":
                 await self.engine.until_resumed()
             if token:
                 lease = self.lease(token)
                 caller = Caller(lease.tenant, lease, request_id, descriptors, lease.peer)
-            elif peer is NOBODY and METHODS[method].service in self.open_to_all:
+            elif peer is NOBODY and METHODS[method].service == STATS:
                 caller = Caller(Tenant(peer.uid))
             else:
                 caller = Caller(self.access.tenant(peer, label), None, 0, descriptors, peer)

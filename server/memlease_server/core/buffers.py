@@ -98,12 +98,9 @@ async def publish(node: Node, buffer: Buffer) -> None:
     if buffer.memory.stored and not buffer.locked:
         names.publish(node, buffer)
         return
-    await _lock(node, buffer)
-    try:
+    async with _LockOrRaise(node, buffer):
         await _snapshot_if_needed(node, buffer)
         names.publish(node, buffer)
-    finally:
-        moves.unlock(node, buffer)
 
 
 async def _snapshot_if_needed(node: Node, draft: Buffer) -> None:
@@ -142,17 +139,15 @@ async def _open_published(
 ) -> View | None:
     """None if the name must be looked up again."""
     may_wait = node.scheduler.now < deadline
-    await moves.lock(node, buffer)
-    try:
-        if buffer.state is not BufferState.PUBLISHED:
-            return None
-        await _make_resident(node, caller, buffer, will_retry=may_wait)
-        return await _view(node, caller, buffer, **how)
-    except OutOfMemoryError:
-        if buffer.resident or not may_wait:
-            raise
-    finally:
-        moves.unlock(node, buffer)
+    async with moves.Lock(node, buffer):
+        try:
+            if buffer.state is not BufferState.PUBLISHED:
+                return None
+            await _make_resident(node, caller, buffer, will_retry=may_wait)
+            return await _view(node, caller, buffer, **how)
+        except OutOfMemoryError:
+            if buffer.resident or not may_wait:
+                raise
     return await _open_after_waiting(node, caller, buffer, deadline, **how)
 
 
@@ -170,14 +165,11 @@ async def _open_after_waiting(
     request.deadline, request.obsolete = deadline, obsolete
     room = await pressure.obtain(node, request)
     try:
-        await moves.lock(node, buffer)
-        try:
+        async with moves.Lock(node, buffer):
             if not room or obsolete():
                 return None
             await moves.move(node, buffer, room.pop())
             return await _view(node, caller, buffer, **how)
-        finally:
-            moves.unlock(node, buffer)
     finally:
         for unused in room:
             segments.free(node, unused)
@@ -190,12 +182,9 @@ def _should_report_loss(node: Node, caller: Caller, key: Name) -> bool:
 
 async def open_buffer(node: Node, caller: Caller, buffer: Buffer, **how: bool) -> View:
     holds.check_hold_limit(caller)
-    await _lock(node, buffer)
-    try:
+    async with _LockOrRaise(node, buffer):
         await _make_resident(node, caller, buffer)
         return await _view(node, caller, buffer, **how)
-    finally:
-        moves.unlock(node, buffer)
 
 
 def keep(node: Node, caller: Caller, buffer: Buffer) -> Hold:
@@ -235,51 +224,36 @@ def _lent_buffer(node: Node, segment: Segment, offset: int, size: int) -> Buffer
 async def read(node: Node, caller: Caller, buffer: Buffer, offset: int, size: int) -> bytes:
     size = size or max(buffer.size - offset, 0)
     _check_range(buffer, offset, size)
-    await _lock(node, buffer)
-    try:
+    async with _LockOrRaise(node, buffer):
         await _make_resident(node, caller, buffer)
         return await Read(buffer.memory, buffer.offset + offset, size)
-    finally:
-        moves.unlock(node, buffer)
 
 
 async def write(node: Node, caller: Caller, buffer: Buffer, offset: int, data: bytes) -> None:
     _check_range(buffer, offset, len(data))
-    await _lock(node, buffer)
-    try:
+    async with _LockOrRaise(node, buffer):
         await _make_resident(node, caller, buffer)
         snapshots.invalidate(node, buffer)
         await Write(buffer.memory, buffer.offset + offset, data)
         await moves.ensure_snapshot(node, buffer, buffer.memory)
-    finally:
-        moves.unlock(node, buffer)
 
 
 async def swap_out(node: Node, buffer: Buffer) -> None:
-    await _lock(node, buffer)
-    try:
+    async with _LockOrRaise(node, buffer):
         if buffer.resident:
             await moves.swap_out(node, buffer)
-    finally:
-        moves.unlock(node, buffer)
 
 
 async def swap_in(node: Node, caller: Caller, buffer: Buffer) -> None:
-    await _lock(node, buffer)
-    try:
+    async with _LockOrRaise(node, buffer):
         await _make_resident(node, caller, buffer)
-    finally:
-        moves.unlock(node, buffer)
 
 
 async def save(node: Node, buffer: Buffer, *, overdraw: bool) -> None:
     """Before a stop."""
-    await moves.lock(node, buffer)
-    try:
+    async with moves.Lock(node, buffer):
         if snapshots.lacks_disk_copy(buffer):
             await snapshots.take(node, buffer, overdraw=overdraw)
-    finally:
-        moves.unlock(node, buffer)
 
 
 async def prefetch(node: Node, caller: Caller, buffer: Buffer) -> None:
@@ -291,18 +265,18 @@ async def prefetch(node: Node, caller: Caller, buffer: Buffer) -> None:
 async def ipc_handle(node: Node, buffer: Buffer) -> bytes:
     if buffer.backing is not Backing.LEGACY:
         raise InvalidArgumentError(f"{buffer} has no IPC handle: create it with legacy IPC")
-    await _lock(node, buffer)
-    try:
+    async with _LockOrRaise(node, buffer):
         return await Export(buffer.memory, True, [])
-    finally:
-        moves.unlock(node, buffer)
 
 
-async def _lock(node: Node, buffer: Buffer) -> None:
-    await moves.lock(node, buffer)
-    if buffer.state is BufferState.GONE:
-        moves.unlock(node, buffer)
-        raise names.gone_error(buffer.name)
+class _LockOrRaise(moves.Lock):
+    """Locks a buffer, and raises `NotFoundError` if the buffer has been freed."""
+
+    async def __aenter__(self) -> None:
+        await super().__aenter__()
+        if self.buffer.state is BufferState.GONE:
+            moves.unlock(self.node, self.buffer)
+            raise names.gone_error(self.buffer.name)
 
 
 async def _view(

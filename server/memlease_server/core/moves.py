@@ -7,6 +7,7 @@ segment and only then lets the old one go, so that it completes or changes nothi
 import contextlib
 from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from memlease_common.errors import Error, InUseError
 from memlease_server.core import reclaim, segments, snapshots, tiers
@@ -26,11 +27,20 @@ from memlease_server.core.model import (
 from memlease_server.core.scheduler import Cancelled
 
 
-async def lock(node: Node, buffer: Buffer) -> None:
-    """The buffer may be gone by the time that this returns."""
-    while buffer.locked:
-        await node.scheduler.wait(buffer)
-    buffer.locked = True
+@dataclass(slots=True)
+class Lock:
+    """Locks a buffer for an `async with` block. The buffer may be freed while this waits."""
+
+    node: Node
+    buffer: Buffer
+
+    async def __aenter__(self) -> None:
+        while self.buffer.locked:
+            await self.node.scheduler.wait(self.buffer)
+        self.buffer.locked = True
+
+    async def __aexit__(self, *_: object) -> None:
+        unlock(self.node, self.buffer)
 
 
 def unlock(node: Node, buffer: Buffer) -> None:
@@ -142,13 +152,10 @@ async def ensure_snapshot(node: Node, buffer: Buffer, memory: Segment) -> None:
 
 def schedule_snapshot(node: Node, buffer: Buffer) -> None:
     async def operation() -> None:
-        await lock(node, buffer)
-        try:
+        async with Lock(node, buffer):
             if buffer.segment:
                 with contextlib.suppress(Error):
                     await ensure_snapshot(node, buffer, buffer.segment)
-        finally:
-            unlock(node, buffer)
 
     if snapshots.is_needed(buffer, buffer.memory) and snapshots.lacks_disk_copy(buffer):
         node.scheduler.spawn(operation())
