@@ -113,6 +113,7 @@ def test_every_error_has_the_reason_and_status_that_the_protocol_lists():
 )
 def test_an_error_keeps_its_details_on_the_wire_and_in_a_pickle(error):
     sent = errors.from_wire(error._reason, str(error), error._metadata())
+    assert vars(sent).pop("_is_response")
     for copy in sent, pickle.loads(pickle.dumps(error)):
         assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
 

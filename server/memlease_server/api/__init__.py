@@ -1,5 +1,6 @@
-"""One API behind two doors.
+"""The daemon's API, which is served over the local socket and over gRPC.
 
-`local` and `grpc_door` turn bytes into calls on a `service.Service`, which finds the caller's
-lease and runs a handler in the core: from `memory`, `regions`, `quotas`, `barrier` or `stats`.
+`local_server` and `grpc_server` pass each request to `service.Service`. It identifies the caller
+and runs a handler from `memory`, `regions`, `quotas`, `barrier` or `stats` in the core.
+`lease_stream` handles a lease's stream on either transport.
 """

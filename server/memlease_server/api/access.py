@@ -1,4 +1,4 @@
-"""Who a caller is, and which tenants it may act as."""
+"""Identifies callers, and decides which tenants they may act as."""
 
 import base64
 import contextlib
@@ -20,7 +20,7 @@ _MAX_GROUPS = 256  # All that Python's getsockopt has room for.
 
 
 class Access:
-    """A private daemon takes everyone who reaches it for its own user."""
+    """The access rules. A private daemon treats every caller as the daemon's own user."""
 
     def __init__(self, *, shared: bool = False, admin_group: int | None = None) -> None:
         self.shared, self._admin_group = shared, admin_group
@@ -33,7 +33,7 @@ class Access:
         return Peer(uid, groups, uid in (0, self.owner.uid) or self._admin_group in groups)
 
     def of_socket(self, sock: socket.socket) -> tuple[int, Peer]:
-        """The pid too, which is 0 for another namespace's."""
+        """Return the pid and the user of a socket's peer. The pid is 0 in another namespace."""
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid, uid, gid = struct.unpack("iII", credentials)
         groups = {gid}
@@ -58,11 +58,11 @@ class Access:
         return self.peer(uid, frozenset(groups)) if time.time() < expiry else NOBODY
 
     def named(self, peer: Peer, text: str) -> Tenant:
-        """The tenant that a caller means, whether or not it may act as that."""
+        """Parse a tenant's name as this caller means it, without checking permission."""
         uid, slash, label = check_tenant(text).rpartition("/")
         if slash:
             return Tenant(int(uid), label)
-        # On a shared daemon no label may pass for a uid.
+        # On a shared daemon, a number always means a uid.
         if label == str(peer.uid) or (self.shared and label.isdigit() and len(label) <= 10):
             return Tenant(int(label))
         return Tenant(peer.uid, label)

@@ -1,4 +1,4 @@
-"""BarrierService."""
+"""The handlers of BarrierService."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ _MAX_STATS = 2 << 20  # Bytes.
 
 
 class BarrierHandlers:
-    """`directory` is the runtime directory whose groups are shown too."""
+    """Serves barriers and groups. The statistics also list the groups in `directory`."""
 
     def __init__(self, service: Service, directory: Path | None = None) -> None:
         self._service, self._directory = service, directory
@@ -63,7 +63,7 @@ class BarrierHandlers:
 
 
 def within_deadline(body: bytes, remaining: float | None) -> bytes:
-    """The request, less the time that its caller has spent waiting for this server to start."""
+    """Shorten a request's timeout by the time that its caller waited for this server to start."""
     with contextlib.suppress(DecodeError):
         request = barrier_pb2.WaitRequest.FromString(body)
         if remaining is not None:

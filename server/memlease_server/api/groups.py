@@ -1,4 +1,4 @@
-"""BarrierService.Meet: the groups that this server coordinates, and their nodes' streams."""
+"""Serves BarrierService.Meet: one stream for each node of each group that is coordinated here."""
 
 import asyncio
 import functools
@@ -16,7 +16,7 @@ IDLE_SECONDS = 60.0  # For a stream that has no rank in a group or a round.
 _MAX_UNSENT = 1024  # Responses to one node. A round has up to 300.
 _TICK = 0.1
 
-Read = Callable[[float | None], Awaitable[bytes | None]]  # None at the end, or after the seconds.
+Read = Callable[[float | None], Awaitable[bytes | None]]  # Returns None at the end or on a timeout.
 Write = Callable[[bytes], Awaitable[None]]
 
 

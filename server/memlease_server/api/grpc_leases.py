@@ -1,4 +1,4 @@
-"""Leases over gRPC, whose descriptors wait behind tickets."""
+"""Serves lease streams over gRPC, and replaces the descriptors in responses with tickets."""
 
 import asyncio
 import contextlib

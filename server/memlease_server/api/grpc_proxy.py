@@ -1,7 +1,7 @@
-"""The way to a shared daemon's gRPC socket.
+"""A proxy in front of a shared daemon's gRPC socket, which limits each user's connections.
 
-gRPC cannot tell whose a connection is, so one user could take them all. This listens in its place,
-admits each uid to a fair share, and passes the bytes on to a socket that only the daemon can reach.
+gRPC cannot identify a connection's user, so one user could take all of the connections. The proxy
+gives each user a fair share, and forwards the bytes to a socket that only the daemon can reach.
 """
 
 import asyncio

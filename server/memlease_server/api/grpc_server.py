@@ -1,4 +1,4 @@
-"""gRPC, with reflection, health and ErrorInfo details."""
+"""The gRPC server, with reflection, health checks and ErrorInfo details."""
 
 import asyncio
 import functools
@@ -30,13 +30,13 @@ from memlease_server.core.model import REMOTE, Peer
 
 _MAX_CALLS = 100_000  # At one time, which leaves room for the largest barrier.
 _OPTIONS = [
-    ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.
+    ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE),
     # Clients ping during a long call, to tell it from a server that has stopped.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-_GRACE = 0.5  # At the end, for answers that are on their way.
+_GRACE = 0.5  # Seconds for responses in flight at a stop.
 _MAX_CONNECTIONS = 70_000  # On TCP.
 _IDLE_CONNECTION_SECONDS = 300
 _HANDSHAKE_SECONDS = 20
@@ -46,9 +46,10 @@ _Metadata = dict[str, Any]
 
 
 class GrpcServer:
-    """Serves some of the services at one address. MEMORY needs `leases`, which TCP never has.
+    """Serves the named services at one address.
 
-    On TCP all but health and reflection want the environment's token, if there is one.
+    MemoryService needs `leases`, and is never served over TCP. Over TCP, every call except health
+    and reflection requires the token from the environment, if one is set.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class GrpcServer:
         reflection.add_to(self._server, [*names, health.SERVICE_NAME])
 
     async def start(self, address: str) -> int:
-        """Gives the port."""
+        """Start listening, and return the port."""
         credentials = self._security and _credentials(self._security)
         try:
             if credentials:
@@ -98,7 +99,7 @@ class GrpcServer:
         await self._health.enter_graceful_shutdown()
         if self._leases:
             self._leases.close()
-        for end in self._stream_ends:  # Or gRPC would cut them off, and log a traceback for each.
+        for end in self._stream_ends:  # Otherwise gRPC logs a traceback for each stream.
             end.reschedule(asyncio.get_running_loop().time() + _GRACE / 2)
         await self._server.stop(_GRACE)
 
@@ -191,14 +192,14 @@ class GrpcServer:
         token, shown = self._security.token, given.partition(" ")[2].strip()
         if token and not hmac.compare_digest(token.encode(), shown.encode()):
             raise PermissionDeniedError(
-                f"this server wants a token: set {network.TOKEN} to the server's token, "
+                f"this server requires a token: set {network.TOKEN} to the server's token, "
                 "or send the metadata 'authorization: Bearer TOKEN'"
             )
         return REMOTE
 
 
 def _tcp_options() -> list[tuple[str, int]]:
-    """A waiter whose machine has vanished should break its barrier."""
+    """Return keepalive settings, so that a vanished machine breaks its barrier."""
     silence = int(min(runtime.daemon_timeout(), 1e6) * 1000)
     return [
         ("grpc.keepalive_time_ms", silence // 4),

@@ -1,4 +1,4 @@
-"""One lease's stream, through either door. The lease ends with the stream or with the process."""
+"""A lease's stream, on either transport. The lease ends with its stream or its process."""
 
 import contextlib
 import logging
@@ -29,17 +29,17 @@ from memlease_server.restart.recovered_leases import RecoveredLeases
 
 log = logging.getLogger("memlease")
 
-_HOLDS_PER_STATEMENT = 1000  # Holds in one message.
+_HOLDS_PER_STATEMENT = 1000
 
 
 class StreamContext:
-    """What all streams share."""
+    """The objects that all lease streams use."""
 
     def __init__(self, service: Service, node: Node, recovered: RecoveredLeases) -> None:
         self.service, self.node, self.recovered = service, node, recovered
 
     def restore_descriptors(self, token: str, hold_ids: Sequence[int], fds: Sequence[int]) -> None:
-        """Of a resumed lease. The descriptors stay the caller's to close."""
+        """Accept the descriptors that a resumed client returns. The caller must close them."""
         lease = self.service.lease(token)
         for hold_id, fd in zip(hold_ids, fds, strict=False):
             if hold_id:
@@ -70,7 +70,7 @@ class LeaseStream:
         self._submit(self._receive(body))
 
     def identify(self, pid: int, pidfd: int | None) -> None:
-        """Says which process this is, as the kernel tells it. It takes `pidfd` over."""
+        """Record the client's process, as the kernel reports it, and take ownership of `pidfd`."""
         self._pid = pid
         # A forked child can keep a dead parent's socket open.
         self._watch = ExitWatch(pid, self.end, pidfd)
@@ -179,7 +179,7 @@ class LeaseStream:
             self.identify(lease.pid, None)
         self._attach(lease)
         self._welcome(lease, [])
-        # What is on its way to a borrower is no longer the lender's to release.
+        # A hold for a message in transit is not the sender's to release.
         sent = {hold for hold in lease.holds_of(ReferenceHold) if hold.in_transit}
         stated = [hold for hold in lease.holds.values() if hold not in sent]
         for start in range(0, len(stated) or 1, _HOLDS_PER_STATEMENT):

@@ -1,4 +1,4 @@
-"""The local socket. local.proto describes what travels on it."""
+"""The server for the local socket. local.proto describes its messages."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ from memlease_server.core.segments import tally
 
 _HEARTBEAT = 0.2
 _BURST = 64  # Packets from one connection, or new connections, before others get a turn.
-_MIN_CONNECTIONS = 8  # Connections, which anyone may have while there are any.
+_MIN_CONNECTIONS = 8  # Any caller may have this many, unless none is left.
 _SO_PEERPIDFD = 77
 
 
@@ -39,20 +39,20 @@ class LocalServer:
         spare_connections: int,
         set_access: Callable[[str], None],
     ) -> None:
-        """It takes `spare_connections` beyond the two that each lease is allowed for."""
+        """Accept two connections for each lease, and `spare_connections` more."""
         self.streams, self.tickets = streams, tickets
         self.service, self.node = streams.service, streams.node
         self.connections: set[_Connection] = set()
-        self.counts: Counter[int] = Counter()  # Of connections, by party.
+        self.counts: Counter[int] = Counter()  # Connections, by owner.
         self.waiting: set[_Connection] = set()
         self.loop = asyncio.get_running_loop()
         self._path, self._spare = path, spare_connections
         self._heartbeat: asyncio.TimerHandle | None = None
 
-        # Under another name until it has its rights, or it would turn its own users away.
+        # Bind under a temporary name, so that no client connects before the permissions are set.
         draft = path.removesuffix("sock") + "new"
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)  # The directory's lock says that its maker is dead.
+            os.unlink(draft)  # We hold the directory's lock, so its creator is dead.
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.setblocking(False)
         self._listener.bind(draft)
@@ -89,14 +89,14 @@ class LocalServer:
                 sock, _ = self._listener.accept()
             except BlockingIOError:
                 return
-            except OSError:  # Out of descriptors. Those who knock can wait in the backlog.
+            except OSError:  # Out of descriptors. New clients wait in the backlog.
                 self.loop.remove_reader(self._listener)
                 self.loop.call_later(0.1, self._listen)
                 return
             connection = _Connection(self, sock)
             limit, owner = 2 * len(self.node.leases) + self._spare, connection.owner
             own = self.counts[owner] - 2 * self.node.lease_counts[owner] * self.node.shared
-            # Nobody may have more than is left, so that a flood shuts out only its maker.
+            # No owner may have more than are left, so that a flood shuts out only its source.
             left = limit - len(self.connections)
             if left < 0 or (owner and own > left and own > _MIN_CONNECTIONS):
                 message = f"too many of {limit} connections are in use: raise the daemon's ulimit"
@@ -113,7 +113,7 @@ class _Connection:
         self._task: Task | None = None
         self._stream: LeaseStream | None = None
         self._pid, self._peer = server.service.access.of_socket(sock)
-        self._peer_known = self._pid != os.getpid()  # An older gVisor describes whoever asks.
+        self._peer_known = self._pid != os.getpid()  # An older gVisor reports our own pid.
         self.owner = self._peer.uid if server.node.shared else self._pid * self._peer_known
         server.connections.add(self)
         tally(server.counts, self.owner, 1)
@@ -246,7 +246,7 @@ class _Connection:
                 wire.send_packet(self._sock, *outbox[0])
                 wire.close_all(outbox.popleft()[1])
         except BlockingIOError:
-            # One who does not read is not heard either, so the outbox holds one answer at most.
+            # Stop reading from a client that does not read, so that the outbox stays small.
             if not self._stalled:
                 self._stalled = True
                 loop.remove_reader(self._sock)

@@ -1,4 +1,4 @@
-"""MemoryService's heaps and buffers: from a request to the core, and back to a response."""
+"""The handlers of MemoryService for heaps and buffers."""
 
 from typing import Any, TypeVar
 
@@ -40,7 +40,7 @@ _TIER_STATES = {
 
 
 class MemoryHandlers:
-    """OpenLease is a stream, and has a module of its own."""
+    """Converts requests to calls of the core. `lease_stream` handles OpenLease."""
 
     def __init__(self, node: Node, access: Access) -> None:
         self._node, self._access = node, access
@@ -226,10 +226,8 @@ class MemoryHandlers:
         )
 
     async def LendBlock(self, caller: Caller, request: pb.LendBlockRequest) -> pb.LendBlockResponse:
-        node, whom = (
-            self._node,
-            receivers.parse(request.receivers, holds.check_hold_limit(caller).pid),
-        )
+        node = self._node
+        whom = receivers.parse(request.receivers, holds.check_hold_limit(caller).pid)
         if request.buffer_id:
             transit.send(node, caller, names.find(node, caller, "", request.buffer_id), whom)
             return pb.LendBlockResponse(buffer_id=request.buffer_id)

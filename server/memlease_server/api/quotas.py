@@ -1,4 +1,4 @@
-"""MemoryService's quotas and priorities."""
+"""The handlers of MemoryService for quotas and priorities."""
 
 import logging
 from collections.abc import Sequence

@@ -28,7 +28,7 @@ def add_to(server: grpc.aio.Server, services: Sequence[str]) -> None:
 
 
 def _described() -> descriptor_pool.DescriptorPool:
-    """Our files with their JSON names, which Python's generator omits and grpcurl needs."""
+    """Return the proto files with JSON names, which Python's generator omits and grpcurl needs."""
     pool, added = descriptor_pool.DescriptorPool(), set()
 
     def add(file: FileDescriptor) -> None:

@@ -1,4 +1,4 @@
-"""MemoryService's regions."""
+"""The handlers of MemoryService for regions."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""What both doors do with a call: find who makes it, run its handler, and name its error."""
+"""Dispatches a call from either transport: identifies the caller, runs the handler, and replies."""
 
 import logging
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Service:
         self._handlers: dict[str, Any] = {}
 
     def add(self, *groups: object) -> None:
-        """Each has a method for each call that it serves, under the call's own name."""
+        """Register handlers. Each object has a method named after each RPC that it serves."""
         for group in groups:
             self._handlers |= {
                 name: getattr(group, name) for name in METHODS if hasattr(group, name)
@@ -86,7 +86,7 @@ class Service:
         return self.engine.submit(operation(), done)
 
     async def _once(self, method: str, caller: Caller, lease: Lease, request: Message) -> Any:
-        """Runs a call so that it takes effect once, even if a restart makes the client repeat it.
+        """Run a call so that it takes effect once, even if a restart makes the client repeat it.
 
         The request id is the idempotency key. Whatever the earlier daemon granted to the call is
         rolled back first. If the call cannot be rolled back, its saved response is returned.

@@ -1,4 +1,4 @@
-"""StatsService."""
+"""The handlers of StatsService."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ class StatsHandlers:
         self._groups = groups
         self._stats_requests = 0
         self._started = node.scheduler.now
-        self.extra_fields: Callable[[], dict[str, Any]] = dict  # Fields that the books do not have.
+        self.extra_fields: Callable[[], dict[str, Any]] = dict  # Fields from outside the core.
         self.unmanaged: dict[Pool, int] = {}  # The daemon samples its GPUs into this.
 
     async def Watch(
@@ -35,7 +35,7 @@ class StatsHandlers:
         self._stats_requests += 1
         if not request.HasField("after_sequence"):
             return stats_pb2.WatchResponse(last_sequence=events.last)
-        if not 0 <= after <= events.last:  # It counted an earlier daemon's.
+        if not 0 <= after <= events.last:  # The sequence is from an earlier daemon.
             after = 0
         batch = await events.after(after)
         response = stats_pb2.WatchResponse(

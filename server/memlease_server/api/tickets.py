@@ -1,4 +1,4 @@
-"""Descriptors that wait for a gRPC caller to fetch them from the local socket."""
+"""Tickets, with which a gRPC caller fetches a response's descriptors from the local socket."""
 
 import asyncio
 import secrets
@@ -27,7 +27,7 @@ class Tickets:
 
     def issue(self, stream: LeaseStream, descriptors: list[int]) -> str:
         own, left = self._held[stream.peer.uid], self._limit - self._held.total()
-        # Among several, none may have more than it leaves.
+        # On a shared daemon, no user may hold more than are left.
         if own and left <= (own if self._shared else 0):
             close_all(descriptors)
             raise OutOfMemoryError(
@@ -49,7 +49,7 @@ class Tickets:
         return stream, descriptors
 
     def discard_all(self, stream: LeaseStream) -> None:
-        """A descriptor holds its memory, so none may outlast its lease."""
+        """Close a lease's unfetched descriptors, which would otherwise keep its memory alive."""
         for name in [name for name, ticket in self._tickets.items() if ticket.stream is stream]:
             self._discard(name)
 

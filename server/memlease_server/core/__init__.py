@@ -1,30 +1,31 @@
-"""The daemon's decisions, with no I/O and no clock.
+"""The daemon's state and decisions, with no I/O and no clock.
 
-Calls, the time and the outcomes of actions go in; actions come out. Each module uses only those
-above it:
+The inputs are calls, the time and the outcomes of actions, and the outputs are actions. Each module
+imports only the modules listed above it:
 
-    scheduler   runs operations, which are coroutines that await actions
-    events      what has happened, for those who watch
-    model       the books, and the legal changes of state
-    actions     what the core can have done
-    asks        asking clients for memory
-    segments    taking, caching and destroying physical memory
-    explain     out-of-memory errors
-    tiers       room in the tiers
-    snapshots   copies on disk, for memory that would not outlast the daemon
-    moves       a buffer's lock, its move to a tier, and its end
-    requests    what stands between a request and its memory
-    relief      taking memory from those who do not need it now
-    pressure    making room, and waiting for it
-    quotas      what the config file says of tenants
-    holds       what a lease has, and giving it back
-    names       finding, publishing and deleting buffers
-    buffers     creating, opening, reading and writing them
-    regions     marks and copies of heaps that sleep
-    leases      opening and ending, and heaps
-    records     the books as the catalogue keeps them
-    recovery    the books from those records, and what is lost
-    audit       recomputes every total
-
-`barriers` and `group` stand apart, and need no more than the scheduler.
+    scheduler    runs operations, which are coroutines that await actions
+    events       the log of recent events
+    rounds       the rules of a barrier's round
+    barriers     named barriers
+    coordinator  a group's rounds across nodes
+    model        pools, segments, leases, holds and buffers
+    actions      the I/O that the core can request
+    reclaim      asks clients to release memory
+    segments     creates, caches and destroys physical memory
+    explain      writes out-of-memory errors
+    tiers        obtains memory in a tier
+    snapshots    copies to disk the buffers that would not outlast the daemon
+    moves        locks, moves and frees buffers
+    requests     a request's limits, and its place in the queue
+    eviction     makes room from idle heaps, buffers and regions
+    pressure     obtains memory on a device, making room or waiting if necessary
+    holds        grants and releases holds
+    names        finds, publishes and deletes buffers
+    transit      keeps a buffer alive on its way to another process
+    quotas       applies the config file's rules for tenants
+    buffers      creates, opens, reads and writes buffers
+    regions      records regions, and stores their contents
+    leases       opens and ends leases, and grants heap memory
+    records      converts the state to the catalogue's records
+    recovery     restores the state from those records
 """

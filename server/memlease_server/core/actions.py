@@ -1,4 +1,4 @@
-"""What the core can have done. The engine performs each with a back end."""
+"""The I/O that the core can request. The engine performs each action with a back end."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from memlease_server.core.scheduler import Action
 
 @dataclass
 class Create(Action[list[Any]]):
-    """Makes the memory of each segment, all or none, and gives their handles."""
+    """Create the memory of all of the segments or of none, and return their handles."""
 
     pool: Pool
     backing: Backing
@@ -22,7 +22,7 @@ class Create(Action[list[Any]]):
 
 @dataclass
 class CheckRoom(Action[None]):
-    """Raises `OutOfMemoryError` unless a GPU's driver has this many bytes free."""
+    """Raise `OutOfMemoryError` unless a GPU's driver has this many bytes free."""
 
     pool: Pool
     size: int
@@ -35,7 +35,7 @@ class Destroy(Action[None]):
 
 @dataclass
 class Export(Action[bytes]):
-    """Adds a descriptor to `into`. For a legacy segment, gives its IPC handle instead."""
+    """Add a descriptor to `into`. For a legacy segment, return its IPC handle instead."""
 
     segment: Segment
     writable: bool
@@ -55,12 +55,12 @@ class Pin(Action[None]):
 
 @dataclass
 class Copy(Action[None]):
-    """Either end may be parts of a GPU's segments, taken end to end."""
+    """Copy `size` bytes. Either end may be a list of GPU extents, taken end to end."""
 
     source: Segment | list[Extent]
     target: Segment | list[Extent]
     size: int
-    copied: int = 0  # So far. Whoever performs it keeps this up to date.
+    copied: int = 0  # The engine updates this while the copy runs.
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Read(Action[bytes]):
 
 @dataclass
 class SendReclaim(Action[None]):
-    """Sends a lease a Reclaim."""
+    """Send a reclaim request to a lease's client."""
 
     lease: Lease
     reclaim_id: int

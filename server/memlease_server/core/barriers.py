@@ -32,7 +32,7 @@ class Barriers:
         self.rounds: dict[str, _Barrier] = {}
 
     async def wait(self, name: str, size: int, rank: int, timeout: float) -> int:
-        """Waits until all ranks have arrived, and returns the round's generation."""
+        """Wait until all ranks have arrived, and return the round's generation."""
         scheduler = self._scheduler
         deadline = scheduler.now + timeout
         barrier = self._arrive(name, size, rank)

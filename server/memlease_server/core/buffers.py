@@ -117,7 +117,7 @@ async def _snapshot_if_needed(node: Node, draft: Buffer) -> None:
 async def open_named(
     node: Node, caller: Caller, key: Name, deadline: float, *, claim: bool, **how: bool
 ) -> View | ClaimHold:
-    """Waits for the name to be published. With `claim`, may give a claim on it instead."""
+    """Open a buffer once it is published. With `claim`, reserve the name if nobody has it."""
     check_name(key[1])
     while True:
         holds.check_hold_limit(caller)
@@ -137,7 +137,7 @@ async def open_named(
 async def _open_published(
     node: Node, caller: Caller, buffer: Buffer, deadline: float, **how: bool
 ) -> View | None:
-    """None if the name must be looked up again."""
+    """Open a published buffer. Return None if the name must be looked up again."""
     may_wait = node.scheduler.now < deadline
     async with moves.Lock(node, buffer):
         try:
@@ -154,7 +154,10 @@ async def _open_published(
 async def _open_after_waiting(
     node: Node, caller: Caller, buffer: Buffer, deadline: float, **how: bool
 ) -> View | None:
-    """It waits without the buffer's lock, so that other calls keep to their own deadlines."""
+    """Wait for room on the device, and then swap the buffer in and open it.
+
+    The buffer is not locked during the wait, so that other calls can meet their own deadlines.
+    """
 
     def obsolete() -> bool:
         return (
@@ -176,7 +179,7 @@ async def _open_after_waiting(
 
 
 def _should_report_loss(node: Node, caller: Caller, key: Name) -> bool:
-    """A lease from after the loss may well be waiting for the name's next buffer."""
+    """Report a loss only to leases that predate it. A newer lease waits for the next buffer."""
     return key in node.lost and key not in node.reserved and caller.require_lease().recovered
 
 
@@ -197,7 +200,7 @@ def keep(node: Node, caller: Caller, buffer: Buffer) -> Hold:
 def lend(
     node: Node, caller: Caller, hold_id: int, offset: int, size: int, receivers: Receivers
 ) -> tuple[Buffer, Hold | None]:
-    """Gives the buffer that a borrower should keep, and the loan if this is a new one."""
+    """Lend a block. Return the buffer that stands for it, and the loan if it is a new one."""
     held = holds.find(holds.check_hold_limit(caller), hold_id)
     if isinstance(held, ViewHold) and not held.buffer.name:
         buffer, loan = held.buffer, None
@@ -250,14 +253,14 @@ async def swap_in(node: Node, caller: Caller, buffer: Buffer) -> None:
 
 
 async def save(node: Node, buffer: Buffer, *, overdraw: bool) -> None:
-    """Before a stop."""
+    """Copy a buffer to disk before the daemon stops."""
     async with moves.Lock(node, buffer):
         if snapshots.lacks_disk_copy(buffer):
             await snapshots.take(node, buffer, overdraw=overdraw)
 
 
 async def prefetch(node: Node, caller: Caller, buffer: Buffer) -> None:
-    """Nobody hears if it fails: whoever uses the buffer next will try again, and be told."""
+    """Swap a buffer in, and ignore errors. The buffer's next user will retry and see them."""
     with contextlib.suppress(Error, Cancelled):
         await swap_in(node, caller, buffer)
 
@@ -284,7 +287,7 @@ async def _view(
 ) -> View:
     segment = buffer.memory
     if not caller.owns(buffer) and not segment.exposed:
-        # A descriptor shows the whole segment, and there is no taking it back.
+        # A descriptor exposes the whole segment and cannot be revoked, so clear the unused tail.
         if buffer.size < segment.size:
             await Clear(segment, buffer.size)
         segment.exposed, segment.reusable = True, False
@@ -316,7 +319,7 @@ async def _make_resident(
 
 
 def _request(node: Node, caller: Caller, buffer: Buffer) -> Request:
-    """For the buffer's memory on its device, with no waiting."""
+    """Build a request for the buffer's memory on its device. The request does not wait."""
     pool, size = buffer.device, buffer.size
     return Request(
         caller,
@@ -342,7 +345,7 @@ def _check_range(buffer: Buffer, offset: int, size: int) -> None:
 
 
 def _check_overdraft(node: Node, draft: Buffer) -> None:
-    """A swap-in may overdraw a tier. A new buffer must not take the room that this has made."""
+    """Refuse a new buffer that would use room which a swap-in made by overfilling a tier."""
     pool, owed = draft.device, tiers.overdraft(node)
     if owed and pool.used + owed + draft.size > pool.capacity:
         limit = f"the tiers are {format_size(owed)} over their capacity"

@@ -1,6 +1,6 @@
-"""A coordinator's books of one group, from its first node until it breaks.
+"""The coordinator's state for one group, from the first node's join until the group breaks.
 
-An mm_server keeps one for each group. Over etcd, the first node's relay keeps its own group's.
+An mm_server has a `Coordinator` for each group. With etcd, the relay of the first node has it.
 """
 
 import math
@@ -44,14 +44,14 @@ class _Round(Round):
 
 
 class Coordinator(Generic[N]):
-    """`send` sends a response to one node, or to all if it is given None."""
+    """Runs one group's rounds. `send` responds to one node, or to all if it is given None."""
 
     def __init__(self, join: Join, send: Callable[[N | None, MeetResponse], None]) -> None:
         self.name, self.size = check_name(join.name, "group's name"), join.size
         check_rank(self.size, 0)
         self.generation = 0
         self.broken = False
-        self.nodes: dict[N, set[int]] = {}  # Those that have ranks in the group.
+        self.nodes: dict[N, set[int]] = {}  # The ranks of each node in the group.
         self._send = send
         self._node_of_rank: dict[int, N] = {}
         self._node_of_label: dict[str, N] = {}
@@ -62,7 +62,7 @@ class Coordinator(Generic[N]):
         return self._round.payload_bytes if self._round else 0
 
     def receive(self, node: N, request: MeetRequest, now: float) -> None:
-        """Raises if the request makes no sense. The node should then be dropped."""
+        """Handle a node's request. If this raises, the caller should disconnect the node."""
         kind = request.WhichOneof("kind")
         if self.broken or (kind != "join" and node not in self.nodes):
             return
@@ -87,7 +87,7 @@ class Coordinator(Generic[N]):
             self.fail(protocol.lost(self.name, ranks))
 
     def tick(self, now: float) -> None:
-        """To be called ten times a second."""
+        """Report a stalled round, and fail an overdue one. Call this ten times a second."""
         if (current := self._round) is None:
             return
         if now >= current.fail_at:
@@ -173,7 +173,10 @@ class Coordinator(Generic[N]):
         self.generation, self._round = self.generation + 1, None
 
     def _start_roll_call(self, overdue: Overdue, now: float) -> None:
-        """A node reports its ranks together, so some that wait may not have been heard of."""
+        """Ask every node for its waiting ranks before failing a round.
+
+        A node normally reports its ranks together, so some may be waiting and not yet reported.
+        """
         current = self._round
         if not current or overdue.generation != self.generation or current.overdue_rank is not None:
             return

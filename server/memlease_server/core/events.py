@@ -1,4 +1,4 @@
-"""What has happened lately, for those who watch, and the sums of all that has."""
+"""A log of recent events for the `Watch` RPC, and running totals for the metrics."""
 
 import enum
 import itertools
@@ -13,7 +13,7 @@ _MAX_BATCH = 1000
 
 
 class Kind(enum.Enum):
-    """Named as in stats.proto."""
+    """The kinds of event. The names match those in stats.proto."""
 
     LEASE_OPENED = enum.auto()
     LEASE_ENDED = enum.auto()
@@ -67,7 +67,7 @@ class Events:
         self._scheduler.notify(self)
 
     async def after(self, sequence: int) -> list[Event]:
-        """Waits for at least one."""
+        """Return the events that follow `sequence`, waiting until there is at least one."""
         while self.last <= sequence:
             await self._scheduler.wait(self)
         newest_first = list(itertools.islice(reversed(self._recent), self.last - sequence))

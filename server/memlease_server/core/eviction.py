@@ -1,4 +1,4 @@
-"""Getting memory from those who do not need it now: idle heaps, then idle buffers and regions."""
+"""Makes room on a device: first from idle heap memory, then from idle buffers and regions."""
 
 import heapq
 from collections.abc import Iterable
@@ -12,10 +12,9 @@ from memlease_server.core.model import Buffer, Lease, Node, Pool, RegionMark
 from memlease_server.core.requests import Limit, Request
 
 _PING_SECONDS = 0.1  # How often a worker that is copying a region out must show that it is alive.
-_SLEEP_GRACE_SECONDS, _MIN_BYTES_PER_SECOND = (
-    30.0,
-    10 << 20,
-)  # It gets these seconds, and more at these bytes a second.
+# A region must be asleep within this time, plus the time to copy it at this rate.
+_SLEEP_GRACE_SECONDS = 30.0
+_MIN_BYTES_PER_SECOND = 10 << 20
 _NO_TIER = f"no tier has room for the idle memory (raise {TIER_FLAGS})"
 
 Candidate = Buffer | RegionMark
@@ -23,8 +22,8 @@ Candidate = Buffer | RegionMark
 
 class _Shortage(NamedTuple):
     size: int
-    idle: dict[Lease, int]  # Of heap, in each lease that is under the limit.
-    candidates: list[Candidate]  # In the order in which they should go, and no more than enough.
+    idle: dict[Lease, int]  # The idle heap bytes of each lease that the limit covers.
+    candidates: list[Candidate]  # In eviction order, and no more than are needed.
 
     @property
     def can_be_met(self) -> bool:
@@ -32,14 +31,14 @@ class _Shortage(NamedTuple):
 
 
 async def trim_heaps(node: Node, request: Request) -> bool:
-    """Says whether anything was freed."""
+    """Ask workers to release idle heap memory. Return whether anything was freed."""
     pool, start = request.pool, request.pool.total_freed
     if not (shortages := _shortages(node, request)):
         return False
     size, idle, _ = shortages[0]
     helps = not request.sizes or all(shortage.can_be_met for shortage in shortages)
-    # The first time, even those with nothing to give are asked: one may be dying, or have a
-    # release on its way. It also means that all who are silent cost one second together.
+    # The first pass also asks leases with nothing idle, because they may be dying or have a release
+    # in flight. Asking all at once also makes unresponsive leases time out together.
     first, request.has_reclaimed = not request.has_reclaimed, True
     asked = [lease for lease in idle if first or (helps and idle[lease])]
     own = [lease for lease in asked if lease is request.caller.lease and idle[lease]]
@@ -49,7 +48,7 @@ async def trim_heaps(node: Node, request: Request) -> bool:
                 reclaim.request_heap(node, lease, pool, wanted if helps and idle[lease] else 0)
             await reclaim.await_answers(node, group, lambda: pool.total_freed >= start + size)
     _record_silent(request, asked)
-    # A client counts what is idle in a framework's cache when it is asked.
+    # A client updates its count of a framework's cached memory only when it is asked.
     if first and pool.total_freed == start and any(_idle(node, e, pool) > idle[e] for e in asked):
         return await trim_heaps(node, request)
     return pool.total_freed > start
@@ -60,7 +59,10 @@ def could_be_met(node: Node, request: Request) -> bool:
 
 
 async def evict(node: Node, request: Request) -> bool:
-    """Moves nothing until it has found enough, and cleared each buffer with its users."""
+    """Swap out idle buffers and parked regions. Return whether to retry the request.
+
+    Nothing moves until enough candidates are found and their users have released them.
+    """
     pool, start = request.pool, request.pool.total_freed
     chosen: dict[Candidate, None] = {}  # The buffers among them are locked.
     pool.swapping_in += request.swaps_in
@@ -100,7 +102,7 @@ def _deselect(node: Node, chosen: dict[Candidate, None], candidates: list[Candid
 
 
 def _shortages(node: Node, request: Request) -> list[_Shortage]:
-    """Under each limit that it does not fit, the narrowest first."""
+    """Return a shortage for each limit that the request exceeds, the narrowest limit first."""
     short = requests.shortages(node, request)
     if not request.sizes:  # A quota was lowered, and nothing else matters.
         short = [(quota, -quota.left) for quota in request.quotas() if quota.left < 0]
@@ -132,7 +134,7 @@ def _shortage(node: Node, request: Request, limit: Limit, size: int) -> _Shortag
 def _idle_buffers(
     node: Node, pool: Pool, limit: Limit, size: int, room: int
 ) -> tuple[list[Candidate], bool]:
-    """The first that add up to `size`, and whether any was passed over as larger than `room`."""
+    """Return idle buffers that total `size`, and whether any was skipped for exceeding `room`."""
     queues = [queue for payer, queue in pool.lru.items() if limit.covers(payer.tenant, payer.lease)]
     found: list[Candidate] = []
     in_use, too_large = [], False
@@ -148,7 +150,7 @@ def _idle_buffers(
         else:
             found.append(buffer)
             size -= _size(buffer)
-    for buffer in in_use:  # So that the next request need not pass over them again.
+    for buffer in in_use:  # This saves the next request from examining them again.
         moves.mark_used(node, buffer)
     return found, too_large
 
@@ -168,7 +170,7 @@ def _rank(pool: Pool, candidate: Candidate) -> tuple[int, float]:
 
 
 def _choose(candidates: list[Candidate], size: int) -> list[Candidate] | None:
-    """The earliest candidates that add up to `size`, less any that the rest make needless."""
+    """Return the earliest candidates that total `size`, without any that are then unnecessary."""
     chosen, spare = [], -size
     for candidate in candidates:
         if spare >= 0:
@@ -189,7 +191,7 @@ def _choose(candidates: list[Candidate], size: int) -> list[Candidate] | None:
 async def _lock_and_reclaim(
     node: Node, request: Request, more: list[Candidate], chosen: dict[Candidate, None]
 ) -> None:
-    """Locks the buffers among `more`, and takes those that are in use out of `chosen` again."""
+    """Lock the buffers in `more` and reclaim their holds. Deselect any that are still in use."""
     buffers = [each for each in more if isinstance(each, Buffer)]
     for buffer in buffers:
         buffer.locked = True
@@ -201,12 +203,12 @@ async def _lock_and_reclaim(
 
 
 async def _swap_out(node: Node, request: Request, chosen: dict[Candidate, None]) -> bool:
-    """Says whether a region's owner has answered, which changes what there is to choose from."""
+    """Swap out the chosen candidates. Return whether any region's owner has responded."""
     pool = request.pool
     if not (request.swaps_in or tiers.have_room(node, pool, [_size(each) for each in chosen])):
         request.refusal = OutOfMemoryError(_NO_TIER, "tier")
         return False
-    # A region's owner moves it, and does so while the daemon moves the buffers.
+    # Workers move their own regions, while the daemon moves the buffers.
     marks = [each for each in chosen if isinstance(each, RegionMark) and each in pool.marks]
     reclaim.request_holds(node, marks)
     try:
@@ -221,7 +223,7 @@ async def _swap_out(node: Node, request: Request, chosen: dict[Candidate, None])
 
 
 async def _wait_for_other_evictions(node: Node, pool: Pool) -> bool:
-    """Waits for what other requests are moving out, which may leave room to spare."""
+    """Wait for other requests' evictions, which may leave room to spare."""
     start = pool.total_freed
     await _wait_until_asleep(node, pool, [mark for mark in pool.marks if mark.wanted])
     while pool.leaving and pool.total_freed == start:
@@ -230,7 +232,7 @@ async def _wait_for_other_evictions(node: Node, pool: Pool) -> bool:
 
 
 async def _wait_until_asleep(node: Node, pool: Pool, marks: list[RegionMark]) -> None:
-    """A copy can take long, so this waits for as long as the owners answer, within reason."""
+    """Wait for regions to sleep, while their owners respond and the deadline has not passed."""
     deadline = (
         node.scheduler.now + _SLEEP_GRACE_SECONDS + sum(map(_size, marks)) / _MIN_BYTES_PER_SECOND
     )

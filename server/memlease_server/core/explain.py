@@ -9,7 +9,7 @@ from memlease_server.core.model import Node, Pool, Tenant
 
 _MAX_SILENT = 50
 _TOP_HOLDERS = 5
-_MAX_EXAMINED = 1000  # Of the largest buffers, in the search for those that no lease pays for.
+_MAX_EXAMINED = 1000  # How many of the largest buffers to search for those with no lease.
 TIER_FLAGS = "`memlease serve --pinned-capacity` or `memlease serve --swap-capacity`"
 _REMEDIES = {
     "capacity": "Free some memory, wait until some is freed, or give the daemon more capacity",
@@ -29,7 +29,7 @@ def out_of_memory(
     limit: str,
     silent: Sequence[int] = (),
 ) -> OutOfMemoryError:
-    """`limit` says in words what stood in the way, and `silent` lists pids."""
+    """Build the error. `limit` describes the obstacle, and `silent` lists unresponsive pids."""
     holders, silent = _top_holders(node, pool, requester.uid), silent[:_MAX_SILENT]
     sentences = [f"cannot allocate {format_size(size)} on {pool.name} ({cause}): {limit}"]
     if holders:
@@ -41,7 +41,7 @@ def out_of_memory(
 
 
 def _top_holders(node: Node, pool: Pool, uid: int) -> list[Holder]:
-    """Another uid's names are not shown."""
+    """Return the largest holders of a pool's memory, without other users' buffer names."""
     holders = [
         Holder(lease.charged[pool], str(lease.tenant), pid=lease.pid)
         for lease in node.leases.values()

@@ -1,4 +1,4 @@
-"""What a lease has of the daemon, and what happens when it gives that back."""
+"""Grants and releases holds. A hold is one resource that a lease has from the daemon."""
 
 from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
@@ -36,7 +36,7 @@ class Released(Protocol):
 
 
 def check_hold_limit(caller: Caller) -> Lease:
-    """Call this after the last await, and then `grant` cannot fail."""
+    """Raise unless the caller may have another hold. Call this after the last await."""
     lease = caller.require_lease()
     if len(lease.holds) >= MAX_HOLDS:
         raise InvalidArgumentError(f"a lease may have at most {MAX_HOLDS} holds: drop some views")
@@ -50,7 +50,7 @@ def grant(
     *fields: P.args,
     **named: P.kwargs,
 ) -> H:
-    """Creates a hold of this class for the caller's lease."""
+    """Create a hold of this class for the caller's lease."""
     hold = kind(next(node.ids), caller.require_lease(), caller.request_id, *fields, **named)
     node.mark_changed(hold)
     register(node, hold)
@@ -58,7 +58,7 @@ def grant(
 
 
 def register(node: Node, hold: Hold) -> None:
-    """Adds a new or a recovered hold to the accounting. `drop` is the inverse."""
+    """Add a new or a recovered hold to the accounting. `drop` is the inverse."""
     lease = hold.lease
     lease.holds[hold.id] = hold
     match hold:
@@ -93,14 +93,14 @@ def heap_segment(lease: Lease, hold_id: int) -> Segment:
 
 
 def budget_size(hold: Hold) -> int:
-    """Returns the size of a budget, which can be released in parts, or 0 for any other hold."""
+    """Return the size of a budget, which can be released in parts, or 0 for any other hold."""
     if isinstance(hold, HeapHold) and hold.segment.backing is Backing.BUDGET:
         return hold.segment.size
     return 0
 
 
 def release(node: Node, lease: Lease, released: Sequence[Released], if_held: bool = False) -> None:
-    """Gives back all of the holds or, if one is wrong, none."""
+    """Release all of the holds. If any of them is invalid, release none."""
     left: dict[Hold, int] = {}
     direct = set()
     for each in released:
@@ -126,7 +126,7 @@ def release(node: Node, lease: Lease, released: Sequence[Released], if_held: boo
 
 
 def drop(node: Node, hold: Hold, *, clean: bool) -> None:
-    """Unless it was let go of cleanly, someone may still map the memory: it is never reused."""
+    """Remove a hold. Unless `clean`, its memory may still be mapped and is never reused."""
     lease = hold.lease
     del lease.holds[hold.id]
     node.mark_changed(hold)

@@ -31,11 +31,10 @@ from memlease_server.core.requests import Request
 
 MAX_LEASES = 4096
 _MAX_SEGMENTS = 65_536  # In one grant.
-# Its stream, a connection for calls, its pidfd and its counter page.
+# A lease uses a stream, a connection for calls, a pidfd and a counter page.
 DESCRIPTORS_PER_LEASE = 4
-_SAVED_RESPONSES = (
-    256  # Only answers that were on their way when the daemon died are asked for again.
-)
+# A client repeats only the calls that were in flight when the daemon died.
+_SAVED_RESPONSES = 256
 _LARGEST_PIECE = 64 << 20
 
 
@@ -82,7 +81,7 @@ def _count(node: Node, lease: Lease, sign: int) -> None:
 
 
 def close(node: Node, lease: Lease) -> None:
-    """Takes a lease off the books. Its process lives on, and its views go on holding."""
+    """Free a lease's heaps and drafts. Its process is alive, so its views remain."""
     if not lease.open:
         return
     lease.open = False
@@ -101,7 +100,7 @@ def close(node: Node, lease: Lease) -> None:
 
 
 def end(node: Node, lease: Lease) -> None:
-    """Its stream or its process has gone, and whatever it had not released may still be mapped."""
+    """Remove a lease whose stream or process has gone. Its memory may still be mapped."""
     if node.leases.pop(lease.id, None) is None:
         return
     _count(node, lease, -1)
@@ -123,14 +122,14 @@ def save_response(node: Node, lease: Lease, request_id: int, response: bytes) ->
 
 
 def cancel(node: Node, lease: Lease, request_id: int, spared: Container[int] = ()) -> None:
-    """Rolls back a call whose response the client could not use, even if it is still running."""
+    """Roll back a call whose response the client could not use, even if it is still running."""
     if request_id:
         lease.cancelled_requests.append(request_id)
         roll_back(node, lease, request_id, spared)
 
 
 def roll_back(node: Node, lease: Lease, request_id: int, spared: Container[int] = ()) -> None:
-    """Deletes the drafts and drops the holds that a call has created, except the `spared` holds."""
+    """Delete the drafts and drop the holds that a call has created, except the `spared` holds."""
     for buffer in list(lease.buffers):
         if buffer.request_id == request_id and buffer.state is BufferState.DRAFT:
             names.unlink(node, buffer)
@@ -155,7 +154,7 @@ async def allocate(
     turn_id: int = 0,
     copy_id: int = 0,
 ) -> list[HeapHold]:
-    """With `exactly`, it grants segments of those sizes and no descriptors."""
+    """Grant heap memory. With `exactly`, grant segments of those sizes and no descriptors."""
     lease = holds.check_hold_limit(caller)
     if len(exactly) > _MAX_SEGMENTS or any(each != pool.exact(each) for each in exactly):
         raise InvalidArgumentError(f"give up to {_MAX_SEGMENTS} sizes, in whole granules")
@@ -199,7 +198,7 @@ async def export(node: Node, caller: Caller, hold_ids: Sequence[int]) -> None:
 
 
 def _pieces(pool: Pool, size: int, budget: bool) -> list[int]:
-    """A GPU segment goes back only whole, so one small block could pin a large one."""
+    """Split a GPU grant into segments, so that one small block cannot pin much memory."""
     size = pool.exact(size)
     if budget or pool.kind is not PoolKind.GPU:
         return [size]

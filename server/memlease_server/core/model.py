@@ -1,6 +1,6 @@
-"""The books: pools, segments, leases, holds and buffers, and how their states may change.
+"""The daemon's state: pools, segments, leases, holds and buffers, and their legal changes.
 
-A dict whose values are None is a set that keeps its order, so that the core is deterministic.
+A dict whose values are None is used as an ordered set, so that the core is deterministic.
 """
 
 from __future__ import annotations
@@ -41,8 +41,6 @@ class Backing(enum.Enum):
 
 
 class SegmentState(enum.Enum):
-    """Of a segment."""
-
     USED = enum.auto()
     CACHED = enum.auto()
     RETIRING = enum.auto()  # To be destroyed, once nobody maps it.
@@ -50,13 +48,11 @@ class SegmentState(enum.Enum):
 
 
 class BufferState(enum.Enum):
-    """Of a buffer."""
-
     DRAFT = enum.auto()
     PUBLISHED = enum.auto()
     UNLINKED = enum.auto()  # Has no name, and lasts while something holds it.
     GONE = enum.auto()
-    LOST = enum.auto()  # Only a name, which says that its memory ended with an earlier daemon.
+    LOST = enum.auto()  # Only the name remains: the memory was lost in a restart.
 
 
 TRANSITIONS: dict[enum.Enum, set[enum.Enum]] = {
@@ -70,7 +66,7 @@ TRANSITIONS: dict[enum.Enum, set[enum.Enum]] = {
 
 
 class BrokenInvariant(Exception):
-    """The core has a bug. No request can cause this by being wrong."""
+    """The core has a bug. An invalid request never causes this error."""
 
 
 def advance(item: Segment | Buffer, state: Any) -> None:
@@ -87,20 +83,20 @@ class Tenant(NamedTuple):
         return self.label or str(self.uid)
 
     def lineage(self) -> tuple[Tenant, ...]:
-        """Those whose quotas it is under: itself and, for a label, its uid."""
+        """Return the tenants whose quotas apply: this one and, for a label, its user."""
         return (self, Tenant(self.uid)) if self.label else (self,)
 
 
 class Peer(NamedTuple):
-    """Who is at the other end."""
+    """The user at the other end of a connection."""
 
     uid: int
     groups: frozenset[int] = frozenset()
     admin: bool = False
 
 
-NOBODY = Peer(-1)  # On a shared daemon's gRPC socket, with no token.
-REMOTE = Peer(-2)  # Over TCP, which serves no memory.
+NOBODY = Peer(-1)  # A caller without a token on a shared daemon's gRPC socket.
+REMOTE = Peer(-2)  # A caller over TCP, where memory is not served.
 
 
 class Readers(NamedTuple):
@@ -109,13 +105,13 @@ class Readers(NamedTuple):
 
 
 class Receivers(NamedTuple):
-    """Who could receive a buffer that is in transit. lease.proto has the details."""
+    """The processes that could receive a buffer in transit. See lease.proto."""
 
     channels: tuple[str, ...] = ()
-    processes: tuple[tuple[int, int], ...] = ()  # Each a pid and its birth.
+    processes: tuple[tuple[int, int], ...] = ()  # Pairs of a pid and its start time.
     piped: bool = False
     hidden: bool = False  # The daemon may not be able to see them.
-    sender: int = 0  # The pid of one whose lease has ended.
+    sender: int = 0  # The sender's pid, once its lease has ended.
 
 
 PRIVATE = Readers()
@@ -127,7 +123,7 @@ Rules = dict[tuple[str, str, Tenant], int]  # By "quota" or "priority", a device
 
 
 class LruKey(NamedTuple):
-    """What decides which limits a buffer is under, and how soon it is evicted."""
+    """Groups the buffers that share the same limits and the same eviction priority."""
 
     tenant: Tenant
     lease: Lease | None
@@ -148,10 +144,10 @@ class Pool:
     used: int = 0
     cached: int = 0  # Retiring segments count here too.
     swapped: int = 0
-    total_freed: int = 0  # Tells a waiter that something was freed, whoever took it since.
-    by_tenant: Counter[Tenant] = field(default_factory=Counter)  # A uid's includes its labels'.
+    total_freed: int = 0  # Shows a waiter that memory was freed, even if it was taken again.
+    by_tenant: Counter[Tenant] = field(default_factory=Counter)  # A user's total includes labels.
     cache: dict[tuple[int, int], dict[Segment, None]] = field(default_factory=dict)  # uid, size
-    oldest_first: dict[Segment, None] = field(default_factory=dict)  # The same segments.
+    oldest_first: dict[Segment, None] = field(default_factory=dict)  # The cached segments.
     retiring: dict[Segment, None] = field(default_factory=dict)
     quotas: dict[Tenant, int] = field(default_factory=dict)
     priorities: dict[Tenant, int] = field(default_factory=dict)
@@ -161,10 +157,10 @@ class Pool:
     by_size: dict[int, dict[Buffer, None]] = field(default_factory=dict)  # The buffers here.
     leaving: int = 0  # Moves to a tier that are under way.
     swapping_in: int = 0  # Requests that are evicting to swap in. They may overdraw a tier.
-    overdrawn: bool = False  # At some time.
+    overdrawn: bool = False  # True if the pool has ever exceeded its capacity.
     expiring_cache: bool = False
     queue: list[Any] = field(default_factory=list)  # Requests that wait for room.
-    # What requests that cannot wait may still take ahead of the line, under each limit.
+    # For each limit, the bytes that requests without a timeout may still take ahead of the queue.
     bypass_bytes: dict[object, int] = field(default_factory=dict)
 
     @property
@@ -182,7 +178,7 @@ class Pool:
         return self.exact(self.policy.round(max(size, 1)))
 
     def descriptors_for(self, backing: Backing) -> int:
-        """How many the daemon keeps open for one segment."""
+        """Return how many descriptors the daemon keeps open for one segment."""
         return backing is Backing.SHARED and self.kind in (PoolKind.HOST, PoolKind.PINNED)
 
 
@@ -193,14 +189,14 @@ class Segment:
     size: int
     backing: Backing
     tenant: Tenant
-    lease: Lease | None = None  # Charged beside its tenant.
+    lease: Lease | None = None  # The lease that is charged, in addition to the tenant.
     state: SegmentState = SegmentState.USED
-    handle: Any = None  # The back end's. The core never looks inside.
+    handle: Any = None  # The back end's object, which is opaque to the core.
     users: int = 1  # A heap or a buffer, and the blocks lent from that heap.
     recycled: bool = False
     reusable: bool = True
     stored: bool = True  # False if the descriptor store did not take it.
-    exposed: bool = False  # Another uid has been given it.
+    exposed: bool = False  # True once another user has received its descriptor.
     freed_at: float = 0.0
     mappings: dict[MappingHold, None] = field(default_factory=dict)
 
@@ -230,18 +226,18 @@ class Buffer:
     segment: Segment | None = None  # None only while it is being created, and when it is gone.
     offset: int = 0
     snapshot: Segment | None = None
-    creator: Lease | None = None  # Set for as long as it would end with that lease.
+    creator: Lease | None = None  # Set while the buffer would end with this lease.
     request_id: int = 0
     expires_at: float | None = None
     used_at: float = 0.0
-    lru_key: LruKey | None = None  # In its device's `lru`.
+    lru_key: LruKey | None = None  # Its key in the device's `lru`.
     locked: bool = False
     move: Any = None  # The Copy that is under way.
     holds: dict[ViewHold | ReferenceHold, None] = field(default_factory=dict)
     loan: LoanHold | None = None
     claim: ClaimHold | None = None  # The claim under which this draft was created.
-    original_id: int = 0  # Of a lost name: the id of the buffer that had it.
-    orphaned_messages: int = 0  # Borrowers who were sent it by a process that has ended since.
+    original_id: int = 0  # For a lost name, the id of the buffer that had it.
+    orphaned_messages: int = 0  # Messages in transit whose sender has ended.
     receivers: Receivers = UNKNOWN
     inherited_by: tuple[str, ...] = ()  # The lock files of ended leases whose children map it.
     name_released: bool = False  # A draft that no longer reserves its name.
@@ -353,7 +349,7 @@ class RegionMark(Hold):
 
 @dataclass(eq=False, repr=False, slots=True)
 class SavedResponse:
-    """The answer to a call, for a client that repeats it after a restart."""
+    """A call's response, kept in case the client repeats the call after a restart."""
 
     id: int
     lease: Lease
@@ -378,11 +374,11 @@ class Lease:
     device_quotas: dict[str, int] = field(default_factory=dict)  # By a device's id, or EVERY_GPU.
     counters: Sequence[int] = ()  # Live heap bytes by device, which the client keeps up to date.
 
-    key: bytes = b""  # By which its client takes it up after a restart.
-    birth: int = 0  # When its process started, which tells that from a later one with its pid.
+    key: bytes = b""  # The secret with which the client resumes the lease after a restart.
+    birth: int = 0  # The process's start time, which guards against reuse of the pid.
     lock_file: str = ""
     recovered: bool = False  # An earlier daemon opened it.
-    disconnected: bool = False  # And its client has yet to settle with this one.
+    disconnected: bool = False  # It is recovered, and its client has not reconciled yet.
     saved_responses: deque[SavedResponse] = field(default_factory=deque)
 
     # The calls that an earlier daemon recorded a result of, which the client may repeat.
@@ -390,12 +386,10 @@ class Lease:
 
     open: bool = True
     holds: dict[int, Hold] = field(default_factory=dict)
-    buffers: dict[Buffer, None] = field(default_factory=dict)  # Those that end with it.
+    buffers: dict[Buffer, None] = field(default_factory=dict)  # The buffers that end with it.
     charged: Counter[Pool] = field(default_factory=Counter)
     heap: Counter[Pool] = field(default_factory=Counter)
-    orphaned_heap: Counter[Pool] = field(
-        default_factory=Counter
-    )  # Heap that outlives the lease's close.
+    orphaned_heap: Counter[Pool] = field(default_factory=Counter)  # The heap when it was closed.
     cancelled_requests: deque[int] = field(default_factory=lambda: deque(maxlen=64))
 
     reclaims_sent: int = 0
@@ -417,7 +411,7 @@ Recordable = Lease | Buffer | Hold | SavedResponse  # What the catalogue has a r
 
 @dataclass(slots=True)
 class Caller:
-    """Who makes a call. Descriptors for the answer are left in `descriptors`."""
+    """The maker of a call. The descriptors for the response are collected in `descriptors`."""
 
     tenant: Tenant
     lease: Lease | None = None
@@ -433,7 +427,7 @@ class Caller:
         return self.owns(buffer) or (shared and buffer.state is not BufferState.DRAFT)
 
     def check(self) -> None:
-        """Raises if there is nobody left to grant anything to. Call it after each await."""
+        """Raise if the lease has ended or the call is cancelled. Call this after each await."""
         if self.lease is None:
             return
         if not self.lease.open:
@@ -480,15 +474,12 @@ class Node:
         self.buffers: dict[int, Buffer] = {}
         self.published: dict[Name, Buffer] = {}
         self.reserved: dict[Name, Buffer | ClaimHold] = {}
-        self.in_transit: dict[Buffer, None] = {}  # Some may have arrived since the last look.
+        self.in_transit: dict[Buffer, None] = {}  # Some may already have been received.
         self.configured: Rules = {}
         self.lost: dict[Name, Buffer] = {}
-        self.changed: dict[
-            Recordable | None, None
-        ] = {}  # Since the catalogue heard. None: the quotas.
-        self.reclaims_due_at: float | None = (
-            None  # When the latest ask's time is up, while it is not.
-        )
+        # What has changed since the last commit to the catalogue. None stands for the quotas.
+        self.changed: dict[Recordable | None, None] = {}
+        self.reclaims_due_at: float | None = None  # The deadline of the latest reclaim request.
         self.events = Events(scheduler)
         self.ids: Iterator[int] = itertools.count(first_id)
         self.lease_ids: Iterator[int] = itertools.count(1)
@@ -504,7 +495,7 @@ class Node:
         self.changed[item] = None
 
     def room(self, limit: int, taken: Counter[int], uid: int) -> int:
-        """How many more a uid may take. Among several, none may have more than it leaves."""
+        """Return how many more a user may take. On a shared daemon, at most half of the rest."""
         left = limit - taken.total()
         return (left - taken[uid]) // 2 if self.shared else left
 
@@ -512,6 +503,6 @@ class Node:
         return max(self.room(self.descriptor_limit, self.descriptors, uid), 0)
 
     def live_heap(self, lease: Lease, pool: Pool) -> int:
-        """What the client says, kept within what it could truly be."""
+        """Return the live heap bytes that the client reports, clamped to its heap's size."""
         claimed = lease.counters[list(self.devices).index(pool.id)] if lease.counters else 0
         return min(max(claimed, 0), lease.heap[pool])

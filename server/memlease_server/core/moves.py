@@ -1,7 +1,7 @@
-"""A buffer's lock, its moves between a device and the tiers, and its end.
+"""Locks buffers, moves them between a device and the tiers, and frees them.
 
-Whoever touches a buffer's memory across an await holds its lock. A move copies into a new
-segment and only then lets the old one go, so that it completes or changes nothing.
+An operation that uses a buffer's memory across an await must hold the buffer's lock. A move copies
+into a new segment before it frees the old one, so it either completes or changes nothing.
 """
 
 import contextlib
@@ -60,7 +60,7 @@ def _count(node: Node, buffer: Buffer, sign: int) -> None:
 
 
 def free_if_unused(node: Node, buffer: Buffer) -> None:
-    """Ends a buffer that has no name, if nothing holds it."""
+    """Free a buffer that has no name, unless something holds it."""
     if buffer.state is not BufferState.UNLINKED or buffer.is_held:
         return
     advance(buffer, BufferState.GONE)
@@ -80,12 +80,12 @@ def why_unmovable(buffer: Buffer) -> str | None:
 
 
 def is_in_use(buffer: Buffer) -> bool:
-    """Whether it has a view that has been asked for, and so will be released as soon as it can."""
+    """Return whether a client has kept a view of the buffer after a reclaim request."""
     return any(view.wanted for view in buffer.views)
 
 
 def blocking_holds(buffer: Buffer) -> list[Hold]:
-    """The holds that must go before it can move."""
+    """Return the holds that must be released before the buffer can move."""
     return [*buffer.views, *buffer.memory.mappings]
 
 
@@ -96,7 +96,7 @@ async def reclaim_holds(node: Node, buffers: Iterable[Buffer]) -> None:
 
 
 async def swap_out(node: Node, buffer: Buffer) -> None:
-    """Moves a locked, resident buffer to the first tier with room."""
+    """Move a locked, resident buffer to the first tier with room."""
     if reason := why_unmovable(buffer):
         raise InUseError(f"{buffer} never moves: {reason}")
     await reclaim_holds(node, [buffer])
@@ -122,7 +122,7 @@ async def move(node: Node, buffer: Buffer, target: Segment) -> None:
         raise
     finally:
         buffer.move = None
-    segments.charge_to(target, source.lease)  # That may have changed meanwhile.
+    segments.charge_to(target, source.lease)  # The charged lease may have changed.
     place(node, buffer, target)
     node.mark_changed(buffer)
     node.events.note(
@@ -140,12 +140,12 @@ async def move(node: Node, buffer: Buffer, target: Segment) -> None:
         buffer.snapshot = source
         segments.charge_to(source, None)
         return
-    # The point of leaving a device is that its memory is really free.
+    # Bypass the cache when leaving a device, so that the memory is really free.
     segments.free(node, source, direct=source.pool is buffer.device)
 
 
 async def ensure_snapshot(node: Node, buffer: Buffer, memory: Segment) -> None:
-    """Gives a locked buffer the snapshot that it needs, if it is to be in this memory."""
+    """Take a snapshot of a locked buffer if it would need one in `memory`."""
     if snapshots.is_needed(buffer, memory) and snapshots.lacks_disk_copy(buffer):
         await snapshots.take(node, buffer)
 
@@ -179,7 +179,7 @@ def place(node: Node, buffer: Buffer, segment: Segment | None) -> Segment | None
 
 
 def mark_used(node: Node, buffer: Buffer) -> None:
-    """Makes it the last to be evicted. Call it too when its memory or its payer has changed."""
+    """Make a buffer the last to be evicted. Also call this when its memory or lease changes."""
     lru, buffer.used_at = buffer.device.lru, node.scheduler.now
     if key := buffer.lru_key:
         del lru[key][buffer]

@@ -38,16 +38,14 @@ def find(
     owner: Tenant | None = None,
     writable: bool = True,
 ) -> Buffer:
-    """By name: a published buffer, or the caller's own draft. By id: any that it may read."""
+    """Find a published buffer or the caller's draft by name, or any readable buffer by id."""
     if buffer_id:
         buffer = node.buffers.get(buffer_id)
         if not (buffer and buffer.segment):
             lost = node.lost.get((owner or caller.tenant, name))
-            raise (
-                missing_error(node, lost.key)
-                if lost and lost.original_id == buffer_id
-                else gone_error(name)
-            )
+            if lost and lost.original_id == buffer_id:
+                raise missing_error(node, lost.key)
+            raise gone_error(name)
         check_access(caller, buffer, writable)
         return buffer
     key = owner or caller.tenant, check_name(name)
@@ -98,7 +96,7 @@ def missing_error(node: Node, key: Name) -> NotFoundError | DataLossError:
 
 
 def register_draft(node: Node, caller: Caller, draft: Buffer, claim_id: int) -> None:
-    """Puts a new buffer on the books, and reserves its name unless it is to replace another."""
+    """Register a new buffer, and reserve its name unless it will replace another buffer."""
     claim = caller.lease.holds.get(claim_id) if caller.lease else None
     reservation = node.reserved.get(draft.key)
     if reservation not in (None, claim) or (draft.key in node.published and not draft.replace):
@@ -118,9 +116,8 @@ def publish(node: Node, buffer: Buffer) -> None:
     if buffer.state is not BufferState.DRAFT:
         raise gone_error(buffer.name)
     key = buffer.key
-    if node.reserved.get(key, buffer) is not buffer or (
-        buffer.name_released and key in node.published
-    ):
+    published_meanwhile = buffer.name_released and key in node.published
+    if published_meanwhile or node.reserved.get(key, buffer) is not buffer:
         raise _name_taken_error(node, buffer)
     if key in node.published:
         unlink(node, node.published[key])
@@ -184,7 +181,7 @@ def unlink(node: Node, buffer: Buffer, why: Kind = Kind.BUFFER_DELETED) -> None:
 
 
 def request_views(node: Node, buffer: Buffer) -> None:
-    """A client may keep a view's hold after its arrays are gone, until it is asked."""
+    """Ask clients to release their views, which they cache after their arrays are gone."""
     if buffer.holds:
         reclaim.request_holds(node, buffer.views)
 
@@ -229,4 +226,4 @@ def _transfer_to_tenant(buffer: Buffer) -> None:
 def _name_taken_error(node: Node, buffer: Buffer) -> AlreadyExistsError:
     if buffer.key in node.reserved:
         return AlreadyExistsError(f"{buffer} is being created: wait until it is published")
-    return AlreadyExistsError(f"{buffer} exists: delete it first, or ask for it to be replaced")
+    return AlreadyExistsError(f"{buffer} exists: delete it first, or replace it")

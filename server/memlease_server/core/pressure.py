@@ -1,7 +1,7 @@
-"""Getting room on a device: from what is free, by making more, or by waiting for it.
+"""Obtains memory on a device: takes what is free, makes room, or waits.
 
-Room is made from the daemon's own cache, then from idle heaps, then from buffers with no live
-view and from parked regions.
+Room is made first from the daemon's own cache, then from idle heap memory, and then by evicting
+parked regions and buffers with no live view.
 """
 
 import contextlib
@@ -15,9 +15,9 @@ from memlease_server.core.explain import out_of_memory
 from memlease_server.core.model import Backing, Caller, Lease, Node, Pool, PoolKind, Segment, Tenant
 from memlease_server.core.requests import Request
 
-_POLL = 0.05  # A heap becomes idle without telling anyone, so a waiter looks this often.
-_MAX_ROUNDS = 16  # Of freeing memory that someone else then takes.
-_DEADLOCK_SECONDS = 1.0  # For another thread of a waiting process to free something.
+_POLL = 0.05  # Seconds. Waiters poll, because a heap becomes idle without a message.
+_MAX_ROUNDS = 16  # How often to free memory again when other requests take it first.
+_DEADLOCK_SECONDS = 1.0  # Time for another thread of a waiting process to free memory.
 
 
 async def obtain(node: Node, request: Request) -> list[Segment]:
@@ -37,7 +37,7 @@ async def obtain(node: Node, request: Request) -> list[Segment]:
 
 
 async def set_quota(node: Node, pool: Pool, tenant: Tenant, quota: int | None) -> None:
-    """Takes back what is idle above the new quota. What is in use stays."""
+    """Set a quota, and reclaim idle memory above it. Memory that is in use stays."""
     if quota is None:
         pool.quotas.pop(tenant, None)
     else:
@@ -82,7 +82,7 @@ async def _try(node: Node, request: Request) -> list[Segment] | None:
             try:
                 return await _take(node, request, request.sizes)
             except OutOfMemoryError as refusal:
-                # Others use the device too. Believe the driver, but ask it for less next time.
+                # Other programs use the device too. Lower the ceiling to what the driver has.
                 spare = min(refusal.free_bytes, request.size - pool.granule)
                 request.ceiling, request.refusal = pool.used + pool.cached + spare, refusal
         elif request.only_if_free or not await _free_memory(node, request):
@@ -94,9 +94,9 @@ async def _try(node: Node, request: Request) -> list[Segment] | None:
 
 
 def _must_overdraw(node: Node, request: Request) -> bool:
-    """Whether idle buffers stay on the host only because the disk itself is full.
+    """Return whether a swap-in to the host is blocked only because the disk tier is full.
 
-    The host then goes over its capacity. That frees a swap file, so the next request can evict.
+    The host then exceeds its capacity. That frees a swap file, so the next request can evict.
     """
     pool, refusal = request.pool, request.refusal
     return (

@@ -7,7 +7,7 @@ from memlease_server.core.model import Node, Rules, Tenant
 
 
 def configure(node: Node, wanted: Rules, *, reapply: bool) -> None:
-    """What the file no longer says goes. Unless `anew`, what it said before is not said again."""
+    """Apply the config file's rules. Unless `reapply`, skip the rules that have not changed."""
     before, node.configured = node.configured, wanted
     node.mark_changed(None)
     for rule in before | wanted:
@@ -24,7 +24,7 @@ def configure(node: Node, wanted: Rules, *, reapply: bool) -> None:
 
 
 def are_changed(node: Node) -> bool:
-    """From what the file says."""
+    """Return whether the rules in force differ from the config file."""
     return _in_force(node) != node.configured
 
 

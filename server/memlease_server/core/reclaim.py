@@ -1,7 +1,7 @@
-"""Asking clients for memory, which the daemon cannot take.
+"""Sends reclaim requests. The daemon cannot take memory from a client, so it must ask.
 
-A lease has one ask outstanding at most. Whatever is wanted meanwhile is gathered into the next,
-so a stopped client costs no more than the holds that it has.
+A lease has at most one request outstanding, and further needs are merged into the next request.
+Requests for a stopped client therefore cannot pile up.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,16 +10,18 @@ from memlease_common.errors import InvalidArgumentError
 from memlease_server.core.actions import SendReclaim
 from memlease_server.core.model import Hold, Lease, Node, PendingReclaim, Pool
 
-ANSWER_SECONDS = (
-    1.0  # Seconds. One call that holds the client's GIL can stall its answer that long.
-)
+ANSWER_SECONDS = 1.0  # One call that holds the client's GIL can delay its answer this long.
 _TICK = 0.1
 _MAX_HOLDS = 100_000  # In one message.
 _ANSWERS = "answers"
 
 
 def request_holds(node: Node, holds: Iterable[Hold]) -> None:
-    """A hold is named once. Asking again still gets an answer, after any release on its way."""
+    """Ask clients to release these holds.
+
+    A hold is listed in only one request. A repeated request is still answered, and the answer
+    follows any release that was in flight.
+    """
     leases: dict[Lease, None] = {}
     for hold in holds:
         pending = _next_reclaim(hold.lease)
@@ -31,7 +33,7 @@ def request_holds(node: Node, holds: Iterable[Hold]) -> None:
 
 
 def request_heap(node: Node, lease: Lease, pool: Pool, size: int) -> None:
-    """With a size of zero this only makes the client show that it is alive."""
+    """Ask a client for idle heap memory. A size of zero only checks that it responds."""
     wanted = _next_reclaim(lease).heap_bytes
     wanted[pool] = max(wanted.get(pool, 0), size)
     _send(node, lease)
@@ -46,13 +48,13 @@ def answer(node: Node, lease: Lease, reclaim_id: int) -> None:
 
 
 def cancel(node: Node, lease: Lease) -> None:
-    """The lease has ended, so nobody should wait for it."""
+    """Stop waiting for a lease's answers."""
     lease.next_reclaim, lease.reclaims_answered = None, lease.reclaims_sent
     node.scheduler.notify(_ANSWERS)
 
 
 def resend(node: Node, lease: Lease) -> None:
-    """It has a stream now, and heard nothing of what it was asked before."""
+    """Repeat the outstanding requests for a client that has reconnected."""
     pending, wanted = lease.next_reclaim, [hold for hold in lease.holds.values() if hold.wanted]
     cancel(node, lease)
     lease.next_reclaim = PendingReclaim(
@@ -74,7 +76,7 @@ def is_silent(node: Node, lease: Lease) -> bool:
 async def await_answers(
     node: Node, leases: Iterable[Lease], enough: Callable[[], bool] = lambda: False
 ) -> None:
-    """Waits until each lease has answered all that it was asked so far, or has had its time."""
+    """Wait until each lease has answered its requests so far, or has timed out."""
     scheduler = node.scheduler
     due = {lease: lease.reclaims_sent + (lease.next_reclaim is not None) for lease in leases}
     give_up = scheduler.running_time + ANSWER_SECONDS
@@ -119,7 +121,7 @@ async def _perform(action: SendReclaim) -> None:
 
 
 async def _tick(node: Node) -> None:
-    """Keeps a timer set while clients are timed, since only a late timer shows a stall."""
+    """Keep a timer set while answers are due. A late timer shows that the daemon was stalled."""
     scheduler = node.scheduler
     while scheduler.running_time < (node.reclaims_due_at or 0):
         await scheduler.wait(None, scheduler.now + _TICK)

@@ -1,7 +1,8 @@
-"""The books as the catalogue keeps them. This is format 1: a field may be added, with a default.
+"""Converts the daemon's state to the catalogue's records, in format 1.
 
-There is a record for each lease, buffer, hold and receipt. A segment is described inside whatever
-uses it, so one that is cached or half made has no record, and a new daemon lets it go.
+There is a record for each lease, buffer, hold and saved response. A field may be added if it has a
+default. A segment is described inside the record that uses it. A cached or half-created segment
+therefore has no record, and a new daemon frees it.
 """
 
 from collections.abc import Callable
@@ -31,7 +32,7 @@ from memlease_server.core.model import (
     ViewHold,
 )
 
-# Gives what its back end would know a segment by.
+# Returns the text by which a back end identifies a segment.
 Describe = Callable[[Segment], str]
 
 # The catalogue's name for each class of hold.
@@ -62,7 +63,7 @@ def everything(node: Node) -> list[Recordable]:
 
 
 def record(node: Node, item: Recordable, describe: Describe, epoch: float) -> Record | None:
-    """None if it is off the books. `epoch` turns the scheduler's time into seconds since 1970."""
+    """Return an item's record, or None if it is gone. `epoch` converts to Unix time."""
     if isinstance(item, Hold):
         return _hold(item, describe) if item.id in item.lease.holds else None
     if isinstance(item, Buffer):
@@ -78,7 +79,7 @@ def record(node: Node, item: Recordable, describe: Describe, epoch: float) -> Re
 
 
 def on_disk(buffer: Record) -> Record | None:
-    """A buffer's record if only its swap file were left. None if it would be gone."""
+    """Return the record of a buffer as if only its swap file were left, or None if it has none."""
     fields = buffer.fields
     if fields["state"] != BufferState.PUBLISHED.name or not fields["persistent"]:
         return None

@@ -1,7 +1,7 @@
-"""The books of an earlier daemon: entering them again, and writing off what has not survived.
+"""Restores an earlier daemon's state from its records, and marks what has been lost.
 
-Only the catalogue says what a lease has. A client can give things up and hand descriptors back,
-and so it gains nothing by what it claims.
+Only the catalogue decides what a lease holds. A client can release holds and return descriptors, so
+it gains nothing by a false claim.
 """
 
 import itertools
@@ -38,12 +38,12 @@ from memlease_server.core.model import (
 )
 from memlease_server.core.records import Record, on_disk
 
-LOSS_SECONDS = 7 * 24 * 3600.0  # For which a lost name is remembered.
-_UNRECORDED_IDS = 1 << 36  # More than a daemon gives out after that of its last record.
+LOSS_SECONDS = 7 * 24 * 3600.0  # How long a lost name is remembered.
+_UNRECORDED_IDS = 1 << 36  # More ids than a daemon can use after its last record.
 
 
 class Restorer:
-    """Makes every lease absent, and every segment's handle MISSING. `epoch` is as in `records`."""
+    """Restores records, with every lease disconnected and every segment's handle MISSING."""
 
     def __init__(self, node: Node, epoch: float) -> None:
         self.descriptions: dict[Segment, str] = {}
@@ -53,7 +53,8 @@ class Restorer:
 
     def restore(self, records: Sequence[Record]) -> None:
         node = self._node
-        # Each refers only to those before it. A mapping may know its segment's last tenant only.
+        # A record refers only to earlier kinds. Mappings come last, because their records may name
+        # a segment's previous tenant.
         order = {"lease": 0, "buffer": 1, "hold": 2, "receipt": 3}
         for each in sorted(records, key=lambda r: (order[r.kind], _is_mapping(r), r.id)):
             getattr(self, f"_{each.kind}")(each.id, each.fields, each.data)
@@ -68,7 +69,7 @@ class Restorer:
                 names.request_views(node, buffer)
                 moves.free_if_unused(node, buffer)
         for segment in self.descriptions:
-            segments.free(node, segment)  # The user that stood for this.
+            segments.free(node, segment)  # Drop the reference that `_segment` created.
 
     def _lease(self, lease_id: int, fields: dict[str, Any], key: bytes) -> None:
         lease = Lease(
@@ -128,14 +129,14 @@ class Restorer:
             buffer.snapshot = self._segment(described)
             buffer.snapshot.users += 1
         if state is BufferState.LOST and buffer.key in node.published:
-            node.mark_changed(buffer)  # A swap file's label has brought it back.
+            node.mark_changed(buffer)  # The buffer was restored from its swap file's label.
             return
         if state is BufferState.LOST:
             names.forget_loss(node, buffer.key)
             node.lost[buffer.key] = buffer
         elif state is BufferState.PUBLISHED:
             names.forget_loss(node, buffer.key)
-            if older := node.published.get(buffer.key):  # It was dormant when this one came.
+            if older := node.published.get(buffer.key):  # The older buffer was dormant.
                 names.unlink(node, older)
             node.published[buffer.key] = buffer
         elif state is BufferState.DRAFT and not (buffer.replace or buffer.name_released):
@@ -177,7 +178,7 @@ class Restorer:
                 reclaim.request_holds(node, [hold])
 
     def _read_hold(self, common: tuple[int, Lease, int], fields: dict[str, Any]) -> Hold | None:
-        """Returns None if the hold's memory was on a device that the daemon no longer has."""
+        """Build a hold, or return None if its memory was on a device that is no longer present."""
         node, tenant, writable = self._node, common[1].tenant, fields.get("writable", False)
         buffer = node.buffers.get(fields.get("buffer", 0))
         match fields["kind"]:
@@ -213,7 +214,7 @@ class Restorer:
             segment = Segment(
                 segment_id, self._pools[pool], size, Backing[backing], Tenant(*tenant)
             )
-            # Nobody knows any more who let go of it cleanly.
+            # It is unknown whether all of its users released it cleanly.
             segment.reusable = False
             segment.handle = None if segment.backing is Backing.BUDGET else MISSING
             segments.register(self._node, segment)
@@ -222,7 +223,7 @@ class Restorer:
 
 
 def raise_limits(node: Node) -> list[Pool]:
-    """A restart with smaller settings takes nothing away. It gives the pools that have grown."""
+    """Raise each limit to cover what is already in use, and return the pools that grew."""
     node.descriptor_limit = max(node.descriptor_limit, node.descriptors.total())
     needs = {pool: pool.used + pool.cached for pool in node.pools}
     for buffer in node.buffers.values():
@@ -234,7 +235,7 @@ def raise_limits(node: Node) -> list[Pool]:
 
 
 def resolve_missing(node: Node) -> list[Buffer]:
-    """Deals with the buffers whose memory has not come back, and gives the names that are lost."""
+    """Restore buffers with missing memory from their snapshots. Return those that are lost."""
     disconnected = [lease for lease in node.leases.values() if lease.disconnected]
     may_return = {hold.segment for lease in disconnected for hold in lease.holds_of(SegmentHold)}
     written = {
@@ -259,7 +260,7 @@ def resolve_missing(node: Node) -> list[Buffer]:
 
 
 def review_snapshots(node: Node) -> None:
-    """Leaves those that a running daemon needs, and no others."""
+    """Take the snapshots that a running daemon needs, and discard the others."""
     for buffer in node.published.values():
         if snapshots.is_needed(buffer, buffer.memory):
             moves.schedule_snapshot(node, buffer)
@@ -268,7 +269,7 @@ def review_snapshots(node: Node) -> None:
 
 
 def _restore_from_snapshot(node: Node, buffer: Buffer, snapshot: Segment) -> None:
-    """The buffer is on disk from now on. Its old memory stays charged while anyone views it."""
+    """Move a buffer to its snapshot. Its old memory stays charged while it has views."""
     old = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, buffer.device)
     old.state, old.backing, buffer.snapshot = BufferState.UNLINKED, buffer.backing, None
     moves.register(node, old)

@@ -1,4 +1,4 @@
-"""Regions, which are parts of a heap that sleep. Their owner moves them, with this help."""
+"""The daemon's side of regions: records their state, and stores their contents in a tier."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -30,7 +30,7 @@ class Part(Protocol):
 def mark(
     node: Node, caller: Caller, pool: Pool, size: int, *, parked: bool, replaces: int
 ) -> tuple[RegionMark, bool]:
-    """Also says whether the region, which was parked, should give way to someone who waits."""
+    """Mark a region as parked or in use. Also return whether it should yield to a waiter."""
     lease = holds.check_hold_limit(caller)
     if not 0 <= size <= (lease.heap[pool] if parked else pool.capacity):
         raise InvalidArgumentError(f"this lease has no region of {size} bytes on {pool.name}")

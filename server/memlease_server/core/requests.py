@@ -1,10 +1,12 @@
-"""A request for room on a device, and what stands in its way.
+"""A request for memory on a device, and the limits and the queue that it is subject to.
 
-A request is under up to four limits: the quotas of its lease, label and uid, and the capacity.
-Those that may wait form a line, and what is freed under a limit goes to the first that is under it.
-A request that cannot wait may go ahead, but until the line moves, all such requests together get no
-more than was free when the first of them came. So a small request is not refused for a large one's
-sake while memory lies unused, and many small requests cannot starve a large one.
+A request is under up to four limits: the quotas of its lease, label and user, and the capacity.
+Requests with a timeout wait in a queue. Memory that is freed under a limit goes to the first queued
+request that the limit covers.
+
+A request without a timeout may bypass the queue. Until the head of the queue is served, all such
+requests together get no more than was free when the first of them arrived. A small request is thus
+not refused while memory is unused, and many small requests cannot starve a large one.
 """
 
 from collections.abc import Callable, Collection
@@ -45,19 +47,19 @@ class Request:
     pool: Pool
     backing: Backing
     tenant: Tenant
-    lease: Lease | None  # Who pays, beside the tenant.
-    sizes: list[int]  # The least that will do.
+    lease: Lease | None  # The lease to charge, in addition to the tenant.
+    sizes: list[int]  # The smallest segments that would satisfy the request.
     preferred: list[int]
     shown_size: int  # What the user asked for.
     deadline: float
     only_if_free: bool = False
     will_retry: bool = False
-    turn: Hold | None = None  # The mark of a region that waits only while others have their turn.
-    swaps_in: bool = False  # It frees room in a tier once it is served, so it may overdraw one.
-    obsolete: Callable[[], bool] = lambda: False  # Then it stops waiting, and is given nothing.
+    turn: Hold | None = None  # A region's mark. It waits only while other regions are in use.
+    swaps_in: bool = False  # A swap-in frees room in a tier, so it may overfill one first.
+    obsolete: Callable[[], bool] = lambda: False  # If true, the request ends with no memory.
 
     ceiling: int = 0  # The capacity, or less if the driver turns out to have less.
-    refusal: OutOfMemoryError | None = None  # The driver's, or a tier's.
+    refusal: OutOfMemoryError | None = None  # The last error from the driver or a tier.
     silent: dict[Lease, None] = field(default_factory=dict)
     has_reclaimed: bool = False
 
@@ -77,7 +79,7 @@ class Request:
         return Limit(self.pool, self.ceiling, self.pool.used)
 
     def limits(self) -> list[Limit]:
-        """The narrowest first."""
+        """Return the request's limits, the narrowest first."""
         return [*self.quotas(), self.capacity()]
 
     def misses(self) -> list[int]:
@@ -88,7 +90,7 @@ class Request:
 
 
 def shortfall(node: Node, request: Request, limit: Limit) -> int:
-    """How many more bytes must be free under a limit before this request can be served."""
+    """Return how many more bytes must be free under a limit to serve the request."""
     pool, needed = request.pool, request.size
     if limit.owner is pool:
         needed = sum(request.misses()) + pool.cached
@@ -104,7 +106,7 @@ def shortages(node: Node, request: Request) -> list[tuple[Limit, int]]:
 
 
 def charge_bypass(node: Node, request: Request) -> None:
-    """It is about to be served, perhaps out of turn."""
+    """Count a request that is about to be served against the allowance for bypassing."""
     bypass_bytes = request.pool.bypass_bytes
     for limit in request.limits():
         if request.size + queued_ahead(node, request, limit) > limit.left:
@@ -112,11 +114,11 @@ def charge_bypass(node: Node, request: Request) -> None:
 
 
 def queued_ahead(node: Node, request: Request, limit: Limit) -> int:
-    """Bytes that earlier requests wait for under a limit.
+    """Return the bytes that earlier requests are waiting for under a limit.
 
-    Nobody is held up by one that waits for a quota of its own. Nor by one that needs memory which
-    those behind it have: they must get on, if they are ever to free it. That is always so of a
-    process whose region is having its turn.
+    An earlier request does not count if it waits for its own quota. Nor does it count if it needs
+    memory that later waiters hold, because they must proceed in order to free that memory. For the
+    same reason, a process whose region is taking its turn never waits behind the queue.
     """
     pool, queue = request.pool, request.pool.queue
     place = queue.index(request) if request in queue else len(queue)
@@ -135,9 +137,10 @@ def queued_ahead(node: Node, request: Request, limit: Limit) -> int:
 
 
 def deadlocked_with(node: Node, request: Request) -> list[Lease]:
-    """The others in a ring of waiters that each need more than all of them leave free.
+    """Return the other leases in a cycle of waiters that each need the others' memory.
 
-    Only the ring's last request is told, since its giving up may be enough.
+    Only the last request of the cycle is told, because its failure may be enough to end the
+    deadlock.
     """
     pool = request.pool
     for limit in request.limits():
@@ -150,12 +153,12 @@ def deadlocked_with(node: Node, request: Request) -> list[Lease]:
 
 
 def turn_is_coming(request: Request) -> bool:
-    """Whether another region is having its turn, or an earlier request is to decide first."""
+    """Return whether another region is taking its turn, or an earlier request is queued."""
     return request in request.pool.queue[1:] or bool(_turns_under_way(request.pool))
 
 
 def would_be_helped(pool: Pool, lease: Lease, size: int) -> bool:
-    """Whether someone in line needs no more than for this lease to give up so many bytes."""
+    """Return whether a queued request would fit if this lease released `size` bytes."""
 
     def fits(request: Request, more: int) -> bool:
         return all(
@@ -177,7 +180,7 @@ def _waiters_with_memory(node: Node, limit: Limit, waiters: list[Request]) -> li
 
 
 def _bytes_in_use(node: Node, pool: Pool, leases: Collection[Lease]) -> int:
-    """What these leases have in use, and will not give up if they are asked."""
+    """Return the bytes that these leases are using, and so would not release on request."""
     parked = sum(m.size for m in pool.marks if m.parked and m.lease in leases)
     viewed = {
         view.buffer

@@ -5,7 +5,7 @@ with `finish`, or it can `wait` for a notification or a deadline. Nothing else r
 awaits, and the same events in the same order always lead to the same actions.
 
 Cancelling interrupts waits only. An action always runs to its end, so that no operation has to
-wonder whether memory was made or bytes were copied.
+handle memory that is half created or half copied.
 """
 
 import heapq
@@ -49,9 +49,9 @@ class Task:
 
 class Scheduler:
     def __init__(self, on_failure: Callable[[Exception], None]) -> None:
-        """`on_failure` hears of errors in operations that have no caller."""
+        """`on_failure` receives the errors of operations that have no caller."""
         self.now = 0.0
-        self.stalled = 0.0  # Seconds for which it should have run and did not. The engine counts.
+        self.stalled = 0.0  # Seconds for which the daemon was stalled. The engine counts them.
         self.actions: deque[tuple[Task, Action[Any]]] = deque()
         self._on_failure = on_failure
         self._ready: deque[tuple[Task, Any, Exception | None]] = deque()
@@ -76,7 +76,7 @@ class Scheduler:
             self._wake(task, task.wait, Cancelled())
 
     def run(self, now: float) -> None:
-        """Advances every operation as far as it will go. Then see `actions`."""
+        """Advance every operation as far as possible. New actions are left in `actions`."""
         self.now = now
         while self._timers and self._timers[0][0] <= now:
             _, _, task, wait = heapq.heappop(self._timers)
@@ -97,7 +97,7 @@ class Scheduler:
     # For operations
 
     def wait(self, key: Hashable, deadline: float = math.inf) -> Action[None]:
-        """Until `notify(key)` or the deadline. Check afterwards what you were waiting for."""
+        """Wait for `notify(key)` or the deadline. The caller must recheck its condition."""
         return _Wait(key, deadline)
 
     def notify(self, key: Hashable) -> None:

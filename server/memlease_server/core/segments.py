@@ -1,7 +1,7 @@
-"""Taking, caching and destroying physical memory, and charging someone for it.
+"""Creates, caches and destroys segments of physical memory, and charges for them.
 
-Reuse is what makes sharing fast: a recycled segment has its pages, and its last users may still
-have it mapped. It is reused only within one uid, and only if everyone let go of it cleanly.
+Reuse makes sharing fast: a recycled segment already has its pages, and its last users may still
+have it mapped. A segment is reused only by the same user, and only if every holder released it.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ _DESTROY_TIMEOUT = 30.0  # Seconds to wait for a driver that is slow to free.
 
 
 def cache_misses(pool: Pool, sizes: list[int], backing: Backing, uid: int) -> list[int]:
-    """The sizes that the cache cannot serve."""
+    """Return the sizes that the cache cannot serve."""
     if backing is not Backing.SHARED:
         return sizes
     seen: dict[int, int] = {}
@@ -48,7 +48,7 @@ def fits(node: Node, pool: Pool, sizes: list[int], backing: Backing, uid: int) -
 async def take(
     node: Node, pool: Pool, sizes: list[int], backing: Backing, tenant: Tenant, lease: Lease | None
 ) -> list[Segment]:
-    """Segments that `fits` has just allowed. They are on the books before the first await."""
+    """Take segments that `fits` has just allowed. They are charged before the first await."""
     taken = [_reserve(node, pool, size, backing, tenant, lease) for size in sizes]
     fresh = [segment for segment in taken if not segment.recycled]
     if fresh and pool.free * 100 < pool.capacity * pool.policy.reserve:
@@ -69,7 +69,7 @@ async def take(
 
 
 def free(node: Node, segment: Segment, *, direct: bool = False) -> None:
-    """One user is done. After the last, the segment is cached or goes back to the system."""
+    """Drop one reference to a segment. After the last, cache or destroy the segment."""
     segment.reusable &= not direct
     segment.users -= 1
     if segment.users:
@@ -89,7 +89,7 @@ def free(node: Node, segment: Segment, *, direct: bool = False) -> None:
 
 @contextlib.contextmanager
 def retained(node: Node, segments: Iterable[Segment]) -> Iterator[None]:
-    """For as long as an action uses them, whatever becomes of their holders."""
+    """Keep segments alive while an action uses them, even if their holders release them."""
     unique = dict.fromkeys(segments)
     for segment in unique:
         segment.users += 1
@@ -106,14 +106,14 @@ def shrink(node: Node, budget: Segment, size: int) -> None:
 
 
 def charge_to(segment: Segment, lease: Lease | None) -> None:
-    """Changes which lease pays beside the tenant."""
+    """Change the lease that is charged for a segment."""
     _charge(segment, -segment.size)
     segment.lease = lease
     _charge(segment, segment.size)
 
 
 def on_unmapped(node: Node, segment: Segment, *, clean: bool) -> None:
-    """A mapping has gone, or its process has and left no word."""
+    """Handle the end of a mapping. `clean` is false if its process died without releasing it."""
     segment.reusable &= clean
     if segment.state is SegmentState.RETIRING:
         _destroy_if_unmapped(node, segment)
@@ -128,8 +128,8 @@ def empty_cache(node: Node, pool: Pool) -> None:
 
 
 async def shrink_cache(node: Node, pool: Pool, shortfall: Callable[[], int]) -> None:
-    """Destroys cached segments, oldest first, until no bytes are `lacking` or none is left."""
-    for _ in range(2):  # Again, in case the first choice was mapped by someone silent.
+    """Destroy cached segments, oldest first, until there is no shortfall or none is left."""
+    for _ in range(2):  # The first choice may be mapped by an unresponsive client.
         leaving = sum(segment.size for segment in pool.retiring if not _is_stuck(node, segment))
         while pool.oldest_first and leaving < shortfall():
             leaving += _retire_oldest(node, pool).size
@@ -147,7 +147,7 @@ async def free_descriptors(node: Node, uid: int, wanted: int) -> None:
 
 
 async def wait_until_destroyed(node: Node, segments: list[Segment]) -> None:
-    """Waits for those that are retiring, as far as their mappers and the driver allow."""
+    """Wait until retiring segments are destroyed, unless a client or the driver holds them up."""
     for pool in dict.fromkeys(segment.pool for segment in segments):
         leaving = [
             each for each in segments if each.pool is pool and each.state is SegmentState.RETIRING
@@ -169,7 +169,7 @@ async def _wait_for_destruction(
 
 
 def _is_stuck(node: Node, segment: Segment) -> bool:
-    """Someone maps it who has been asked, and has refused or is silent."""
+    """Return whether a client still maps the segment after a reclaim request."""
     leases = [hold.lease for hold in segment.mappings]
     return any(not reclaim.is_pending(lease) or reclaim.is_silent(node, lease) for lease in leases)
 
@@ -237,7 +237,7 @@ def _uncache(segment: Segment) -> None:
 
 
 async def _expire_cache(node: Node, pool: Pool) -> None:
-    """Gives back what has lain in the cache too long."""
+    """Destroy the segments that have been cached for too long."""
     while pool.oldest_first:
         expiry = next(iter(pool.oldest_first)).freed_at + node.cache_seconds
         if expiry > node.scheduler.now:

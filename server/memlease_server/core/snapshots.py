@@ -1,7 +1,7 @@
-"""Snapshots: copies on disk of buffers that stay where they are.
+"""Snapshots, which are copies on disk of buffers that stay on their device.
 
-A buffer has one while its memory would not outlast the daemon: at a stop, and when the descriptor
-store is full. The next daemon falls back on it if the memory does not come back.
+A buffer has a snapshot while its memory would not outlast the daemon: during a stop, and when the
+descriptor store is full. The next daemon uses the snapshot if the memory is not recovered.
 """
 
 from memlease_server.core import segments, tiers
@@ -18,14 +18,14 @@ from memlease_server.core.model import (
 
 
 def lacks_disk_copy(buffer: Buffer) -> bool:
-    """Whether the buffer has a name, and has no copy on disk."""
+    """Return whether the buffer is published and has no copy on disk."""
     if buffer.state is not BufferState.PUBLISHED or buffer.snapshot:
         return False
     return buffer.memory.pool.kind is not PoolKind.DISK
 
 
 def is_needed(buffer: Buffer, memory: Segment) -> bool:
-    """Whether a running daemon keeps one. It cannot while someone may write to the buffer."""
+    """Return whether a running daemon keeps a snapshot. A writable buffer cannot have one."""
     if memory.stored or buffer.state is BufferState.UNLINKED:
         return False
     writers = any(view.writable for view in buffer.views)
@@ -33,7 +33,7 @@ def is_needed(buffer: Buffer, memory: Segment) -> bool:
 
 
 async def take(node: Node, buffer: Buffer, *, overdraw: bool = False) -> None:
-    """Of a locked buffer."""
+    """Take a snapshot of a locked buffer."""
     file = await tiers.take(node, node.tiers[-1], buffer.tenant, buffer.size, overdraw=overdraw)
     buffer.move = Copy(buffer.memory, file, buffer.size)
     try:
@@ -57,6 +57,6 @@ def discard(node: Node, buffer: Buffer) -> None:
 
 
 def invalidate(node: Node, buffer: Buffer) -> None:
-    """The bytes may have changed. If their memory is missing, the snapshot is all that is left."""
+    """Discard a snapshot that may be stale, unless it is the buffer's only remaining copy."""
     if buffer.memory.handle is not MISSING:
         discard(node, buffer)

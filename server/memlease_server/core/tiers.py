@@ -1,4 +1,4 @@
-"""Room in the tiers, where idle bytes go."""
+"""Obtains memory in the tiers, for buffers and regions that leave their device."""
 
 import contextlib
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def overdraft(node: Node) -> int:
 
 @contextlib.contextmanager
 def swapping_out(node: Node, device: Pool) -> Iterator[None]:
-    """Counts a move to a tier while it lasts, so that requests for the device wait for it."""
+    """Count a move to a tier while it lasts, so that requests for the device wait for it."""
     device.leaving += 1
     try:
         yield
@@ -42,9 +42,9 @@ def swapping_out(node: Node, device: Pool) -> Iterator[None]:
 
 
 async def obtain(node: Node, device: Pool, tenant: Tenant, size: int, what: str) -> Segment:
-    """From the first tier that has room.
+    """Take a segment from the first tier that has room.
 
-    What is in full tiers could never come back to a full device, so a swap-in may overdraw them.
+    A swap-in may overfill a tier. Otherwise nothing could return from full tiers to a full device.
     """
     tiers, reasons = below(node, device), []
     for tier in tiers:
@@ -62,13 +62,13 @@ async def obtain(node: Node, device: Pool, tenant: Tenant, size: int, what: str)
 
 
 async def warm(node: Node, device: Pool, tenant: Tenant, size: int) -> None:
-    """Pins memory for a move that is likely to come, and leaves it in the cache."""
+    """Pin memory for a likely move, and leave it in the cache."""
     tier = below(node, device)[0]
     sizes = [tier.rounded(size)]
     useful = tier.kind is PoolKind.PINNED and tier.policy.caches
     if not useful or not segments.cache_misses(tier, sizes, Backing.SHARED, tenant.uid):
         return
-    # With room for two, a move that comes before this is done is not pushed to disk by it.
+    # Require room for two, so that this cannot push a concurrent move to disk.
     if segments.fits(node, tier, 2 * sizes, Backing.SHARED, tenant.uid):
         with contextlib.suppress(Error):
             (segment,) = await segments.take(node, tier, sizes, Backing.SHARED, tenant, None)

@@ -1,6 +1,6 @@
-"""Keeping a buffer for processes that have no hold on it: receivers, and forked children.
+"""Keeps a buffer alive for processes that have no hold yet: receivers and forked children.
 
-The core cannot see processes. It notes who they may be, and is told when they have gone.
+The core cannot see processes. It records which they may be, and is told when they have exited.
 """
 
 from memlease_common.wire import MAX_RECEIVERS
@@ -17,7 +17,7 @@ from memlease_server.core.model import (
 
 
 def send(node: Node, caller: Caller, buffer: Buffer, receivers: Receivers) -> None:
-    """One more message names the buffer. All that are in transit share one set of receivers."""
+    """Record a message that names the buffer. Its messages share one set of receivers."""
     if buffer.orphaned_messages or sender_of(buffer):
         old = buffer.receivers
         receivers = Receivers(
@@ -32,7 +32,7 @@ def send(node: Node, caller: Caller, buffer: Buffer, receivers: Receivers) -> No
 
 
 def receive(node: Node, buffer: Buffer) -> None:
-    """A receiver has taken a hold of its own."""
+    """Record that one of a buffer's messages has been received."""
     if sent := sender_of(buffer):
         holds.drop(node, sent, clean=True)
     elif buffer.orphaned_messages:
@@ -41,7 +41,7 @@ def receive(node: Node, buffer: Buffer) -> None:
 
 
 def sender_of(buffer: Buffer) -> ReferenceHold | None:
-    """The hold of a message in transit whose sender still has its lease."""
+    """Return the hold of a message in transit whose sender still has its lease."""
     return next(iter(_in_transit(buffer)), None)
 
 
@@ -50,7 +50,7 @@ def _in_transit(buffer: Buffer) -> list[ReferenceHold]:
 
 
 def orphan_messages(node: Node, lease: Lease) -> None:
-    """Before a lease ends. A pool's worker may exit as soon as it has sent its result."""
+    """Keep an ending lease's messages alive. A pool's worker may exit right after it sends."""
     for hold in lease.holds_of(ReferenceHold):
         if hold.in_transit:
             buffer = hold.buffer
@@ -60,7 +60,7 @@ def orphan_messages(node: Node, lease: Lease) -> None:
 
 
 def abandon(node: Node, buffer: Buffer) -> None:
-    """Nobody can receive its messages any more."""
+    """Drop a buffer's messages, because no possible receiver is left."""
     del node.in_transit[buffer]
     if buffer.orphaned_messages:
         buffer.orphaned_messages = 0
@@ -71,7 +71,7 @@ def abandon(node: Node, buffer: Buffer) -> None:
 
 
 def borrowed_blocks(lease: Lease) -> list[Buffer]:
-    """Their lenders would reuse them if the lease ended, though its children may map them."""
+    """Return the blocks that a lease has borrowed, which its forked children may still map."""
     viewed = (view.buffer for view in lease.holds_of(ViewHold))
     return list(dict.fromkeys(buffer for buffer in viewed if buffer.loan))
 

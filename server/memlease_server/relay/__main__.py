@@ -1,4 +1,4 @@
-"""Its arguments are the page's path, and a descriptor of it: the path may be a newer page's."""
+"""Runs the relay, given the page's path and a descriptor, since the path may be reused."""
 
 import os
 import signal
@@ -20,7 +20,7 @@ def main(path: Path, fd: int) -> None:
     if page is None or not page.state.join(page.relay):
         sys.exit("memlease: the group's page is invalid, or already has a relay")
     threading.excepthook = _crash
-    # A launcher may send this to all of a job's processes. The ranks' end will be the relay's.
+    # A launcher may send SIGTERM to all of a job's processes. The relay exits when its ranks do.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     Relay(page, path, _connector(page.label.coordinator)).run()
     page_files.remove_if_over(path)
@@ -38,7 +38,7 @@ def _connector(coordinator: str) -> Callable[[MeetRequest], CoordinatorClient]:
 
 
 def _crash(failure: threading.ExceptHookArgs) -> None:
-    """The ranks notice a relay that is dead, and not one that is half alive."""
+    """Exit when a thread fails, because the ranks can only detect a relay that is dead."""
     traceback.print_exception(failure.exc_value)
     os._exit(1)
 

@@ -1,10 +1,12 @@
-"""A group over etcd, which carries the messages that an mm_server's streams would.
+"""Coordinates a group through etcd, with the same messages as an mm_server's streams.
 
-The node that creates the key /memlease/groups/NAME leads: it keeps the `Coordinator`, and puts the
-responses in that key. The others put their requests in NAME/LEADER/OWN, named after the leases.
-Watches see every value, so a key serves as a queue. Each key hangs on its node's lease: a node that
-is lost shows as a deletion, and nothing is left behind. The leader is no weak point, since the loss
-of any node breaks the group, and a new group has a new leader.
+The node that creates the key /memlease/groups/NAME is the leader. It runs the `Coordinator`, and
+puts the responses in that key. Every other node puts its requests in NAME/LEADER/OWN, where LEADER
+and OWN are the ids of the two nodes' etcd leases. A watch sees every value, so a key acts as a
+queue.
+
+Each key is attached to its node's lease, so a lost node shows as a deletion and leaves nothing
+behind. The leader adds no risk, because the loss of any node breaks the group anyway.
 """
 
 import contextlib
@@ -31,7 +33,7 @@ class EtcdClient:
     def __init__(self, coordinator: str, join: MeetRequest) -> None:
         self._etcd, self._join = EtcdLease(coordinator), join
         self._key = _PREFIX + urllib.parse.quote(join.join.name, safe="")
-        # With the lease of the node that asks, 0 being this one. No request means that it has gone.
+        # Each request with its node's lease, or 0 for this node. None means that the node has gone.
         self._requests: queue.SimpleQueue[tuple[int, MeetRequest | None]] = queue.SimpleQueue()
         self._drained = threading.Event()
         self._drained.set()
@@ -95,7 +97,7 @@ class EtcdClient:
                         return
                 group.tick(time.monotonic())
                 for notice in notices(letters, group.nodes.get(own, ())):
-                    # First, so that no rank here is ahead of what etcd has.
+                    # Write first, so that no local rank is ahead of etcd.
                     self._etcd.put(self._key, notice.SerializeToString())
                     yield from self._own_responses(notice)
                 letters.clear()
@@ -104,7 +106,7 @@ class EtcdClient:
             self._drained.set()
 
     def _backlog(self) -> Iterator[tuple[int, MeetRequest | None]]:
-        """All at once: every node reads every notice, so one for each join would be quadratic."""
+        """Take all waiting requests, since a notice for each would cost quadratic time."""
         with contextlib.suppress(queue.Empty):
             for _ in range(max(self._requests.qsize(), 1)):
                 yield self._requests.get(timeout=_TICK)
@@ -118,7 +120,7 @@ class EtcdClient:
 
 
 def notices(letters: list[Letter], leading_ranks: Collection[int]) -> Iterator[Notice]:
-    """As few as etcd will take."""
+    """Pack responses into as few notices as etcd's size limit allows."""
     batch, room = list[Letter](), protocol.MAX_BATCH
     for letter in letters:
         if batch and letter.ByteSize() > room:

@@ -1,4 +1,4 @@
-"""One lease in an etcd cluster, and the keys under it. It moves on from a member that fails."""
+"""A lease in an etcd cluster and the keys under it, with failover between members."""
 
 import base64
 import contextlib
@@ -32,7 +32,8 @@ _PAUSE = 0.05
 _FAILURES = (Etcd3Exception, OSError, urllib3.exceptions.HTTPError, KeyError, ValueError)
 # A member that is cut off from the others then refuses calls, and ends its watches.
 _NEEDS_A_LEADER = {"Grpc-Metadata-hasleader": "true"}
-# What waiting will not mend. It is known by its text, since etcd's codes also cover passing faults.
+# Errors that a retry cannot fix. They are matched by text, because etcd uses the same codes for
+# temporary faults.
 _REFUSALS: list[tuple[str, type[Error], str]] = [
     (
         "database space exceeded",
@@ -43,7 +44,7 @@ _REFUSALS: list[tuple[str, type[Error], str]] = [
     (
         "user name is empty|permission denied|invalid auth token|CommonName of client",
         PermissionDeniedError,
-        "etcd wants a user, and memlease cannot log in as one: "
+        "etcd requires a user, and memlease cannot log in as one: "
         "use a cluster without `auth enable`, or an mm_server",
     ),
     (
@@ -55,7 +56,7 @@ _REFUSALS: list[tuple[str, type[Error], str]] = [
     (
         "ALERT_(BAD_CERTIFICATE|CERTIFICATE_|UNKNOWN_CA)",
         PermissionDeniedError,
-        "etcd wants a trusted client certificate: set MEMLEASE_TLS_CERT and MEMLEASE_TLS_KEY",
+        "etcd requires a trusted client certificate: set MEMLEASE_TLS_CERT and MEMLEASE_TLS_KEY",
     ),
     (
         "404 page not found",
@@ -71,7 +72,7 @@ class Change(NamedTuple):
 
 
 class EtcdLease:
-    """Its methods raise for good once etcd has refused a call, or has not answered for a TTL."""
+    """An etcd lease. After a refusal, or a TTL without an answer, every method raises."""
 
     def __init__(self, coordinator: str) -> None:
         self.lease = 0
@@ -83,7 +84,7 @@ class EtcdLease:
         self._lock = threading.Lock()
 
     def start(self) -> None:
-        """Takes the lease, keeps it alive, and learns of the members that were not listed."""
+        """Take the lease, keep it alive, and discover the members that were not listed."""
         known = {(member.host, member.port) for member in self._members}
         local = any(network.is_loopback(host) for host, _ in known)
         for member in self._call(Etcd3Client.members, seconds=0):
@@ -97,7 +98,7 @@ class EtcdLease:
         threading.Thread(target=self._keep_alive, daemon=True).start()
 
     def close(self) -> None:
-        """Removes all of its keys. If that fails, they go when the lease runs out."""
+        """Revoke the lease and its keys. If that fails, they go when the lease expires."""
         if self.lease and not isinstance(self._error, DaemonUnavailableError):
             for member in dict.fromkeys([self._member, *self._members]):
                 with contextlib.suppress(*_FAILURES):
@@ -110,7 +111,7 @@ class EtcdLease:
             raise self._error
 
     def claim(self, key: str) -> tuple[int, int]:
-        """Creates the key unless it is there. Gives its lease, and the revision at that moment."""
+        """Create a key unless it exists. Return the key's lease and the current revision."""
         name = _encode(key)
         transaction = {
             "compare": [{"key": name, "target": "CREATE", "create_revision": 0}],
@@ -128,13 +129,13 @@ class EtcdLease:
         return self._call(attempt)
 
     def put(self, key: str, value: bytes) -> None:
-        """It may take effect twice."""
+        """Put a value. After a failover, the put may take effect twice."""
         self._call(lambda member: member.put(key, value, Lease(self.lease, member)))
 
     def watch(self, key: str, after: int) -> Iterator[Change]:
-        """The changes since that revision to a key, or to all below one that ends in a slash.
+        """Yield the changes after a revision to a key, or to all keys below one that ends in "/".
 
-        etcd3gw's own watch ends without a word when its member does, so this reads the stream.
+        etcd3gw's own watch ends silently when its member stops, so this reads the stream itself.
         """
         keys = {"key": _encode(key), "range_end": _encode(key[:-1] + "0") * key.endswith("/")}
         while not self._error:
@@ -179,7 +180,7 @@ class EtcdLease:
             return
 
     def _call(self, call: Callable[[Etcd3Client], T], seconds: float | None = None) -> T:
-        """Tries every member, and goes on for `seconds`."""
+        """Make a call, trying every member at least once and retrying for `seconds`."""
         deadline, tries = time.monotonic() + (self._ttl if seconds is None else seconds), 0
         while not self._error:
             member, tries = self._member, tries + 1

@@ -1,4 +1,4 @@
-"""A node's stream to an mm_server."""
+"""Coordinates a group through an mm_server, over one gRPC stream."""
 
 import queue
 import threading

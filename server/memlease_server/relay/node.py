@@ -1,4 +1,4 @@
-"""Carrying news between a node's page and its coordinator."""
+"""Forwards arrivals from a node's page to the coordinator, and releases in the other direction."""
 
 import math
 import os
@@ -23,27 +23,27 @@ from memlease_common.v1.group_pb2 import (
     Release,
 )
 
-_POLL_SECONDS = 0.25  # For what rings no bell: a straggler, or a time that has come.
-_STRAGGLER_SECONDS = 0.5  # After which the ranks that wait are reported without the others.
-_JOIN_SECONDS = 3.0  # After which the ranks' constructors stop waiting for an answer.
+_POLL_SECONDS = 0.25  # Stragglers and deadlines cause no wakeup.
+_STRAGGLER_SECONDS = 0.5  # Then the waiting ranks are reported without the others.
+_JOIN_SECONDS = 3.0  # Then the ranks' constructors stop waiting for an answer.
 _RETRY_SECONDS = 0.2
 
 
 class CoordinatorClient(Protocol):
-    """One attempt to take part, which begins with the Join that it is made with."""
+    """One connection to a coordinator. It starts by sending the Join that it was given."""
 
     def send(self, request: MeetRequest) -> None:
-        """Never blocks."""
+        """Send a request without blocking."""
 
     def responses(self) -> Iterator[MeetResponse]:
-        """Raises `DaemonUnavailableError` if the coordinator is lost, and others if it refuses."""
+        """Yield responses. A lost connection raises `DaemonUnavailableError`."""
 
     def close(self) -> None:
-        """Waits a short while for what has been sent to arrive."""
+        """Close the connection, after a short wait for sent requests to arrive."""
 
 
 class Relay:
-    """The main thread watches the page, and another listens to the uplink."""
+    """The main thread watches the page, and another thread listens to the coordinator."""
 
     def __init__(
         self, page: Page, path: Path, connect: Callable[[MeetRequest], CoordinatorClient]
@@ -60,7 +60,7 @@ class Relay:
         self._gathered = Payloads()
 
     def run(self) -> None:
-        """Until the group breaks, or has no rank here."""
+        """Run until the group breaks, or has no rank on this node."""
         while True:
             wakeups = self._state.wakeup_count()
             with self._lock:
@@ -78,7 +78,7 @@ class Relay:
         if deaths := self._page.deaths():
             self._page.fail(self._page.relay, deaths)
         if not self._admitted and self._page.is_deserted():
-            page_files.remove_if_over(self._path)  # Unless a rank is sitting down.
+            page_files.remove_if_over(self._path)  # This does nothing while a rank is joining.
             if not os.fstat(self._page.fd).st_nlink:
                 return True
         return self._state.broken_by() is not None
@@ -158,7 +158,7 @@ class Relay:
         if kind == "admission":
             self._admit(response.admission)
         elif not self._admitted:
-            return  # It is news of a group that this node was too late for.
+            return  # The response is about a group that this node did not join in time.
         elif kind == "failure":
             self._page.fail(self._page.relay, response.failure)
         elif kind == "release" and response.release.generation == generation:
@@ -197,7 +197,7 @@ class Relay:
         page.fail(page.relay, protocol.failure(page.name, why, page.absent(self._admitted)))
 
     def _handle_join_error(self, error: Error) -> None:
-        """A coordinator that is not there may be late. One that says no is believed."""
+        """Retry if the coordinator is unreachable, since it may be late. Pass a refusal on."""
         text = str(error)[: protocol.MAX_FAILURE]
         if isinstance(error, DaemonUnavailableError):
             self._page.put_trouble(text)
