@@ -80,15 +80,19 @@ class Engine:
         self._run()
 
     async def outcome(self, operation: Operation[T]) -> T:
-        """Run an operation from an asyncio coroutine, and return its result."""
+        """Run an operation and return its result. Cancelling the caller cancels the operation."""
         future: asyncio.Future[T] = self._loop.create_future()
 
         def done(result: T, error: Exception | None) -> None:
             if not future.done():
                 future.set_exception(error) if error else future.set_result(result)
 
-        self.submit(operation, done)
-        return await future
+        task = self.submit(operation, done)
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self.cancel(task)
+            raise
 
     async def until_recovered(self) -> None:
         """Wait, inside an operation, until recovery from a restart has finished."""
@@ -116,17 +120,17 @@ class Engine:
         """
         if not self._store or segment.pool.kind is PoolKind.DISK:
             return
-        segment.kept = False
+        segment.stored = False
         try:
             fd = self.backends[segment.pool].export(handle, writable=True)
         except Error as error:
             log.warning("a segment will not survive a restart: %s", error)
             return
         if isinstance(fd, int):
-            segment.kept = self._store.store(stored_name(segment.id), fd)
+            segment.stored = self._store.store(stored_name(segment.id), fd)
             os.close(fd)
         # Do not cache a segment that could not be stored, because a new segment may find room.
-        segment.reusable &= segment.kept
+        segment.reusable &= segment.stored
 
     def cancel(self, task: Task) -> None:
         self.scheduler.cancel(task)
@@ -241,7 +245,7 @@ class Engine:
 
     def _destroy(self, segment: Segment) -> None:
         backend = self.backends[segment.pool]
-        if self._store and segment.kept and segment.pool.kind is not PoolKind.DISK:
+        if self._store and segment.stored and segment.pool.kind is not PoolKind.DISK:
             self._store.remove(stored_name(segment.id))
             if segment.size > backend.max_inline_size:
                 self._store.wait_until_processed()

@@ -1,4 +1,4 @@
-"""BarrierService."""
+"""The handlers of BarrierService."""
 
 import asyncio
 import contextlib
@@ -17,13 +17,12 @@ from memlease_server.api.groups import IDLE_SECONDS, CoordinatedGroups, Read, Wr
 from memlease_server.api.service import Service
 from memlease_server.core.barriers import Barriers
 from memlease_server.core.model import Caller
-from memlease_server.core.scheduler import Operation
 
 _MAX_STATS = 2 << 20  # Bytes.
 
 
 class BarrierHandlers:
-    """`directory` is the runtime directory whose groups are shown too."""
+    """Serves barriers and groups. The statistics also list the groups in `directory`."""
 
     def __init__(self, service: Service, directory: Path | None = None) -> None:
         self._service, self._directory = service, directory
@@ -50,29 +49,10 @@ class BarrierHandlers:
     async def _wait_again(self, read: Read, write: Write) -> None:
         while (body := await read(IDLE_SECONDS)) is not None:
             wait = barrier_pb2.WaitAgainRequest.FromString(body).wait
-            generation = await self._run(
+            generation = await self._service.engine.outcome(
                 self._barriers.wait(wait.name, wait.size, wait.rank, _timeout(wait))
             )
             await write(barrier_pb2.WaitAgainResponse(generation=generation).SerializeToString())
-
-    async def _run(self, operation: Operation[int]) -> int:
-        engine = self._service.engine
-        outcome: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-
-        def done(result: int, error: Exception | None) -> None:
-            if outcome.cancelled():
-                return
-            if error:
-                outcome.set_exception(error)
-            else:
-                outcome.set_result(result)
-
-        task = engine.submit(operation, done)
-        try:
-            return await outcome
-        except asyncio.CancelledError:
-            engine.cancel(task)
-            raise
 
     def _on_this_node(self, caller: Caller) -> Iterable[GroupStats]:
         peer = caller.peer
@@ -83,7 +63,7 @@ class BarrierHandlers:
 
 
 def within_deadline(body: bytes, remaining: float | None) -> bytes:
-    """The request, less the time that its caller has spent waiting for this server to start."""
+    """Shorten a request's timeout by the time that its caller waited for this server to start."""
     with contextlib.suppress(DecodeError):
         request = barrier_pb2.WaitRequest.FromString(body)
         if remaining is not None:

@@ -1,7 +1,7 @@
-"""The way to a shared daemon's gRPC socket.
+"""A proxy in front of a shared daemon's gRPC socket, which limits each user's connections.
 
-gRPC cannot tell whose a connection is, so one user could take them all. This listens in its place,
-admits each uid to a fair share, and passes the bytes on to a socket that only the daemon can reach.
+gRPC cannot identify a connection's user, so one user could take all of the connections. The proxy
+gives each user a fair share, and forwards the bytes to a socket that only the daemon can reach.
 """
 
 import asyncio
@@ -28,12 +28,12 @@ class GrpcProxy:
             tally(self._counts, uid, 1)
             try:
                 answers, requests = await asyncio.open_unix_connection(self._inner_path)
-                await asyncio.gather(_pass_on(reader, requests), _pass_on(answers, writer))
+                await asyncio.gather(_forward(reader, requests), _forward(answers, writer))
             finally:
                 tally(self._counts, uid, -1)
 
 
-async def _pass_on(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with contextlib.closing(writer), contextlib.suppress(OSError):
         while data := await reader.read(_CHUNK):
             writer.write(data)

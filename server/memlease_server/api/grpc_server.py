@@ -1,10 +1,10 @@
-"""gRPC, with reflection, health and ErrorInfo details."""
+"""The gRPC server, with reflection, health checks and ErrorInfo details."""
 
 import asyncio
 import functools
 import hmac
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, NoReturn
 
 import grpc
@@ -28,30 +28,28 @@ from memlease_server.api.grpc_leases import GrpcLeases
 from memlease_server.api.service import Service, as_error
 from memlease_server.core.model import REMOTE, Peer
 
-MEMORY = "memlease.v1.MemoryService"
-BARRIER = "memlease.v1.BarrierService"
-STATS = "memlease.v1.StatsService"
-
 _MAX_CALLS = 100_000  # At one time, which leaves room for the largest barrier.
 _OPTIONS = [
-    ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.
+    ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE),
     # Clients ping during a long call, to tell it from a server that has stopped.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-_GRACE = 0.5  # At the end, for answers that are on their way.
+_GRACE = 0.5  # Seconds for responses in flight at a stop.
 _MAX_CONNECTIONS = 70_000  # On TCP.
 _IDLE_CONNECTION_SECONDS = 300
 _HANDSHAKE_SECONDS = 20
 
 _Context = grpc.aio.ServicerContext[Any, Any]
+_Metadata = dict[str, Any]
 
 
 class GrpcServer:
-    """Serves some of the services at one address. MEMORY needs `leases`, which TCP never has.
+    """Serves the named services at one address.
 
-    On TCP all but health and reflection want the environment's token, if there is one.
+    MemoryService needs `leases`, and is never served over TCP. Over TCP, every call except health
+    and reflection requires the token from the environment, if one is set.
     """
 
     def __init__(
@@ -80,7 +78,7 @@ class GrpcServer:
         reflection.add_to(self._server, [*names, health.SERVICE_NAME])
 
     async def start(self, address: str) -> int:
-        """Gives the port."""
+        """Start listening, and return the port."""
         credentials = self._security and _credentials(self._security)
         try:
             if credentials:
@@ -101,30 +99,28 @@ class GrpcServer:
         await self._health.enter_graceful_shutdown()
         if self._leases:
             self._leases.close()
-        for end in self._stream_ends:  # Or gRPC would cut them off, and log a traceback for each.
+        for end in self._stream_ends:  # Otherwise gRPC logs a traceback for each stream.
             end.reschedule(asyncio.get_running_loop().time() + _GRACE / 2)
         await self._server.stop(_GRACE)
 
     def _handler(self, method: str) -> "grpc.RpcMethodHandler[Any, Any]":
-        # Requests stay bytes until the service parses them, which gives both doors one error.
+        # Requests stay bytes until the service parses them, so both servers report the same errors.
         if method == "OpenLease":
-            return grpc.stream_stream_rpc_method_handler(self._open_lease)
+            return grpc.stream_stream_rpc_method_handler(_with_status(self._open_lease))
         if method == "Watch":
-            return grpc.unary_stream_rpc_method_handler(self._watch)
+            return grpc.unary_stream_rpc_method_handler(_with_status(self._watch))
         if method in self._barriers.streams:
-            return grpc.stream_stream_rpc_method_handler(functools.partial(self._stream, method))
+            stream = functools.partial(self._stream, method)
+            return grpc.stream_stream_rpc_method_handler(_with_status(stream))
 
-        async def unary(body: bytes, context: _Context) -> bytes:
-            try:
-                if method == "Wait":
-                    body = within_deadline(body, context.time_remaining())
-                return await self._call(method, body, dict(context.invocation_metadata() or ()))
-            except Error as error:
-                await _abort(context, error)
+        async def unary(body: bytes, context: _Context, metadata: _Metadata) -> bytes:
+            if method == "Wait":
+                body = within_deadline(body, context.time_remaining())
+            return await self._call(method, body, metadata)
 
-        return grpc.unary_unary_rpc_method_handler(unary)
+        return grpc.unary_unary_rpc_method_handler(_with_status(unary))
 
-    async def _call(self, method: str, body: bytes, metadata: dict[str, Any]) -> bytes:
+    async def _call(self, method: str, body: bytes, metadata: _Metadata) -> bytes:
         token = metadata.get(wire.LEASE_KEY, "") if self._leases else ""
         request_id = metadata.get(wire.REQUEST_KEY, "0")
         if not (request_id.isascii() and request_id.isdigit() and len(request_id) < 19):
@@ -152,27 +148,21 @@ class GrpcServer:
             raise outcome
         return outcome
 
-    async def _open_lease(self, requests: AsyncIterator[bytes], context: _Context) -> None:
+    async def _open_lease(
+        self, requests: AsyncIterator[bytes], context: _Context, metadata: _Metadata
+    ) -> None:
         if self._leases is None:
             raise TypeError("MemoryService needs the leases")
-        try:
-            peer = self._peer(dict(context.invocation_metadata() or ()))
-            await self._leases.serve(peer, requests, context.write)
-        except Error as error:
-            await _abort(context, error)
+        await self._leases.serve(self._peer(metadata), requests, context.write)
 
-    async def _watch(self, body: bytes, context: _Context) -> None:
-        metadata = dict(context.invocation_metadata() or ())
-        try:
-            while True:
-                batch = await self._call("Watch", body, metadata)
-                await context.write(batch)
-                last = stats_pb2.WatchResponse.FromString(batch).last_sequence
-                body = stats_pb2.WatchRequest(after_sequence=last).SerializeToString()
-        except Error as error:
-            await _abort(context, error)
+    async def _watch(self, body: bytes, context: _Context, metadata: _Metadata) -> None:
+        while True:
+            batch = await self._call("Watch", body, metadata)
+            await context.write(batch)
+            last = stats_pb2.WatchResponse.FromString(batch).last_sequence
+            body = stats_pb2.WatchRequest(after_sequence=last).SerializeToString()
 
-    async def _stream(self, method: str, _: object, context: _Context) -> None:
+    async def _stream(self, method: str, _: object, context: _Context, metadata: _Metadata) -> None:
         async def read(seconds: float | None) -> bytes | None:
             try:
                 async with asyncio.timeout(seconds):
@@ -184,9 +174,8 @@ class GrpcServer:
             self._service.requests += 1
             return body
 
+        self._service.access.tenant(self._peer(metadata), "")
         try:
-            peer = self._peer(dict(context.invocation_metadata() or ()))
-            self._service.access.tenant(peer, "")
             async with asyncio.timeout(None) as end:
                 self._stream_ends.add(end)
                 try:
@@ -194,25 +183,23 @@ class GrpcServer:
                 finally:
                     self._stream_ends.remove(end)
         except TimeoutError:
-            await _abort(context, DaemonUnavailableError("the server is stopping"))
-        except (Error, DecodeError) as error:
-            await _abort(context, as_error(error))
+            raise DaemonUnavailableError("the server is stopping") from None
 
-    def _peer(self, metadata: dict[str, Any]) -> Peer:
+    def _peer(self, metadata: _Metadata) -> Peer:
         given = metadata.get(wire.AUTHORIZATION_KEY, "")
         if self._security is None:
             return self._service.access.of_token(given)
         token, shown = self._security.token, given.partition(" ")[2].strip()
         if token and not hmac.compare_digest(token.encode(), shown.encode()):
             raise PermissionDeniedError(
-                f"this server wants a token: set {network.TOKEN} to the server's own, "
+                f"this server requires a token: set {network.TOKEN} to the server's token, "
                 "or send the metadata 'authorization: Bearer TOKEN'"
             )
         return REMOTE
 
 
 def _tcp_options() -> list[tuple[str, int]]:
-    """A waiter whose machine has vanished should break its barrier."""
+    """Return keepalive settings, so that a vanished machine breaks its barrier."""
     silence = int(min(runtime.daemon_timeout(), 1e6) * 1000)
     return [
         ("grpc.keepalive_time_ms", silence // 4),
@@ -235,6 +222,18 @@ def _credentials(security: network.Security) -> grpc.ServerCredentials | None:
         ) from None
     pair = security.key.read_bytes(), security.certificate.read_bytes()
     return grpc.ssl_server_credentials([pair])
+
+
+def _with_status(handler: Callable[[Any, _Context, _Metadata], Awaitable[Any]]) -> Any:
+    """Wrap a handler so that it receives the metadata, and its errors become gRPC statuses."""
+
+    async def wrapper(request: Any, context: _Context) -> Any:
+        try:
+            return await handler(request, context, dict(context.invocation_metadata() or ()))
+        except (Error, DecodeError) as error:
+            await _abort(context, as_error(error))
+
+    return wrapper
 
 
 async def _abort(context: _Context, error: Error) -> NoReturn:

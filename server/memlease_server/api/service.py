@@ -1,4 +1,4 @@
-"""What both doors do with a call: find who makes it, run its handler, and name its error."""
+"""Dispatches a call from either transport: identifies the caller, runs the handler, and replies."""
 
 import logging
 from collections.abc import Callable
@@ -16,15 +16,15 @@ from memlease_server.engine import Engine
 
 log = logging.getLogger("memlease")
 
-_MEMORY = "memlease.v1.MemoryService"
+MEMORY = "memlease.v1.MemoryService"
+BARRIER = "memlease.v1.BarrierService"
+STATS = "memlease.v1.StatsService"
 
 # Takes a response with its descriptors, which it must close, or an error.
 Reply = Callable[[Message | Error, list[int]], None]
 
 
 class Service:
-    open_to_all = ("memlease.v1.StatsService",)
-
     def __init__(
         self, engine: Engine, access: Access | None = None, node: Node | None = None
     ) -> None:
@@ -35,7 +35,7 @@ class Service:
         self._handlers: dict[str, Any] = {}
 
     def add(self, *groups: object) -> None:
-        """Each has a method for each call that it serves, under the call's own name."""
+        """Register handlers. Each object has a method named after each RPC that it serves."""
         for group in groups:
             self._handlers |= {
                 name: getattr(group, name) for name in METHODS if hasattr(group, name)
@@ -61,12 +61,12 @@ class Service:
             self.requests += 1
             if self.engine.recovering:
                 await self.engine.until_recovered()
-            if self.engine.stopping and METHODS[method].service == _MEMORY and method != "Stop":
+            if self.engine.stopping and METHODS[method].service == MEMORY and method != "Stop":
                 await self.engine.until_resumed()
             if token:
                 lease = self.lease(token)
                 caller = Caller(lease.tenant, lease, request_id, descriptors, lease.peer)
-            elif peer is NOBODY and METHODS[method].service in self.open_to_all:
+            elif peer is NOBODY and METHODS[method].service == STATS:
                 caller = Caller(Tenant(peer.uid))
             else:
                 caller = Caller(self.access.tenant(peer, label), None, 0, descriptors, peer)
@@ -86,7 +86,7 @@ class Service:
         return self.engine.submit(operation(), done)
 
     async def _once(self, method: str, caller: Caller, lease: Lease, request: Message) -> Any:
-        """Runs a call so that it takes effect once, even if a restart makes the client repeat it.
+        """Run a call so that it takes effect once, even if a restart makes the client repeat it.
 
         The request id is the idempotency key. Whatever the earlier daemon granted to the call is
         rolled back first. If the call cannot be rolled back, its saved response is returned.
@@ -121,8 +121,8 @@ def as_error(error: Exception) -> Error:
     if isinstance(error, Error):
         return error
     if isinstance(error, DecodeError):
-        return InvalidArgumentError(f"the request is cut off, or is not this call's: {error}")
+        return InvalidArgumentError(f"the request is cut off or has the wrong type: {error}")
     if isinstance(error, Cancelled):
-        return DaemonUnavailableError("the caller gave this call up")
+        return DaemonUnavailableError("the caller cancelled this call")
     log.error("a call failed", exc_info=error)
     return Error(f"the daemon failed with {type(error).__name__}: see its log")

@@ -1,4 +1,4 @@
-"""Descriptors that wait for a gRPC caller to fetch them from the local socket."""
+"""Tickets, with which a gRPC caller fetches a response's descriptors from the local socket."""
 
 import asyncio
 import secrets
@@ -27,7 +27,7 @@ class Tickets:
 
     def issue(self, stream: LeaseStream, descriptors: list[int]) -> str:
         own, left = self._held[stream.peer.uid], self._limit - self._held.total()
-        # Among several, none may have more than it leaves.
+        # On a shared daemon, no user may hold more than are left.
         if own and left <= (own if self._shared else 0):
             close_all(descriptors)
             raise OutOfMemoryError(
@@ -35,23 +35,23 @@ class Tickets:
                 "descriptors",
             )
         name = secrets.token_urlsafe(12)
-        expiry = asyncio.get_running_loop().call_later(_SECONDS, self._void, name)
+        expiry = asyncio.get_running_loop().call_later(_SECONDS, self._discard, name)
         self._tickets[name] = _Ticket(stream, descriptors, expiry)
         tally(self._held, stream.peer.uid, len(descriptors))
         return name
 
     def redeem(self, name: str) -> tuple[LeaseStream, list[int]]:
         if name not in self._tickets:
-            raise NotFoundError(f"no such ticket: one works once, and within {_SECONDS} seconds")
+            raise NotFoundError(f"no such ticket: a ticket works once, within {_SECONDS} seconds")
         stream, descriptors, expiry = self._tickets.pop(name)
         expiry.cancel()
         tally(self._held, stream.peer.uid, -len(descriptors))
         return stream, descriptors
 
-    def void_all(self, stream: LeaseStream) -> None:
-        """A descriptor holds its memory, so none may outlast its lease."""
+    def discard_all(self, stream: LeaseStream) -> None:
+        """Close a lease's unfetched descriptors, which would otherwise keep its memory alive."""
         for name in [name for name, ticket in self._tickets.items() if ticket.stream is stream]:
-            self._void(name)
+            self._discard(name)
 
-    def _void(self, name: str) -> None:
+    def _discard(self, name: str) -> None:
         close_all(self.redeem(name)[1])

@@ -59,14 +59,14 @@ async def create(
     if view or not draft.persistent:
         caller.require_lease()
     if draft.backing is Backing.LEGACY and draft.device.kind is not PoolKind.GPU:
-        raise InvalidArgumentError("legacy IPC is for GPUs: on the host, use ipc='fd'")
-    _check_catalogue(node, draft.tenant.uid, len(draft.layout))
+        raise InvalidArgumentError("legacy IPC is for GPUs: create a host buffer without it")
+    _check_buffer_limits(node, draft.tenant.uid, len(draft.layout))
     _check_overdraft(node, draft)
     caller.check()
 
     draft.locked = True
     draft.creator, draft.request_id = caller.lease, caller.request_id
-    names.enter(node, caller, draft, claim_id)
+    names.register_draft(node, caller, draft, claim_id)
     try:
         (segment,) = await pressure.obtain(node, _request(node, caller, draft))
         moves.place(node, draft, segment)
@@ -77,7 +77,7 @@ async def create(
         if data:
             await Write(segment, 0, data)
         if publish:
-            await _before_publishing(node, draft)
+            await _snapshot_if_needed(node, draft)
         opened = await _view(node, caller, draft, writable=True) if view else None
         caller.check()
         if publish:
@@ -89,29 +89,26 @@ async def create(
             names.unlink(node, draft)
         raise
     finally:
-        node.touch(draft)
+        node.mark_changed(draft)
         moves.unlock(node, draft)
     return opened
 
 
 async def publish(node: Node, buffer: Buffer) -> None:
-    if buffer.memory.kept and not buffer.locked:
+    if buffer.memory.stored and not buffer.locked:
         names.publish(node, buffer)
         return
-    await _lock(node, buffer)
-    try:
-        await _before_publishing(node, buffer)
+    async with _LockOrRaise(node, buffer):
+        await _snapshot_if_needed(node, buffer)
         names.publish(node, buffer)
-    finally:
-        moves.unlock(node, buffer)
 
 
-async def _before_publishing(node: Node, draft: Buffer) -> None:
+async def _snapshot_if_needed(node: Node, draft: Buffer) -> None:
     if snapshots.is_needed(draft, draft.memory) and not draft.snapshot:
         try:
             await snapshots.take(node, draft)
         except OutOfMemoryError as error:
-            limit = f"the descriptor store is full, so it must be copied to disk, where {error}"
+            limit = f"the descriptor store is full, so the buffer must go to disk, where {error}"
             raise out_of_memory(
                 node, node.tiers[-1], draft.tenant, "tier", draft.size, 0, limit
             ) from None
@@ -120,10 +117,10 @@ async def _before_publishing(node: Node, draft: Buffer) -> None:
 async def open_named(
     node: Node, caller: Caller, key: Name, deadline: float, *, claim: bool, **how: bool
 ) -> View | ClaimHold:
-    """Waits for the name to be published. With `claim`, may give a claim on it instead."""
+    """Open a buffer once it is published. With `claim`, reserve the name if nobody has it."""
     check_name(key[1])
     while True:
-        holds.check_room(caller)
+        holds.check_hold_limit(caller)
         buffer, late = node.published.get(key), node.scheduler.now >= deadline
         if buffer and (late or caller.may_read(buffer)):
             names.check_access(caller, buffer, how["writable"])
@@ -131,35 +128,36 @@ async def open_named(
                 return view
         elif claim and key[0] == caller.tenant and key not in node.reserved:
             return holds.grant(node, caller, ClaimHold, key)
-        elif not late and not _lost_under(node, caller, key):
+        elif not late and not _should_report_loss(node, caller, key):
             await node.scheduler.wait(key, deadline)
         else:
-            raise names.missing(node, key)
+            raise names.missing_error(node, key)
 
 
 async def _open_published(
     node: Node, caller: Caller, buffer: Buffer, deadline: float, **how: bool
 ) -> View | None:
-    """None if the name must be looked up again."""
+    """Open a published buffer. Return None if the name must be looked up again."""
     may_wait = node.scheduler.now < deadline
-    await moves.lock(node, buffer)
-    try:
-        if buffer.state is not BufferState.PUBLISHED:
-            return None
-        await _bring_in(node, caller, buffer, will_retry=may_wait)
-        return await _view(node, caller, buffer, **how)
-    except OutOfMemoryError:
-        if buffer.resident or not may_wait:
-            raise
-    finally:
-        moves.unlock(node, buffer)
-    return await _open_when_there_is_room(node, caller, buffer, deadline, **how)
+    async with moves.Lock(node, buffer):
+        try:
+            if buffer.state is not BufferState.PUBLISHED:
+                return None
+            await _make_resident(node, caller, buffer, will_retry=may_wait)
+            return await _view(node, caller, buffer, **how)
+        except OutOfMemoryError:
+            if buffer.resident or not may_wait:
+                raise
+    return await _open_after_waiting(node, caller, buffer, deadline, **how)
 
 
-async def _open_when_there_is_room(
+async def _open_after_waiting(
     node: Node, caller: Caller, buffer: Buffer, deadline: float, **how: bool
 ) -> View | None:
-    """It waits without the buffer's lock, so that other calls keep to their own deadlines."""
+    """Wait for room on the device, and then swap the buffer in and open it.
+
+    The buffer is not locked during the wait, so that other calls can meet their own deadlines.
+    """
 
     def obsolete() -> bool:
         return (
@@ -170,36 +168,30 @@ async def _open_when_there_is_room(
     request.deadline, request.obsolete = deadline, obsolete
     room = await pressure.obtain(node, request)
     try:
-        await moves.lock(node, buffer)
-        try:
+        async with moves.Lock(node, buffer):
             if not room or obsolete():
                 return None
             await moves.move(node, buffer, room.pop())
             return await _view(node, caller, buffer, **how)
-        finally:
-            moves.unlock(node, buffer)
     finally:
         for unused in room:
             segments.free(node, unused)
 
 
-def _lost_under(node: Node, caller: Caller, key: Name) -> bool:
-    """A lease from after the loss may well be waiting for the name's next buffer."""
+def _should_report_loss(node: Node, caller: Caller, key: Name) -> bool:
+    """Report a loss only to leases that predate it. A newer lease waits for the next buffer."""
     return key in node.lost and key not in node.reserved and caller.require_lease().recovered
 
 
 async def open_buffer(node: Node, caller: Caller, buffer: Buffer, **how: bool) -> View:
-    holds.check_room(caller)
-    await _lock(node, buffer)
-    try:
-        await _bring_in(node, caller, buffer)
+    holds.check_hold_limit(caller)
+    async with _LockOrRaise(node, buffer):
+        await _make_resident(node, caller, buffer)
         return await _view(node, caller, buffer, **how)
-    finally:
-        moves.unlock(node, buffer)
 
 
 def keep(node: Node, caller: Caller, buffer: Buffer) -> Hold:
-    holds.check_room(caller)
+    holds.check_hold_limit(caller)
     hold = holds.grant(node, caller, ReferenceHold, buffer)
     transit.receive(node, buffer)
     return hold
@@ -208,101 +200,86 @@ def keep(node: Node, caller: Caller, buffer: Buffer) -> Hold:
 def lend(
     node: Node, caller: Caller, hold_id: int, offset: int, size: int, receivers: Receivers
 ) -> tuple[Buffer, Hold | None]:
-    """Gives the buffer that a borrower should keep, and the loan if this is a new one."""
-    held = holds.find(holds.check_room(caller), hold_id)
+    """Lend a block. Return the buffer that stands for it, and the loan if it is a new one."""
+    held = holds.find(holds.check_hold_limit(caller), hold_id)
     if isinstance(held, ViewHold) and not held.buffer.name:
         buffer, loan = held.buffer, None
     else:
-        buffer = _part_of(node, holds.heap_segment(held.lease, hold_id), offset, size)
+        buffer = _lent_buffer(node, holds.heap_segment(held.lease, hold_id), offset, size)
         loan = holds.grant(node, caller, LoanHold, buffer)
     transit.send(node, caller, buffer, receivers)
     return buffer, loan
 
 
-def _part_of(node: Node, segment: Segment, offset: int, size: int) -> Buffer:
+def _lent_buffer(node: Node, segment: Segment, offset: int, size: int) -> Buffer:
     if not 0 <= offset <= offset + size <= segment.size:
         raise InvalidArgumentError(f"the block lies outside its segment of {segment.size} bytes")
-    _check_catalogue(node, segment.tenant.uid, 0)
+    _check_buffer_limits(node, segment.tenant.uid, 0)
     buffer = Buffer(next(node.ids), segment.tenant, "", size, segment.pool, persistent=False)
     buffer.state, buffer.offset = BufferState.UNLINKED, offset
     moves.place(node, buffer, segment)
     segment.users += 1
-    moves.enter(node, buffer)
-    node.touch(buffer)
+    moves.register(node, buffer)
+    node.mark_changed(buffer)
     return buffer
 
 
 async def read(node: Node, caller: Caller, buffer: Buffer, offset: int, size: int) -> bytes:
     size = size or max(buffer.size - offset, 0)
     _check_range(buffer, offset, size)
-    await _lock(node, buffer)
-    try:
-        await _bring_in(node, caller, buffer)
+    async with _LockOrRaise(node, buffer):
+        await _make_resident(node, caller, buffer)
         return await Read(buffer.memory, buffer.offset + offset, size)
-    finally:
-        moves.unlock(node, buffer)
 
 
 async def write(node: Node, caller: Caller, buffer: Buffer, offset: int, data: bytes) -> None:
     _check_range(buffer, offset, len(data))
-    await _lock(node, buffer)
-    try:
-        await _bring_in(node, caller, buffer)
+    async with _LockOrRaise(node, buffer):
+        await _make_resident(node, caller, buffer)
         snapshots.invalidate(node, buffer)
         await Write(buffer.memory, buffer.offset + offset, data)
-        await moves.protect(node, buffer, buffer.memory)
-    finally:
-        moves.unlock(node, buffer)
+        await moves.ensure_snapshot(node, buffer, buffer.memory)
 
 
 async def swap_out(node: Node, buffer: Buffer) -> None:
-    await _lock(node, buffer)
-    try:
+    async with _LockOrRaise(node, buffer):
         if buffer.resident:
             await moves.swap_out(node, buffer)
-    finally:
-        moves.unlock(node, buffer)
 
 
 async def swap_in(node: Node, caller: Caller, buffer: Buffer) -> None:
-    await _lock(node, buffer)
-    try:
-        await _bring_in(node, caller, buffer)
-    finally:
-        moves.unlock(node, buffer)
+    async with _LockOrRaise(node, buffer):
+        await _make_resident(node, caller, buffer)
 
 
 async def save(node: Node, buffer: Buffer, *, overdraw: bool) -> None:
-    """Before a stop."""
-    await moves.lock(node, buffer)
-    try:
-        if snapshots.is_lacking(buffer):
+    """Copy a buffer to disk before the daemon stops."""
+    async with moves.Lock(node, buffer):
+        if snapshots.lacks_disk_copy(buffer):
             await snapshots.take(node, buffer, overdraw=overdraw)
-    finally:
-        moves.unlock(node, buffer)
 
 
 async def prefetch(node: Node, caller: Caller, buffer: Buffer) -> None:
-    """Nobody hears if it fails: whoever uses the buffer next will try again, and be told."""
+    """Swap a buffer in, and ignore errors. The buffer's next user will retry and see them."""
     with contextlib.suppress(Error, Cancelled):
         await swap_in(node, caller, buffer)
 
 
 async def ipc_handle(node: Node, buffer: Buffer) -> bytes:
     if buffer.backing is not Backing.LEGACY:
-        raise InvalidArgumentError(f"{buffer} has no IPC handle: create it with ipc='legacy'")
-    await _lock(node, buffer)
-    try:
+        raise InvalidArgumentError(f"{buffer} has no IPC handle: create it with legacy IPC")
+    async with _LockOrRaise(node, buffer):
         return await Export(buffer.memory, True, [])
-    finally:
-        moves.unlock(node, buffer)
 
 
-async def _lock(node: Node, buffer: Buffer) -> None:
-    await moves.lock(node, buffer)
-    if buffer.state is BufferState.GONE:
-        moves.unlock(node, buffer)
-        raise names.gone(buffer.name)
+class _LockOrRaise(moves.Lock):
+    """Locks a buffer, and raises `NotFoundError` if the buffer has been freed."""
+
+    async def __aenter__(self) -> None:
+        await super().__aenter__()
+        if self.buffer.state is BufferState.GONE:
+            moves.unlock(self.node, self.buffer)
+            raise names.gone_error(self.buffer.name)
 
 
 async def _view(
@@ -310,7 +287,7 @@ async def _view(
 ) -> View:
     segment = buffer.memory
     if not caller.owns(buffer) and not segment.exposed:
-        # A descriptor shows the whole segment, and there is no taking it back.
+        # A descriptor exposes the whole segment and cannot be revoked, so clear the unused tail.
         if buffer.size < segment.size:
             await Clear(segment, buffer.size)
         segment.exposed, segment.reusable = True, False
@@ -319,18 +296,20 @@ async def _view(
         for hold in segment.mappings
     )
     handle = await Export(segment, writable, caller.descriptors) if export else b""
-    holds.check_room(caller)
+    holds.check_hold_limit(caller)
     view = View(buffer, holds.grant(node, caller, ViewHold, buffer, writable), None, handle)
     if export:
         view.mapping = holds.grant(node, caller, MappingHold, segment, writable)
     if writable:
         snapshots.invalidate(node, buffer)
     if buffer.state is BufferState.UNLINKED:
-        names.want_views(node, buffer)
+        names.request_views(node, buffer)
     return view
 
 
-async def _bring_in(node: Node, caller: Caller, buffer: Buffer, will_retry: bool = False) -> None:
+async def _make_resident(
+    node: Node, caller: Caller, buffer: Buffer, will_retry: bool = False
+) -> None:
     moves.mark_used(node, buffer)
     if not buffer.resident:
         request = _request(node, caller, buffer)
@@ -340,7 +319,7 @@ async def _bring_in(node: Node, caller: Caller, buffer: Buffer, will_retry: bool
 
 
 def _request(node: Node, caller: Caller, buffer: Buffer) -> Request:
-    """For the buffer's memory on its device, with no waiting."""
+    """Build a request for the buffer's memory on its device. The request does not wait."""
     pool, size = buffer.device, buffer.size
     return Request(
         caller,
@@ -358,26 +337,26 @@ def _request(node: Node, caller: Caller, buffer: Buffer) -> Request:
 
 def _check_range(buffer: Buffer, offset: int, size: int) -> None:
     if size > MAX_DATA:
-        raise InvalidArgumentError(f"one call moves at most {MAX_DATA} bytes: go in parts")
+        raise InvalidArgumentError(f"one call moves at most {MAX_DATA} bytes: use several calls")
     if not 0 <= offset <= offset + size <= buffer.size:
         raise InvalidArgumentError(
-            f"{size} bytes at offset {offset} lie outside {buffer}, which has {buffer.size}"
+            f"{size} bytes at offset {offset} lie outside {buffer}, which has {buffer.size} bytes"
         )
 
 
 def _check_overdraft(node: Node, draft: Buffer) -> None:
-    """A swap-in may overdraw a tier. A new buffer must not take the room that this has made."""
+    """Refuse a new buffer that would use room which a swap-in made by overfilling a tier."""
     pool, owed = draft.device, tiers.overdraft(node)
     if owed and pool.used + owed + draft.size > pool.capacity:
         limit = f"the tiers are {format_size(owed)} over their capacity"
         raise out_of_memory(node, pool, draft.tenant, "tier", draft.size, 0, limit)
 
 
-def _check_catalogue(node: Node, uid: int, layout_bytes: int) -> None:
+def _check_buffer_limits(node: Node, uid: int, layout_bytes: int) -> None:
     too_many = node.room(MAX_BUFFERS, node.buffer_counts, uid) < 1
     if too_many or node.room(MAX_LAYOUT_BYTES, node.layout_bytes, uid) < layout_bytes:
         raise OutOfMemoryError(
             f"the daemon keeps at most {MAX_BUFFERS} buffers and {MAX_LAYOUT_BYTES} bytes of "
-            "layouts, and no user has more than it leaves: delete some",
+            "layouts, and this user's share is used up: delete some buffers",
             "descriptors",
         )

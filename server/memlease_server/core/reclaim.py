@@ -1,7 +1,7 @@
-"""Asking clients for memory, which the daemon cannot take.
+"""Sends reclaim requests. The daemon cannot take memory from a client, so it must ask.
 
-A lease has one ask outstanding at most. Whatever is wanted meanwhile is gathered into the next,
-so a stopped client costs no more than the holds that it has.
+A lease has at most one request outstanding, and further needs are merged into the next request.
+Requests for a stopped client therefore cannot pile up.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,16 +10,18 @@ from memlease_common.errors import InvalidArgumentError
 from memlease_server.core.actions import SendReclaim
 from memlease_server.core.model import Hold, Lease, Node, PendingReclaim, Pool
 
-ANSWER_SECONDS = (
-    1.0  # Seconds. One call that holds the client's GIL can stall its answer that long.
-)
+ANSWER_SECONDS = 1.0  # One call that holds the client's GIL can delay its answer this long.
 _TICK = 0.1
 _MAX_HOLDS = 100_000  # In one message.
 _ANSWERS = "answers"
 
 
-def want_holds(node: Node, holds: Iterable[Hold]) -> None:
-    """A hold is named once. Asking again still gets an answer, after any release on its way."""
+def request_holds(node: Node, holds: Iterable[Hold]) -> None:
+    """Ask clients to release these holds.
+
+    A hold is listed in only one request. A repeated request is still answered, and the answer
+    follows any release that was in flight.
+    """
     leases: dict[Lease, None] = {}
     for hold in holds:
         pending = _next_reclaim(hold.lease)
@@ -30,8 +32,8 @@ def want_holds(node: Node, holds: Iterable[Hold]) -> None:
         _send(node, lease)
 
 
-def want_heap(node: Node, lease: Lease, pool: Pool, size: int) -> None:
-    """With a size of zero this only makes the client show that it is alive."""
+def request_heap(node: Node, lease: Lease, pool: Pool, size: int) -> None:
+    """Ask a client for idle heap memory. A size of zero only checks that it responds."""
     wanted = _next_reclaim(lease).heap_bytes
     wanted[pool] = max(wanted.get(pool, 0), size)
     _send(node, lease)
@@ -39,24 +41,22 @@ def want_heap(node: Node, lease: Lease, pool: Pool, size: int) -> None:
 
 def answer(node: Node, lease: Lease, reclaim_id: int) -> None:
     if reclaim_id != lease.reclaims_sent:
-        raise InvalidArgumentError(
-            f"the Reclaim to answer is {lease.reclaims_sent}, not {reclaim_id}"
-        )
+        raise InvalidArgumentError(f"answer Reclaim {lease.reclaims_sent}, not {reclaim_id}")
     lease.reclaims_answered = reclaim_id
     _send(node, lease)
     node.scheduler.notify(_ANSWERS)
 
 
-def excuse(node: Node, lease: Lease) -> None:
-    """The lease has ended, so nobody should wait for it."""
+def cancel(node: Node, lease: Lease) -> None:
+    """Stop waiting for a lease's answers."""
     lease.next_reclaim, lease.reclaims_answered = None, lease.reclaims_sent
     node.scheduler.notify(_ANSWERS)
 
 
 def resend(node: Node, lease: Lease) -> None:
-    """It has a stream now, and heard nothing of what it was asked before."""
+    """Repeat the outstanding requests for a client that has reconnected."""
     pending, wanted = lease.next_reclaim, [hold for hold in lease.holds.values() if hold.wanted]
-    excuse(node, lease)
+    cancel(node, lease)
     lease.next_reclaim = PendingReclaim(
         pending.heap_bytes if pending else {}, dict.fromkeys(wanted)
     )
@@ -76,7 +76,7 @@ def is_silent(node: Node, lease: Lease) -> bool:
 async def await_answers(
     node: Node, leases: Iterable[Lease], enough: Callable[[], bool] = lambda: False
 ) -> None:
-    """Waits until each lease has answered all that it was asked so far, or has had its time."""
+    """Wait until each lease has answered its requests so far, or has timed out."""
     scheduler = node.scheduler
     due = {lease: lease.reclaims_sent + (lease.next_reclaim is not None) for lease in leases}
     give_up = scheduler.running_time + ANSWER_SECONDS
@@ -112,16 +112,16 @@ def _send(node: Node, lease: Lease) -> None:
     node.reclaims_due_at = lease.reclaim_sent_at + ANSWER_SECONDS
     hold_ids = [hold.id for hold in holds[:_MAX_HOLDS]]
     node.scheduler.spawn(
-        _tell(SendReclaim(lease, lease.reclaims_sent, pending.heap_bytes, hold_ids))
+        _perform(SendReclaim(lease, lease.reclaims_sent, pending.heap_bytes, hold_ids))
     )
 
 
-async def _tell(action: SendReclaim) -> None:
+async def _perform(action: SendReclaim) -> None:
     await action
 
 
 async def _tick(node: Node) -> None:
-    """Keeps a timer set while clients are timed, since only a late timer shows a stall."""
+    """Keep a timer set while answers are due. A late timer shows that the daemon was stalled."""
     scheduler = node.scheduler
     while scheduler.running_time < (node.reclaims_due_at or 0):
         await scheduler.wait(None, scheduler.now + _TICK)
