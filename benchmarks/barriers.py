@@ -35,7 +35,7 @@ def run(quick: bool) -> Findings:
             what = f"{size} processes: from a kill to the last waiter's error, at worst"
             what += f", with {size_text(resident)} resident" * bool(resident)
             figures.append(Figure(what, worst * 1e3, "ms", ("under", 100)))
-    return Findings("meeting on one node", figures, "Each is a run of barriers, timed on rank 0.")
+    return Findings("barriers on one node", figures, "Each is a run of barriers, timed on rank 0.")
 
 
 def _speed(size: int, port: int, rounds: int) -> list[Figure]:

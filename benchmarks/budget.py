@@ -1,7 +1,6 @@
 """A step of distilgpt2 in 40% of the memory that it takes plainly."""
 
 import contextlib
-import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ import transformers
 
 import memlease as ml
 import rig
-from figures import Figure, Findings, ratio, size_text
+from figures import Figure, Findings, Median, ratio, size_text
 from steps import measure, trimming
 
 _SHARE = 0.4
@@ -54,10 +53,10 @@ def run(quick: bool) -> Findings:
     if len({step.digest for each in rounds for step in each.values()}) != 1:
         raise AssertionError("the gradients differ between the ways of training")
 
-    figures, plain = [], statistics.median(each[_PLAIN].seconds for each in rounds)
+    figures, plain = [], Median.of(each[_PLAIN].seconds for each in rounds)
     for name in [*limited, _CHECKPOINT]:
         judged, rise = name in limited, max(each[name].rise for each in rounds)
-        seconds = statistics.median(each[name].seconds for each in rounds)
+        seconds = Median.of(each[name].seconds for each in rounds)
         within, detail = (
             ("at most", 1) if judged else None,
             f"{size_text(rise)} / {size_text(limit)}",

@@ -1,4 +1,4 @@
-"""One request through each door, beside a server that does nothing."""
+"""One request through each transport, beside a server that does nothing."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,8 @@ def run(quick: bool) -> Findings:
     with contextlib.ExitStack() as stack:
         address = stack.enter_context(rig.daemon()).address
         local, remote = (
-            stack.enter_context(ml.Client(address, transport=door)) for door in ("local", "grpc")
+            stack.enter_context(ml.Client(address, transport=transport))
+            for transport in ("local", "grpc")
         )
         local.put("weights", b"1")
         calls = {

@@ -16,13 +16,15 @@ from typing import Any, NamedTuple
 import psutil
 
 import memlease as ml
-from figures import Figure, Findings, duration, time_text
+from figures import Figure, Findings, Median, duration, time_text
 from memlease.v1.stats_pb2 import GetStatsRequest
 from memlease_common.transport.grpc_channel import TcpChannel
 from rig import ROOT, forked, scratch, seconds
 
 sys.path.append(str(ROOT / "tests"))
 from harness.meeting import HOST, EtcdCluster
+
+_RUNS = 5  # Each is a series of rounds.
 
 
 class Cost(NamedTuple):
@@ -35,7 +37,7 @@ class Cost(NamedTuple):
 
 def run(quick: bool) -> Findings:
     os.environ["MEMLEASE_TIMEOUT"] = "120"  # All of the nodes start at once, on this one machine.
-    few, many, rounds = (1, 2, 20) if quick else (16, 128, 20)
+    few, many, rounds = (1, 2, 4) if quick else (16, 128, 10)
     shapes = [(few, 8), (many, 1), (many, 8)]
 
     address = f"{HOST}:{ml.create_mm_server(HOST, 0)}"
@@ -44,12 +46,12 @@ def run(quick: bool) -> Findings:
     figures = _figures("mm_server", {s: _measure(address, *s, rounds, *server) for s in shapes})
     note = "All nodes share this machine's cores, so a round's time is mostly theirs."
     if not shutil.which("etcd"):
-        return Findings("meeting across nodes", figures, f"{note} No etcd is on the PATH.")
+        return Findings("barriers across nodes", figures, f"{note} No etcd is on the PATH.")
 
     with scratch() as folder, EtcdCluster(folder) as etcd:
         server = etcd.start().processes[0].pid, lambda: _revision(etcd)
         costs = {shape: _measure(etcd.coordinator, *shape, rounds, *server) for shape in shapes}
-    return Findings("meeting across nodes", figures + _figures("etcd", costs), note)
+    return Findings("barriers across nodes", figures + _figures("etcd", costs), note)
 
 
 def _revision(etcd: EtcdCluster) -> int:
@@ -89,9 +91,12 @@ def _measure(
 
         step()  # All join, or the first would spend a round's timeout on the start of the last.
         step()
-        (cpu_before, before), took, (cpu_after, after) = sample(), max(step()), sample()
+        cpu_before, before = sample()
+        took = Median.of(max(step()) for _ in range(_RUNS))
+        cpu_after, after = sample()
         step()
-    return Cost(took / rounds, (after - before) / rounds, (cpu_after - cpu_before) / rounds)
+    total = _RUNS * rounds
+    return Cost(took / rounds, (after - before) / total, (cpu_after - cpu_before) / total)
 
 
 def _report(index: int, node: Connection) -> float:
@@ -117,7 +122,8 @@ def _node(
     def meet(count: int) -> None:
         list(threads.map(lambda group: [group.barrier() for _ in range(count)], groups))
 
-    steps = join, lambda: meet(2), lambda: meet(rounds), lambda: [g.close() for g in groups]
+    runs = [lambda: meet(rounds)] * _RUNS
+    steps = join, lambda: meet(2), *runs, lambda: [g.close() for g in groups]
     with ThreadPoolExecutor(ranks) as threads:
         try:
             for step in steps:

@@ -1,7 +1,10 @@
-"""What a benchmark finds, and how that is shown."""
+"""A benchmark's figures, and their formatting."""
 
 import dataclasses
+import functools
 import operator
+import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +12,29 @@ KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
 _RELATIONS = {"under": operator.lt, "at most": operator.le, "at least": operator.ge}
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
+
+
+class Median(float):
+    """The median of a benchmark's rounds. Arithmetic is also applied to each round."""
+
+    rounds: list[float]
+
+    @classmethod
+    def of(cls, rounds: Iterable[float]) -> "Median":
+        rounds = list(rounds)
+        median = cls(statistics.median(rounds))
+        median.rounds = rounds
+        return median
+
+    def _combine(self, other: float, operation: Callable[[float, float], float]) -> "Median":
+        others = getattr(other, "rounds", [other] * len(self.rounds))
+        result = Median(operation(float(self), float(other)))
+        result.rounds = list(map(operation, self.rounds, others))
+        return result
+
+    __sub__ = functools.partialmethod(_combine, operation=operator.sub)
+    __mul__ = functools.partialmethod(_combine, operation=operator.mul)
+    __truediv__ = functools.partialmethod(_combine, operation=operator.truediv)
 
 
 @dataclass(frozen=True)
@@ -26,8 +52,18 @@ class Figure:
         relation, bound = self.target
         return bool(_RELATIONS[relation](self.value, bound))
 
+    @property
+    def spread(self) -> float | None:
+        """Half of the rounds' interquartile range, as a fraction of the value."""
+        rounds = getattr(self.value, "rounds", [])
+        if len(rounds) < 3 or not self.value:
+            return None
+        low, _, high = statistics.quantiles(rounds, method="inclusive")
+        return (high - low) / 2 / abs(self.value)
+
     def cells(self) -> list[str]:
         measured = f"{_number(self.value)} {self.unit}".strip()
+        measured += "" if self.spread is None else f" ± {self.spread:.0%}"
         target = f"{self.target[0]} {self.target[1]:g}" if self.target else ""
         return [self.what, measured, target, _VERDICTS[self.met], self.detail]
 
@@ -40,7 +76,7 @@ class Findings:
     versions: dict[str, str] = field(default_factory=dict)  # Of peers in other environments.
 
     def as_json(self) -> dict[str, Any]:
-        figures = [dataclasses.asdict(each) | {"met": each.met} for each in self.figures]
+        figures = [vars(each) | {"met": each.met, "spread": each.spread} for each in self.figures]
         return dataclasses.asdict(self) | {"figures": figures}
 
     def as_markdown(self) -> str:
@@ -51,7 +87,7 @@ class Findings:
 
 
 def ratio(what: str, ours: float, theirs: float, target: tuple[str, float] | None = None) -> Figure:
-    """Of two times in seconds."""
+    """Return the ratio of two times, which are in seconds."""
     return Figure(what, ours / theirs, "x", target, f"{time_text(ours)} / {time_text(theirs)}")
 
 

@@ -1,7 +1,6 @@
 """A small Llama in half of its plain peak, and compiled, beside PyTorch's own memory budget."""
 
 import copy
-import statistics
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch._functorch import config as compiler
 
 import memlease as ml
 import rig
-from figures import Figure, Findings, ratio, size_text
+from figures import Figure, Findings, Median, ratio, size_text
 from steps import measure, timing_fingerprints
 
 _PEER = "activation_memory_budget"
@@ -42,7 +41,7 @@ def run(quick: bool) -> Findings:
         for _ in range(rounds):
             for name, way in ways.items():
                 times[name].append([step(*way, trim=False) for _ in range(2)][-1].seconds)
-        plain, *others = (statistics.median(each) for each in times.values())
+        plain, *others = (Median.of(each) for each in times.values())
         figures = []
         for name, seconds in zip(list(ways)[1:], others, strict=True):
             rise, target = warm[name].rise, None if label else ("at most", 1.2)

@@ -1,6 +1,5 @@
 """GPT-2 in bfloat16, in four workers: how long each waits for it, and what they hold together."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,7 +13,7 @@ from huggingface_hub import snapshot_download
 import memlease as ml
 import memlease.torch
 import rig
-from figures import Figure, Findings, duration, ratio, size_text, time_text
+from figures import Figure, Findings, Median, duration, ratio, size_text, time_text
 from model_workers import WORKERS, Outcome, run_workers
 
 _MODEL = "openai-community/gpt2"
@@ -102,7 +101,7 @@ def _finish_imports(skeleton: Callable[[], Any], daemon: rig.Daemon) -> None:
 
 
 def _median(outcomes: list[Outcome]) -> Outcome:
-    return Outcome(*map(statistics.median_low, zip(*outcomes, strict=True)))
+    return Outcome(*map(Median.of, zip(*outcomes, strict=True)))
 
 
 def _figures(outcomes: dict[str, Outcome]) -> Iterator[Figure]:

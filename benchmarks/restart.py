@@ -4,7 +4,6 @@ import contextlib
 import os
 import random
 import signal
-import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ import numpy as np
 import memlease as ml
 import rig
 from churn import SIZES, Crew, ask, pattern, wait_until
-from figures import Figure, Findings
+from figures import Figure, Findings, Median
 from memlease.v1.stats_pb2 import GetStatsRequest
 
 _NONE = ("at most", 0)
@@ -85,7 +84,7 @@ def _recovery(buffers: int, rounds: int) -> Figure:
     with recovery(buffers) as once:
         times = [once() for _ in range(rounds)]
     what = f"from the kill to a worker's next put, with {buffers:,} buffers"
-    return Figure(what, statistics.median(times), "s", ("under", 1), f"at most {max(times):.2f} s")
+    return Figure(what, Median.of(times), "s", ("under", 1), f"at most {max(times):.2f} s")
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ import ctypes
 import multiprocessing
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,12 +15,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TypeVar
 
+from figures import Median
+
 ROOT = Path(__file__).resolve().parents[1]
 MEMLEASE = [sys.executable, "-m", "memlease_server"]
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
 _UNROLLED = 10
-_PATIENCE = 60
+_TIMEOUT = 60
 
 K = TypeVar("K")
 
@@ -29,10 +30,10 @@ K = TypeVar("K")
 def interleave(variants: Mapping[K, Callable[[], float]], rounds: int) -> dict[K, float]:
     """The median of what each variant returns, after one round that warms up.
 
-    Each round runs every variant once, in order, so that a machine's slow spells hit them alike.
+    Each round runs every variant once, in order, so that a machine's slow periods affect all alike.
     """
     samples = [{key: run() for key, run in variants.items()} for _ in range(1 + rounds)]
-    return {key: statistics.median(sample[key] for sample in samples[1:]) for key in variants}
+    return {key: Median.of(sample[key] for sample in samples[1:]) for key in variants}
 
 
 def seconds(function: Callable[..., object], *arguments: object) -> float:
@@ -64,7 +65,7 @@ def server(
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, env=os.environ | (env or {}), stdout=log, stderr=log)
         try:
-            deadline = time.monotonic() + _PATIENCE
+            deadline = time.monotonic() + _TIMEOUT
             while not socket.exists():
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
@@ -74,7 +75,7 @@ def server(
         finally:
             process.terminate()
             try:
-                process.wait(_PATIENCE)
+                process.wait(_TIMEOUT)
             finally:
                 process.kill()
 
@@ -92,7 +93,7 @@ def forked(count: int, function: Callable[..., None], *given: object) -> Iterato
             ends.append(ours)
         yield ends
         for child in children:
-            child.join(_PATIENCE)
+            child.join(_TIMEOUT)
     finally:
         for child in children:
             child.kill()

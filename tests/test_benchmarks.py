@@ -122,3 +122,13 @@ def test_the_benchmarks_of_groups_work(tmp_path, need):
     assert result.returncode == 0, result.stdout + result.stderr
     found = None, json.loads((tmp_path / "figures.json").read_text())
     assert (len(figures(found, "barriers")), len(figures(found, "cluster"))) == (7, 8)
+
+
+def test_a_ratios_spread_comes_from_the_ratios_of_its_rounds(monkeypatch):
+    monkeypatch.syspath_prepend(RUN.parent)
+    from figures import Median, duration, ratio
+
+    ours, theirs = Median.of([1, 2, 3, 4, 5]), Median.of([2, 4, 6, 8, 10])
+    assert duration("alone", ours).cells()[1] == "3.000 s ± 33%"
+    assert ratio("beside a peer that slows down too", ours, theirs).cells()[1] == "0.500 x ± 0%"
+    assert duration("in one round", Median.of([3])).spread is None
