@@ -127,7 +127,7 @@ def test_random_bytes_in_every_call(box):
     chance = random.Random(0)
 
     class Noise:
-        publish = keep = False
+        hold_ids = release = ()
 
         def SerializeToString(self):
             return chance.randbytes(chance.randrange(12))
