@@ -1,6 +1,6 @@
-"""A coordinator's books of one group, from its first node until it breaks.
+"""The coordinator's state for one group, from the first node's join until the group breaks.
 
-An mm_server keeps one for each group. Over etcd, the first node's relay keeps its own group's.
+An mm_server has a `Coordinator` for each group. With etcd, the relay of the first node has it.
 """
 
 import math
@@ -34,8 +34,8 @@ _ROLL_CALL_SECONDS = 0.4  # With a tick, well within BARRIER_GRACE.
 @dataclass(eq=False, kw_only=True)
 class _Round(Round):
     call: int
-    told_at: float
-    told_of: int = 0
+    stall_sent_at: float
+    arrivals_at_stall: int = 0
     payloads: dict[int, bytes] = field(default_factory=dict)
     payload_bytes: int = 0
     overdue_rank: int | None = None
@@ -44,17 +44,17 @@ class _Round(Round):
 
 
 class Coordinator(Generic[N]):
-    """`send` sends a response to one node, or to all if it is given None."""
+    """Runs one group's rounds. `send` responds to one node, or to all if it is given None."""
 
     def __init__(self, join: Join, send: Callable[[N | None, MeetResponse], None]) -> None:
         self.name, self.size = check_name(join.name, "group's name"), join.size
         check_rank(self.size, 0)
         self.generation = 0
         self.broken = False
-        self.nodes: dict[N, set[int]] = {}  # Those that have ranks in the group.
+        self.nodes: dict[N, set[int]] = {}  # The ranks of each node in the group.
         self._send = send
-        self._holders: dict[int, N] = {}
-        self._labels: dict[str, N] = {}
+        self._node_of_rank: dict[int, N] = {}
+        self._node_of_label: dict[str, N] = {}
         self._round: _Round | None = None
 
     @property
@@ -62,7 +62,7 @@ class Coordinator(Generic[N]):
         return self._round.payload_bytes if self._round else 0
 
     def receive(self, node: N, request: MeetRequest, now: float) -> None:
-        """Raises if the request makes no sense. The node should then be dropped."""
+        """Handle a node's request. If this raises, the caller should disconnect the node."""
         kind = request.WhichOneof("kind")
         if self.broken or (kind != "join" and node not in self.nodes):
             return
@@ -71,7 +71,7 @@ class Coordinator(Generic[N]):
         elif kind == "arrival":
             self._arrive(node, request.arrival, now)
         elif kind == "overdue":
-            self._call_the_roll(request.overdue, now)
+            self._start_roll_call(request.overdue, now)
         elif kind == "failure":
             missing = {rank for rank in request.failure.missing_ranks if 0 <= rank < self.size}
             message = request.failure.message[: protocol.MAX_FAILURE] or "a node broke the group"
@@ -87,13 +87,15 @@ class Coordinator(Generic[N]):
             self.fail(protocol.lost(self.name, ranks))
 
     def tick(self, now: float) -> None:
-        """To be called ten times a second."""
+        """Report a stalled round, and fail an overdue one. Call this ten times a second."""
         if (current := self._round) is None:
             return
         if now >= current.fail_at:
             self._fail_overdue(current, now)
-        elif now >= current.told_at + _STALL_SECONDS and current.told_of < len(current.arrived):
-            current.told_at, current.told_of = now, len(current.arrived)
+        elif now >= current.stall_sent_at + _STALL_SECONDS and current.arrivals_at_stall < len(
+            current.arrived
+        ):
+            current.stall_sent_at, current.arrivals_at_stall = now, len(current.arrived)
             stall = Stall(generation=self.generation, missing_ranks=current.missing())
             self._send(None, MeetResponse(stall=stall))
 
@@ -109,19 +111,19 @@ class Coordinator(Generic[N]):
         ranks = set(join.ranks)
         for rank in min(ranks, default=-1), max(ranks, default=-1):
             check_rank(join.size, rank)
-        if (earlier := self._labels.get(join.node, node)) != node:
+        if (earlier := self._node_of_label.get(join.node, node)) != node:
             self.lose(earlier)
         elif join.size != self.size:
             self._answer(
                 node, ranks, protocol.wrong_size(protocol.title(self.name), join.size, self.size)
             )
         else:
-            taken = {rank for rank in ranks if self._holders.get(rank, node) != node}
+            taken = {rank for rank in ranks if self._node_of_rank.get(rank, node) != node}
             if free := ranks - taken:
                 self.nodes.setdefault(node, set()).update(free)
-                self._holders.update(dict.fromkeys(free, node))
+                self._node_of_rank.update(dict.fromkeys(free, node))
                 if join.node:
-                    self._labels[join.node] = node
+                    self._node_of_label[join.node] = node
                 self._answer(node, free, None)
             if taken:
                 self._answer(
@@ -136,10 +138,10 @@ class Coordinator(Generic[N]):
             return
         ranks, payloads = set(arrival.ranks), arrival.payloads.by_rank
         if not self.nodes[node] >= ranks >= set(payloads):
-            raise InvalidArgumentError("a node speaks only for the ranks that it has been given")
+            raise InvalidArgumentError("a node may report only the ranks that it was admitted with")
         if ranks and not self._round:
             self._round = _Round(
-                self.name, self.size, self.generation, now, call=arrival.call, told_at=now
+                self.name, self.size, self.generation, now, call=arrival.call, stall_sent_at=now
             )
         if (current := self._round) is None:
             return
@@ -170,8 +172,11 @@ class Coordinator(Generic[N]):
             self._send(None, MeetResponse(release=release))
         self.generation, self._round = self.generation + 1, None
 
-    def _call_the_roll(self, overdue: Overdue, now: float) -> None:
-        """A node reports its ranks together, so some that wait may not have been heard of."""
+    def _start_roll_call(self, overdue: Overdue, now: float) -> None:
+        """Ask every node for its waiting ranks before failing a round.
+
+        A node normally reports its ranks together, so some may be waiting and not yet reported.
+        """
         current = self._round
         if not current or overdue.generation != self.generation or current.overdue_rank is not None:
             return

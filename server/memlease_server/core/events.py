@@ -1,4 +1,4 @@
-"""What has happened lately, for those who watch, and the sums of all that has."""
+"""A log of recent events for the `Watch` RPC, and running totals for the metrics."""
 
 import enum
 import itertools
@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from memlease_server.core.scheduler import Scheduler
 
-_KEPT = 10_000
-_BATCH = 1000
+_MAX_RECENT = 10_000
+_MAX_BATCH = 1000
 
 
 class Kind(enum.Enum):
-    """Named as in stats.proto."""
+    """The kinds of event. The names match those in stats.proto."""
 
     LEASE_OPENED = enum.auto()
     LEASE_ENDED = enum.auto()
@@ -53,7 +53,7 @@ class Events:
         self.last = 0
         self.totals: dict[tuple[Kind, str, str], Total] = {}  # By kind, device and detail.
         self._scheduler = scheduler
-        self._recent: deque[Event] = deque(maxlen=_KEPT)
+        self._recent: deque[Event] = deque(maxlen=_MAX_RECENT)
 
     def note(self, kind: Kind, tenant: Any, **what: Any) -> None:
         self.last += 1
@@ -67,8 +67,8 @@ class Events:
         self._scheduler.notify(self)
 
     async def after(self, sequence: int) -> list[Event]:
-        """Waits for at least one."""
+        """Return the events that follow `sequence`, waiting until there is at least one."""
         while self.last <= sequence:
             await self._scheduler.wait(self)
         newest_first = list(itertools.islice(reversed(self._recent), self.last - sequence))
-        return newest_first[::-1][:_BATCH]
+        return newest_first[::-1][:_MAX_BATCH]

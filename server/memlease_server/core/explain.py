@@ -9,27 +9,28 @@ from memlease_server.core.model import Node, Pool, Tenant
 
 _MAX_SILENT = 50
 _TOP_HOLDERS = 5
-_MAX_EXAMINED = 1000  # Of the largest buffers, in the search for those that no lease pays for.
+_MAX_EXAMINED = 1000  # How many of the largest buffers to search for those with no lease.
+TIER_FLAGS = "`memlease serve --pinned-capacity` or `memlease serve --swap-capacity`"
 _REMEDIES = {
-    "capacity": "Free some, wait for it with timeout=, or start the daemon with more capacity",
-    "quota": "Free some, or raise the quota",
-    "tier": "Delete a swapped buffer, or raise --pinned-capacity or --swap-capacity",
-    "descriptors": "Put small arrays into one dict, or raise the daemon's `ulimit -Hn`",
+    "capacity": "Free some memory, wait until some is freed, or give the daemon more capacity",
+    "quota": "Free some memory, or raise the quota",
+    "tier": f"Delete a swapped buffer, or raise {TIER_FLAGS}",
+    "descriptors": "Combine small buffers into one, or raise the daemon's `ulimit -Hn`",
 }
 
 
 def out_of_memory(
     node: Node,
     pool: Pool,
-    asker: Tenant,
+    requester: Tenant,
     cause: str,
     size: int,
     free: int,
     limit: str,
     silent: Sequence[int] = (),
 ) -> OutOfMemoryError:
-    """`limit` says in words what stood in the way, and `silent` lists pids."""
-    holders, silent = _top_holders(node, pool, asker.uid), silent[:_MAX_SILENT]
+    """Build the error. `limit` describes the obstacle, and `silent` lists unresponsive pids."""
+    holders, silent = _top_holders(node, pool, requester.uid), silent[:_MAX_SILENT]
     sentences = [f"cannot allocate {format_size(size)} on {pool.name} ({cause}): {limit}"]
     if holders:
         sentences.append("Held by " + ", ".join(map(_describe, holders)))
@@ -40,7 +41,7 @@ def out_of_memory(
 
 
 def _top_holders(node: Node, pool: Pool, uid: int) -> list[Holder]:
-    """Another uid's names are not shown."""
+    """Return the largest holders of a pool's memory, without other users' buffer names."""
     holders = [
         Holder(lease.charged[pool], str(lease.tenant), pid=lease.pid)
         for lease in node.leases.values()

@@ -1,4 +1,4 @@
-"""What a lease has of the daemon, and what happens when it gives that back."""
+"""Grants and releases holds. A hold is one resource that a lease has from the daemon."""
 
 from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
@@ -35,11 +35,11 @@ class Released(Protocol):
     direct: bool
 
 
-def check_room(caller: Caller) -> Lease:
-    """Call this after the last await, and then `grant` cannot fail."""
+def check_hold_limit(caller: Caller) -> Lease:
+    """Raise unless the caller may have another hold. Call this after the last await."""
     lease = caller.require_lease()
     if len(lease.holds) >= MAX_HOLDS:
-        raise InvalidArgumentError(f"a lease may have {MAX_HOLDS} holds: drop some views")
+        raise InvalidArgumentError(f"a lease may have at most {MAX_HOLDS} holds: drop some views")
     return lease
 
 
@@ -50,15 +50,15 @@ def grant(
     *fields: P.args,
     **named: P.kwargs,
 ) -> H:
-    """Creates a hold of this class for the caller's lease."""
+    """Create a hold of this class for the caller's lease."""
     hold = kind(next(node.ids), caller.require_lease(), caller.request_id, *fields, **named)
-    node.touch(hold)
-    enter(node, hold)
+    node.mark_changed(hold)
+    register(node, hold)
     return hold
 
 
-def enter(node: Node, hold: Hold) -> None:
-    """Adds a new or a recovered hold to the accounting. `drop` is the inverse."""
+def register(node: Node, hold: Hold) -> None:
+    """Add a new or a recovered hold to the accounting. `drop` is the inverse."""
     lease = hold.lease
     lease.holds[hold.id] = hold
     match hold:
@@ -93,14 +93,14 @@ def heap_segment(lease: Lease, hold_id: int) -> Segment:
 
 
 def budget_size(hold: Hold) -> int:
-    """Returns the size of a budget, which can be released in parts, or 0 for any other hold."""
+    """Return the size of a budget, which can be released in parts, or 0 for any other hold."""
     if isinstance(hold, HeapHold) and hold.segment.backing is Backing.BUDGET:
         return hold.segment.size
     return 0
 
 
 def release(node: Node, lease: Lease, released: Sequence[Released], if_held: bool = False) -> None:
-    """Gives back all of the holds or, if one is wrong, none."""
+    """Release all of the holds. If any of them is invalid, release none."""
     left: dict[Hold, int] = {}
     direct = set()
     for each in released:
@@ -112,7 +112,7 @@ def release(node: Node, lease: Lease, released: Sequence[Released], if_held: boo
         if not have:
             raise NotFoundError(f"hold {hold.id} is released twice")
         if each.kept_bytes and not (budget and each.kept_bytes > 0):
-            raise InvalidArgumentError(f"hold {hold.id} is no budget of {each.kept_bytes} bytes")
+            raise InvalidArgumentError(f"hold {hold.id} cannot shrink to {each.kept_bytes} bytes")
         left[hold] = min(have, each.kept_bytes)
         if each.direct:
             direct.add(hold)
@@ -120,16 +120,16 @@ def release(node: Node, lease: Lease, released: Sequence[Released], if_held: boo
         if size and isinstance(hold, HeapHold):
             segments.tally(lease.heap, hold.segment.pool, size - hold.segment.size)
             segments.shrink(node, hold.segment, hold.segment.size - size)
-            node.touch(hold)
+            node.mark_changed(hold)
         else:
             drop(node, hold, clean=hold not in direct)
 
 
 def drop(node: Node, hold: Hold, *, clean: bool) -> None:
-    """Unless it was let go of cleanly, someone may still map the memory: it is never reused."""
+    """Remove a hold. Unless `clean`, its memory may still be mapped and is never reused."""
     lease = hold.lease
     del lease.holds[hold.id]
-    node.touch(hold)
+    node.mark_changed(hold)
     if lease.next_reclaim:
         lease.next_reclaim.holds.pop(hold, None)
     match hold:
@@ -139,14 +139,14 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
             moves.mark_used(node, buffer)
             if hold.writable:
                 snapshots.invalidate(node, buffer)
-                moves.protect_soon(node, buffer)
-            moves.collect(node, buffer)
+                moves.schedule_snapshot(node, buffer)
+            moves.free_if_unused(node, buffer)
         case ReferenceHold(buffer=buffer):
             del buffer.holds[hold]
-            moves.collect(node, buffer)
+            moves.free_if_unused(node, buffer)
         case MappingHold(segment=segment):
             del segment.mappings[hold]
-            segments.unmapped(node, segment, clean=clean)
+            segments.on_unmapped(node, segment, clean=clean)
         case HeapHold(segment=segment):
             segments.tally(lease.heap, segment.pool, -segment.size)
             segments.charge_to(segment, None)  # Blocks that were lent from it may keep it.
@@ -160,13 +160,13 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
         case CopyHold(segment=segment):
             hold.device.swapped -= hold.size
             if lease.open and lease.id in node.leases:
-                note_copy(node, Kind.REGION_WOKE, hold)
+                record_copy_event(node, Kind.REGION_WOKE, hold)
             segments.charge_to(segment, None)
             segments.free(node, segment)  # Only the daemon maps a tier's memory.
         case LoanHold():
             hold.buffer.loan = None
 
 
-def note_copy(node: Node, kind: Kind, hold: CopyHold, seconds: float = 0.0) -> None:
+def record_copy_event(node: Node, kind: Kind, hold: CopyHold, seconds: float = 0.0) -> None:
     what = {"device": hold.device.name, "size": hold.size, "detail": hold.segment.pool.name}
     node.events.note(kind, hold.lease.tenant, pid=hold.lease.pid, seconds=seconds, **what)

@@ -31,11 +31,10 @@ from memlease_server.core.requests import Request
 
 MAX_LEASES = 4096
 _MAX_SEGMENTS = 65_536  # In one grant.
-# Its stream, a connection for calls, its pidfd and its counter page.
+# A lease uses a stream, a connection for calls, a pidfd and a counter page.
 DESCRIPTORS_PER_LEASE = 4
-_SAVED_RESPONSES = (
-    256  # Only answers that were on their way when the daemon died are asked for again.
-)
+# A client repeats only the calls that were in flight when the daemon died.
+_SAVED_RESPONSES = 256
 _LARGEST_PIECE = 64 << 20
 
 
@@ -53,25 +52,25 @@ async def open_lease(
         raise InvalidArgumentError(f"a quota cannot be {least} bytes: give 0 or more, or none")
     if len(caps) > MAX_DEVICES or not all(map(is_wire_key, caps)):
         raise InvalidArgumentError(
-            f"a lease has up to {MAX_DEVICES} quotas, each for {HOST}, {EVERY_GPU} or a GPU's UUID"
+            f"give at most {MAX_DEVICES} quotas, each for {HOST}, {EVERY_GPU} or a GPU's UUID"
         )
     await segments.free_descriptors(node, tenant.uid, DESCRIPTORS_PER_LEASE)
     full = node.descriptors_left(tenant.uid) < DESCRIPTORS_PER_LEASE
     if full or node.room(MAX_LEASES, node.lease_counts, tenant.uid) < 1:
         raise OutOfMemoryError(
-            f"the daemon cannot take a lease beyond its {len(node.leases)}: it allows "
+            f"the daemon has {len(node.leases)} leases and cannot open another: it allows "
             f"{MAX_LEASES}, and {node.descriptor_limit} descriptors for leases and host buffers. "
             "Close a client, delete buffers, or raise the daemon's `ulimit -Hn`",
             "descriptors",
         )
     lease = Lease(next(node.lease_ids), tenant, pid, priority, quota, peer, caps)
-    enter(node, lease)
-    node.touch(lease)
+    register(node, lease)
+    node.mark_changed(lease)
     node.events.note(Kind.LEASE_OPENED, tenant, pid=pid)
     return lease
 
 
-def enter(node: Node, lease: Lease) -> None:
+def register(node: Node, lease: Lease) -> None:
     node.leases[lease.id] = lease
     _count(node, lease, 1)
 
@@ -82,11 +81,11 @@ def _count(node: Node, lease: Lease, sign: int) -> None:
 
 
 def close(node: Node, lease: Lease) -> None:
-    """Takes a lease off the books. Its process lives on, and its views go on holding."""
+    """Free a lease's heaps and drafts. Its process is alive, so its views remain."""
     if not lease.open:
         return
     lease.open = False
-    node.touch(lease)
+    node.mark_changed(lease)
     node.events.note(Kind.LEASE_ENDED, lease.tenant, pid=lease.pid)
     lease.orphaned_heap = lease.heap.copy()
     for hold in list(lease.holds.values()):
@@ -101,36 +100,36 @@ def close(node: Node, lease: Lease) -> None:
 
 
 def end(node: Node, lease: Lease) -> None:
-    """Its stream or its process has gone, and whatever it had not released may still be mapped."""
+    """Remove a lease whose stream or process has gone. Its memory may still be mapped."""
     if node.leases.pop(lease.id, None) is None:
         return
     _count(node, lease, -1)
-    node.touch(lease)
+    node.mark_changed(lease)
     for saved in lease.saved_responses:
-        node.touch(saved)
-    transit.outlive(node, lease)
+        node.mark_changed(saved)
+    transit.orphan_messages(node, lease)
     for hold in list(lease.holds.values()):
         holds.drop(node, hold, clean=False)
     close(node, lease)
-    reclaim.excuse(node, lease)
+    reclaim.cancel(node, lease)
 
 
 def save_response(node: Node, lease: Lease, request_id: int, response: bytes) -> None:
     lease.saved_responses.append(SavedResponse(next(node.ids), lease, request_id, response))
-    node.touch(lease.saved_responses[-1])
+    node.mark_changed(lease.saved_responses[-1])
     if len(lease.saved_responses) > _SAVED_RESPONSES:
-        node.touch(lease.saved_responses.popleft())
+        node.mark_changed(lease.saved_responses.popleft())
 
 
 def cancel(node: Node, lease: Lease, request_id: int, spared: Container[int] = ()) -> None:
-    """Rolls back a call whose response the client could not use, even if it is still running."""
+    """Roll back a call whose response the client could not use, even if it is still running."""
     if request_id:
         lease.cancelled_requests.append(request_id)
         roll_back(node, lease, request_id, spared)
 
 
 def roll_back(node: Node, lease: Lease, request_id: int, spared: Container[int] = ()) -> None:
-    """Deletes the drafts and drops the holds that a call has created, except the `spared` holds."""
+    """Delete the drafts and drop the holds that a call has created, except the `spared` holds."""
     for buffer in list(lease.buffers):
         if buffer.request_id == request_id and buffer.state is BufferState.DRAFT:
             names.unlink(node, buffer)
@@ -155,10 +154,10 @@ async def allocate(
     turn_id: int = 0,
     copy_id: int = 0,
 ) -> list[HeapHold]:
-    """With `exactly`, it grants segments of those sizes and no descriptors."""
-    lease = holds.check_room(caller)
+    """Grant heap memory. With `exactly`, grant segments of those sizes and no descriptors."""
+    lease = holds.check_hold_limit(caller)
     if len(exactly) > _MAX_SEGMENTS or any(each != pool.exact(each) for each in exactly):
-        raise InvalidArgumentError(f"give up to {_MAX_SEGMENTS} sizes, each of whole granules")
+        raise InvalidArgumentError(f"give up to {_MAX_SEGMENTS} sizes, in whole granules")
     size = sum(exactly) or size
     if size <= 0:
         raise InvalidArgumentError(f"a heap cannot grow by {size} bytes: ask for 1 or more")
@@ -181,7 +180,7 @@ async def allocate(
     try:
         for segment in () if budget or exactly else taken:
             await Export(segment, True, caller.descriptors)
-        holds.check_room(caller)
+        holds.check_hold_limit(caller)
     except BaseException:
         for segment in taken:
             segments.free(node, segment)
@@ -193,13 +192,13 @@ async def export(node: Node, caller: Caller, hold_ids: Sequence[int]) -> None:
     if len(hold_ids) > MAX_DESCRIPTORS:
         raise InvalidArgumentError(f"one call gives at most {MAX_DESCRIPTORS} descriptors")
     wanted = [holds.heap_segment(caller.require_lease(), hold_id) for hold_id in hold_ids]
-    with segments.kept(node, wanted):
+    with segments.retained(node, wanted):
         for segment in wanted:
             await Export(segment, True, caller.descriptors)
 
 
 def _pieces(pool: Pool, size: int, budget: bool) -> list[int]:
-    """A GPU segment goes back only whole, so one small block could pin a large one."""
+    """Split a GPU grant into segments, so that one small block cannot pin much memory."""
     size = pool.exact(size)
     if budget or pool.kind is not PoolKind.GPU:
         return [size]

@@ -1,12 +1,13 @@
-"""A buffer's lock, its moves between a device and the tiers, and its end.
+"""Locks buffers, moves them between a device and the tiers, and frees them.
 
-Whoever touches a buffer's memory across an await holds its lock. A move copies into a new
-segment and only then lets the old one go, so that it completes or changes nothing.
+An operation that uses a buffer's memory across an await must hold the buffer's lock. A move copies
+into a new segment before it frees the old one, so it either completes or changes nothing.
 """
 
 import contextlib
 from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from memlease_common.errors import Error, InUseError
 from memlease_server.core import reclaim, segments, snapshots, tiers
@@ -17,8 +18,8 @@ from memlease_server.core.model import (
     Buffer,
     BufferState,
     Hold,
+    LruKey,
     Node,
-    Payer,
     PoolKind,
     Segment,
     advance,
@@ -26,20 +27,29 @@ from memlease_server.core.model import (
 from memlease_server.core.scheduler import Cancelled
 
 
-async def lock(node: Node, buffer: Buffer) -> None:
-    """The buffer may be gone by the time that this returns."""
-    while buffer.locked:
-        await node.scheduler.wait(buffer)
-    buffer.locked = True
+@dataclass(slots=True)
+class Lock:
+    """Locks a buffer for an `async with` block. The buffer may be freed while this waits."""
+
+    node: Node
+    buffer: Buffer
+
+    async def __aenter__(self) -> None:
+        while self.buffer.locked:
+            await self.node.scheduler.wait(self.buffer)
+        self.buffer.locked = True
+
+    async def __aexit__(self, *_: object) -> None:
+        unlock(self.node, self.buffer)
 
 
 def unlock(node: Node, buffer: Buffer) -> None:
     buffer.locked = False
     node.scheduler.notify(buffer)
-    collect(node, buffer)
+    free_if_unused(node, buffer)
 
 
-def enter(node: Node, buffer: Buffer) -> None:
+def register(node: Node, buffer: Buffer) -> None:
     node.buffers[buffer.id] = buffer
     _count(node, buffer, 1)
 
@@ -49,55 +59,55 @@ def _count(node: Node, buffer: Buffer, sign: int) -> None:
     segments.tally(node.layout_bytes, buffer.tenant.uid, sign * len(buffer.layout))
 
 
-def collect(node: Node, buffer: Buffer) -> None:
-    """Ends a buffer that has no name, if nothing holds it."""
+def free_if_unused(node: Node, buffer: Buffer) -> None:
+    """Free a buffer that has no name, unless something holds it."""
     if buffer.state is not BufferState.UNLINKED or buffer.is_held:
         return
     advance(buffer, BufferState.GONE)
     del node.buffers[buffer.id]
     _count(node, buffer, -1)
-    node.touch(buffer)
+    node.mark_changed(buffer)
     if old := place(node, buffer, None):
         segments.free(node, old)
     if buffer.loan:
-        reclaim.want_holds(node, [buffer.loan])
+        reclaim.request_holds(node, [buffer.loan])
 
 
-def why_fixed(buffer: Buffer) -> str | None:
+def why_unmovable(buffer: Buffer) -> str | None:
     if buffer.backing is Backing.LEGACY:
         return "the daemon cannot see who has opened its legacy IPC handle"
     return None if buffer.name else "it is part of its lender's heap"
 
 
 def is_in_use(buffer: Buffer) -> bool:
-    """Whether it has a view that has been asked for, and so will be released as soon as it can."""
+    """Return whether a client has kept a view of the buffer after a reclaim request."""
     return any(view.wanted for view in buffer.views)
 
 
-def obstacles(buffer: Buffer) -> list[Hold]:
-    """The holds that must go before it can move."""
+def blocking_holds(buffer: Buffer) -> list[Hold]:
+    """Return the holds that must be released before the buffer can move."""
     return [*buffer.views, *buffer.memory.mappings]
 
 
 async def reclaim_holds(node: Node, buffers: Iterable[Buffer]) -> None:
-    holds = [hold for buffer in buffers for hold in obstacles(buffer)]
-    reclaim.want_holds(node, holds)
+    holds = [hold for buffer in buffers for hold in blocking_holds(buffer)]
+    reclaim.request_holds(node, holds)
     await reclaim.await_answers(node, [hold.lease for hold in holds])
 
 
 async def swap_out(node: Node, buffer: Buffer) -> None:
-    """Moves a locked, resident buffer to the first tier with room."""
-    if reason := why_fixed(buffer):
+    """Move a locked, resident buffer to the first tier with room."""
+    if reason := why_unmovable(buffer):
         raise InUseError(f"{buffer} never moves: {reason}")
     await reclaim_holds(node, [buffer])
-    if holds := obstacles(buffer):
+    if holds := blocking_holds(buffer):
         raise _in_use(buffer, holds)
     source = buffer.memory
     with tiers.swapping_out(node, buffer.device):
         target = await tiers.obtain(node, buffer.device, buffer.tenant, buffer.size, str(buffer))
         await move(node, buffer, target)
     with contextlib.suppress(Cancelled):
-        await segments.until_gone(node, [source])
+        await segments.wait_until_destroyed(node, [source])
 
 
 async def move(node: Node, buffer: Buffer, target: Segment) -> None:
@@ -106,15 +116,15 @@ async def move(node: Node, buffer: Buffer, target: Segment) -> None:
     try:
         await buffer.move
         if source.pool.kind is not PoolKind.DISK:
-            await protect(node, buffer, target)
+            await ensure_snapshot(node, buffer, target)
     except BaseException:
         segments.free(node, target)
         raise
     finally:
         buffer.move = None
-    segments.charge_to(target, source.lease)  # That may have changed meanwhile.
+    segments.charge_to(target, source.lease)  # The charged lease may have changed.
     place(node, buffer, target)
-    node.touch(buffer)
+    node.mark_changed(buffer)
     node.events.note(
         Kind.SWAPPED_IN if buffer.resident else Kind.SWAPPED_OUT,
         buffer.tenant,
@@ -130,27 +140,24 @@ async def move(node: Node, buffer: Buffer, target: Segment) -> None:
         buffer.snapshot = source
         segments.charge_to(source, None)
         return
-    # The point of leaving a device is that its memory is really free.
+    # Bypass the cache when leaving a device, so that the memory is really free.
     segments.free(node, source, direct=source.pool is buffer.device)
 
 
-async def protect(node: Node, buffer: Buffer, memory: Segment) -> None:
-    """Gives a locked buffer the snapshot that it needs, if it is to be in this memory."""
-    if snapshots.is_needed(buffer, memory) and snapshots.is_lacking(buffer):
+async def ensure_snapshot(node: Node, buffer: Buffer, memory: Segment) -> None:
+    """Take a snapshot of a locked buffer if it would need one in `memory`."""
+    if snapshots.is_needed(buffer, memory) and snapshots.lacks_disk_copy(buffer):
         await snapshots.take(node, buffer)
 
 
-def protect_soon(node: Node, buffer: Buffer) -> None:
+def schedule_snapshot(node: Node, buffer: Buffer) -> None:
     async def operation() -> None:
-        await lock(node, buffer)
-        try:
+        async with Lock(node, buffer):
             if buffer.segment:
                 with contextlib.suppress(Error):
-                    await protect(node, buffer, buffer.segment)
-        finally:
-            unlock(node, buffer)
+                    await ensure_snapshot(node, buffer, buffer.segment)
 
-    if snapshots.is_needed(buffer, buffer.memory) and snapshots.is_lacking(buffer):
+    if snapshots.is_needed(buffer, buffer.memory) and snapshots.lacks_disk_copy(buffer):
         node.scheduler.spawn(operation())
 
 
@@ -172,16 +179,16 @@ def place(node: Node, buffer: Buffer, segment: Segment | None) -> Segment | None
 
 
 def mark_used(node: Node, buffer: Buffer) -> None:
-    """Makes it the last to be evicted. Call it too when its memory or its payer has changed."""
+    """Make a buffer the last to be evicted. Also call this when its memory or lease changes."""
     lru, buffer.used_at = buffer.device.lru, node.scheduler.now
-    if payer := buffer.listed_under:
-        del lru[payer][buffer]
-        if not lru[payer]:
-            del lru[payer]
-        buffer.listed_under = None
-    if buffer.segment and buffer.resident and not (why_fixed(buffer) or is_in_use(buffer)):
-        payer = buffer.listed_under = Payer(buffer.tenant, buffer.creator, buffer.priority)
-        lru.setdefault(payer, OrderedDict())[buffer] = None
+    if key := buffer.lru_key:
+        del lru[key][buffer]
+        if not lru[key]:
+            del lru[key]
+        buffer.lru_key = None
+    if buffer.segment and buffer.resident and not (why_unmovable(buffer) or is_in_use(buffer)):
+        key = buffer.lru_key = LruKey(buffer.tenant, buffer.creator, buffer.priority)
+        lru.setdefault(key, OrderedDict())[buffer] = None
 
 
 def _in_use(buffer: Buffer, holds: list[Hold]) -> InUseError:

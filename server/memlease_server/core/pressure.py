@@ -1,7 +1,7 @@
-"""Getting room on a device: from what is free, by making more, or by waiting for it.
+"""Obtains memory on a device: takes what is free, makes room, or waits.
 
-Room is made from the daemon's own cache, then from idle heaps, then from buffers with no live
-view and from parked regions.
+Room is made first from the daemon's own cache, then from idle heap memory, and then by evicting
+parked regions and buffers with no live view.
 """
 
 import contextlib
@@ -15,9 +15,9 @@ from memlease_server.core.explain import out_of_memory
 from memlease_server.core.model import Backing, Caller, Lease, Node, Pool, PoolKind, Segment, Tenant
 from memlease_server.core.requests import Request
 
-_POLL = 0.05  # A heap becomes idle without telling anyone, so a waiter looks this often.
-_MAX_ROUNDS = 16  # Of freeing memory that someone else then takes.
-_DEADLOCK_SECONDS = 1.0  # For another thread of a waiting process to free something.
+_POLL = 0.05  # Seconds. Waiters poll, because a heap becomes idle without a message.
+_MAX_ROUNDS = 16  # How often to free memory again when other requests take it first.
+_DEADLOCK_SECONDS = 1.0  # Time for another thread of a waiting process to free memory.
 
 
 async def obtain(node: Node, request: Request) -> list[Segment]:
@@ -27,7 +27,7 @@ async def obtain(node: Node, request: Request) -> list[Segment]:
             return await _take(node, request, request.preferred)
 
     if any(request.size > limit.total for limit in request.limits()):
-        raise _explain(node, request)
+        raise _out_of_memory(node, request)
     if request.deadline > node.scheduler.now:
         pool.queue.append(request)
     try:
@@ -37,33 +37,33 @@ async def obtain(node: Node, request: Request) -> list[Segment]:
 
 
 async def set_quota(node: Node, pool: Pool, tenant: Tenant, quota: int | None) -> None:
-    """Takes back what is idle above the new quota. What is in use stays."""
+    """Set a quota, and reclaim idle memory above it. Memory that is in use stays."""
     if quota is None:
         pool.quotas.pop(tenant, None)
     else:
         pool.quotas[tenant] = quota
-    node.touch(None)
+    node.mark_changed(None)
     node.events.note(Kind.QUOTA_CHANGED, tenant, device=pool.name, size=quota or 0)
     node.scheduler.notify(pool)
-    nothing = Request(Caller(tenant), pool, Backing.BUDGET, tenant, None, [], [], 0, 0.0)
+    empty_request = Request(Caller(tenant), pool, Backing.BUDGET, tenant, None, [], [], 0, 0.0)
     for _ in range(_MAX_ROUNDS):
-        if not await _free_memory(node, nothing):
+        if not await _free_memory(node, empty_request):
             return
 
 
 async def _wait(node: Node, request: Request) -> list[Segment]:
     scheduler, stuck_since = node.scheduler, math.inf
     while not request.obsolete():
-        worth_waiting = not request.turn or requests.has_turn_coming(request)
+        worth_waiting = not request.turn or requests.turn_is_coming(request)
         if taken := await _try(node, request):
             return taken
-        worth_waiting = worth_waiting or requests.has_turn_coming(request)
+        worth_waiting = worth_waiting or requests.turn_is_coming(request)
         if scheduler.now >= request.deadline or not worth_waiting:
-            raise _explain(node, request)
+            raise _out_of_memory(node, request)
         others = requests.deadlocked_with(node, request)
         stuck_since = min(stuck_since, scheduler.now) if others else math.inf
         if scheduler.now >= stuck_since + _DEADLOCK_SECONDS:
-            raise _explain(node, request, others)
+            raise _out_of_memory(node, request, others)
         await scheduler.wait(request.pool, min(request.deadline, scheduler.now + _POLL))
     return []
 
@@ -73,8 +73,8 @@ async def _try(node: Node, request: Request) -> list[Segment] | None:
     request.ceiling, request.refusal = pool.capacity, None
     for _ in range(_MAX_ROUNDS):
         if not request.only_if_free:
-            await segments.make_way(
-                node, pool, lambda: requests.lacking(node, request, request.capacity())
+            await segments.shrink_cache(
+                node, pool, lambda: requests.shortfall(node, request, request.capacity())
             )
             await segments.free_descriptors(node, request.tenant.uid, request.descriptors_needed())
         request.caller.check()
@@ -82,7 +82,7 @@ async def _try(node: Node, request: Request) -> list[Segment] | None:
             try:
                 return await _take(node, request, request.sizes)
             except OutOfMemoryError as refusal:
-                # Others use the device too. Believe the driver, but ask it for less next time.
+                # Other programs use the device too. Lower the ceiling to what the driver has.
                 spare = min(refusal.free_bytes, request.size - pool.granule)
                 request.ceiling, request.refusal = pool.used + pool.cached + spare, refusal
         elif request.only_if_free or not await _free_memory(node, request):
@@ -94,9 +94,9 @@ async def _try(node: Node, request: Request) -> list[Segment] | None:
 
 
 def _must_overdraw(node: Node, request: Request) -> bool:
-    """Whether idle buffers stay on the host only because the disk itself is full.
+    """Return whether a swap-in to the host is blocked only because the disk tier is full.
 
-    The host then goes over its capacity. That frees a swap file, so the next request can evict.
+    The host then exceeds its capacity. That frees a swap file, so the next request can evict.
     """
     pool, refusal = request.pool, request.refusal
     return (
@@ -111,7 +111,7 @@ def _must_overdraw(node: Node, request: Request) -> bool:
 
 
 async def _free_memory(node: Node, request: Request) -> bool:
-    return await eviction.trim_heaps(node, request) or await eviction.move_out(node, request)
+    return await eviction.trim_heaps(node, request) or await eviction.evict(node, request)
 
 
 def _can_take(node: Node, request: Request, sizes: list[int]) -> bool:
@@ -123,7 +123,7 @@ def _can_take(node: Node, request: Request, sizes: list[int]) -> bool:
 async def _take(node: Node, request: Request, sizes: list[int]) -> list[Segment]:
     pool = request.pool
     if pool.queue:
-        requests.note_passing(node, request)
+        requests.charge_bypass(node, request)
         _leave_queue(node, request)
     return await segments.take(node, pool, sizes, request.backing, request.tenant, request.lease)
 
@@ -132,12 +132,14 @@ def _leave_queue(node: Node, request: Request) -> None:
     pool = request.pool
     if request in pool.queue:
         if request is pool.queue[0]:
-            pool.allowances.clear()
+            pool.bypass_bytes.clear()
         pool.queue.remove(request)
         node.scheduler.notify(pool)
 
 
-def _explain(node: Node, request: Request, ring: list[Lease] | None = None) -> OutOfMemoryError:
+def _out_of_memory(
+    node: Node, request: Request, cycle: list[Lease] | None = None
+) -> OutOfMemoryError:
     pool, refusal = request.pool, request.refusal
     limit, _ = next(iter(requests.shortages(node, request)), (request.capacity(), 0))
     free = max(limit.left, 0)
@@ -147,20 +149,21 @@ def _explain(node: Node, request: Request, ring: list[Lease] | None = None) -> O
         cause = "quota"
         text = f"{whose} has {format_size(free)} left of its quota of {format_size(limit.total)}"
     elif request.descriptors_needed() > node.descriptors_left(request.tenant.uid):
-        cause, text = "descriptors", f"none of the daemon's {node.descriptor_limit} is left for it"
+        cause = "descriptors"
+        text = f"none of the daemon's {node.descriptor_limit} file descriptors is left for it"
 
-    if ring:
-        pids = ", ".join(f"pid {lease.pid}" for lease in ring[:10])
+    if cycle:
+        pids = ", ".join(f"pid {lease.pid}" for lease in cycle[:10])
         text += f", and waiting would be a deadlock: {pids} and this process wait for each other"
     elif refusal:
         cause = "descriptors" if refusal.cause == "descriptors" else cause
         text += f", and {refusal}"
-    elif ahead := requests.ahead(node, request, limit):
+    elif ahead := requests.queued_ahead(node, request, limit):
         text += f", and earlier requests wait for {format_size(ahead)}"
 
     silent = [lease.pid for lease in request.silent if reclaim.is_silent(node, lease)]
-    asker, lease = request.caller.tenant, request.caller.lease
+    requester, lease = request.caller.tenant, request.caller.lease
     if not (request.only_if_free or request.will_retry):
         what = {"device": pool.name, "size": request.shown_size, "detail": cause}
-        node.events.note(Kind.OUT_OF_MEMORY, asker, pid=lease.pid if lease else 0, **what)
-    return out_of_memory(node, pool, asker, cause, request.shown_size, free, text, silent)
+        node.events.note(Kind.OUT_OF_MEMORY, requester, pid=lease.pid if lease else 0, **what)
+    return out_of_memory(node, pool, requester, cause, request.shown_size, free, text, silent)

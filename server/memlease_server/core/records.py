@@ -1,7 +1,8 @@
-"""The books as the catalogue keeps them. This is format 1: a field may be added, with a default.
+"""Converts the daemon's state to the catalogue's records, in format 1.
 
-There is a record for each lease, buffer, hold and receipt. A segment is described inside whatever
-uses it, so one that is cached or half made has no record, and a new daemon lets it go.
+There is a record for each lease, buffer, hold and saved response. A field may be added if it has a
+default. A segment is described inside the record that uses it. A cached or half-created segment
+therefore has no record, and a new daemon frees it.
 """
 
 from collections.abc import Callable
@@ -22,16 +23,16 @@ from memlease_server.core.model import (
     MappingHold,
     Node,
     PoolKind,
+    Recordable,
     ReferenceHold,
     RegionMark,
     SavedResponse,
     Segment,
     SegmentHold,
-    Thing,
     ViewHold,
 )
 
-# Gives what its back end would know a segment by.
+# Returns the text by which a back end identifies a segment.
 Describe = Callable[[Segment], str]
 
 # The catalogue's name for each class of hold.
@@ -54,31 +55,31 @@ class Record(NamedTuple):
     data: bytes = b""
 
 
-def everything(node: Node) -> list[Thing]:
-    things: list[Thing] = [*node.buffers.values(), *node.lost.values()]
+def everything(node: Node) -> list[Recordable]:
+    items: list[Recordable] = [*node.buffers.values(), *node.lost.values()]
     for lease in node.leases.values():
-        things += [lease, *lease.holds.values(), *lease.saved_responses]
-    return things
+        items += [lease, *lease.holds.values(), *lease.saved_responses]
+    return items
 
 
-def record(node: Node, thing: Thing, describe: Describe, epoch: float) -> Record | None:
-    """None if it is off the books. `epoch` turns the scheduler's time into seconds since 1970."""
-    if isinstance(thing, Hold):
-        return _hold(thing, describe) if thing.id in thing.lease.holds else None
-    if isinstance(thing, Buffer):
-        is_lost = thing.state is BufferState.LOST and node.lost.get(thing.key) is thing
-        return _buffer(thing, describe, epoch) if thing.segment or is_lost else None
-    if isinstance(thing, SavedResponse):
-        lease = thing.lease
-        if lease.id in node.leases and thing.id >= lease.saved_responses[0].id:
-            fields = {"lease": lease.id, "request": thing.request_id}
-            return Record(thing.id, "receipt", fields, thing.response)
+def record(node: Node, item: Recordable, describe: Describe, epoch: float) -> Record | None:
+    """Return an item's record, or None if it is gone. `epoch` converts to Unix time."""
+    if isinstance(item, Hold):
+        return _hold(item, describe) if item.id in item.lease.holds else None
+    if isinstance(item, Buffer):
+        is_lost = item.state is BufferState.LOST and node.lost.get(item.key) is item
+        return _buffer(item, describe, epoch) if item.segment or is_lost else None
+    if isinstance(item, SavedResponse):
+        lease = item.lease
+        if lease.id in node.leases and item.id >= lease.saved_responses[0].id:
+            fields = {"lease": lease.id, "request": item.request_id}
+            return Record(item.id, "receipt", fields, item.response)
         return None
-    return _lease(thing) if thing.id in node.leases else None
+    return _lease(item) if item.id in node.leases else None
 
 
 def on_disk(buffer: Record) -> Record | None:
-    """A buffer's record if only its swap file were left. None if it would be gone."""
+    """Return the record of a buffer as if only its swap file were left, or None if it has none."""
     fields = buffer.fields
     if fields["state"] != BufferState.PUBLISHED.name or not fields["persistent"]:
         return None
@@ -121,8 +122,8 @@ def _buffer(buffer: Buffer, describe: Describe, epoch: float) -> Record:
         "offset": buffer.offset,
         "creator": buffer.creator and buffer.creator.id,
         "request": buffer.request_id,
-        "awaited": buffer.awaited,
-        "was": buffer.was,
+        "awaited": buffer.orphaned_messages,
+        "was": buffer.original_id,
     }
     if buffer.snapshot:
         fields["snapshot"] = _segment(buffer.snapshot, describe)
@@ -130,7 +131,7 @@ def _buffer(buffer: Buffer, describe: Describe, epoch: float) -> Record:
         fields["receivers"] = buffer.receivers
     if buffer.inherited_by:
         fields["inherited_by"] = buffer.inherited_by
-    if buffer.yielded:
+    if buffer.name_released:
         fields["yielded"] = True
     if buffer.backing is Backing.LEGACY:
         fields["legacy"] = True

@@ -1,6 +1,6 @@
-"""Keeping a buffer for processes that have no hold on it: receivers, and forked children.
+"""Keeps a buffer alive for processes that have no hold yet: receivers and forked children.
 
-The core cannot see processes. It notes who they may be, and is told when they have gone.
+The core cannot see processes. It records which they may be, and is told when they have exited.
 """
 
 from memlease_common.wire import MAX_RECEIVERS
@@ -17,8 +17,8 @@ from memlease_server.core.model import (
 
 
 def send(node: Node, caller: Caller, buffer: Buffer, receivers: Receivers) -> None:
-    """One more message names the buffer. All that are in transit share one set of receivers."""
-    if buffer.awaited or sender_of(buffer):
+    """Record a message that names the buffer. Its messages share one set of receivers."""
+    if buffer.orphaned_messages or sender_of(buffer):
         old = buffer.receivers
         receivers = Receivers(
             tuple(dict.fromkeys(receivers.channels + old.channels))[: 2 * MAX_RECEIVERS],
@@ -27,21 +27,21 @@ def send(node: Node, caller: Caller, buffer: Buffer, receivers: Receivers) -> No
             hidden=receivers.hidden or old.hidden,
         )
     buffer.receivers, node.in_transit[buffer] = receivers, None
-    node.touch(buffer)
+    node.mark_changed(buffer)
     holds.grant(node, caller, ReferenceHold, buffer, in_transit=True)
 
 
 def receive(node: Node, buffer: Buffer) -> None:
-    """A receiver has taken a hold of its own."""
+    """Record that one of a buffer's messages has been received."""
     if sent := sender_of(buffer):
         holds.drop(node, sent, clean=True)
-    elif buffer.awaited:
-        buffer.awaited -= 1
-        node.touch(buffer)
+    elif buffer.orphaned_messages:
+        buffer.orphaned_messages -= 1
+        node.mark_changed(buffer)
 
 
 def sender_of(buffer: Buffer) -> ReferenceHold | None:
-    """The hold of a message in transit whose sender still has its lease."""
+    """Return the hold of a message in transit whose sender still has its lease."""
     return next(iter(_in_transit(buffer)), None)
 
 
@@ -49,29 +49,29 @@ def _in_transit(buffer: Buffer) -> list[ReferenceHold]:
     return [hold for hold in buffer.holds if isinstance(hold, ReferenceHold) and hold.in_transit]
 
 
-def outlive(node: Node, lease: Lease) -> None:
-    """Before a lease ends. A pool's worker may exit as soon as it has sent its result."""
+def orphan_messages(node: Node, lease: Lease) -> None:
+    """Keep an ending lease's messages alive. A pool's worker may exit right after it sends."""
     for hold in lease.holds_of(ReferenceHold):
         if hold.in_transit:
             buffer = hold.buffer
-            buffer.awaited += 1
+            buffer.orphaned_messages += 1
             buffer.receivers = buffer.receivers._replace(sender=lease.pid)
-            node.touch(buffer)
+            node.mark_changed(buffer)
 
 
-def give_up(node: Node, buffer: Buffer) -> None:
-    """Nobody can receive its messages any more."""
+def abandon(node: Node, buffer: Buffer) -> None:
+    """Drop a buffer's messages, because no possible receiver is left."""
     del node.in_transit[buffer]
-    if buffer.awaited:
-        buffer.awaited = 0
-        node.touch(buffer)
+    if buffer.orphaned_messages:
+        buffer.orphaned_messages = 0
+        node.mark_changed(buffer)
     for hold in _in_transit(buffer):
         holds.drop(node, hold, clean=True)
-    moves.collect(node, buffer)
+    moves.free_if_unused(node, buffer)
 
 
 def borrowed_blocks(lease: Lease) -> list[Buffer]:
-    """Their lenders would reuse them if the lease ended, though its children may map them."""
+    """Return the blocks that a lease has borrowed, which its forked children may still map."""
     viewed = (view.buffer for view in lease.holds_of(ViewHold))
     return list(dict.fromkeys(buffer for buffer in viewed if buffer.loan))
 
@@ -79,10 +79,10 @@ def borrowed_blocks(lease: Lease) -> list[Buffer]:
 def keep_for_children(node: Node, blocks: list[Buffer], lock_file: str) -> None:
     for block in blocks:
         block.inherited_by += (lock_file,)
-        node.touch(block)
+        node.mark_changed(block)
 
 
 def release_from_children(node: Node, block: Buffer, lock_file: str) -> None:
     block.inherited_by = tuple(each for each in block.inherited_by if each != lock_file)
-    node.touch(block)
-    moves.collect(node, block)
+    node.mark_changed(block)
+    moves.free_if_unused(node, block)
