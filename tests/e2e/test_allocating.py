@@ -196,7 +196,7 @@ def test_other_bad_arguments(box):
         (lambda: client.empty((2, -1), "u1", "cpu"), ValueError, "not a shape"),
         (lambda: client.empty(2, object, "cpu"), TypeError, "Python objects"),
         (lambda: client.empty(2, "u1", "cpu", like="cupy"), ValueError, "cannot address"),
-        (lambda: client.empty(2, "u1", "cpu", like="jax"), ValueError, "like is"),
+        (lambda: client.empty(2, "u1", "cpu", like="jax"), ValueError, "like must be"),
         (lambda: pickle.dumps(client.alloc(1, "cpu")), TypeError, "cpu_shared"),
         (lambda: ml.Client(box.daemon.address, transport="smoke"), ValueError, "transport"),
         (lambda: ml.Client(box.daemon.address, tenant="a\nb"), ValueError, "tenant"),
