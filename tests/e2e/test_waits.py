@@ -1,10 +1,12 @@
 """Every wait ends: at its deadline, at `close`, or at a signal, wherever it is queued."""
 
+import gc
 import math
 import signal
 import subprocess
 import sys
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +14,7 @@ import pytest
 import memlease as ml
 from harness import PATIENCE, MiB, wait_until
 from harness.inside import drop, has_pattern, held, hold, pattern
+from memlease_common.tasks import Task
 
 # So that a wait which only its own deadline can end outlasts the test.
 PATIENT = {"MEMLEASE_TIMEOUT": "1000"}
@@ -184,3 +187,19 @@ def test_touching_a_sleeping_region_names_it_before_the_process_dies(box, capfd,
     said = capfd.readouterr().err
     assert said.count("region 'model' was touched while it is asleep") == 1 and "wake()" in said
     assert ("Fatal Python error" in said) == faulthandler
+
+
+def test_a_finished_wait_does_not_keep_its_task_alive(box, transport):
+    """A task's result may be a copy in a tier, which is freed only when the task is."""
+    client = box.client()
+
+    def wait():
+        with pytest.raises(ml.NotFoundError):
+            client.get("absent", timeout=0.3)
+
+    task = Task(wait)
+    task.start()
+    task.result()
+    remaining = weakref.ref(task)
+    del task
+    wait_until(lambda: (gc.collect(), remaining())[1] is None)

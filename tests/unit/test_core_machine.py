@@ -178,7 +178,7 @@ class CoreMachine(RuleBasedStateMachine):
     @rule(
         who=index,
         which=index,
-        verb=st.sampled_from(["publish", "delete", "keep", "send", "yield_name"]),
+        verb=st.sampled_from(["publish", "delete", "keep", "send", "release_name"]),
     )
     def manage(self, who, which, verb):
         buffer = pick(self.known(), which)
@@ -190,7 +190,7 @@ class CoreMachine(RuleBasedStateMachine):
             self.attempt(
                 transit.send, self.caller(who), buffer, Receivers(("pipe:[1]",), ((1, 2),))
             )
-        elif verb != "yield_name" or buffer.state is BufferState.DRAFT:
+        elif verb != "release_name" or buffer.state is BufferState.DRAFT:
             self.attempt(getattr(names, verb), buffer)
 
     @with_buffers

@@ -6,7 +6,7 @@ import os
 import queue
 import time
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -129,15 +129,20 @@ class GrpcTransport:
         with contextlib.closing(self._local.pings()) as pings:
             while not self._closed:
                 time.sleep(POLL_SECONDS)
-                before, now, waits = now, time.monotonic(), list(self._busy)
-                is_alive = any(now - wait.since > POLL_SECONDS for wait in waits) and next(pings)
-                for wait in waits:
-                    if is_alive or now - before > _STALL_SECONDS:
-                        wait.since = time.monotonic()
-                    with contextlib.suppress(Error, InterruptedError):
-                        if wait.next_slice():
-                            continue
-                    self._end(wait)
+                before, now = now, time.monotonic()
+                self._poll_waits(pings, now, was_stalled=now - before > _STALL_SECONDS)
+
+    def _poll_waits(self, pings: Iterator[bool], now: float, *, was_stalled: bool) -> None:
+        # A wait refers to its task's result, so the watchdog must not keep one while it sleeps.
+        waits = list(self._busy)
+        is_alive = any(now - wait.since > POLL_SECONDS for wait in waits) and next(pings)
+        for wait in waits:
+            if is_alive or was_stalled:
+                wait.since = time.monotonic()
+            with contextlib.suppress(Error, InterruptedError):
+                if wait.next_slice():
+                    continue
+            self._end(wait)
 
     def _end(self, wait: Wait) -> None:
         if channel := self._busy.pop(wait, None):

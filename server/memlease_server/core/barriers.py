@@ -72,9 +72,12 @@ class Barriers:
 
     def _fail(self, barrier: _Barrier, why: str) -> None:
         if not barrier.over:
-            remedy = "Find out what happened to the missing ranks, then let every rank call again"
-            message = f"{barrier.title} failed: {why}. {remedy}"
-            barrier.failure = message, barrier.missing()[:_MAX_LISTED]
+            missing = barrier.missing()
+            message = (
+                f"{barrier.title} failed: {why}. Find out what happened to the {len(missing)} of "
+                f"{barrier.size} ranks that are missing, then let every rank call again"
+            )
+            barrier.failure = message, missing[:_MAX_LISTED]
             self._end(barrier)
 
     def _end(self, barrier: _Barrier) -> None:
