@@ -19,7 +19,7 @@ current = _deadline.get
 
 
 def within(timeout: float, work: Callable[[], T]) -> T:
-    """Runs `work` with a deadline that is `timeout` seconds away. A timeout of 0 sets none."""
+    """Run `work` with a deadline that is `timeout` seconds away. A timeout of 0 sets none."""
     if not timeout:
         return work()
     # The deadline is set in a copy of the context, so Ctrl-C cannot leave it set.
@@ -45,7 +45,7 @@ class Wait:
         return min(self._timeout, max(self._deadline - self.since, _LEAST_SECONDS))
 
     def next_slice(self) -> float:
-        """Returns how many seconds to block for next, or 0 if time is up. Raises if cancelled."""
+        """Return how many seconds to block for next, or 0 if time is up. Raise if cancelled."""
         if self._task:
             self._task.raise_if_cancelled()
         if self._check:
@@ -54,7 +54,7 @@ class Wait:
         return POLL_SECONDS if left > POLL_SECONDS else max(left, 0)
 
     def pause(self, seconds: float) -> bool:
-        """Sleeps between two attempts. Returns False if time is up."""
+        """Sleep between two attempts. Return False if time is up."""
         if left := self.next_slice():
             time.sleep(min(seconds, left))
         return bool(left)

@@ -69,7 +69,7 @@ _UUID = re.compile(r"(?:gpu|mig)-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
 
 
 def locate(name: str) -> Locator:
-    """Parses any device name except a UUID."""
+    """Parse any device name except a UUID."""
     if name in _PLAIN:
         return _PLAIN[name]
     if match := _NUMBERED.fullmatch(name):
@@ -91,7 +91,7 @@ def uuid_in(name: str) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def parse_device(name: str) -> DeviceName:
-    """Parses a name in any letter case. The stream in "gpu1:2" does not change the device."""
+    """Parse a name in any letter case. The stream in "gpu1:2" does not change the device."""
     text = name.strip().lower()
     if uuid := uuid_in(text):
         return DeviceName(Kind.GPU, uuid=uuid)
@@ -134,7 +134,7 @@ class Placement:
         return name
 
     def resolve(self, device: object) -> DeviceName:
-        """Returns the physical device. A UUID or a framework's "cuda:1" is never remapped."""
+        """Return the physical device. A UUID or a framework's "cuda:1" is never remapped."""
         text = (self.default_name() if device is None else str(device)).strip().lower()
         name = parse_device(text)
         if name.uuid or not text.startswith(("gpu", "xpu")):

@@ -140,14 +140,14 @@ _BY_REASON = {kind._reason: kind for kind in Error.__subclasses__()}
 
 
 def from_wire(reason: str, message: str, metadata: Mapping[str, str]) -> Error:
-    """Returns the exception for a response's reason. An unknown reason gives a plain `Error`."""
+    """Return the exception for a response's reason. An unknown reason gives a plain `Error`."""
     error = _BY_REASON.get(reason, Error)._from_metadata(message, metadata)
     error._is_response = True
     return error
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Returns whether a caught exception is a daemon's refusal, which has granted nothing.
+    """Return whether a caught exception is a daemon's refusal, which has granted nothing.
 
     An internal error, or a shortage of descriptors, can also come after a grant.
     """
@@ -157,7 +157,7 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def quote(text: object) -> str:
-    """Formats a user's value for a message. It is escaped, and cut short if it is long."""
+    """Format a user's value for a message. It is escaped, and cut short if it is long."""
     shown = repr(text)
     return shown if len(shown) <= 300 else shown[:300] + "..."
 
@@ -176,7 +176,7 @@ def one_of(text: str, words: Sequence[str]) -> str:
 
 @contextlib.contextmanager
 def explained(doing: str) -> Iterator[None]:
-    """Turns an `OSError` into a memlease error that says "cannot {doing}"."""
+    """Turn an `OSError` into a memlease error that says "cannot {doing}"."""
     try:
         yield
     except OSError as error:

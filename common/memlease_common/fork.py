@@ -60,7 +60,7 @@ def register(step: Step, handler: Handler) -> None:
 
 
 def _run(steps: list[Step]) -> None:
-    """Runs the steps in order. An error in one step is printed, and the others still run."""
+    """Run the steps in order. An error in one step is printed, and the others still run."""
     with contextlib.ExitStack() as stack:
         for step in reversed(steps):
             if handler := _handlers.get(step):

@@ -53,7 +53,7 @@ def target(host: str, port: int, least_port: int = 1) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """Returns whether a host is certainly this machine. Names are not looked up."""
+    """Return whether a host is certainly this machine. Names are not looked up."""
     import ipaddress
 
     try:
@@ -63,7 +63,7 @@ def is_loopback(host: str) -> bool:
 
 
 def exposure(address: str) -> str | None:
-    """Returns a warning if a server at this HOST:PORT would be open to anyone on the network."""
+    """Return a warning if a server at this HOST:PORT would be open to anyone on the network."""
     if security().token or is_loopback(address.rpartition(":")[0]):
         return None
     return (
@@ -73,7 +73,7 @@ def exposure(address: str) -> str | None:
 
 
 def endpoints(coordinator: str) -> list[tuple[str, int]]:
-    """Returns the host and port of an mm_server, or of each etcd member that is listed."""
+    """Return the host and port of an mm_server, or of each etcd member that is listed."""
     rest = coordinator.removeprefix(_scheme(coordinator))
     found = []
     for each in rest.split(",") if is_etcd(coordinator) else [rest]:
@@ -95,7 +95,7 @@ def is_indirect(coordinator: str) -> bool:
 
 
 def check_coordinator(coordinator: str) -> str:
-    """Validates a coordinator's address and settings, and returns the address in a standard form.
+    """Validate a coordinator's address and settings, and return the address in a standard form.
 
     The rank does this before it starts a relay, so that the error reaches the program.
     """

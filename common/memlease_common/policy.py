@@ -103,7 +103,7 @@ _NO_POOLS = ("MXNET_USE_NAIVE_STORAGE_MANAGERS", "MXNET_USE_NAIVE_STORAGE_MANAGE
 
 
 def policy_for(kind: str, own: Mapping[str, Given], env: Mapping[str, str]) -> Policy | None:
-    """Builds a policy from memlease's `own` settings, which override MXNet's variables.
+    """Build a policy from memlease's `own` settings, which override MXNet's variables.
 
     Returns None if neither is set.
     """

@@ -15,7 +15,7 @@ Quota = dict[str, int]
 
 
 def parse_devices(text: str) -> str:
-    """Returns "all", "gpu" for every GPU, or one device: "cpu0", "gpu" and a number, or a UUID."""
+    """Return "all", "gpu" for every GPU, or one device: "cpu0", "gpu" and a number, or a UUID."""
     if (word := text.strip().lower()) in (EVERY_DEVICE, EVERY_GPU):
         return word
     name = parse_device(text)
@@ -25,7 +25,7 @@ def parse_devices(text: str) -> str:
 
 
 def parse_quota(quota: int | str) -> Quota:
-    """Reads a size, which caps each device, or text such as "gpu=8GiB,cpu=32GiB"."""
+    """Read a size, which caps each device, or text such as "gpu=8GiB,cpu=32GiB"."""
     if not isinstance(quota, str) or "=" not in quota:
         return {EVERY_DEVICE: parse_limit(quota)}
     sizes: dict[str, str] = {}
@@ -51,7 +51,7 @@ def tightest(*quotas: Quota) -> Quota:
 
 
 def smallest_cap(overall: int | None, by_device: Mapping[str, int], device_id: str) -> int | None:
-    """Returns the smallest of a lease's quotas that applies to a device, or None if none does."""
+    """Return the smallest of a lease's quotas that applies to a device, or None if none does."""
     keys = [HOST] if device_id == HOST else [device_id, EVERY_GPU]
     caps = overall, *map(by_device.get, keys)
     return min((cap for cap in caps if cap is not None), default=None)
@@ -62,5 +62,5 @@ def format_quota(quota: Quota) -> str:
 
 
 def is_wire_key(device: str) -> bool:
-    """Returns whether a quota's key may be sent. Ordinals may not, as they differ by process."""
+    """Return whether a quota's key may be sent. Ordinals may not, as they differ by process."""
     return device in (HOST, EVERY_GPU, uuid_in(device))

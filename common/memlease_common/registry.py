@@ -17,5 +17,5 @@ class Registry(weakref.WeakValueDictionary[object, T]):
         self._remove = finaliser(self._remove)
 
     def alive(self) -> list[T]:
-        """Returns the live objects. Unlike iterating, this is safe against other threads."""
+        """Return the live objects. Unlike iterating, this is safe against other threads."""
         return [thing for reference in self.valuerefs() if (thing := reference()) is not None]

@@ -32,7 +32,7 @@ _LEAST_TIMEOUT = 0.5  # A busy daemon sends a heartbeat five times a second.
 
 
 def daemon_timeout() -> float:
-    """Returns for how many seconds a daemon may be unreachable before a call raises."""
+    """Return for how many seconds a daemon may be unreachable before a call raises."""
     text = os.environ.get("MEMLEASE_TIMEOUT", "").strip()
     try:
         return max(parse_seconds(float(text or _DEFAULT_TIMEOUT)), _LEAST_TIMEOUT)
@@ -44,7 +44,7 @@ def daemon_timeout() -> float:
 
 
 def expand_path(text: str, env: Mapping[str, str] = os.environ) -> Path:
-    """Expands $NAME, ${NAME} and ~. Expanding the result again, as a child may, changes nothing."""
+    """Expand $NAME, ${NAME} and ~. Expanding the result again, as a child may, changes nothing."""
 
     def value_of(match: re.Match[str]) -> str:
         if not (name := match[1] or match[2]):
@@ -76,7 +76,7 @@ def given_tenant(tenant: str | None) -> str:
 
 
 def given_quota(quota: int | str | None) -> Quota:
-    """Returns a client's quota, which can only tighten the quota that `memlease run` has set."""
+    """Return a client's quota, which can only tighten the quota that `memlease run` has set."""
     inherited = read_variable(os.environ, "MEMLEASE_QUOTA", parse_quota) or {}
     return tightest(inherited, {} if quota is None else parse_quota(quota))
 
@@ -84,7 +84,7 @@ def given_quota(quota: int | str | None) -> Quota:
 def with_environment(
     tenant: str | None, priority: int, quota: int | str | None
 ) -> tuple[str, int, Quota]:
-    """Combines a client's options with the options that `memlease run` has set."""
+    """Combine a client's options with the options that `memlease run` has set."""
     return (
         given_tenant(tenant),
         priority or read_variable(os.environ, "MEMLEASE_PRIORITY", int) or 0,
@@ -104,7 +104,7 @@ def user_runtime_dir() -> Path:
 
 
 def job_runtime_dir() -> Path | None:
-    """Returns the runtime directory of this Slurm or PBS job, if there is one.
+    """Return the runtime directory of this Slurm or PBS job, if there is one.
 
     A batch job gets its own daemon, because it has its own GPUs and its processes end with it.
     """
@@ -122,7 +122,7 @@ def login_runtime_dir() -> Path | None:
 
 
 def require_own_directory(path: Path) -> None:
-    """Raises if another user owns the directory, or a link in its place, as can happen in /tmp."""
+    """Raise if another user owns the directory, or a link in its place, as can happen in /tmp."""
     for status in path.lstat(), path.stat():
         if status.st_uid not in (0, os.geteuid()):
             what = "link" if stat.S_ISLNK(status.st_mode) else "directory"
@@ -133,7 +133,7 @@ def require_own_directory(path: Path) -> None:
 
 
 def is_locked(directory: Path) -> bool:
-    """Returns whether a daemon has locked this runtime directory, without taking the lock."""
+    """Return whether a daemon has locked this runtime directory, without taking the lock."""
     try:
         fd = os.open(directory / "lock", os.O_RDONLY)
     except OSError:
@@ -154,7 +154,7 @@ def is_locked(directory: Path) -> bool:
 
 
 def find_daemon() -> Path | None:
-    """Returns the runtime directory of the system's daemon, or else of the user's, or None."""
+    """Return the runtime directory of the system's daemon, or else of the user's, or None."""
     # Users cannot open the system daemon's lock file, or they could keep it from starting.
     if os.access(SYSTEM_RUNTIME_DIR / LOCAL_SOCKET, os.W_OK, effective_ids=True):
         return SYSTEM_RUNTIME_DIR
@@ -165,7 +165,7 @@ def find_daemon() -> Path | None:
 
 
 def start_private_daemon(directory: Path) -> BinaryIO:
-    """Starts a private daemon, and returns a pipe that becomes readable when it has exited.
+    """Start a private daemon, and return a pipe that becomes readable when it has exited.
 
     If several processes do this at once, all daemons but one find the lock taken and exit.
     """
@@ -185,7 +185,7 @@ def start_private_daemon(directory: Path) -> BinaryIO:
 def start_server(
     module: str, arguments: list[str], *, detach: bool = False, **streams: Any
 ) -> "subprocess.Popen[bytes]":
-    """Runs a module in a new session, so that Ctrl-C in this process does not end it.
+    """Run a module in a new session, so that Ctrl-C in this process does not end it.
 
     With `detach` the server is not this process's child, since a program may wait for all its
     children.

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def is_from_handler(error: BaseException) -> bool:
-    """Returns whether an exception that has just been caught was raised inside a signal handler."""
+    """Return whether an exception that has just been caught was raised inside a signal handler."""
     # One of a handler's arguments is the frame that it interrupted, which is also its caller.
     traceback = error.__traceback__
     while traceback := traceback and traceback.tb_next:
@@ -35,7 +35,7 @@ def raise_if_from_handler() -> None:
 
 @contextlib.contextmanager
 def suppress(*kinds: type[Exception]) -> Iterator[None]:
-    """Works like `contextlib.suppress`, but never suppresses a signal handler's exception."""
+    """Work like `contextlib.suppress`, but never suppresses a signal handler's exception."""
     try:
         yield
     except kinds:
@@ -43,7 +43,7 @@ def suppress(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def finaliser(callback: Callable[[T], object]) -> Callable[[T], None]:
-    """Wraps a weak reference's callback, so that a signal handler's exception is not lost in it.
+    """Wrap a weak reference's callback, so that a signal handler's exception is not lost in it.
 
     Python would print the exception and drop it. Here `callback` runs again, and the exception is
     then raised in the program. The callback does not run while Python exits.

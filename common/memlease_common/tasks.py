@@ -33,13 +33,13 @@ this_thread = _Thread()
 
 
 def under_gevent() -> bool:
-    """Returns whether gevent has patched this process. A native wait then stops every greenlet."""
+    """Return whether gevent has patched this process. A native wait then stop every greenlet."""
     monkey = sys.modules.get("gevent.monkey")
     return bool(monkey and monkey.is_anything_patched())
 
 
 def spawn(work: Callable[[], object], context: contextvars.Context | None = None) -> None:
-    """Starts a helper thread. `threading` does not list it, as a program may join all of those."""
+    """Start a helper thread. `threading` does not list it, as a program may join all of those."""
     if finalisers.on_collection not in gc.callbacks:
         gc.callbacks.append(finalisers.on_collection)
     context = contextvars.Context() if context is None else context
@@ -65,7 +65,7 @@ class Task(Generic[T]):
         self._errors: list[BaseException] = []
 
     def start(self) -> bool:
-        """Runs it on a new thread, under the caller's deadline. False if no thread can start."""
+        """Run it on a new thread, under the caller's deadline. False if no thread can start."""
         try:
             spawn(self.run, contextvars.copy_context())
         except RuntimeError:
@@ -74,7 +74,7 @@ class Task(Generic[T]):
         return True
 
     def run(self) -> None:
-        """Runs it on the calling thread."""
+        """Run it on the calling thread."""
         self._begun, outer, this_thread.task = True, this_thread.task, self
         try:
             self.raise_if_cancelled()
@@ -87,7 +87,7 @@ class Task(Generic[T]):
         self._on_done()
 
     def wait(self, seconds: float = math.inf) -> bool:
-        """Waits until it is done or the time is up, and returns whether it is done."""
+        """Wait until it is done or the time is up, and return whether it is done."""
         deadline = time.monotonic() + seconds
         # The lock alone would not do, because Ctrl-C may arrive just as it is acquired.
         while not self.done and (left := deadline - time.monotonic()) > 0:
@@ -95,18 +95,18 @@ class Task(Generic[T]):
         return self.done
 
     def result(self) -> T:
-        """Waits for it, and returns its result or raises its exception. Call this only once."""
+        """Wait for it, and return its result or raise its exception. Call this only once."""
         self.wait()
         if self._errors:
             raise self._errors.pop()
         return self._results.pop()
 
     def cancel(self) -> None:
-        """Makes its waits raise `InterruptedError`, so that it cleans up as after any error."""
+        """Make its waits raise `InterruptedError`, so that it cleans up as after any error."""
         self._cancelled_at = min(self._cancelled_at, time.monotonic())
 
     def abort(self) -> None:
-        """Cancels it, waits for it to end, and discards its result."""
+        """Cancel it, wait for it to end, and discard its result."""
         self.cancel()
         if self._begun:
             self.wait()
@@ -119,14 +119,14 @@ class Task(Generic[T]):
 
 
 def raise_if_cancelled() -> None:
-    """Raises `InterruptedError` if this thread's task has been cancelled."""
+    """Raise `InterruptedError` if this thread's task has been cancelled."""
     if task := this_thread.task:
         task.raise_if_cancelled()
 
 
 @contextlib.contextmanager
 def deferring_cancellation() -> Iterator[None]:
-    """Gives the enclosed cleanup one more second to finish if this thread's task is cancelled."""
+    """Give the enclosed cleanup one more second to finish if this thread's task is cancelled."""
     if (task := this_thread.task) is None:
         yield
         return
@@ -138,7 +138,7 @@ def deferring_cancellation() -> Iterator[None]:
 
 
 def run_off_main_thread(work: Callable[[], T]) -> T:
-    """Runs `work` on a helper thread, so that Ctrl-C cannot interrupt it half way.
+    """Run `work` on a helper thread, so that Ctrl-C cannot interrupt it half way.
 
     A signal handler's exception cancels the work, and is raised once the work has cleaned up. Only
     the main thread runs signal handlers, so any other thread runs the work itself. So does a

@@ -23,7 +23,7 @@ _SIZE = re.compile(
 
 
 def parse_size(size: int | str) -> int:
-    """Returns bytes from an integer, or from text such as "1.5GiB". K, KB and Ki all mean KiB."""
+    """Return bytes from an integer, or from text such as "1.5GiB". K, KB and Ki all mean KiB."""
     if isinstance(size, str):
         if match := _SIZE.fullmatch(size):
             whole, fraction, prefix = match.groups("")
@@ -40,7 +40,7 @@ def parse_size(size: int | str) -> int:
 
 
 def parse_limit(limit: int | str) -> int:
-    """Parses a capacity or a quota. A small number with no unit is refused as a likely mistake."""
+    """Parse a capacity or a quota. A small number with no unit is refused as a likely mistake."""
     size = parse_size(limit)
     if isinstance(limit, str) and limit.strip().isdigit() and 0 < size < _LEAST_BARE_LIMIT:
         unit = "GiB" if size < 1024 else "MiB"
@@ -71,7 +71,7 @@ def parse_seconds(seconds: float, what: str = "timeout") -> float:
 
 
 def read_variable(env: Mapping[str, str], name: str, parse: Callable[[str], T]) -> T | None:
-    """Parses an environment variable. Returns None if it is unset or blank."""
+    """Parse an environment variable. Return None if it is unset or blank."""
     text = env.get(name, "").strip()
     try:
         return parse(text) if text else None

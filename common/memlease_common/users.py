@@ -17,13 +17,13 @@ def gid_of(group: int | str) -> int:
 
 
 def tenant_of(owner: int | str) -> str:
-    """Turns a user, or "USER/LABEL", into "UID/LABEL"."""
+    """Turn a user, or "USER/LABEL", into "UID/LABEL"."""
     user, _, label = owner.partition("/") if isinstance(owner, str) else (owner, "", "")
     return f"{uid_of(user)}/{label.strip()}"
 
 
 def own_label_or_tenant(text: str) -> str:
-    """Works like `tenant_of`, except that a word with no slash is a label and not a user."""
+    """Work like `tenant_of`, except that a word with no slash is a label and not a user."""
     return tenant_of(text) if "/" in text else text
 
 

@@ -79,7 +79,7 @@ METHODS = {
 
 
 def list_all(call: Callable[[str, Any], Any], lost: bool = False) -> Iterator[buffer_pb2.Buffer]:
-    """Yields the buffers on every page of ListBuffers."""
+    """Yield the buffers on every page of ListBuffers."""
     request = memory_pb2.ListBuffersRequest(lost=lost)
     while True:
         page = call("ListBuffers", request)
@@ -129,7 +129,7 @@ def socket_path(runtime_dir: Path, name: str = LOCAL_SOCKET) -> str:
 
 
 def packets(message: bytes) -> list[bytes]:
-    """Splits a message into packets. The first byte of each says whether more packets follow."""
+    """Split a message into packets. The first byte of each says whether more packets follow."""
     if len(message) <= _MAX_PACKET:
         return [b"\0" + message]
     return [
@@ -157,7 +157,7 @@ class Receiver:
         self._partial = bytearray()
 
     def receive(self, fds: list[int]) -> bytes | None:
-        """Reads a packet, adds its descriptors to `fds`, and returns a message if it ends one."""
+        """Read a packet, adds its descriptors to `fds`, and return a message if it ends one."""
         packet, ancillary, flags, _ = self._sock.recvmsg(
             _MAX_PACKET + 1, self._room, _RECEIVE_FLAGS
         )

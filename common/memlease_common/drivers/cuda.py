@@ -43,7 +43,7 @@ def _driver() -> Any:
 
 
 def _call(function: str, *arguments: object) -> Any:
-    """Calls the driver, and returns its results without the status."""
+    """Call the driver, and return its results without the status."""
     status, *results = getattr(_driver(), function)(*arguments)
     if status == _OUT_OF_MEMORY:
         raise OutOfMemoryError(f"{function} found no free memory")
@@ -63,7 +63,7 @@ def has_driver() -> bool:
 
 @functools.cache
 def _discover() -> tuple[tuple["Gpu", ...], str, int]:
-    """Returns the visible GPUs, the reason to give if there are none, and this process's pid."""
+    """Return the visible GPUs, the reason to give if there are none, and this process's pid."""
     if not has_driver():
         return (), "no NVIDIA driver is installed", os.getpid()
     try:
@@ -80,7 +80,7 @@ def _discover() -> tuple[tuple["Gpu", ...], str, int]:
 
 
 def gpus() -> tuple["Gpu", ...]:
-    """Returns the GPUs that this process can use, by ordinal. The first call initialises CUDA."""
+    """Return the GPUs that this process can use, by ordinal. The first call initialises CUDA."""
     found, _, pid = _discover()
     return found if pid == os.getpid() else ()
 
@@ -93,7 +93,7 @@ def why_no_gpus() -> str:
 
 
 def current_gpu() -> "Gpu | None":
-    """Returns the GPU whose context is current on this thread, or else the first GPU."""
+    """Return the GPU whose context is current on this thread, or else the first GPU."""
     visible = gpus()
     if not visible:
         return None
@@ -102,7 +102,7 @@ def current_gpu() -> "Gpu | None":
 
 
 def find_gpu(which: int | str) -> "Gpu":
-    """Returns the GPU that has this ordinal in this process, or this UUID."""
+    """Return the GPU that has this ordinal in this process, or this UUID."""
     visible = gpus()
     for gpu in visible:
         if which in (gpu.ordinal, gpu.uuid):
@@ -118,7 +118,7 @@ def find_gpu(which: int | str) -> "Gpu":
 
 
 def device_id(gpu: "Gpu | None") -> str:
-    """Returns the id by which messages name a GPU, or the host."""
+    """Return the id by which messages name a GPU, or the host."""
     return gpu.uuid if gpu else HOST
 
 
@@ -155,12 +155,12 @@ class Gpu:
         )
 
     def has_context(self) -> bool:
-        """Returns whether this process has a context on the GPU, without creating one."""
+        """Return whether this process has a context on the GPU, without creating one."""
         _, active = _call("cuDevicePrimaryCtxGetState", self._device)
         return bool(active)
 
     def users(self) -> list["Gpu"]:
-        """Returns the GPUs that may have queued work on this GPU's memory."""
+        """Return the GPUs that may have queued work on this GPU's memory."""
         return [self, *(peer for peer in self.peers if peer.has_context())]
 
     @functools.cached_property
@@ -189,7 +189,7 @@ class Gpu:
             return _call(function, *arguments)
 
     def memory(self) -> tuple[int, int]:
-        """Returns the free and total bytes."""
+        """Return the free and total bytes."""
         free, total = self._run("cuMemGetInfo")
         return free, total
 
@@ -251,7 +251,7 @@ class Gpu:
         return access
 
     def map_fd(self, address: int, size: int, fd: int, *, writable: bool) -> None:
-        """Maps a segment for this GPU and its peers, whose kernels a framework may run on it."""
+        """Map a segment for this GPU and its peers, whose kernels a framework may run on it."""
         handle = self.import_fd(fd)
         try:
             self.map(address, size, handle, writable=writable)
@@ -262,13 +262,13 @@ class Gpu:
                 self._run("cuMemSetAccess", address, size, [peer._access(writable)], 1)
 
     def unmap(self, address: int, size: int) -> None:
-        """Unmaps one whole segment. The driver does not wait for work that uses it."""
+        """Unmap one whole segment. The driver does not wait for work that uses it."""
         self._run("cuMemUnmap", address, size)
 
     # Legacy IPC
 
     def allocate_legacy(self, size: int) -> tuple[int, bytes]:
-        """Allocates memory, and returns its address and its legacy IPC handle."""
+        """Allocate memory, and return its address and its legacy IPC handle."""
         address = int(self._run("cuMemAlloc", size))
         try:
             handle = self._run("cuIpcGetMemHandle", address)
@@ -299,7 +299,7 @@ class Gpu:
     # Work. Copies and fills are queued: wait for their stream before relying on them.
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
-        """Copies between any two addresses. The driver knows which are a GPU's."""
+        """Copy between any two addresses. The driver knows which are a GPU's."""
         self._run("cuMemcpyAsync", target, source, size, stream)
 
     def clear(self, address: int, size: int, stream: int) -> None:
@@ -307,7 +307,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def own_stream(self) -> Iterator[int]:
-        """Yields a new non-blocking stream, and waits for its work when the block ends."""
+        """Yield a new non-blocking stream, and wait for its work when the block ends."""
         stream = int(self._run("cuStreamCreate", _STREAM_NON_BLOCKING))
         try:
             yield stream
@@ -324,7 +324,7 @@ class Gpu:
         self._run("cuCtxSynchronize")
 
     def order(self, first: int, then: int) -> None:
-        """Makes later work on `then` wait for what `first` has now."""
+        """Make later work on `then` wait for what `first` has now."""
         with self._current():
             event = _call("cuEventCreate", _EVENT_DISABLE_TIMING)
             try:

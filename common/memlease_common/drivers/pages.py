@@ -49,7 +49,7 @@ def _checked(result: int, size: int) -> int:
 
 
 def reserve(size: int, address: int | None = None) -> int:
-    """Reserves addresses that fault when touched. Whatever was mapped at `address` is dropped."""
+    """Reserve addresses that fault when touched. Whatever was mapped at `address` is dropped."""
     return _mmap(address, size, _PROT_NONE, _ANONYMOUS)
 
 
@@ -59,7 +59,7 @@ def map_private(address: int, size: int) -> None:
 
 
 def can_pin_private_pages() -> bool:
-    """Returns whether pinned private pages survive a fork, as they do from Linux 5.9 on."""
+    """Return whether pinned private pages survive a fork, as they do from Linux 5.9 on."""
     return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 9)
 
 
@@ -82,7 +82,7 @@ def map_copy_on_write(fd: int, size: int) -> int:
 
 
 def back_with_huge_pages(fd: int, size: int) -> None:
-    """Backs a memfd with huge pages if it can, whatever the system's default. Needs Linux 6.1."""
+    """Back a memfd with huge pages if it can, whatever the system's default. Needs Linux 6.1."""
     size -= size % HUGE_PAGE
     room = reserve(size + HUGE_PAGE)
     try:
@@ -95,7 +95,7 @@ def back_with_huge_pages(fd: int, size: int) -> None:
 
 
 def move(source: int, size: int, target: int) -> None:
-    """Moves pages to other addresses, atomically and without copying them."""
+    """Move pages to other addresses, atomically and without copying them."""
     _checked(_libc.mremap(source, size, size, _MREMAP_TO_FIXED, target), size)
 
 
@@ -104,7 +104,7 @@ def unmap(address: int, size: int) -> None:
 
 
 def window(address: int, size: int) -> memoryview:
-    """Returns a view of the bytes at an address. The view does not keep them mapped."""
+    """Return a view of the bytes at an address. The view does not keep them mapped."""
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 

@@ -19,7 +19,7 @@ Cards = list[tuple[str, int]]  # The UUID and compute capability of each GPU, by
 
 
 def driver_version() -> int:
-    """Returns the driver's CUDA version, or 0 if there is no driver."""
+    """Return the driver's CUDA version, or 0 if there is no driver."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL(_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
@@ -50,7 +50,7 @@ def _current_context() -> tuple[int, bool]:
 
 
 def cards() -> Cards:
-    """Lists the visible GPUs. Raises `OSError` if the driver fails."""
+    """List the visible GPUs. Raise `OSError` if the driver fails."""
     if not driver_version():
         return []
     if is_initialised():
@@ -59,7 +59,7 @@ def cards() -> Cards:
 
 
 def uuid_of(device: int) -> str:
-    """Returns a GPU's UUID. CUDA 12's bindings would name the whole card for a MIG instance."""
+    """Return a GPU's UUID. CUDA 12's bindings would name the whole card for a MIG instance."""
     identity = ctypes.create_string_buffer(16)
     if status := ctypes.CDLL(_LIBRARY).cuDeviceGetUuid_v2(identity, device):
         raise OSError(f"cuDeviceGetUuid failed with status {status}: check nvidia-smi")

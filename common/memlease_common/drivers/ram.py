@@ -15,7 +15,7 @@ _V2 = "memory.max", "memory.current", "inactive_file"
 
 
 def host_memory(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> int:
-    """Returns the machine's RAM, or the lowest limit of this process's cgroup and its parents."""
+    """Return the machine's RAM, or the lowest limit of this process's cgroup and its parents."""
     limits = [os.sysconf("SC_PHYS_PAGES") * PAGE]
     for directory, (limit, _, _) in _cgroups(membership, root):
         with contextlib.suppress(OSError, ValueError):
@@ -24,7 +24,7 @@ def host_memory(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> int:
 
 
 def available_memory(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> int:
-    """Returns how much more RAM this process can take now."""
+    """Return how much more RAM this process can take now."""
     free = [_field(Path("/proc/meminfo"), "MemAvailable:") << 10]
     for directory, (limit, usage, cache) in _cgroups(membership, root):
         with contextlib.suppress(OSError, ValueError):

@@ -88,7 +88,7 @@ def lost(path: Path, what: str) -> DataLossError:
 
 @contextlib.contextmanager
 def opened(path: Path, fd: int, size: int, *, writable: bool) -> Iterator[_SwapFile]:
-    """Opens a swap file of `size` bytes, in whole pages. A writer must write them all."""
+    """Open a swap file of `size` bytes, in whole pages. A writer must write them all."""
     with explained(f"{'write' if writable else 'read'} the swap file {str(path)!r}"):
         direct = _enable_direct_io(fd)
         file = _SwapFile(path, fd, size)

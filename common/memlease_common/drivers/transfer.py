@@ -33,7 +33,7 @@ class Runs:
         self._starts = [0, *itertools.accumulate(size for _, size in runs)]
 
     def cover(self, offset: int, size: int) -> Iterator[tuple[int, int, int]]:
-        """Splits a request by range, and yields each part's address, position and size."""
+        """Split a request by range, and yield each part's address, position and size."""
         index, done = bisect.bisect_right(self._starts, offset) - 1, 0
         while done < size:
             address, length = self._runs[index]
@@ -46,7 +46,7 @@ class Runs:
 def transfer(
     source: End, target: End, size: int, progress: Callable[[int], None] = lambda _: None
 ) -> None:
-    """Copies `size` bytes. At most one end may be a memoryview.
+    """Copy `size` bytes. At most one end may be a memoryview.
 
     No chunk is still in flight when this returns or raises.
     """
@@ -94,5 +94,5 @@ def transfer(
 
 
 def _staging(size: int) -> memoryview:
-    """Returns a buffer that is aligned to a page, as direct I/O needs."""
+    """Return a buffer that is aligned to a page, as direct I/O needs."""
     return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))

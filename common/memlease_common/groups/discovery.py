@@ -30,7 +30,7 @@ _served: dict[str, int] = {}
 
 
 def start_mm_server(host: str, port: int, *udp_fds: int) -> int:
-    """Starts an mm_server and returns its port, which it also reports on the UDP sockets."""
+    """Start an mm_server and return its port, which it also reports on the UDP sockets."""
     import subprocess
 
     address = network.target(host, port, least_port=0)
@@ -52,7 +52,7 @@ def start_mm_server(host: str, port: int, *udp_fds: int) -> int:
 
 
 def serve(coordinator: str, group: str) -> None:
-    """Starts the job's mm_server and publishes its port. Rank 0 calls this for each group."""
+    """Start the job's mm_server and publishe its port. Rank 0 calls this for each group."""
     if not network.is_indirect(coordinator):
         return
     ((host, port),) = network.endpoints(coordinator)
@@ -67,7 +67,7 @@ def serve(coordinator: str, group: str) -> None:
 
 
 def find(coordinator: str, group: str) -> str:
-    """Returns HOST:PORT. Ask again if nothing listens there, since the job may have restarted."""
+    """Return HOST:PORT. Ask again if nothing listens there, since the job may have restarted."""
     if not network.is_indirect(coordinator):
         return coordinator
     ((host, port),) = network.endpoints(coordinator)
@@ -81,7 +81,7 @@ def find(coordinator: str, group: str) -> str:
 
 
 def _listening_host(host: str) -> str:
-    """Returns the address to listen on. Debian maps a machine's own name to loopback."""
+    """Return the address to listen on. Debian maps a machine's own name to loopback."""
     address = str(socket.getaddrinfo(host, None)[0][4][0])
     if network.is_loopback(address) and not network.is_loopback(host):
         return "::" if ":" in address else "0.0.0.0"
@@ -89,7 +89,7 @@ def _listening_host(host: str) -> str:
 
 
 def _bind(host: str, port: int) -> socket.socket | None:
-    """Binds the UDP port. Returns None if the job's earlier mm_server still answers on it."""
+    """Bind the UDP port. Return None if the job's earlier mm_server still answers on it."""
     family, kind, _, _, address = socket.getaddrinfo(
         _listening_host(host), port, type=socket.SOCK_DGRAM
     )[0]
@@ -113,7 +113,7 @@ def _bind(host: str, port: int) -> socket.socket | None:
 
 
 def _ask_by_udp(host: str, port: int) -> int:
-    """Returns the mm_server's port, or 0 if there is no answer."""
+    """Return the mm_server's port, or 0 if there is no answer."""
     with suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM):
             # Not connected, since a server with several addresses may answer from another.
@@ -127,7 +127,7 @@ def _ask_by_udp(host: str, port: int) -> int:
 
 
 def _ask_store(host: str, port: int, group: str, publish: int = 0) -> int:
-    """Returns the published port, or 0. Adding 0 to a key reads the key without waiting for it."""
+    """Return the published port, or 0. Adding 0 to a key reads the key without waiting for it."""
     key = _sized(f"/memlease/{group}")
     request = _VALIDATE + (_SET + key + _sized(str(publish)) if publish else b"")
     seconds = runtime.daemon_timeout()

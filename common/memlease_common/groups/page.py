@@ -62,7 +62,7 @@ class Page:
 
     @classmethod
     def open(cls, fd: int, *, live: bool) -> Self | None:
-        """Opens a page, or returns None if it is incomplete. Unless `live`, it reads a snapshot."""
+        """Open a page, or return None if it is incomplete. Unless `live`, it reads a snapshot."""
         label = _read(fd, 0, LABEL_BYTES, GroupStats)
         if not 0 < label.size <= MAX_RANKS or os.fstat(fd).st_size < span(label.size):
             return None
@@ -73,13 +73,13 @@ class Page:
         return cls(os.dup(fd), label, state)
 
     def record_pid(self, rank: int) -> None:
-        """Records this process's pid in a rank's entry, so that a report of a stall can name it."""
+        """Record this process's pid in a rank's entry, so that a report of a stall can name it."""
         with suppress(OSError):
             process = _PROCESS.pack(_pid_namespace(), os.getpid())
             os.pwrite(self.fd, process, self._slot_range(rank, _PID)[0])
 
     def pids(self, ranks: Iterable[int]) -> Iterator[int]:
-        """Yields the pids of the ranks, except for ranks in another PID namespace."""
+        """Yield the pids of the ranks, except for ranks in another PID namespace."""
         with suppress(OSError):
             ours = _pid_namespace()
             for rank in ranks:
@@ -89,11 +89,11 @@ class Page:
                     yield pid
 
     def is_abandoned(self) -> bool:
-        """Returns whether the page has no live rank."""
+        """Return whether the page has no live rank."""
         return not any(alive for entry, alive, *_ in self.state.entries() if entry != self.relay)
 
     def fail(self, entry: int, failure: Failure, generation: int | None = None) -> None:
-        """Breaks the group, unless it is broken, or the round `generation` is over."""
+        """Break the group, unless it is broken, or the round `generation` is over."""
         if self.state.broken_by() is None:
             # The group must break even if the reason cannot be written.
             with contextlib.suppress(Error):
@@ -119,7 +119,7 @@ class Page:
         return protocol.failure(self.name, "the runtime directory is full", ())
 
     def waiting(self, generation: int) -> dict[int, float]:
-        """Returns the time at which each of this node's ranks arrived in that round."""
+        """Return the time at which each of this node's ranks arrived in that round."""
         return {
             entry: since
             for entry, _, _, entered, since in self.state.entries()
@@ -130,7 +130,7 @@ class Page:
         return sorted(set(range(self.size)).difference(ranks))
 
     def missing(self, generation: int) -> list[int]:
-        """Returns the ranks that are not known to have arrived."""
+        """Return the ranks that are not known to have arrived."""
         absent = self.absent(self.waiting(generation))
         stall = self._get(self.relay, _NOTICE, Stall)
         if stall.generation != generation or not stall.missing_ranks:
@@ -167,7 +167,7 @@ class Page:
         self._put(self.relay, _NOTICE, stall)
 
     def mark_unreachable(self, text: str) -> None:
-        """Records why the coordinator is unreachable, in a slot that no payload needs yet."""
+        """Record why the coordinator is unreachable, in a slot that no payload needs yet."""
         self._put(self.relay, _EVEN, Failure(message=text))
         self.state.set_status(self.relay, Status.UNREACHABLE)
 
@@ -190,7 +190,7 @@ class Page:
         return _read(self.fd, *self._slot_range(entry, slot), kind)
 
     def _slot_range(self, entry: int, slot: int) -> tuple[int, int]:
-        """Returns a slot's offset and size. The relay's slots hold the payloads of all ranks."""
+        """Return a slot's offset and size. The relay's slots hold the payloads of all ranks."""
         offset = span(self.size) + (len(_SLOTS) * entry + slot) * _SLOT_BYTES
         if entry == self.relay and slot >= _EVEN:
             return offset + (slot - _EVEN) * _RESULT_BYTES, _RESULT_BYTES
@@ -210,7 +210,7 @@ def _write(fd: int, offset: int, message: Message) -> None:
 
 
 def _read(fd: int, offset: int, room: int, kind: type[M]) -> M:
-    """Reads a message. It is empty if none was written, or if it is still being written."""
+    """Read a message. It is empty if none was written, or if it is still being written."""
     (length,) = _LENGTH.unpack(os.pread(fd, _LENGTH.size, offset).ljust(_LENGTH.size, b"\0"))
     try:
         return kind.FromString(os.pread(fd, min(length, room), offset + _LENGTH.size))

@@ -31,7 +31,7 @@ _SAFE_OPEN_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 def runtime_dir() -> Path:
-    """Returns the runtime directory for pages, which is the same whether or not a daemon runs."""
+    """Return the runtime directory for pages, which is the same whether or not a daemon runs."""
     if given := runtime.given_address():
         return given
     if os.access(runtime.SYSTEM_RUNTIME_DIR / _SUBDIRECTORY, os.W_OK, effective_ids=True):
@@ -40,7 +40,7 @@ def runtime_dir() -> Path:
 
 
 def open_to_all(directory: Path) -> None:
-    """Lets every user of a shared daemon create pages in its runtime directory, as in /tmp."""
+    """Let every user of a shared daemon create pages in its runtime directory, as in /tmp."""
     with explained(f"make a directory for groups in {quote(str(directory))}"):
         (directory / _SUBDIRECTORY).mkdir(exist_ok=True)
         (directory / _SUBDIRECTORY).chmod(0o1777)
@@ -62,7 +62,7 @@ def path_of(directory: Path, label: GroupStats) -> Path:
 
 
 def join(path: Path, label: GroupStats, rank: int) -> tuple[Page, bool]:
-    """Adds the rank to the page. Returns the page, and whether this call created it."""
+    """Add the rank to the page. Return the page, and whether this call created it."""
     deadline = time.monotonic() + runtime.daemon_timeout()
     while time.monotonic() < deadline:
         raise_if_cancelled()
@@ -79,14 +79,14 @@ def join(path: Path, label: GroupStats, rank: int) -> tuple[Page, bool]:
 
 
 def remove_if_over(path: Path) -> None:
-    """Removes a page that is broken or abandoned. If it is locked, the lock's holder does so."""
+    """Remove a page that is broken or abandoned. If it is locked, the lock's holder does so."""
     with suppress(OSError), _opened(path, os.O_RDONLY) as fd, _locked(fd) as locked:
         if locked and _is_over(Page.open(fd, live=False)):
             path.unlink()
 
 
 def show(directory: Path) -> Iterator[GroupStats]:
-    """Yields the groups that this user may see, and removes the pages whose ranks have all died."""
+    """Yield the groups that this user may see, and remove the pages whose ranks have all died."""
     for path in _sweep(directory / _SUBDIRECTORY):
         with suppress(OSError, IndexError), _opened(path, os.O_RDONLY) as fd:
             if page := Page.open(fd, live=False):
@@ -94,7 +94,7 @@ def show(directory: Path) -> Iterator[GroupStats]:
 
 
 def node_of(path: Path) -> str:
-    """Returns an id for this node's part of a group, which differs on every other machine."""
+    """Return an id for this node's part of a group, which differs on every other machine."""
     status = path.parent.stat()
     return f"{os.uname().nodename[:64]!a}/{status.st_dev}/{status.st_ino}/{path.name}"[-MAX_NAME:]
 
@@ -128,7 +128,7 @@ def _is_over(page: Page | None) -> bool:
 
 
 def _sweep(directory: Path) -> list[Path]:
-    """Removes the pages that killed ranks have left behind, and returns the other pages."""
+    """Remove the pages that killed ranks have left behind, and return the other pages."""
     kept = []
     with suppress(OSError), os.scandir(directory) as entries:
         for entry in itertools.islice(entries, MAX_SHOWN):
@@ -177,7 +177,7 @@ def _open_own(path: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _locked(fd: int) -> Iterator[bool]:
-    """Tries to lock the file. Yields False if another process has locked or removed it."""
+    """Try to lock the file. Yield False if another process has locked or removed it."""
     try:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -191,7 +191,7 @@ def _locked(fd: int) -> Iterator[bool]:
 
 
 def _let_the_daemon_read(path: Path, fd: int) -> None:
-    """Lets the daemon's user read the page. If that fails, the group works but is not listed."""
+    """Let the daemon's user read the page. If that fails, the group works but is not listed."""
     daemon, anyone = path.parent.stat().st_uid, 0xFFFFFFFF
     if daemon not in (0, os.geteuid()):
         # A tag, rights and an id for the owner, the daemon, the group, the mask and the others.

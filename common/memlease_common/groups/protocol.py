@@ -19,7 +19,7 @@ BARRIER, ALL_GATHER, BROADCAST = range(3)
 
 
 def batches(payloads: Mapping[int, bytes]) -> Iterator[Payloads]:
-    """Splits payloads into one or more batches, each of which fits in a message."""
+    """Split payloads into one or more batches, each of which fits in a message."""
     batch, room = Payloads(), MAX_BATCH
     for rank, data in payloads.items():
         if len(data) > room:
@@ -86,7 +86,7 @@ def ranks_text(ranks: Iterable[int]) -> str:
 
 
 def ranges_text(ranks: Iterable[int], most: int = 16) -> str:
-    """Formats ranks as ranges, such as "0-6,9"."""
+    """Format ranks as ranges, such as "0-6,9"."""
     runs = itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
     texts = []
     for _, run in itertools.islice(runs, most + 1):

@@ -22,7 +22,7 @@ _grpc_users: list[int] = []
 
 
 def claim_grpc() -> bool:
-    """Returns whether gRPC's library may be used. Call this before importing `grpc_channel`.
+    """Return whether gRPC's library may be used. Call this before importing `grpc_channel`.
 
     The library would hang under gevent, and in a child that was forked after its parent had used
     it.
@@ -38,10 +38,10 @@ class Stream(Protocol):
     """A lease's stream. Any thread may send, and so may a finaliser with `wait=False`."""
 
     def send(self, request: OpenLeaseRequest, *, wait: bool) -> bool:
-        """Sends a message, or returns False if that needs a wait. An ended stream ignores it."""
+        """Send a message, or return False if that needs a wait. An ended stream ignores it."""
 
     def receive(self, fds: list[int], *, forever: bool) -> OpenLeaseResponse:
-        """Returns the next message. Raises `DaemonUnavailableError` at the stream's end."""
+        """Return the next message. Raise `DaemonUnavailableError` at the stream's end."""
 
     def close(self) -> None: ...
 
@@ -58,7 +58,7 @@ class Transport(Protocol):
         request_id: int = 0,
         check: Check = None,
     ) -> Any:
-        """Returns the response, and adds its descriptors to `fds` for the caller to close."""
+        """Return the response, and add its descriptors to `fds` for the caller to close."""
 
     def open_stream(self) -> Stream: ...
 

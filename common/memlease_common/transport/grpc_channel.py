@@ -26,7 +26,7 @@ _FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 
 @contextlib.contextmanager
 def _without_fork_handlers() -> Iterator[None]:
-    """Switches gRPC's fork handlers off while it starts, unless the user has set the variable."""
+    """Switch gRPC's fork handlers off while it starts, unless the user has set the variable."""
     ours = _FORK_SUPPORT not in os.environ
     if ours:
         os.environ[_FORK_SUPPORT] = "0"
@@ -89,7 +89,7 @@ class GrpcChannel:
             raise self.translate(failure) from None
 
     def read(self) -> bytes | None:
-        """Returns the next message of `stream`, or None at its end."""
+        """Return the next message of `stream`, or None at its end."""
         try:
             message: bytes | None = next(self.stream, None)
         except grpc.RpcError as failure:
@@ -121,7 +121,7 @@ class TcpChannel(GrpcChannel):
         return super().call(name, request, metadata=self._metadata, **how)
 
     def open(self, name: str, requests: Iterator[bytes]) -> None:
-        """Starts `stream`, a call that streams both ways."""
+        """Start `stream`, a call that streams both ways."""
         stub: Any = self.raw.stream_stream(f"/{wire.METHODS[name].service}/{name}")
         self.stream = stub(requests, metadata=self._metadata)
 

@@ -79,7 +79,7 @@ class GrpcTransport:
         check: Check = None,
         recycle: Callable[[GrpcChannel], object] = lambda _: None,
     ) -> T:
-        """Runs `work`, which blocks on the channel, and then recycles or closes the channel."""
+        """Run `work`, which blocks on the channel, and then recycle or close the channel."""
         wait = Wait(self._local.timeout, check)
         try:
             self._busy[wait] = channel

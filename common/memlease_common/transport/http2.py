@@ -55,7 +55,7 @@ class Http2Stream:
         self._socket.close()
 
     def start(self, headers: dict[str, str], deadline: float) -> None:
-        """Opens the stream once the server's settings have arrived. A failure is safe to retry."""
+        """Open the stream once the server's settings have arrived. A failure is safe to retry."""
         self._h2.initiate_connection()
         while not self._has_settings:
             self._step(deadline)
@@ -64,14 +64,14 @@ class Http2Stream:
         self._h2.send_headers(_CALL, list(every.items()))
 
     def is_open(self) -> bool:
-        """Returns whether the stream is still open, as far as is known without sending anything."""
+        """Return whether the stream is still open, as far as is known without sending anything."""
         self._poller.register(self._socket, select.POLLIN)
         if self._poller.poll(0):
             self._receive()
         return not (self._failure or self._stopping)
 
     def ask(self, request: bytes, deadline: float) -> bytes:
-        """Sends a request, which must fit in one frame of 16 KiB, and returns the response."""
+        """Send a request, which must fit in one frame of 16 KiB, and return the response."""
         message = _MESSAGE.pack(0, len(request)) + request
         while self._failure or self._h2.local_flow_control_window(_CALL) < len(message):
             self._step(deadline)
@@ -83,7 +83,7 @@ class Http2Stream:
         return response[_MESSAGE.size :]
 
     def _step(self, deadline: float) -> None:
-        """Sends what it can, and reads whatever arrives within `POLL_SECONDS`."""
+        """Send what it can, and read whatever arrives within `POLL_SECONDS`."""
         self._raise_failure()
         raise_if_cancelled()
         self._send()
@@ -155,7 +155,7 @@ class Http2Stream:
             self._fail(Ended(self._headers))
 
     def _fail(self, failure: Lost) -> None:
-        """Saves the first failure for the next wait, so that an earlier response is not lost."""
+        """Save the first failure for the next wait, so that an earlier response is not lost."""
         self._failure = self._failure or failure
 
     def _raise_failure(self) -> None:

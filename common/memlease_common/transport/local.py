@@ -66,7 +66,7 @@ class _Connection:
             self._until(select.POLLOUT, wait)
 
     def read(self, fds: list[int], wait: Wait | None) -> LocalResponse:
-        """Returns the next response, and skips heartbeats. With no `wait`, the socket blocks."""
+        """Return the next response, and skip heartbeats. With no `wait`, the socket blocks."""
         while True:
             if wait:
                 self._until(select.POLLIN, wait)
@@ -109,7 +109,7 @@ class LocalTransport:
         self._closed = False
 
     def reach(self, seconds: float) -> None:
-        """Waits for a daemon to listen."""
+        """Wait for a daemon to listen."""
         wait = Wait(seconds)
         while True:
             try:
@@ -141,7 +141,7 @@ class LocalTransport:
         self._exchange(LocalRequest(method=wire.FETCH_DESCRIPTORS, body=ticket.encode()), fds)
 
     def return_descriptors(self, token: str, fds: dict[int, int]) -> None:
-        """Sends a restarted daemon the descriptor of each hold."""
+        """Send a restarted daemon the descriptor of each hold."""
         body = ExportSegmentsRequest(hold_ids=fds).SerializeToString()
         envelope = LocalRequest(method=wire.RETURN_DESCRIPTORS, body=body, lease_token=token)
         self._exchange(envelope, [], list(fds.values()))
@@ -150,7 +150,7 @@ class LocalTransport:
         return self._exchange(LocalRequest(method=wire.ISSUE_TOKEN), []).decode()
 
     def pings(self) -> Generator[bool, None, None]:
-        """Pings the daemon. Each step waits briefly, and yields whether the daemon has answered."""
+        """Ping the daemon. Each step waits briefly, and yields whether the daemon has answered."""
         ping = b"\0" + LocalRequest(method=wire.ISSUE_TOKEN).SerializeToString()
         while True:
             with contextlib.suppress(Error), (connection := self._connect()).sock:
@@ -163,7 +163,7 @@ class LocalTransport:
         return _LocalStream(self._take_connection(), self)
 
     def peer_pid(self) -> int:
-        """Returns the daemon's pid, or 0 if it is in a namespace that this process cannot see."""
+        """Return the daemon's pid, or 0 if it is in a namespace that this process cannot see."""
         with self._connect().sock as sock:
             # gVisor refuses to give only the first field.
             credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)

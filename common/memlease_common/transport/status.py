@@ -9,7 +9,7 @@ from memlease_common.wire import ERROR_DOMAIN
 
 
 def error_in(status: Any) -> Error | None:
-    """Returns the error in a `google.rpc.Status`, or None if no memlease server sent it."""
+    """Return the error in a `google.rpc.Status`, or None if no memlease server sent it."""
     info = error_details_pb2.ErrorInfo()
     for detail in status.details if status else ():
         if detail.Unpack(info) and info.domain == ERROR_DOMAIN:
