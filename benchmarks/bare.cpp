@@ -48,21 +48,21 @@ bool replay(const Handler* handler, const Event* events, std::int64_t count, voi
   return true;
 }
 
-struct Meeting {
+struct Barrier {
   std::atomic<std::uint32_t> arrivals, generation;
 };
 
 // It has no timeout, and notices no death.
-void meet(Meeting* meeting, std::uint32_t size, int rounds) {
+void meet(Barrier* barrier, std::uint32_t size, int rounds) {
   while (rounds--) {
-    const std::uint32_t generation = meeting->generation;
-    if (++meeting->arrivals == size) {
-      meeting->arrivals = 0;
-      ++meeting->generation;
-      syscall(SYS_futex, &meeting->generation, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+    const std::uint32_t generation = barrier->generation;
+    if (++barrier->arrivals == size) {
+      barrier->arrivals = 0;
+      ++barrier->generation;
+      syscall(SYS_futex, &barrier->generation, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
     }
-    while (meeting->generation == generation) {
-      syscall(SYS_futex, &meeting->generation, FUTEX_WAIT, generation, nullptr, nullptr, 0);
+    while (barrier->generation == generation) {
+      syscall(SYS_futex, &barrier->generation, FUTEX_WAIT, generation, nullptr, nullptr, 0);
     }
   }
 }

@@ -23,7 +23,7 @@ from memlease_common.wire import list_all
 
 KEPT = 3 * MiB  # What each worker has at the end.
 SIZES = [100, 20 * KiB, 300 * KiB, 2 * MiB]
-_PATIENCE = 120
+_TIMEOUT = 120
 
 _fork = multiprocessing.get_context("fork")
 
@@ -73,7 +73,7 @@ class _Worker:
     def replace(self, _: str, size: int) -> None:
         own, other = f"of-{self.rank}", f"of-{self.chance.randrange(self.size)}"
         self.client.put(own, pattern(own, size), replace=True)
-        self.held.append((other, self.client.get(other, timeout=_PATIENCE)))
+        self.held.append((other, self.client.get(other, timeout=_TIMEOUT)))
 
     def sleep(self, *_: object) -> None:
         self.chance.choice([self.region.sleep, self.region.park])()
@@ -142,7 +142,7 @@ class Crew:
         wait_until(lambda: sum(self.steps) > before or not self.errors.empty())
 
     def finish(self) -> tuple[list[str], float]:
-        """Gives the workers' errors, and by how many bytes the books are wrong."""
+        """Gives the workers' errors, and by how many bytes the accounting is wrong."""
         self._stage.value = 1
         wait_until(lambda: all(self._resting) or not self.errors.empty())
         errors, wrong = [], math.inf  # After an error, nobody knows what they should say.
@@ -160,9 +160,9 @@ class Crew:
 
     def _off_by(self, expected: int) -> int:
         def difference() -> int:
-            books = ask(self.address, "GetStats", GetStatsRequest())
-            in_tiers = sum(tier.used_bytes for tier in books.tiers) + books.lost_buffer_count
-            return int(abs(books.devices[0].used_bytes - expected) + in_tiers)
+            usage = ask(self.address, "GetStats", GetStatsRequest())
+            in_tiers = sum(tier.used_bytes for tier in usage.tiers) + usage.lost_buffer_count
+            return int(abs(usage.devices[0].used_bytes - expected) + in_tiers)
 
         with contextlib.suppress(TimeoutError):
             wait_until(lambda: not difference(), 10)
@@ -175,7 +175,7 @@ def ask(address: Path, method: str, request: Any) -> Any:
     def attempt() -> list[Any]:
         with (
             contextlib.suppress(ml.DaemonUnavailableError),
-            contextlib.closing(LocalTransport(address, seconds=_PATIENCE)) as link,
+            contextlib.closing(LocalTransport(address, seconds=_TIMEOUT)) as link,
         ):
             return [link.call(method, request, [])]
         return []
@@ -183,7 +183,7 @@ def ask(address: Path, method: str, request: Any) -> Any:
     return wait_until(attempt)[0]
 
 
-def wait_until(condition: Callable[[], Any], seconds: float = _PATIENCE) -> Any:
+def wait_until(condition: Callable[[], Any], seconds: float = _TIMEOUT) -> Any:
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:

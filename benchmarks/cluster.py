@@ -22,7 +22,7 @@ from memlease_common.transport.grpc_channel import TcpChannel
 from rig import ROOT, forked, scratch, seconds
 
 sys.path.append(str(ROOT / "tests"))
-from harness.meeting import HOST, EtcdCluster
+from harness.groups import HOST, EtcdCluster
 
 _RUNS = 5  # Each is a series of rounds.
 

@@ -18,7 +18,7 @@ import torch
 from figures import KiB
 
 WORKERS = 4
-_PATIENCE = 300
+_TIMEOUT = 300
 _MAPPING = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ (\d+).*?^Pss: +(\d+) kB", re.MULTILINE | re.DOTALL)
 
 
@@ -42,7 +42,7 @@ def run_workers(daemon_pid: int, obtain: Callable[[], Any]) -> Outcome:
     gc.collect()
     gc.freeze()  # Or a worker's first collection would copy every page of its parent's objects.
     context = multiprocessing.get_context("fork")
-    barrier = context.Barrier(WORKERS, timeout=_PATIENCE)
+    barrier = context.Barrier(WORKERS, timeout=_TIMEOUT)
     workers = {}
     try:
         for _ in range(WORKERS):
@@ -73,7 +73,7 @@ def _work(obtain: Callable[[], Any], barrier: Barrier, parent: Connection) -> No
     digest = hashlib.sha256(logits.float().numpy()).hexdigest()
     weights = {weight.data_ptr(): weight.nbytes for weight in model.parameters()}
     parent.send(_Report(load, ready, digest, weights))
-    time.sleep(_PATIENCE)  # It holds the model while its parent looks.
+    time.sleep(_TIMEOUT)  # It holds the model while its parent looks.
 
 
 def _sum_up(reports: dict[int, _Report], daemon_pid: int) -> Outcome:

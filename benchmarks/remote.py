@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
-_PATIENCE = 60
+_TIMEOUT = 60
 
 
 class RemoteError(Exception):
@@ -51,7 +51,7 @@ class Remote:
     def __exit__(self, *_: object) -> None:
         self._connection.close()
         try:
-            self._process.wait(_PATIENCE)
+            self._process.wait(_TIMEOUT)
         finally:
             self._process.kill()
 

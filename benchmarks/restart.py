@@ -48,7 +48,7 @@ def _under_load(kills: int, stops: int) -> list[Figure]:
     return [
         Figure(f"{what}: errors and wrong bytes", len(errors), "", _NONE, detail),
         Figure(f"{what}: unmapped buffers lost or wrong", len(unmapped.faults), "", _NONE, lost),
-        Figure(f"{what}: the books are off by", wrong, "bytes", _NONE),
+        Figure(f"{what}: the accounting is off by", wrong, "bytes", _NONE),
     ]
 
 

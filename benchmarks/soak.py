@@ -51,5 +51,5 @@ def run(quick: bool) -> Findings:
     ]
     detail = errors[0] if errors else f"{sum(crew.steps):,} steps and {len(samples)} kills"
     figures.append(Figure("errors and wrong bytes", len(errors), "", ("at most", 0), detail))
-    figures.append(Figure("the books are off by", wrong, "bytes", ("at most", 0)))
+    figures.append(Figure("the accounting is off by", wrong, "bytes", ("at most", 0)))
     return Findings("a soak with worker kills", figures)

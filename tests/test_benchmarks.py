@@ -91,7 +91,7 @@ def test_a_heap_reserves_little_more_than_is_live(quick, device):
 
 
 @pytest.mark.parametrize(("name", "figures_of_faults"), [("restart", 3), ("soak", 2)])
-def test_kills_leave_no_error_no_wrong_byte_and_exact_books(quick, name, figures_of_faults):
+def test_kills_leave_no_error_no_wrong_byte_and_exact_accounting(quick, name, figures_of_faults):
     counts = [each for each in figures(quick, name) if each["target"] == ["at most", 0]]
     assert [each["value"] for each in counts] == [0] * figures_of_faults, counts
 

@@ -157,7 +157,7 @@ class Receiver:
         self._partial = bytearray()
 
     def receive(self, fds: list[int]) -> bytes | None:
-        """Read a packet, adds its descriptors to `fds`, and return a message if it ends one."""
+        """Read a packet, add its descriptors to `fds`, and return a message if it ends one."""
         packet, ancillary, flags, _ = self._sock.recvmsg(
             _MAX_PACKET + 1, self._room, _RECEIVE_FLAGS
         )

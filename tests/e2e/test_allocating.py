@@ -16,7 +16,7 @@ KINDS = ["cpu", "cpu_pinned", "cpu_shared", "gpu0"]
 
 
 @pytest.mark.parametrize("device", KINDS)
-def test_arrays_do_not_overlap_and_show_in_the_books(box, device, transport):
+def test_arrays_do_not_overlap_and_show_in_the_statistics(box, device, transport):
     sizes = [1, 255, 4097, MiB + 1, 9 * MiB, 3]
     worker = box.worker()
     worker(lambda: hold("all", [fill(ml.empty(size, "uint8", device), size) for size in sizes]))
@@ -91,7 +91,7 @@ def test_direct_free_bypasses_the_heap_and_the_cache(box, device):
     box.serve()
     box.worker()(lambda: ml.alloc(8 * MiB, device).free(direct=True))
     assert box.used() == 0
-    wait_until(lambda: box.daemon.books(device)["cachedBytes"] == 0)
+    wait_until(lambda: box.daemon.pool_stats(device)["cachedBytes"] == 0)
 
 
 def test_released_pages_leave_the_process(box):
@@ -217,7 +217,7 @@ def test_closing_a_client_ends_its_lease_and_spares_its_arrays(box, device, tran
     worker(close_under_an_array)
     assert "brief" not in [lease["tenant"] for lease in box.daemon.stats()["leases"]]
     assert box.used() == 0
-    wait_until(lambda: box.daemon.books(device)["unmanagedBytes"] >= 4 * MiB)
+    wait_until(lambda: box.daemon.pool_stats(device)["unmanagedBytes"] >= 4 * MiB)
     assert worker(lambda: has_pattern(held("array")))
 
 

@@ -228,7 +228,7 @@ def extreme(message, chance, known):
     return message
 
 
-def test_extreme_requests_leave_books_that_the_next_daemon_can_read(box):
+def test_extreme_requests_leave_records_that_the_next_daemon_can_read(box):
     daemon, chance = box.serve(gpu_capacity=0), random.Random(0)
     session, successes = box.client()._connector.session(), set()
     methods = [m for m in wire.METHODS.values() if m.service.endswith("MemoryService")]

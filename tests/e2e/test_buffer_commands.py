@@ -19,7 +19,7 @@ import safetensors
 import safetensors.numpy
 
 import memlease as ml
-from harness import PATIENCE, MiB
+from harness import TIMEOUT, MiB
 from harness.daemon import MEMLEASE
 from harness.inside import pattern
 from memlease_common.drivers.ram import host_memory
@@ -235,7 +235,7 @@ def test_the_grpcurl_commands_in_the_docs_work(box, need):
     def shell(script):
         env = box.env(PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
         command = ["sh", "-ec", f"{define_call}\n{script}"]
-        return subprocess.check_output(command, env=env, cwd=ROOT, text=True, timeout=PATIENCE)
+        return subprocess.check_output(command, env=env, cwd=ROOT, text=True, timeout=TIMEOUT)
 
     answers = re.sub(r"}\n{", "},{", shell(walk))
     _, _, published, listed, read = json.loads(f"[{answers}]")
@@ -282,7 +282,7 @@ def test_commands_escape_what_the_terminal_cannot_show(box, encoding, shown):
 
 def test_a_share_is_of_the_memory_or_of_the_free_disk(box):
     daemon = box.serve(cpu_capacity="10%", pinned_capacity="5%", swap_capacity="1%")
-    found = [daemon.books(name)["capacityBytes"] for name in ("cpu", "pinned_host", "disk")]
+    found = [daemon.pool_stats(name)["capacityBytes"] for name in ("cpu", "pinned_host", "disk")]
     wanted = [host_memory() / 10, host_memory() / 20, shutil.disk_usage(box.folder).free / 100]
     assert found == pytest.approx(wanted, rel=0.2)  # Other tests write to the disk meanwhile.
 

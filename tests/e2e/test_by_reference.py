@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import memlease as ml
-from harness import PATIENCE, MiB, wait_until
+from harness import TIMEOUT, MiB, wait_until
 from harness.inside import drop, fill, has_pattern, held, hold, pattern
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Workers cannot import this file.
@@ -62,10 +62,10 @@ def test_pools_and_executors_write_to_the_senders_memory_and_send_their_own(box,
         mine = [buffer.view(), np.asarray(block), array]
 
         with context.Pool(1) as pool:
-            replies = [pool.apply_async(task, (buffer, block, array, 1)).get(PATIENCE)]
+            replies = [pool.apply_async(task, (buffer, block, array, 1)).get(TIMEOUT)]
         assert all(has_pattern(each, seed=1) for each in mine)
         with ProcessPoolExecutor(1, context) as executor:
-            replies.append(executor.submit(task, buffer, block, array, 2).result(PATIENCE))
+            replies.append(executor.submit(task, buffer, block, array, 2).result(TIMEOUT))
         assert all(has_pattern(each, seed=2) for each in mine)
 
         # Both children have gone, and so have their names.
@@ -108,7 +108,7 @@ def test_a_data_loader_passes_batches_by_reference(box, method):
             collate_fn=tuple,
             num_workers=1,
             multiprocessing_context=method,
-            timeout=2 * PATIENCE,
+            timeout=2 * TIMEOUT,
         )
         with mock.patch.dict(os.environ, MEMLEASE_ADDRESS=address):  # For a spawned child.
             batches = list(loader)

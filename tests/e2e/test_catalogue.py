@@ -149,9 +149,9 @@ def small_disk(box, need):
     state = box.folder / "state"
     state.mkdir()
     mount = f'mount -t tmpfs -o size=1m none {state} && exec "$@"'
-    keeper = box.bare_worker(prefix=["unshare", "--mount", "sh", "-c", mount, "-"])
-    beside = ["nsenter", f"--mount=/proc/{keeper(os.getpid)}/ns/mnt"]
-    return state, keeper, serve(box, prefix=beside, state_dir=state)
+    mounter = box.bare_worker(prefix=["unshare", "--mount", "sh", "-c", mount, "-"])
+    beside = ["nsenter", f"--mount=/proc/{mounter(os.getpid)}/ns/mnt"]
+    return state, mounter, serve(box, prefix=beside, state_dir=state)
 
 
 @pytest.mark.parametrize("trouble", ["mount -o remount,ro {0}", "! cat /dev/zero 2>&- >{0}/fill"])

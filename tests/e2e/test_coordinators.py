@@ -14,10 +14,10 @@ import psutil
 import pytest
 
 import memlease as ml
-from harness import PATIENCE, scratch_directory, wait_until
+from harness import TIMEOUT, scratch_directory, wait_until
 from harness.daemon import cli
+from harness.groups import HOST, EtcdCluster, Job, failure_of, free_ports
 from harness.inside import held, hold
-from harness.meeting import HOST, EtcdCluster, Job, failure_of, free_ports
 from memlease.v1.group_pb2 import Arrival, Join, MeetRequest, Payloads
 from memlease.v1.stats_pb2 import GetStatsRequest
 from memlease_common.transport.grpc_channel import TcpChannel
@@ -80,7 +80,7 @@ def certificates(need):
 
 
 def stats_at(address):
-    return TcpChannel(address).call("GetStats", GetStatsRequest(), timeout=PATIENCE)
+    return TcpChannel(address).call("GetStats", GetStatsRequest(), timeout=TIMEOUT)
 
 
 def relay_of(worker):
@@ -102,7 +102,7 @@ def test_a_coordinator_that_is_late_is_awaited_and_one_that_dies_fails_every_wai
         groups = job.ranks(3)
         waiters = job.start(groups)
         server = start()
-        assert [waiter.result(PATIENCE) for waiter in waiters] == [None] * 3
+        assert [waiter.result(TIMEOUT) for waiter in waiters] == [None] * 3
 
         waiters = job.start(groups[1:])
         job.until_waiting(1, 2)
@@ -118,7 +118,7 @@ def test_a_daemon_that_stops_just_after_a_release_leaves_nobody_waiting(box, num
         waiters = job.start(groups)
         last.barrier()
         daemon.stop(number)
-        errors = {type(waiter.exception(PATIENCE)) for waiter in waiters}
+        errors = {type(waiter.exception(TIMEOUT)) for waiter in waiters}
         assert errors <= {type(None)} | ({ml.BarrierError} if number == signal.SIGKILL else set())
         assert "cannot go on with the coordinator" in str(failure_of(job.start(groups)))
     assert "Traceback" not in daemon.log and "anyone" not in daemon.log
@@ -155,8 +155,8 @@ def test_a_group_survives_the_loss_of_the_etcd_member_that_it_was_given(box, nee
             waiters = job.start(groups[:2])
             job.until_waiting(0, 1)
             getattr(psutil.Process(etcd.processes[index].pid), how)()
-            groups[2].barrier(PATIENCE)
-            assert [waiter.result(PATIENCE) for waiter in waiters] == [None, None]
+            groups[2].barrier(TIMEOUT)
+            assert [waiter.result(TIMEOUT) for waiter in waiters] == [None, None]
             assert job.run(groups, lambda group: group.broadcast(b"on")) == [b"on"] * 3
         etcd.processes[index].kill()
         etcd.processes[index].wait()
@@ -208,13 +208,13 @@ def test_a_partition_fails_both_sides_and_they_meet_again_when_it_heals(
 
     # With no timeout, each side finds out by itself. With one, it does not wait for that.
     for timeout in math.inf, 0.1:
-        assert everyone(PATIENCE, PATIENCE) == [None, None]
+        assert everyone(TIMEOUT, TIMEOUT) == [None, None]
         set_cable("down")
         assert everyone(timeout, timeout) == [[1], [0]]
         set_cable("up")
         for worker in workers:
             worker(rebuild)
-    assert everyone(PATIENCE, PATIENCE) == [None, None]
+    assert everyone(TIMEOUT, TIMEOUT) == [None, None]
 
 
 def test_a_relay_starts_without_numpy():
@@ -320,7 +320,7 @@ def test_a_certificate_that_fails_with_etcd_is_explained(
     start()
     monkeypatch.setenv("MEMLEASE_TLS_CA", str(certificates[trusted][0]))
     with Job(box, coordinator) as job, pytest.raises(ml.PermissionDeniedError, match=remedy):
-        job.rank(0, 2).barrier(PATIENCE)
+        job.rank(0, 2).barrier(TIMEOUT)
 
 
 def fill(etcd):
@@ -351,7 +351,7 @@ def test_etcds_refusal_reaches_every_node_with_its_remedy(box, need, spoil, kind
             wait_until(lambda: not (seen := job.seen_from(2)) or seen.failure)
             assert remedy in str(failure_of(job.start(groups[2:])))
         with Job(box, etcd.coordinator) as job, pytest.raises(kind, match=remedy):
-            job.rank(0, 2).barrier(PATIENCE)
+            job.rank(0, 2).barrier(TIMEOUT)
 
 
 def test_listening_beyond_loopback_with_no_token_draws_a_warning(box, hosts):

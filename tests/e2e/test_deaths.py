@@ -51,7 +51,7 @@ def test_a_worker_killed_at_any_step_of_an_allocation_leaks_nothing(box, device,
             box.worker(fresh=True)(die_in, step)
         box.wait_for_used(0)
         wait_until(lambda: daemon.descriptors() <= descriptors, step)
-    wait_until(lambda: daemon.books(device)["cachedBytes"] == 0)
+    wait_until(lambda: daemon.pool_stats(device)["cachedBytes"] == 0)
 
 
 @pytest.mark.gpu_first

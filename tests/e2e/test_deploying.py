@@ -17,7 +17,7 @@ import pytest
 import yaml
 
 import memlease as ml
-from harness import PATIENCE, MiB, wait_until
+from harness import TIMEOUT, MiB, wait_until
 from harness.inside import fill, has_pattern, held, hold, pattern
 from memlease_server import config
 
@@ -150,7 +150,7 @@ def test_a_manifests_own_commands_work_across_namespaces(box, need, containers, 
         return subprocess.Popen([*prefix, *command], env=box.env(), stdout=subprocess.PIPE)
 
     for each in first:
-        assert start(each, each.command).wait(PATIENCE) == 0
+        assert start(each, each.command).wait(TIMEOUT) == 0
     with contextlib.ExitStack() as stack:
         outer = stack.enter_context(start(daemon, daemon.command))
         stack.callback(outer.kill)
@@ -166,4 +166,4 @@ def test_a_manifests_own_commands_work_across_namespaces(box, need, containers, 
         assert worker(lambda: has_pattern(held("own")) and has_pattern(ml.get("x")))
         assert [each["liveBytes"] for each in worker(ml.stats)["leases"]] == [MiB]
         supervisor.send_signal(signal.SIGTERM)
-        assert outer.wait(PATIENCE) == 0
+        assert outer.wait(TIMEOUT) == 0

@@ -191,7 +191,7 @@ def test_mxnets_variables_govern_the_daemons_cache(box):
     box.serve(env={"MXNET_CPU_MEM_POOL_TYPE": "Round"})
     with box.client().create("name", 5 * MiB, "cpu"):
         assert box.used() == 8 * MiB
-    wait_until(lambda: box.daemon.books("cpu")["cachedBytes"] == 8 * MiB)
+    wait_until(lambda: box.daemon.pool_stats("cpu")["cachedBytes"] == 8 * MiB)
 
 
 @pytest.mark.standin

@@ -6,9 +6,9 @@ import socket
 import pytest
 
 import memlease as ml
-from harness import PATIENCE
+from harness import TIMEOUT
+from harness.groups import HOST, free_ports
 from harness.inside import held, hold
-from harness.meeting import HOST, free_ports
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def join(name="world"):
 
 
 def gather():
-    return held("group").all_gather(b"%d" % held("group").rank, timeout=PATIENCE)
+    return held("group").all_gather(b"%d" % held("group").rank, timeout=TIMEOUT)
 
 
 def everywhere(workers, call):

@@ -121,9 +121,9 @@ class Machine(RuleBasedStateMachine):
 
     @rule(quota=st.sampled_from([None, None, 10 * MiB, 24 * MiB]))
     def set_quota(self, quota):
-        books = self.box.daemon.books(self.device)
+        usage = self.box.daemon.pool_stats(self.device)
         limit = {"unlimited": True} if quota is None else {"quota_bytes": quota}
-        self.box.daemon.call("SetQuota", SetQuotaRequest(device=books["uuid"] or "cpu0", **limit))
+        self.box.daemon.call("SetQuota", SetQuotaRequest(device=usage["uuid"] or "cpu0", **limit))
 
     @rule(who=who)
     def die(self, who):
@@ -135,9 +135,9 @@ class Machine(RuleBasedStateMachine):
             self.has_region.discard(who)
 
     @invariant()
-    def the_books_balance(self):
-        stats, books = self.box.daemon.stats(), self.box.daemon.books(self.device)
-        assert books["usedBytes"] + books["cachedBytes"] <= books["capacityBytes"]
+    def the_totals_balance(self):
+        stats, usage = self.box.daemon.stats(), self.box.daemon.pool_stats(self.device)
+        assert usage["usedBytes"] + usage["cachedBytes"] <= usage["capacityBytes"]
         used = sum(each["usedBytes"] for each in stats["devices"])
         assert sum(each["usedBytes"] for each in stats["tenants"]) == used
         assert all(each["liveBytes"] <= each["reservedBytes"] for each in stats["leases"])

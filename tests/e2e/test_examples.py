@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import memlease as ml
-from harness import PATIENCE, wait_until
-from harness.meeting import HOST, free_ports
+from harness import TIMEOUT, wait_until
+from harness.groups import HOST, free_ports
 
 pytestmark = pytest.mark.operations
 
@@ -92,7 +92,7 @@ def test_fine_tuning_under_torchrun_goes_on_through_restarts_of_the_daemon(box, 
         launcher=torchrun,
         GLOO_SOCKET_IFNAME="lo",
         CUDA_VISIBLE_DEVICES="",
-        MEMLEASE_TIMEOUT=str(4 * PATIENCE),
+        MEMLEASE_TIMEOUT=str(4 * TIMEOUT),
         # With a coordinator, the DataLoaders fork beside a relay too.
         MEMLEASE_COORDINATOR=f"{HOST}:{ml.create_mm_server(HOST, 0)}",
     )

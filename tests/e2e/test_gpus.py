@@ -251,7 +251,7 @@ def test_a_gpu_that_is_stuck_in_a_free_holds_up_no_other_device(box):
         for device in "gpu1", "cpu_shared":
             assert other(lambda d=device: has_pattern(fill(ml.empty(8 * MiB, "uint8", d))))
     worker.result()
-    assert daemon.books("gpu0")["cachedBytes"] == 0
+    assert daemon.pool_stats("gpu0")["cachedBytes"] == 0
 
 
 @pytest.mark.real_gpu

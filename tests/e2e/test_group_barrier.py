@@ -17,8 +17,8 @@ import pytest
 
 import memlease as ml
 from harness import wait_until
+from harness.groups import free_ports
 from harness.inside import held, hold, in_child
-from harness.meeting import free_ports
 from memlease.v1.stats_pb2 import GetStatsRequest
 from memlease_common.transport.grpc_channel import TcpChannel
 

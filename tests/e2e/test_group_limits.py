@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import memlease as ml
-from harness import PATIENCE, wait_until
-from harness.meeting import HOST, Job
+from harness import TIMEOUT, wait_until
+from harness.groups import HOST, Job
 from memlease.v1.barrier_pb2 import WaitRequest
 from memlease.v1.group_pb2 import Arrival, Join, MeetRequest, MeetResponse, Payloads
 from memlease.v1.stats_pb2 import GetStatsRequest
@@ -56,7 +56,7 @@ def channel_to(server):
 
 
 def groups_at(server):
-    return channel_to(server).call("GetStats", GetStatsRequest(), timeout=PATIENCE).groups
+    return channel_to(server).call("GetStats", GetStatsRequest(), timeout=TIMEOUT).groups
 
 
 class Node:
@@ -114,11 +114,11 @@ def test_one_group_too_many_is_refused_until_another_ends(box, stack, serve):
 def test_one_barrier_too_many_is_refused_and_an_open_one_still_ends(serve):
     server = serve("barriers.MAX_ROUNDS = 1")
     with ThreadPoolExecutor(1) as thread:
-        waiter = thread.submit(ml.group_barrier, *server, 2, 0, timeout=PATIENCE)
+        waiter = thread.submit(ml.group_barrier, *server, 2, 0, timeout=TIMEOUT)
         wait_until(lambda: groups_at(server))
         with pytest.raises(ValueError, match="that is the limit"):
             channel_to(server).call("Wait", WaitRequest(name="another", size=2))
-        ml.group_barrier(*server, 2, 1, timeout=PATIENCE)
+        ml.group_barrier(*server, 2, 1, timeout=TIMEOUT)
         assert waiter.result() is None
 
 
@@ -147,7 +147,7 @@ def test_stats_show_as_many_groups_as_fit(stack, serve):
 
 
 def greets(stack, server):
-    connection = stack.enter_context(socket.create_connection(server, PATIENCE))
+    connection = stack.enter_context(socket.create_connection(server, TIMEOUT))
     with contextlib.suppress(ConnectionError):
         connection.sendall(GREETING)
         return connection.recv(1) and connection
@@ -179,7 +179,7 @@ def test_what_is_idle_is_closed_but_a_node_with_a_rank_is_not(stack, serve, monk
     for name, channel in channels.items():
         channel.open(name, iter(nothing.get, None))
         stack.callback(nothing.put, None)
-    silent = stack.enter_context(socket.create_connection(server, PATIENCE))
+    silent = stack.enter_context(socket.create_connection(server, TIMEOUT))
     for connection in greets(stack, server), silent:
         until_closed(connection)
     assert [channel.read() for channel in channels.values()] == [None, None]

@@ -9,8 +9,8 @@ import pytest
 
 import memlease as ml
 import memlease_common
-from harness import PATIENCE
-from harness.meeting import HOST, free_ports
+from harness import TIMEOUT
+from harness.groups import HOST, free_ports
 
 
 class Alarm(TimeoutError):
@@ -36,7 +36,7 @@ def test_an_alarm_ends_group_barrier(box, server):
             "waiting": lambda: ml.create_mm_server(HOST, 0),
         }[server]()
         box.bare_worker()(
-            until_the_alarm, lambda: ml.group_barrier(HOST, port, 2, 0, timeout=PATIENCE)
+            until_the_alarm, lambda: ml.group_barrier(HOST, port, 2, 0, timeout=TIMEOUT)
         )
 
 
@@ -44,7 +44,7 @@ def test_an_alarm_ends_group_barrier(box, server):
 def test_an_alarm_ends_a_groups_wait(box, coordinator):
     late = f"{HOST}:{free_ports(1)[0]}" if coordinator else None
     box.bare_worker({"MEMLEASE_ADDRESS": str(box.folder)})(
-        until_the_alarm, lambda: ml.Group("g", 2, 0, coordinator=late).barrier(PATIENCE)
+        until_the_alarm, lambda: ml.Group("g", 2, 0, coordinator=late).barrier(TIMEOUT)
     )
 
 

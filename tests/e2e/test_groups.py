@@ -1,4 +1,4 @@
-"""One suite for the three ways of meeting: a page alone, an mm_server, and etcd."""
+"""One suite for the three ways of synchronising: a page alone, an mm_server, and etcd."""
 
 import asyncio
 import os
@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 import memlease as ml
-from harness import PATIENCE, scratch_directory, wait_until
+from harness import TIMEOUT, scratch_directory, wait_until
+from harness.groups import HOST, EtcdCluster, Job, failure_of, is_gone
 from harness.inside import held, hold, in_child, pattern
-from harness.meeting import HOST, EtcdCluster, Job, failure_of, is_gone
 
 ETCD = pytest.param("etcd", marks=pytest.mark.slow)
 
@@ -35,7 +35,7 @@ def coordinator(request, need):
 @pytest.fixture
 def job(box, coordinator, monkeypatch):
     # On a busy machine, a coordinator's verdict can take more than its second.
-    monkeypatch.setattr("memlease._internal.groups.member.BARRIER_GRACE", PATIENCE)
+    monkeypatch.setattr("memlease._internal.groups.member.BARRIER_GRACE", TIMEOUT)
     with Job(box, coordinator) as job:
         yield job
 
@@ -91,7 +91,7 @@ def test_nobody_leaves_a_round_before_the_last_has_entered(job, rounds):
     workers = [job.worker(rank, 3) for rank in range(3)]
     for worker in workers:
         worker.start(take_part)
-    while not workers[0].done:  # Each round that ends renews the patience.
+    while not workers[0].done:  # Each round that ends renews the timeout.
         seen = file.read_bytes()
         wait_until(lambda seen=seen: workers[0].done or file.read_bytes() != seen)
         time.sleep(0.05)
@@ -161,8 +161,8 @@ def test_a_newcomer_with_a_taken_rank_or_a_wrong_size_fails_alone(job):
     with pytest.raises(ml.AlreadyExistsError, match="in a call already"):
         groups[0].barrier()
     assert not any(waiter.done() for waiter in waiters)
-    job.rank(2, 3).barrier(PATIENCE)
-    assert [waiter.result(PATIENCE) for waiter in waiters] == [None, None]
+    job.rank(2, 3).barrier(TIMEOUT)
+    assert [waiter.result(TIMEOUT) for waiter in waiters] == [None, None]
 
 
 def test_a_rank_that_makes_another_call_is_named(job):
@@ -187,7 +187,7 @@ def test_forked_children_neither_disturb_a_group_nor_hide_a_death(job):
 
     def leave_a_child():
         if not (child := os.fork()):
-            signal.alarm(2 * PATIENCE)
+            signal.alarm(2 * TIMEOUT)
             signal.pause()
         return child
 

@@ -104,7 +104,9 @@ def test_a_heap_and_a_region_of_a_models_size(box, pytestconfig, record_property
     real = pytestconfig.getoption("--real-gpu")
     box.serve(gpu_capacity=None, pinned_capacity=host_memory() // 2)
     worker = box.worker(fresh=True)
-    room = min(worker(lambda: gpus()[0].memory()[0]), box.daemon.books("gpu0")["capacityBytes"])
+    room = min(
+        worker(lambda: gpus()[0].memory()[0]), box.daemon.pool_stats("gpu0")["capacityBytes"]
+    )
 
     size = min(60 * GiB if real else 2 * PIECE, room * 9 // 10) // PIECE * PIECE
     record_property(f"grow to {size / GiB:g} GiB, s", worker(grow, size))

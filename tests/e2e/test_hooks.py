@@ -58,7 +58,7 @@ cupy_only = pytest.mark.parametrize("framework", ["cupy"])
 numpy_only = pytest.mark.parametrize("framework", ["numpy"])
 
 
-def test_every_threads_arrays_are_on_the_books(box, framework, hooked, transport):
+def test_every_threads_arrays_are_counted(box, framework, hooked, transport):
     def allocate():
         hold("main", empty(framework, MiB))
         thread = threading.Thread(target=lambda: hold("other", empty(framework, 1000)))
@@ -199,7 +199,7 @@ def test_an_unforeseen_failure_in_a_thread_is_shown(hooked, capfd):
 
 
 @numpy_only
-def test_threads_that_numpy_runs_without_the_gil_keep_the_books_right(hooked):
+def test_threads_that_numpy_runs_without_the_gil_keep_the_accounting_right(hooked):
     def work(seed):
         numbers = np.arange(seed, seed + 30_000)
         text = " ".join(map(str, numbers))
@@ -247,7 +247,7 @@ def test_zeros_are_zero_in_memory_that_was_used(hooked, size):
 
 
 @numpy_only
-def test_resizing_keeps_the_contents_and_the_books(hooked):
+def test_resizing_keeps_the_contents_and_the_accounting(hooked):
     def check():
         base, array = allocated("numpy"), fill(np.empty(1000, "u1"))
         for size in 3000, 2 * MiB, 500, 900:
@@ -261,7 +261,7 @@ def test_resizing_keeps_the_contents_and_the_books(hooked):
 
 
 @cupy_only
-def test_pinned_memory_is_on_the_books_and_its_lack_does_not_stop_an_upload(box, hooked):
+def test_pinned_memory_is_counted_and_its_lack_does_not_stop_an_upload(box, hooked):
     def check():
         import cupy
         import cupyx

@@ -11,8 +11,8 @@ import h2.connection
 import h2.events
 import pytest
 
-from harness import PATIENCE, wait_until
-from harness.meeting import HOST
+from harness import TIMEOUT, wait_until
+from harness.groups import HOST
 from memlease_common.transport.grpc_channel import grpc
 from memlease_common.transport.http2 import Ended, Http2Stream, Lost
 
@@ -20,7 +20,7 @@ HEADERS = {":scheme": "http", ":authority": HOST, ":path": "/Test/Call"}
 
 
 def soon():
-    return time.monotonic() + PATIENCE
+    return time.monotonic() + TIMEOUT
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_trailers_may_span_frames(call):
 def test_a_server_that_is_stopping_still_answers_but_is_not_asked_again(call):
     server, stream = call(echo)
     assert stream.ask(b"first", soon()) == b"first" and stream.is_open()
-    server.stop(PATIENCE)
+    server.stop(TIMEOUT)
     wait_until(lambda: not stream.is_open())
     assert stream.ask(b"last", soon()) == b"last"
 

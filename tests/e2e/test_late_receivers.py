@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import memlease as ml
-from harness import PATIENCE, MiB, wait_until
+from harness import TIMEOUT, MiB, wait_until
 from harness.inside import drop, fill, has_pattern, held, hold, pattern
 from memlease.v1.lease_pb2 import Receivers
 from memlease.v1.memory_pb2 import LendBlockRequest
@@ -99,9 +99,9 @@ def orphan(_):
 
 
 def listener(_, address=None):
-    with Listener(address) as door:
-        subprocess.run([sys.executable, __file__, "client", repr(door.address)], stdout=2)
-        connection = door.accept()
+    with Listener(address) as listener:
+        subprocess.run([sys.executable, __file__, "client", repr(listener.address)], stdout=2)
+        connection = listener.accept()
         return connection.recv()
 
 
@@ -161,7 +161,7 @@ def test_results_are_received_long_after_their_senders_exit_and_through_a_restar
         wait_until(lambda: not daemon.stats()["leases"], "the senders to exit")
         daemon.restart()
         outlast_the_grace(box)
-        said = {way: each.communicate("\n", PATIENCE)[0] for way, each in programs.items()}
+        said = {way: each.communicate("\n", TIMEOUT)[0] for way, each in programs.items()}
         assert said == dict.fromkeys(WAYS, "right\n")
     finally:
         for program in programs.values():

@@ -13,7 +13,7 @@ import pytest
 import memlease as ml
 from harness import wait_until
 from harness.daemon import cli
-from harness.meeting import Job, failure_of
+from harness.groups import Job, failure_of
 from memlease_common.groups.protocol import BARRIER
 
 TORCHRUN = {

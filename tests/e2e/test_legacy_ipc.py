@@ -8,7 +8,7 @@ import pytest
 from google.protobuf.json_format import MessageToJson
 
 import memlease as ml
-from harness import PATIENCE, MiB
+from harness import TIMEOUT, MiB
 from harness.inside import drop, fill, has_pattern, held, hold, on_host, pattern
 from memlease.v1.memory_pb2 import ExportIpcHandleRequest
 
@@ -35,7 +35,7 @@ def test_the_example_opens_a_handle_without_importing_memlease(box, owner):
         env=box.env(),
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
     )
     assert run.stdout == f"{SIZE} bytes, starting with {pattern(8).tolist()}\n", run.stderr
     imported = {line.split("|")[-1].strip() for line in run.stderr.splitlines()}

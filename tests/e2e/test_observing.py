@@ -17,7 +17,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import memlease as ml
-from harness import PATIENCE, MiB, wait_until
+from harness import TIMEOUT, MiB, wait_until
 from harness.daemon import MEMLEASE, cli
 from harness.inside import held, hold, pattern
 from memlease.v1 import stats_pb2 as pb
@@ -109,7 +109,7 @@ def test_idle_connections_do_not_hold_up_a_scrape(box):
     with contextlib.ExitStack() as stack:
         address = "127.0.0.1", int(port)
         *idle, scraper = [
-            stack.enter_context(socket.create_connection(address, PATIENCE)) for _ in range(40)
+            stack.enter_context(socket.create_connection(address, TIMEOUT)) for _ in range(40)
         ]
         for connection in scraper, idle[-1]:  # The second would be gone had it been waited out.
             connection.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")

@@ -162,7 +162,7 @@ def test_a_worker_out_of_descriptors_is_told_so_and_leaks_nothing(box):
 
 
 @pytest.mark.standin
-def test_when_the_driver_has_less_than_the_books_idle_memory_still_helps(box):
+def test_when_the_driver_has_less_than_the_daemon_counts_idle_memory_still_helps(box):
     daemon = box.serve(gpu_capacity="1.0")
     outsider, idle, worker = box.worker(), box.worker(), box.worker()
 
@@ -172,7 +172,7 @@ def test_when_the_driver_has_less_than_the_books_idle_memory_still_helps(box):
         hold("outside", cupy.cuda.memory.Memory(size))
 
     outsider(take_from_the_driver, 1024 * MiB)
-    wait_until(lambda: daemon.books("gpu0")["unmanagedBytes"] >= 1024 * MiB)
+    wait_until(lambda: daemon.pool_stats("gpu0")["unmanagedBytes"] >= 1024 * MiB)
     idle(lambda: ml.alloc(800 * MiB, "gpu0").free())
     assert worker(lambda: ml.alloc(600 * MiB, "gpu0").size) == 600 * MiB
 

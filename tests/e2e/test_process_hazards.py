@@ -223,10 +223,10 @@ def test_a_shared_segment_that_a_child_may_map_is_not_reused(box):
     worker(drop)
     worker(ml.release_all)
     assert daemon.used("cpu") == 0
-    wait_until(lambda: daemon.books("cpu")["cachedBytes"] == 0)
+    wait_until(lambda: daemon.pool_stats("cpu")["cachedBytes"] == 0)
 
     worker(lambda: ml.alloc(4 * MiB, "cpu_shared").free() or ml.release_all())
-    assert daemon.books("cpu")["cachedBytes"] == 4 * MiB  # This one, no child has seen.
+    assert daemon.pool_stats("cpu")["cachedBytes"] == 4 * MiB  # This one, no child has seen.
 
 
 def test_workers_forked_while_a_thread_is_in_a_call_get_leases_of_their_own(box, transport):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import PATIENCE
+from harness import TIMEOUT
 
 pytestmark = pytest.mark.slow
 
@@ -87,7 +87,7 @@ def run(box, need):
         env |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "SHELL": "/bin/sh"}
         command = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
         command += ["bash", "-ec", "\n".join([*setup, script])]
-        subprocess.run(command, cwd=box.folder, env=env, timeout=8 * PATIENCE, check=True)
+        subprocess.run(command, cwd=box.folder, env=env, timeout=8 * TIMEOUT, check=True)
         reports = {}
         for label, outcome in map(json.loads, (box.folder / "reports").read_text().splitlines()):
             reports.setdefault(label, []).append(outcome)

@@ -60,13 +60,13 @@ def test_sleep_frees_the_device_and_wake_restores_every_array(box, device, trans
         worker(lambda: region().sleep() or region().sleep())
         lease = box.daemon.lease_of(worker.pid)
         assert (box.used(), lease["reservedBytes"], lease["liveBytes"]) == (0, 0, 0)
-        assert box.daemon.books(device)["swappedBytes"] >= sum(sizes)
+        assert box.daemon.pool_stats(device)["swappedBytes"] >= sum(sizes)
         assert lease["diskBytes" if device == "cpu" else "pinnedHostBytes"] >= sum(sizes)
 
         assert worker(lambda: region().wake() or region().wake() or intact())
         assert box.used() <= used
         assert box.daemon.lease_of(worker.pid)["liveBytes"] == sum(sizes)
-        wait_until(lambda: not box.daemon.books(device)["swappedBytes"])
+        wait_until(lambda: not box.daemon.pool_stats(device)["swappedBytes"])
 
     worker(drop)
     worker(ml.release_all)
@@ -77,7 +77,7 @@ def test_only_live_blocks_are_copied(box, device):
     worker = box.worker()
     worker(load, device, *range(MiB // 4, MiB // 4 + 200))
     worker(lambda: hold("arrays", held("arrays")[::4]) or region().sleep())
-    assert box.daemon.books(device)["swappedBytes"] < 50 * (MiB // 4 + 3 * 4096)
+    assert box.daemon.pool_stats(device)["swappedBytes"] < 50 * (MiB // 4 + 3 * 4096)
     worker(lambda: hold("arrays", held("arrays")[1:]))  # One is freed while it sleeps.
     assert worker(lambda: region().wake() or intact())
 
@@ -87,7 +87,7 @@ def test_a_region_that_was_emptied_in_its_sleep_wakes_with_no_memory(box, device
     worker(load, device, 30 * MiB)
     worker(lambda: region().sleep() or drop() or region().wake())
     assert box.used() == 0
-    wait_until(lambda: not box.daemon.books(device)["swappedBytes"])
+    wait_until(lambda: not box.daemon.pool_stats(device)["swappedBytes"])
     assert worker(lambda: load(device, MiB) or intact())
 
 
@@ -393,9 +393,9 @@ def test_parking_pins_memory_for_the_move_ahead_of_it(box):
     worker = box.worker()
     worker(load, "gpu0", 20 * MiB)
     worker(lambda: region().park())
-    wait_until(lambda: daemon.books("pinned_host")["cachedBytes"] == 20 * MiB)
+    wait_until(lambda: daemon.pool_stats("pinned_host")["cachedBytes"] == 20 * MiB)
     worker(lambda: region().sleep())
-    assert daemon.books("pinned_host")["cachedBytes"] == 0
+    assert daemon.pool_stats("pinned_host")["cachedBytes"] == 0
 
 
 def test_sleep_waits_for_queued_work(box):

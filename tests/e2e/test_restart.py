@@ -31,7 +31,7 @@ def serve(box, supervise=False, **flags):
     return box.serve(supervise=supervise, **flags)
 
 
-def books(daemon):
+def usage(daemon):
     stats = daemon.stats()
     pools = [(e["usedBytes"], e.get("swappedBytes")) for e in stats["devices"] + stats["tiers"]]
     return pools, stats["leases"], stats["tenants"], stats["bufferCount"]
@@ -62,10 +62,10 @@ def test_all_that_a_worker_holds_outlasts_two_daemons(box, device, transport):
         return all(has_pattern(held(name), seed) for name, seed in seeds.items())
 
     worker(set_up)
-    before = books(daemon)
+    before = usage(daemon)
     for number in signal.SIGKILL, signal.SIGTERM:
         daemon.restart(number)
-        assert books(daemon) == before
+        assert usage(daemon) == before
     assert worker(go_on)
     other = box.worker(tenant="a")
     assert other(lambda: has_pattern(ml.get("viewed"), 2) and has_pattern(ml.get("draft"), 3))
@@ -97,7 +97,7 @@ def test_a_supervisor_keeps_what_nobody_holds(box, device):
     assert daemon.process.wait(30) == 0
 
 
-def test_a_kill_with_no_keeper_keeps_what_is_swapped_and_names_what_is_lost(box, device):
+def test_a_kill_with_no_descriptor_store_keeps_what_is_swapped_and_names_what_is_lost(box, device):
     daemon, worker = serve(box, pinned_capacity=0), box.worker()
 
     def put(address):
@@ -144,7 +144,7 @@ def test_calls_that_wait_go_on_waiting(box, transport):
     assert (reader.result(), grower.result()) == (b"here", 100 * MiB)
 
 
-def test_what_is_freed_while_no_daemon_runs_leaves_the_books(box):
+def test_what_is_freed_while_no_daemon_runs_leaves_the_accounting(box):
     daemon, client, closing, dying = serve(box), box.client(), box.client(), box.worker(fresh=True)
     first, second = client.alloc(8 * MiB, "cpu"), client.alloc(4 * MiB, "cpu_shared")
     client.alloc(16 * MiB, "cpu").free()
@@ -276,7 +276,7 @@ def test_smaller_settings_take_nothing_away(box):
     block = client.alloc(100 * MiB, "cpu")
     daemon._command.append("--cpu-capacity=10MiB")
     daemon.restart()
-    assert daemon.books("cpu")["capacityBytes"] == box.used() == block.size
+    assert daemon.pool_stats("cpu")["capacityBytes"] == box.used() == block.size
 
 
 def test_a_swapped_buffer_waits_for_a_gpu_that_is_away(box):

@@ -124,15 +124,15 @@ def test_capacities_come_from_the_file_the_environment_and_the_machine(box):
     unset = dict.fromkeys(["cpu_capacity", "pinned_capacity"])
     env = {"MEMLEASE_PINNED_CAPACITY": "5MiB"}
     daemon = box.serve(env, config=box.folder / "memlease.toml", **unset)
-    assert daemon.books("disk")["capacityBytes"] == 3 * MiB
-    assert daemon.books("pinned_host")["capacityBytes"] == 5 * MiB
-    assert 0 < daemon.books("cpu")["capacityBytes"] <= psutil.virtual_memory().total / 2
+    assert daemon.pool_stats("disk")["capacityBytes"] == 3 * MiB
+    assert daemon.pool_stats("pinned_host")["capacityBytes"] == 5 * MiB
+    assert 0 < daemon.pool_stats("cpu")["capacityBytes"] <= psutil.virtual_memory().total / 2
 
 
 @pytest.mark.standin
 @pytest.mark.parametrize(("flag", "capacity"), [(None, 1536), ("0.5", 1024), ("1TiB", 2048)])
 def test_a_gpus_capacity_leaves_headroom_by_default(box, flag, capacity):
-    assert box.serve(gpu_capacity=flag).books("gpu3")["capacityBytes"] == capacity * MiB
+    assert box.serve(gpu_capacity=flag).pool_stats("gpu3")["capacityBytes"] == capacity * MiB
 
 
 def test_first_use_starts_one_private_daemon_which_leaves_when_idle_and_empty(box, need):

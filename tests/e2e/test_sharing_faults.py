@@ -70,7 +70,7 @@ class Victims:
 
     def at_every_step(self, action):
         """Yields a function that kills a process at the next step. Then all must be as before."""
-        baseline = self._books()
+        baseline = self._totals()
         for step in itertools.count():
             pid = self._parent(fork_and_stop_at, step, action)
             if pid is None:
@@ -85,11 +85,11 @@ class Victims:
 
     def _is_back_to(self, baseline):
         """The baseline may count a descriptor that the daemon was about to close."""
-        *books, descriptors = self._books()
-        return tuple(books) == baseline[:2] and descriptors <= baseline[2]
+        *usage, descriptors = self._totals()
+        return tuple(usage) == baseline[:2] and descriptors <= baseline[2]
 
-    def _books(self):
-        wait_until(lambda: not self._daemon.books(self._box.device)["cachedBytes"])
+    def _totals(self):
+        wait_until(lambda: not self._daemon.pool_stats(self._box.device)["cachedBytes"])
         return self._box.used(), len(self._daemon.stats()["leases"]), self._daemon.descriptors()
 
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import memlease as ml
-from harness import PATIENCE, MiB, wait_until
+from harness import TIMEOUT, MiB, wait_until
 from harness.daemon import MEMLEASE
 from harness.inside import drop, fill, has_pattern, held, hold, pattern
 from memlease_common.runtime import is_locked
@@ -25,7 +25,7 @@ HELD_UP = (
 
 def stop_by_command(box):
     assert box.cli("stop").returncode == 0
-    assert box.daemon.process.wait(PATIENCE) == 0
+    assert box.daemon.process.wait(TIMEOUT) == 0
 
 
 def kill_the_supervisor(box):
@@ -120,7 +120,7 @@ def test_by_default_a_stop_uses_as_much_of_the_disk_as_it_needs(box, need):
         client.put("does not fit", pattern(30 * MiB))
         assert "cannot save" in box.cli("stop").stderr
         client.delete("does not fit")
-    assert daemon.books("disk")["capacityBytes"] < 30 * MiB
+    assert daemon.pool_stats("disk")["capacityBytes"] < 30 * MiB
     stop_by_command(box)
     daemon.start()
     assert has_pattern(box.client().get("fits"))
@@ -149,7 +149,7 @@ def test_a_stop_shows_its_progress_and_holds_puts_for_the_next_daemon(box, savin
     assert "stopping" in box.cli("health", "--timeout", "0").stderr
     worker.start(lambda: ml.put("late", pattern(MiB, 1)) and None)
     finish()
-    assert stop.wait(PATIENCE) == 0 and daemon.process.wait(PATIENCE) == 0
+    assert stop.wait(TIMEOUT) == 0 and daemon.process.wait(TIMEOUT) == 0
     daemon.start()
     worker.result()
     assert has_pattern(box.client().get("x")) and has_pattern(box.client().get("late"), 1)
@@ -176,7 +176,7 @@ def test_a_daemon_that_is_killed_while_it_saves_loses_nothing(box, saving, by_si
         daemon.process.terminate()
     psutil.Process(daemon.pid).kill()
     finish()
-    assert daemon.process.wait(PATIENCE) == 0
-    assert by_signal or stop.wait(PATIENCE) == 0
+    assert daemon.process.wait(TIMEOUT) == 0
+    assert by_signal or stop.wait(TIMEOUT) == 0
     daemon.start()
     assert has_pattern(box.client().get("x"))

@@ -42,14 +42,14 @@ def test_out_and_back_while_others_have_it_mapped(box, device, transport):
     tier = "disk" if device == "cpu" else "pinned_host"
 
     assert writer(swap_out) == writer(swap_out) == tier
-    books = box.daemon.books(device)
-    assert books["usedBytes"] == 0 and books["swappedBytes"] >= SIZE <= box.daemon.used(tier)
+    usage = box.daemon.pool_stats(device)
+    assert usage["usedBytes"] == 0 and usage["swappedBytes"] >= SIZE <= box.daemon.used(tier)
 
     assert reader(lambda: has_pattern(held("handle").view()))
     assert writer(lambda: ml.open("x").swap_in() or ml.open("x").state) == "resident"
     assert writer(swap_out) == tier
     assert writer(lambda: has_pattern(ml.get("x")))
-    assert box.daemon.books(device)["swappedBytes"] == box.daemon.used(tier) == 0
+    assert box.daemon.pool_stats(device)["swappedBytes"] == box.daemon.used(tier) == 0
 
 
 @pytest.mark.alone
@@ -226,12 +226,13 @@ def test_the_pinned_tier_reuses_its_segments_and_gives_them_back_when_idle(box):
     worker(swap_out)
     size = daemon.used("pinned_host")
     worker(lambda: ml.open("x").swap_in() or swap_out())
-    assert daemon.books("pinned_host") | {"usedBytes": size, "cachedBytes": 0} == daemon.books(
-        "pinned_host"
-    )
+    assert daemon.pool_stats("pinned_host") | {
+        "usedBytes": size,
+        "cachedBytes": 0,
+    } == daemon.pool_stats("pinned_host")
     worker(lambda: ml.open("x").swap_in())
-    assert daemon.books("pinned_host")["cachedBytes"] == size
-    wait_until(lambda: daemon.books("pinned_host")["cachedBytes"] == 0)
+    assert daemon.pool_stats("pinned_host")["cachedBytes"] == size
+    wait_until(lambda: daemon.pool_stats("pinned_host")["cachedBytes"] == 0)
 
 
 def test_swap_files_stay_out_of_the_page_cache(box, need):

@@ -133,7 +133,7 @@ def test_an_idle_cache_goes_to_a_neighbour(box, hooked, settings):
 
 
 @pytest.mark.standin
-def test_a_neighbours_cache_goes_when_the_driver_is_full_and_the_books_are_not(box, hooked):
+def test_a_neighbours_cache_goes_when_the_driver_is_full_and_the_daemon_is_not(box, hooked):
     box.serve(gpu_capacity="100%")
     first, second, outsider = hooked(), hooked(), box.worker()
     first(lambda: len(empty(600 * MiB)))

@@ -114,7 +114,7 @@ def test_entering_again_reuses_memory_and_what_is_idle_is_not_kept(box, hooked):
     assert neighbour(lambda: ml.alloc(100 * MiB, "gpu0").size)
     worker(fill)
     worker(lambda: ml.region("model").sleep())
-    assert box.daemon.books("gpu0")["swappedBytes"] <= 4 * MiB
+    assert box.daemon.pool_stats("gpu0")["swappedBytes"] <= 4 * MiB
     assert worker(lambda: ml.region("model").wake() or has_pattern(held("small")))
 
 

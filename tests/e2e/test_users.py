@@ -177,7 +177,7 @@ def test_a_reader_sees_nothing_that_the_segment_held_before_or_holds_later(share
     anna(lambda: ml.delete("open"))
     ben(drop)
     shared.wait_for_used(0)
-    wait_until(lambda: shared.daemon.books(device)["cachedBytes"] == 0, "it is never reused")
+    wait_until(lambda: shared.daemon.pool_stats(device)["cachedBytes"] == 0, "it is never reused")
 
 
 @pytest.mark.parametrize("kind", ["cpu_shared", "gpu0"])
@@ -187,7 +187,7 @@ def test_memory_is_cleared_before_it_changes_uid(box, need, kind):
     anna, ben = (box.worker(prefix=becoming(uid)) for uid in (ANNA, BEN))
     anna(lambda: fill(ml.empty(8 * MiB, "u1", kind)).size)
     anna(lambda: default.connector().heap(kind).release_idle())
-    assert box.daemon.books(kind)["cachedBytes"] == 8 * MiB
+    assert box.daemon.pool_stats(kind)["cachedBytes"] == 8 * MiB
     assert not ben(lambda: on_host(ml.empty(8 * MiB, "u1", kind)).any())
 
 

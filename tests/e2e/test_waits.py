@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import memlease as ml
-from harness import PATIENCE, MiB, wait_until
+from harness import TIMEOUT, MiB, wait_until
 from harness.inside import drop, has_pattern, held, hold, pattern
 from memlease_common.tasks import Task
 
@@ -55,9 +55,9 @@ def test_close_ends_the_waits_of_other_threads(box, crowded, transport, with_vie
         client.put("mine", b"1", replace=True)
         view = client.get("mine") if with_view else b"1"
         with ThreadPoolExecutor() as threads:
-            waiting = once_asked(box, lambda: threads.submit(wait, client, 2 * PATIENCE))  # noqa: B023
+            waiting = once_asked(box, lambda: threads.submit(wait, client, 2 * TIMEOUT))  # noqa: B023
             client.close()
-            assert isinstance(waiting.exception(PATIENCE), ml.Error)
+            assert isinstance(waiting.exception(TIMEOUT), ml.Error)
         assert bytes(view) == b"1"
 
 
@@ -183,7 +183,7 @@ def test_touching_a_sleeping_region_names_it_before_the_process_dies(box, capfd,
     worker = box.worker(env=env, prefix=["prlimit", "--core=0"])
     worker(prepare)
     worker.start(lambda: held("weights").sum())
-    assert worker.process.wait(PATIENCE) == -signal.SIGSEGV
+    assert worker.process.wait(TIMEOUT) == -signal.SIGSEGV
     said = capfd.readouterr().err
     assert said.count("region 'model' was touched while it is asleep") == 1 and "wake()" in said
     assert ("Fatal Python error" in said) == faulthandler

@@ -9,12 +9,12 @@ import time
 from pathlib import Path
 
 MiB = 1 << 20
-PATIENCE = 30  # Seconds. No test measures speed, so this only has to end a hang.
+TIMEOUT = 30  # Seconds. No test measures speed, so this only has to end a hang.
 
 
 def wait_until(condition, what=""):
     """Gives the condition's first true value."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited in vain: {what or condition}"
         time.sleep(0.005)

@@ -8,7 +8,7 @@ import sys
 
 import psutil
 
-from harness import PATIENCE, wait_until
+from harness import TIMEOUT, wait_until
 from memlease import DaemonUnavailableError
 from memlease._internal.client import _as_dict
 from memlease.v1.stats_pb2 import GetStatsRequest
@@ -20,7 +20,7 @@ MEMLEASE = [sys.executable, "-m", "memlease_server"]
 
 def cli(*arguments, env=None):
     command = [*MEMLEASE, *map(str, arguments)]
-    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=4 * PATIENCE)
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=4 * TIMEOUT)
 
 
 class Daemon:
@@ -44,7 +44,7 @@ class Daemon:
             command = ["bash", "-c", f'{names} exec "$@" {moves}', "-", *command]
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(command, env=self._env, stderr=log, pass_fds=fds)
-        self.link = LocalTransport(self.address, seconds=PATIENCE)
+        self.link = LocalTransport(self.address, seconds=TIMEOUT)
         self.pid = self.process.pid
         pid = wait_until(self._serves)["daemonPid"]
         if pid in [child.pid for child in psutil.Process(self.pid).children()]:
@@ -62,7 +62,7 @@ class Daemon:
 
     def follow(self):
         """Waits for the daemon that the supervisor starts next."""
-        self.link = LocalTransport(self.address, seconds=PATIENCE)
+        self.link = LocalTransport(self.address, seconds=TIMEOUT)
         self.pid = wait_until(self._serves)["daemonPid"]
 
     @contextlib.contextmanager
@@ -94,13 +94,13 @@ class Daemon:
     def stats(self):
         return _as_dict(self.call("GetStats", GetStatsRequest()))
 
-    def books(self, name):
+    def pool_stats(self, name):
         """Of a device or a tier."""
         stats, name = self.stats(), "cpu0" if name.startswith("cpu") else name
         return next(each for each in stats["devices"] + stats["tiers"] if each["name"] == name)
 
     def used(self, name):
-        return self.books(name)["usedBytes"]
+        return self.pool_stats(name)["usedBytes"]
 
     def lease_of(self, pid):
         return next((lease for lease in self.stats()["leases"] if lease["pid"] == pid), None)
@@ -135,7 +135,7 @@ class Daemon:
                 child.send_signal(number if number == signal.SIGKILL else signal.SIGCONT)
         self.process.send_signal(number)
         self.process.send_signal(signal.SIGCONT)
-        status = self.process.wait(PATIENCE)
+        status = self.process.wait(TIMEOUT)
         if children:
             wait_until(lambda: not is_locked(self.address))
         return status

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from harness import PATIENCE, wait_until
+from harness import TIMEOUT, wait_until
 
 
 class Machine:
@@ -48,7 +48,7 @@ class Machine:
     def run(self, command, **variables):
         env = os.environ | self._env | variables
         return subprocess.check_output(
-            [*self._enter, "sh", "-c", command], env=env, text=True, timeout=4 * PATIENCE
+            [*self._enter, "sh", "-c", command], env=env, text=True, timeout=4 * TIMEOUT
         )
 
     def stop_everything(self):

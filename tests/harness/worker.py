@@ -14,7 +14,7 @@ import psutil
 from harness import wait_until
 
 _TESTS = str(Path(__file__).parent.parent)
-_PATIENCE = 100  # It may have PyTorch to import.
+_TIMEOUT = 100  # It may have PyTorch to import.
 
 
 class WorkerDied(Exception):
@@ -46,7 +46,7 @@ class Worker:
         return self._connection.poll()
 
     def result(self):
-        assert self._connection.poll(_PATIENCE), "the worker hangs"
+        assert self._connection.poll(_TIMEOUT), "the worker hangs"
         try:
             succeeded, value = cloudpickle.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
@@ -66,9 +66,9 @@ class Worker:
     def exit(self):
         """Lets its interpreter finish in the ordinary way, and gives the status."""
         self._connection.close()
-        return self.process.wait(_PATIENCE)
+        return self.process.wait(_TIMEOUT)
 
     def kill(self, number=signal.SIGKILL):
         self.process.send_signal(number)
-        self.process.wait(_PATIENCE)
+        self.process.wait(_TIMEOUT)
         self._connection.close()

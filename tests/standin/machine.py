@@ -61,7 +61,7 @@ class StandIn:
 
     def used_bytes(self, index):
         """What all processes hold of one device, by its physical index."""
-        with self._books_lock():
+        with self._accounting_lock():
             files = (self.folder / "memory").glob(f"{index}-*")
             return sum(int(file.name.split("-")[1]) for file in files if _is_held(file))
 
@@ -92,7 +92,7 @@ class StandIn:
         if function not in build.driver_functions():
             raise ValueError(f"the stand-in cannot intercept {function!r}")
         times = FOREVER if times is None else times
-        with self._books_lock():
+        with self._accounting_lock():
             index = self._shared.rule_count
             rule = layout.Rule(function.encode(), pid or 0, code, skip, times, active=1)
             self._shared.rules[index] = rule
@@ -100,7 +100,7 @@ class StandIn:
         return self._shared.rules[index]
 
     @contextlib.contextmanager
-    def _books_lock(self):
+    def _accounting_lock(self):
         with open(self.folder / "machine", "rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:

@@ -53,7 +53,7 @@ def test_a_step_that_was_cut_short_is_no_plan(daemon):
 def test_the_daemons_books_show_both_sides(daemon):
     with ml.lms.lms_scheduler("cpu", gpu_memory_size="12MiB"):
         loss = mlp()(batch(16 * 512)).sum()
-        assert daemon.books("cpu")["swappedBytes"] > 11 * MiB
+        assert daemon.pool_stats("cpu")["swappedBytes"] > 11 * MiB
         assert 10 * MiB <= ml.stats()["leases"][0]["liveBytes"] <= 14 * MiB
         loss.backward()
     wait_until(lambda: not daemon.used("disk") and not ml.stats()["leases"][0]["liveBytes"])

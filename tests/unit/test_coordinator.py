@@ -1,4 +1,4 @@
-"""A coordinator's books, under messages that are late or repeated."""
+"""A coordinator's state, under messages that are late or repeated."""
 
 import random
 

@@ -185,7 +185,7 @@ def test_waiters_are_served_in_order_and_small_requests_cannot_starve_them(ten):
     assert first.result and second.result
 
 
-def test_a_request_is_served_if_the_line_clears_while_it_asks_around(world):
+def test_a_request_is_served_if_the_queue_clears_while_it_asks_around(world):
     holder, large, hasty = (world.lease() for _ in range(3))
     world.heap(holder, 6)
     waiting = world.start(world.allocating(large, 7, timeout=60))

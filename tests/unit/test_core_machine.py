@@ -1,4 +1,4 @@
-"""Random events in random orders, with any action failing, and the books checked after each."""
+"""Random events in random orders, with any action failing, and the totals checked after each."""
 
 import itertools
 from types import SimpleNamespace
@@ -299,7 +299,7 @@ class CoreMachine(RuleBasedStateMachine):
 
     @rule(luck=index)
     def crash(self, luck):
-        """A daemon that started now would have the same books, and could empty them."""
+        """A daemon that started now would have the same state, and could free everything."""
         for thing in records.everything(self.node):
             being_made = isinstance(thing, Buffer) and thing not in self.contents and thing.name
             if not being_made and not isinstance(thing, MappingHold):

@@ -52,7 +52,7 @@ def start_mm_server(host: str, port: int, *udp_fds: int) -> int:
 
 
 def serve(coordinator: str, group: str) -> None:
-    """Start the job's mm_server and publishe its port. Rank 0 calls this for each group."""
+    """Start the job's mm_server and publish its port. Rank 0 calls this for each group."""
     if not network.is_indirect(coordinator):
         return
     ((host, port),) = network.endpoints(coordinator)

@@ -62,7 +62,7 @@ class Page:
 
     @classmethod
     def open(cls, fd: int, *, live: bool) -> Self | None:
-        """Open a page, or return None if it is incomplete. Unless `live`, it reads a snapshot."""
+        """Open a page, or return None if it is incomplete. Unless `live`, read a snapshot."""
         label = _read(fd, 0, LABEL_BYTES, GroupStats)
         if not 0 < label.size <= MAX_RANKS or os.fstat(fd).st_size < span(label.size):
             return None

@@ -93,10 +93,10 @@ void copy_masked(uint8_t* to, const uint8_t* from, size_t size) {
 
 std::shared_ptr<Physical> Physical::create(int card, size_t size) {
   const BooksLock lock;
-  Card& books = machine()->cards[card];
-  if (size > books.capacity - books.booked) recount(card, lock);
-  require(size <= books.capacity - books.booked, CUDA_ERROR_OUT_OF_MEMORY);
-  books.booked += size;
+  Card& state = machine()->cards[card];
+  if (size > state.capacity - state.booked) recount(card, lock);
+  require(size <= state.capacity - state.booked, CUDA_ERROR_OUT_OF_MEMORY);
+  state.booked += size;
 
   const PhysicalId id{card, size, ++machine()->last_serial};
   const File file(path_of(id), O_RDWR | O_CREAT | O_EXCL);

@@ -12,7 +12,7 @@ from unittest import mock
 import psutil
 
 import memlease as ml
-from harness import PATIENCE, wait_until
+from harness import TIMEOUT, wait_until
 from harness.inside import hold
 from memlease_common.groups import page_files
 
@@ -84,7 +84,7 @@ class EtcdCluster:
                 f"--key={self._tls[1]}",
             ]
         env = {"PATH": os.environ["PATH"]}
-        return subprocess.run(command, capture_output=True, text=True, env=env, timeout=PATIENCE)
+        return subprocess.run(command, capture_output=True, text=True, env=env, timeout=TIMEOUT)
 
     def leader(self):
         """Its index, while all are up."""
@@ -140,7 +140,7 @@ class Job:
         return [self.threads.submit(call, group) for group in groups]
 
     def run(self, groups, call=ml.Group.barrier):
-        return [future.result(4 * PATIENCE) for future in self.start(groups, call)]
+        return [future.result(4 * TIMEOUT) for future in self.start(groups, call)]
 
     def seen_from(self, rank):
         return next(
@@ -154,7 +154,7 @@ class Job:
 
 def failure_of(futures):
     """The error that all of them raise."""
-    errors = [future.exception(PATIENCE) for future in futures]
+    errors = [future.exception(TIMEOUT) for future in futures]
     assert all(isinstance(error, ml.BarrierError) for error in errors), errors
     assert len({(str(error), tuple(error.missing_ranks)) for error in errors}) == 1, errors
     return errors[0]
