@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from memlease._internal.training.ledger import Cell, Keep
-from memlease._internal.training.recipes import Value
-from memlease._internal.training.remat import Rematerialiser
+from memlease._internal.training.dtr.recipes import Value
+from memlease._internal.training.dtr.rematerialiser import Rematerialiser
+from memlease._internal.training.storage.tracker import Cell, Keep
 
 
 class _Group:

@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from memlease._internal.training.torch_operators import Operator, tensors_in
+from memlease._internal.training.pytorch.operators import Operator, tensors_in
 
 FOLDER = Path(__file__).parent / "logs"
 _Step = Callable[[], Any]  # Gives the loss.

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from memlease import OutOfMemoryError
-from memlease._internal.training.ledger import Keep
-from memlease._internal.training.recipes import Recipe, Value
-from memlease._internal.training.remat import Rematerialiser
+from memlease._internal.training.dtr.recipes import Recipe, Value
+from memlease._internal.training.dtr.rematerialiser import Rematerialiser
+from memlease._internal.training.storage.tracker import Keep
 
 Log = list[dict[str, Any]]
 _NANOSECOND = 1e-9

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from xxhash import xxh3_64
 
-from memlease._internal.training.torch_storages import Storages
+from memlease._internal.training.pytorch.backend import Storages
 
 _PROCESS = Path("/proc/self")
 

@@ -13,14 +13,14 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from memlease._internal import default
-from memlease._internal.training import arrays
-from memlease._internal.training.arrays import Recomputable
-from memlease._internal.training.host import Footprint
-from memlease._internal.training.ledger import Ledger, Report, automatic_limit
-from memlease._internal.training.limits import free_memory, parse_budget, running_connector
-from memlease._internal.training.remat import RecomputeError, Rematerialiser
+from memlease._internal.training.arrays import managed as arrays
+from memlease._internal.training.arrays.managed import Recomputable
+from memlease._internal.training.dtr.rematerialiser import RecomputeError, Rematerialiser
 from memlease._internal.training.scope import HOST, Scope, heap_of, this_thread
-from memlease._internal.training.tier import tier_for
+from memlease._internal.training.storage.host import Footprint
+from memlease._internal.training.storage.limits import free_memory, parse_budget, running_connector
+from memlease._internal.training.storage.tier import tier_for
+from memlease._internal.training.storage.tracker import Ledger, Report, automatic_limit
 from memlease_common import runtime
 from memlease_common.errors import Error, InvalidArgumentError, quote
 from memlease_common.units import parse_size

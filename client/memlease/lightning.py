@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from memlease import dtr
-from memlease._internal.training.limits import parse_budget
+from memlease._internal.training.storage.limits import parse_budget
 
 __all__ = ["BudgetCallback"]
 __dir__ = __all__.copy

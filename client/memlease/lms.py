@@ -8,14 +8,14 @@ from typing import Any, Self, TypeVar
 
 from memlease._internal import default
 from memlease._internal.buffers.arrays import import_cupy
-from memlease._internal.training import arrays
-from memlease._internal.training.arrays import Swappable
-from memlease._internal.training.host import Footprint
-from memlease._internal.training.ledger import Report, Unlimited, automatic_limit
-from memlease._internal.training.limits import free_memory, parse_budget
+from memlease._internal.training.arrays import managed as arrays
+from memlease._internal.training.arrays.managed import Swappable
+from memlease._internal.training.lms.swapper import Schedule, Swapper
 from memlease._internal.training.scope import HOST, Scope, heap_of
-from memlease._internal.training.swapper import Schedule, Swapper
-from memlease._internal.training.tier import Tier, tier_for
+from memlease._internal.training.storage.host import Footprint
+from memlease._internal.training.storage.limits import free_memory, parse_budget
+from memlease._internal.training.storage.tier import Tier, tier_for
+from memlease._internal.training.storage.tracker import Report, Unlimited, automatic_limit
 from memlease_common.errors import InvalidArgumentError, quote
 from memlease_common.units import parse_size
 

@@ -16,9 +16,9 @@ import torch
 
 import memlease as ml
 from harness import wait_until
-from memlease._internal.training.arrays import _Arrays
-from memlease._internal.training.recipes import Recipe
-from memlease._internal.training.remat import Rematerialiser
+from memlease._internal.training.arrays.managed import _Arrays
+from memlease._internal.training.dtr.recipes import Recipe
+from memlease._internal.training.dtr.rematerialiser import Rematerialiser
 from memlease._internal.training.scope import HOST
 from training.steps import LAYER, backward, batch, bits, check, mlp, outcome, plain_step
 

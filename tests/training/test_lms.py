@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import memlease as ml
 from harness import MiB, wait_until
-from memlease._internal.training.plan import Gap, Plan, Recording, Tick
+from memlease._internal.training.lms.plan import Gap, Plan, Recording, Tick
 from training.steps import LAYER, backward, batch, bits, mlp, outcome, plain_step
 
 SIZE = 12 * LAYER

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import memlease as ml
-from memlease._internal.training.torch_storages import column_sums
+from memlease._internal.training.pytorch.backend import column_sums
 from training.ingredients import UNUSUAL, at_address, random_program
 from training.steps import (
     LAYER,

@@ -1,6 +1,14 @@
-"""Training beyond the device: what `memlease.dtr` and `memlease.lms` are made of. Private.
+"""Training within a memory budget: the implementation of `memlease.dtr` and `memlease.lms`.
 
-One rule keeps all of it safe. To evict is only to drop a reference, so an array that anyone else
-can reach never leaves. The modules whose names begin with `torch_` and `arrays` are the adapters,
-and the others know no framework.
+From the top down:
+
+    scope     opens and closes a step, and has a tracker for each device that the step uses
+    pytorch   the adapter for PyTorch, which intercepts operators and autograd's saved tensors
+    arrays    the adapter for NumPy and CuPy, whose arrays the program hands over one by one
+    dtr       the policy that frees an array and later recomputes it
+    lms       the policy that swaps arrays out and in by a plan
+    storage   counts a device's arrays, enforces the limit, and copies arrays to a tier
+
+One rule keeps all of this safe. Evicting an array only drops a reference to it, so an array that
+the program can still reach never loses its data.
 """

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from memlease._internal import native
 from memlease._internal.connector import Connector
 from memlease._internal.heap.growth import Heap
-from memlease._internal.training.ledger import Ledger, Report
+from memlease._internal.training.storage.tracker import Ledger, Report
 from memlease_common import fork
 from memlease_common.errors import InUseError, OutOfMemoryError
 
@@ -116,7 +116,7 @@ class Scope(Generic[L]):
 
 def _torch_adapter() -> ModuleType | None:
     loaded = "torch" in sys.modules
-    return importlib.import_module("memlease._internal.training.torch_mode") if loaded else None
+    return importlib.import_module("memlease._internal.training.pytorch.mode") if loaded else None
 
 
 def heap_of(connector: Connector, device: int) -> Heap:

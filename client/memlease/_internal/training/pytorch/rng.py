@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from memlease._internal.training.torch_operators import Operator
-from memlease._internal.training.torch_storages import Storages
+from memlease._internal.training.pytorch.backend import Storages
+from memlease._internal.training.pytorch.operators import Operator
 
 
 def can_draw_again(operator: Operator, storages: Storages) -> bool:

@@ -4,20 +4,20 @@ from typing import Any
 
 import torch
 
-from memlease._internal.training import torch_flags
-from memlease._internal.training.ledger import Keep, nothing
-from memlease._internal.training.recipes import Recipe, Value
-from memlease._internal.training.remat import RecomputeError, Rematerialiser, mismatch
-from memlease._internal.training.torch_operators import Operator, replace, tensors_in
-from memlease._internal.training.torch_random import Draw
-from memlease._internal.training.torch_storages import (
+from memlease._internal.training.dtr.recipes import Recipe, Value
+from memlease._internal.training.dtr.rematerialiser import RecomputeError, Rematerialiser, mismatch
+from memlease._internal.training.pytorch import flags as torch_flags
+from memlease._internal.training.pytorch.backend import (
     Layout,
     Storages,
     is_plain,
     layout_of,
     tensor_over,
 )
-from memlease._internal.training.torch_writes import is_exposed, unwatch, unwatched, watch_again
+from memlease._internal.training.pytorch.operators import Operator, replace, tensors_in
+from memlease._internal.training.pytorch.rng import Draw
+from memlease._internal.training.pytorch.writes import is_exposed, unwatch, unwatched, watch_again
+from memlease._internal.training.storage.tracker import Keep, nothing
 
 _Tensor = torch.Tensor
 _has_storage = torch._C._has_storage

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from xxhash import xxh3_64_intdigest
 
-from memlease._internal.training import torch_writes
+from memlease._internal.training.pytorch import writes as torch_writes
+from memlease._internal.training.pytorch.writes import as_bytes, unwatched
 from memlease._internal.training.scope import HOST
-from memlease._internal.training.torch_writes import as_bytes, unwatched
 from memlease_common.drivers import pages
 from memlease_common.drivers.cuda import LEGACY_STREAM
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from memlease._internal.training.ledger import Cell, Keep, Kind, Ledger, Report, nothing
-from memlease._internal.training.plan import Gap, Plan, Recording, Tick
-from memlease._internal.training.tier import Move
+from memlease._internal.training.lms.plan import Gap, Plan, Recording, Tick
+from memlease._internal.training.storage.tier import Move
+from memlease._internal.training.storage.tracker import Cell, Keep, Kind, Ledger, Report, nothing
 
 _REPLAN_SHARE = 8
 

@@ -17,19 +17,20 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from memlease._internal import native
 from memlease._internal.hooks import torch_cache
-from memlease._internal.training import torch_saved, torch_writes
-from memlease._internal.training.ledger import Cell, Ledger
-from memlease._internal.training.recipes import Recipe
-from memlease._internal.training.remat import Rematerialiser
+from memlease._internal.training.dtr.recipes import Recipe
+from memlease._internal.training.dtr.rematerialiser import Rematerialiser
+from memlease._internal.training.lms.swapper import Swapper
+from memlease._internal.training.pytorch import saved as torch_saved
+from memlease._internal.training.pytorch import writes as torch_writes
+from memlease._internal.training.pytorch.backend import Storages, host_storages, is_plain, use_count
+from memlease._internal.training.pytorch.convolution import in_two_parts, saved_input
+from memlease._internal.training.pytorch.operators import Estimate, Operator, tensors_in
+from memlease._internal.training.pytorch.recording import CatalogueWriter
+from memlease._internal.training.pytorch.rng import Draw, can_draw_again
+from memlease._internal.training.pytorch.saved import Evictable, Held, is_bare
 from memlease._internal.training.scope import HOST, Scope
-from memlease._internal.training.swapper import Swapper
-from memlease._internal.training.tier import Tier
-from memlease._internal.training.torch_convolution import in_two_parts, saved_input
-from memlease._internal.training.torch_operators import Estimate, Operator, tensors_in
-from memlease._internal.training.torch_random import Draw, can_draw_again
-from memlease._internal.training.torch_recipes import CatalogueWriter
-from memlease._internal.training.torch_saved import Evictable, Held, is_bare
-from memlease._internal.training.torch_storages import Storages, host_storages, is_plain, use_count
+from memlease._internal.training.storage.tier import Tier
+from memlease._internal.training.storage.tracker import Cell, Ledger
 
 _Tensor = torch.Tensor
 _NO_DISPATCH = _Tensor.__torch_dispatch__

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from memlease._internal.training.torch_saved import Evictable
-from memlease._internal.training.torch_storages import layout_of, tensor_over
-from memlease._internal.training.torch_writes import unwatched
+from memlease._internal.training.pytorch.backend import layout_of, tensor_over
+from memlease._internal.training.pytorch.saved import Evictable
+from memlease._internal.training.pytorch.writes import unwatched
 
 _BACKWARD = torch.ops.aten.convolution_backward.default
 

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from memlease._internal.training.ledger import Cell, Keep, Kind, Ledger, nothing
-from memlease._internal.training.recipes import Recipe, Value, cost_without
+from memlease._internal.training.dtr.recipes import Recipe, Value, cost_without
+from memlease._internal.training.storage.tracker import Cell, Keep, Kind, Ledger, nothing
 from memlease_common.errors import DataLossError, Error
 from memlease_common.units import MAX_SIZE
 

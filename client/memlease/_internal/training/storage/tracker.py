@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from memlease._internal.training.host import Footprint
-from memlease._internal.training.tier import Frame, Move, Tier
+from memlease._internal.training.storage.host import Footprint
+from memlease._internal.training.storage.tier import Frame, Move, Tier
 from memlease_common.errors import Error, OutOfMemoryError
 from memlease_common.units import MAX_SIZE, format_size, round_up
 

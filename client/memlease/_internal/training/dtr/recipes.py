@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from memlease._internal.training.ledger import Keep, Kind, nothing
+from memlease._internal.training.storage.tracker import Keep, Kind, nothing
 
 # A lost value further on may be needed only after others that make it cheap again.
 _SHARE_BELOW = 0.5

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from memlease._internal.training.ledger import Cell, Keep, Ledger
-from memlease._internal.training.torch_storages import Storages, layout_of, tensor_over
-from memlease._internal.training.torch_writes import Source, unwatched
+from memlease._internal.training.pytorch.backend import Storages, layout_of, tensor_over
+from memlease._internal.training.pytorch.writes import Source, unwatched
+from memlease._internal.training.storage.tracker import Cell, Keep, Ledger
 
 # What is made in inference mode has no version counter, nor has a tensor that is given its data.
 _with_versions = functools.partial(torch._C._InferenceMode, False)

@@ -11,10 +11,10 @@ import numpy
 from xxhash import xxh3_64_intdigest
 
 from memlease._internal import native, streams
-from memlease._internal.training.ledger import Keep, Ledger, Pin
-from memlease._internal.training.recipes import Recipe
-from memlease._internal.training.remat import Rematerialiser
+from memlease._internal.training.dtr.recipes import Recipe
+from memlease._internal.training.dtr.rematerialiser import Rematerialiser
 from memlease._internal.training.scope import HOST, Scope
+from memlease._internal.training.storage.tracker import Keep, Ledger, Pin
 from memlease_common.drivers import pages
 from memlease_common.drivers.cuda import find_gpu
 from memlease_common.errors import InvalidArgumentError

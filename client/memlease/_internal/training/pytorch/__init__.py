@@ -1,0 +1,15 @@
+"""The adapter for PyTorch.
+
+From the top down:
+
+    mode            the dispatch mode, which makes room for each operator and tracks its results
+    convolution     splits a convolution's backward pass that does not fit
+    recording       records an operator's call as a recipe for DTR, and runs it again
+    saved           the saved-tensor hooks, through which a tracker owns what autograd saves
+    rng, flags      reproduce the random numbers and the global settings of a recorded call
+    operators       what each operator writes and allocates, and whether it is deterministic
+    special_cases   the operators that need more care than their schemas show
+    backend         allocates, copies and fingerprints storages
+    writes          detects writes that bypass the dispatcher
+    tensors         small helpers for tensors and argument lists
+"""
