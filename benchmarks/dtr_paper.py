@@ -1,8 +1,8 @@
-"""The DTR paper's heuristic, with its union-find approximation, on memlease's own core.
+"""The DTR paper's heuristic, with its union-find approximation, in memlease's `Rematerialiser`.
 
-It evicts the tensor with the least cost for each byte and each second unused. The cost is the
-tensor's own, and that of each connected group of evicted tensors beside it. Kirisame et al.,
-"Dynamic Tensor Rematerialization", ICLR 2021, section 4.1.
+It evicts the tensor with the least cost per byte and per second unused. The cost is the tensor's
+own, plus that of each adjacent group of evicted tensors. See Kirisame et al., "Dynamic Tensor
+Rematerialization", ICLR 2021, section 4.1.
 """
 
 import weakref
@@ -11,7 +11,7 @@ from typing import Any
 
 from memlease._internal.training.dtr.recipes import Value
 from memlease._internal.training.dtr.rematerialiser import Rematerialiser
-from memlease._internal.training.storage.tracker import Cell, Keep
+from memlease._internal.training.storage.handles import Entry, Handle
 
 
 class _Group:
@@ -27,39 +27,39 @@ class _Group:
 
 
 class PapersHeuristic(Rematerialiser):
-    def __init__(self, limit: int | None, minimum: int) -> None:
-        super().__init__(limit, minimum)
+    def __init__(self, limit: int | None, min_size: int) -> None:
+        super().__init__(limit, min_size)
         self._groups: weakref.WeakKeyDictionary[Value, _Group] = weakref.WeakKeyDictionary()
 
-    def fetch(self, keep: Keep) -> Any:
-        data = super().fetch(keep)
-        keep.value.used_at = self._now
+    def fetch(self, handle: Handle) -> Any:
+        data = super().fetch(handle)
+        handle.value.used_at = self._now
         return data
 
-    def _choose(self, keeps: list[Keep]) -> tuple[Keep, bool] | None:
-        def score(keep: Keep) -> float:
-            value = keep.value
-            cost = value.recipe.cost + sum(group.cost for group in self._beside(value))
-            return float(cost / (keep.size * (self._now - value.used_at + 1e-9)))
+    def _choose(self, handles: list[Handle]) -> tuple[Handle, bool] | None:
+        def score(handle: Handle) -> float:
+            value = handle.value
+            cost = value.recipe.cost + sum(group.cost for group in self._adjacent_groups(value))
+            return float(cost / (handle.size * (self._now - value.used_at + 1e-9)))
 
-        candidates = [keep for keep in keeps if keep.is_idle and keep.value.recipe]
+        candidates = [handle for handle in handles if handle.is_idle and handle.value.recipe]
         return (min(candidates, key=score), False) if candidates else None
 
-    def _forget(self, cell: Cell) -> None:
-        super()._forget(cell)
-        if (value := cell.value) and value.recipe:
+    def _uncount(self, entry: Entry) -> None:
+        super()._uncount(entry)
+        if (value := entry.value) and value.recipe:
             self._groups[value] = merged = _Group(value.recipe.cost)
-            for group in self._beside(value):
+            for group in self._adjacent_groups(value):
                 merged.cost, group.parent = merged.cost + group.cost, merged
 
-    def _adopt(self, keep: Keep, data: Any) -> Cell:
-        """A group is never split, as in the paper."""
-        if group := self._groups.pop(keep.value, None):
-            group.root().cost -= keep.value.recipe.cost
-        keep.value.used_at = self._now
-        return super()._adopt(keep, data)
+    def _track_restored(self, handle: Handle, data: Any) -> Entry:
+        """Take the array's cost out of its group. As in the paper, the group is not split."""
+        if group := self._groups.pop(handle.value, None):
+            group.root().cost -= handle.value.recipe.cost
+        handle.value.used_at = self._now
+        return super()._track_restored(handle, data)
 
-    def _beside(self, value: Value) -> list[_Group]:
+    def _adjacent_groups(self, value: Value) -> list[_Group]:
         groups = filter(None, map(self._groups.get, _neighbours(value)))
         return list(dict.fromkeys(group.root() for group in groups))
 

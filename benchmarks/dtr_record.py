@@ -20,14 +20,15 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from memlease._internal.training.pytorch.operators import Operator, tensors_in
+from memlease._internal.training.pytorch.operators import Operator
+from memlease._internal.training.pytorch.tensors import tensors_in
 
-FOLDER = Path(__file__).parent / "logs"
-_Step = Callable[[], Any]  # Gives the loss.
+LOGS = Path(__file__).parent / "logs"
+_Step = Callable[[], Any]  # Runs the forward pass, and returns the loss.
 
 
 class Recorder(TorchDispatchMode):
-    """It names storages, so views leave no trace."""
+    """Logs each operator. It names storages rather than tensors, so views are not logged."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,15 +38,15 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, kwargs = Operator(func), kwargs or {}
-        if operator.is_harmless or operator.only_reshapes:
+        if operator.needs_no_tracking or operator.only_reshapes:
             return func(*args, **kwargs)
         inputs = list(map(self._input, tensors_in([args, list(kwargs.values())])))
         began = time.thread_time_ns()
         result = func(*args, **kwargs)
         line = {"NAME": func.__name__, "ARGS": inputs, "TIME": time.thread_time_ns() - began}
         if written := {self._input(each) for each in operator.written(args, kwargs)}:
-            places = sorted(map(inputs.index, written))
-            self.log.append({"INSTRUCTION": "MUTATE", **line, "MUTATE": places})
+            positions = sorted(map(inputs.index, written))
+            self.log.append({"INSTRUCTION": "MUTATE", **line, "MUTATE": positions})
             return result
         storages = [each.untyped_storage() for each in tensors_in([result])]
         new = [
@@ -145,7 +146,7 @@ def lstm() -> tuple[nn.Module, _Step]:
 
 
 def tree(*, balanced: bool) -> tuple[nn.Module, _Step]:
-    """A binary tree LSTM."""
+    """Build a binary tree LSTM."""
     gates, words = nn.Linear(256, 640), torch.randn(256, 128)
 
     def encode(leaves: int, draws: random.Random) -> tuple[Any, Any]:
@@ -162,7 +163,7 @@ def tree(*, balanced: bool) -> tuple[nn.Module, _Step]:
 
 
 def unrolled(steps: int, depth: int) -> tuple[nn.Module, _Step]:
-    """It differentiates through steps of gradient descent, as an unrolled GAN and MAML do."""
+    """Build a model that differentiates through gradient descent, like an unrolled GAN or MAML."""
     model = nn.ParameterList(torch.randn(96, 96) / 10 for _ in range(depth))
     inputs = torch.randn(1024, 96)
 
@@ -221,7 +222,7 @@ def record(model: nn.Module, loss: _Step) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(MODELS)}")
-    parser.add_argument("--into", type=Path, default=FOLDER, metavar="DIR")
+    parser.add_argument("--into", type=Path, default=LOGS, metavar="DIR")
     options = parser.parse_args()
     if unknown := set(options.names) - set(MODELS):
         parser.error(f"no model is called {unknown.pop()!r}")

@@ -1,7 +1,8 @@
-"""Runs memlease's DTR core on an operator log, with recomputation only.
+"""Runs memlease's DTR policy on an operator log, with recomputation only.
 
-A log has one JSON object a line, as the DTR paper's prototype writes them, and may be gzipped.
-The result is all the compute over that of an unlimited run, or null if the budget cannot be met.
+A log has one JSON object per line, as the DTR paper's prototype writes them, and may be gzipped.
+The result is the total compute divided by that of an unlimited run, or null if the budget cannot be
+met.
 """
 
 import argparse
@@ -18,14 +19,14 @@ from typing import Any, NamedTuple
 from memlease import OutOfMemoryError
 from memlease._internal.training.dtr.recipes import Recipe, Value
 from memlease._internal.training.dtr.rematerialiser import Rematerialiser
-from memlease._internal.training.storage.tracker import Keep
+from memlease._internal.training.storage.handles import Handle
 
 Log = list[dict[str, Any]]
 _NANOSECOND = 1e-9
 
 
 class _Bytes:
-    """An array with nothing in it. The core goes by its lifetime, as it does with a real one."""
+    """Stands for an array and its backend. It has no data, as only its lifetime matters."""
 
     @staticmethod
     def has_users(_: object) -> bool:
@@ -40,7 +41,7 @@ class _Bytes:
 
 @dataclass
 class _View:
-    """It has to be made again whenever its storage has been, and that counts."""
+    """Represents a view, which costs `time` again whenever its storage has been recomputed."""
 
     storage: Value
     time: int
@@ -48,15 +49,15 @@ class _View:
 
 
 class _Tensor(NamedTuple):
-    keep: Keep
-    views: tuple[_View, ...] = ()  # The steps from its storage to it.
+    handle: Handle
+    views: tuple[_View, ...] = ()  # The chain of views from the storage to this tensor.
 
 
 class Replay:
-    def __init__(self, budget: int | None, core: type[Rematerialiser] = Rematerialiser) -> None:
-        self.core = core(budget, 0)
+    def __init__(self, budget: int | None, policy: type[Rematerialiser] = Rematerialiser) -> None:
+        self.policy = policy(budget, 0)
         self.compute = 0
-        self._interest = self.core.interest()
+        self._history = self.policy.keep_history()
         self._unlimited = budget is None
         self._names: dict[str, _Tensor] = {}
 
@@ -79,14 +80,14 @@ class Replay:
                 case unknown:
                     raise ValueError(f"{unknown!r} is not an instruction")
         survivors = self._names.values()
-        _pinned = self.core.fetch_all([tensor.keep for tensor in survivors])
+        _guarded = self.policy.fetch_all([tensor.handle for tensor in survivors])
         self._remake([view for tensor in survivors for view in tensor.views])
         return self
 
     def _constant(self, name: str, size: int) -> None:
-        self.core.make_room(size)
+        self.policy.make_room(size)
         data = _Bytes()
-        self._names[name] = _Tensor(self.core.keep(self.core.track(data, size), _Bytes))
+        self._names[name] = _Tensor(self.policy.handle_for(self.policy.track(data, size), _Bytes))
 
     def _call(self, line: dict[str, Any], lines: Iterator[dict[str, Any]]) -> None:
         inputs, time = [self._names[name] for name in line["ARGS"]], _number(line["TIME"])
@@ -99,35 +100,37 @@ class Replay:
             if alias < 0:
                 self._names[name] = next(made)
             else:
-                keep, views = inputs[alias]
-                view = _View(keep.value, time, keep.value.data)
-                self._names[name] = _Tensor(keep, (*views, view))
+                handle, views = inputs[alias]
+                view = _View(handle.value, time, handle.value.data)
+                self._names[name] = _Tensor(handle, (*views, view))
 
     def _mutate(self, line: dict[str, Any]) -> None:
         names = [line["ARGS"][index] for index in line["MUTATE"]]
         inputs = [self._names[name] for name in line["ARGS"]]
-        sizes = [self._names[name].keep.size for name in names]
+        sizes = [self._names[name].handle.size for name in names]
         made = self._compute(inputs, sizes, _number(line["TIME"]))
         self._names.update(zip(names, made, strict=True))
 
     def _compute(self, inputs: list[_Tensor], sizes: list[int], time: int) -> list[_Tensor]:
         views = [view for tensor in inputs for view in tensor.views]
-        keeps = [tensor.keep for tensor in inputs]
+        handles = [tensor.handle for tensor in inputs]
 
         def run(_: object) -> list[_Bytes]:
             self._remake(views)
             self.compute += time
             return [_Bytes() for _ in sizes]
 
-        arguments = self.core.fetch_all(keeps)
-        self.core.make_room(sum(sizes))
+        arguments = self.policy.fetch_all(handles)
+        self.policy.make_room(sum(sizes))
         results = run(arguments)
-        cells = list(map(self.core.track, results, sizes))
+        entries = list(map(self.policy.track, results, sizes))
         # The plain peak does not include released constants that only a recipe would need.
-        roots = [keep for keep in keeps if keep.value.recipe is None and not self._unlimited]
-        recipe = Recipe(run, _Bytes, [keep.value for keep in keeps], roots)
-        self.core.record(recipe, cells, time * _NANOSECOND, sum(sizes))
-        return [_Tensor(self.core.keep(cell, _Bytes)) for cell in cells]
+        roots = [
+            handle for handle in handles if handle.value.recipe is None and not self._unlimited
+        ]
+        recipe = Recipe(run, _Bytes, [handle.value for handle in handles], roots)
+        self.policy.record(recipe, entries, time * _NANOSECOND, sum(sizes))
+        return [_Tensor(self.policy.handle_for(entry, _Bytes)) for entry in entries]
 
     def _remake(self, views: list[_View]) -> None:
         for view in views:
@@ -137,7 +140,7 @@ class Replay:
 
 def _number(text: str) -> int:
     if (number := int(text)) < 0:
-        raise ValueError(f"{text!r} is no size or time")
+        raise ValueError(f"{text!r} is not a valid size or time")
     return number
 
 
@@ -150,15 +153,15 @@ def read(path: Path) -> Log:
 
 
 def compute_ratio(
-    log: Log, share: float, core: type[Rematerialiser] = Rematerialiser
+    log: Log, share: float, policy: type[Rematerialiser] = Rematerialiser
 ) -> float | None:
-    """With a budget of this share of the peak."""
+    """Return the compute within a `share` of the peak, relative to an unlimited run."""
     plain = Replay(None).run(log)
     if not plain.compute:
         raise ValueError("it has no operator that takes time")
     try:
-        budget = int(share * plain.core.report.peak_bytes)
-        return Replay(budget, core).run(log).compute / plain.compute
+        budget = int(share * plain.policy.report.peak_bytes)
+        return Replay(budget, policy).run(log).compute / plain.compute
     except OutOfMemoryError:
         return None
 

@@ -1,4 +1,4 @@
-"""One training step, timed, and with its memory taken from the kernel."""
+"""Measuring one training step's time, and its memory as the kernel reports it."""
 
 import contextlib
 import ctypes
@@ -12,26 +12,26 @@ from unittest import mock
 import torch
 from xxhash import xxh3_64
 
-from memlease._internal.training.pytorch.backend import Storages
+from memlease._internal.training.pytorch.backend import TorchBackend
 
 _PROCESS = Path("/proc/self")
 
 
 class Step(NamedTuple):
     seconds: float
-    rise: int  # Of the peak resident size, over the resident size before.
-    digest: str  # Of the gradients.
+    rise: int  # The peak resident size, less the resident size before the step.
+    digest: str  # A hash of the gradients.
 
 
 def measure(
     model: torch.nn.Module, loss: Callable[[], Any], context: Any = None, *, trim: bool = True
 ) -> Step:
-    """Without `trim` the rise means little, and plain PyTorch reuses what `malloc` has kept."""
+    """Run one step. Without `trim`, PyTorch reuses what `malloc` kept, which hides the rise."""
     model.zero_grad()
     torch.manual_seed(0)
     if trim:
         _trim()
-    (_PROCESS / "clear_refs").write_text("5")  # Forgets the peak so far.
+    (_PROCESS / "clear_refs").write_text("5")  # This resets the peak resident size.
     before, start = status("VmRSS"), time.perf_counter()
     with context or contextlib.nullcontext():
         loss().backward()
@@ -44,7 +44,7 @@ def measure(
 
 @contextlib.contextmanager
 def trimming(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """For a peer, whose rise would otherwise include what `malloc` has kept."""
+    """Trim `malloc` before each module, so that a baseline's rise excludes freed memory."""
     with contextlib.ExitStack() as stack:
         for module in modules:
             stack.enter_context(module.register_forward_pre_hook(_trim))
@@ -53,15 +53,15 @@ def trimming(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def timing_fingerprints() -> Iterator[list[float]]:
-    seconds, fingerprint = [], Storages.fingerprint
+    seconds, fingerprint = [], TorchBackend.fingerprint
 
-    def timed(storages: Storages, data: Any) -> Any:
+    def timed(backend: TorchBackend, data: Any) -> Any:
         start = time.perf_counter()
-        result = fingerprint(storages, data)
+        result = fingerprint(backend, data)
         seconds.append(time.perf_counter() - start)
         return result
 
-    with mock.patch.object(Storages, "fingerprint", timed):
+    with mock.patch.object(TorchBackend, "fingerprint", timed):
         yield seconds
 
 

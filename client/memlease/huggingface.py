@@ -1,4 +1,4 @@
-"""Training with Hugging Face's libraries."""
+"""Limits the memory of training with Hugging Face's `Trainer`."""
 
 import contextlib
 import functools
@@ -14,12 +14,13 @@ _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def set_budget(trainer: Any, budget: int | str | contextlib.AbstractContextManager[Any]) -> None:
-    """Holds each forward and backward pass of a transformers `Trainer` to a budget.
+    """Limit the memory of each forward and backward pass of a transformers `Trainer`.
 
-    That is a size or "auto", for `memlease.dtr.budget`, or else a budget or scheduler of your own.
+    `budget` is a size or "auto", as for `memlease.dtr.budget`, or a budget or scheduler that you
+    have made.
     """
     if not hasattr(trainer, "training_step"):
-        raise TypeError(f"this needs a transformers Trainer, not {type(trainer).__name__}")
+        raise TypeError(f"expected a transformers Trainer, not {type(trainer).__name__}")
     step = budget if isinstance(budget, contextlib.AbstractContextManager) else dtr.budget(budget)
     training_step = trainer.training_step
     if training_step in _wrappers:  # This call replaces an earlier one.

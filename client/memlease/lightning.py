@@ -1,4 +1,4 @@
-"""Training with Lightning."""
+"""Limits the memory of training with Lightning."""
 
 import contextlib
 import importlib
@@ -19,38 +19,39 @@ _Callback: Any = importlib.import_module(
 
 
 class BudgetCallback(_Callback):  # type: ignore[misc]
-    """Holds each training batch's forward and backward pass to a budget.
+    """Limits the memory of each training batch's forward and backward pass.
 
-    That is a size or "auto", for `memlease.dtr.budget`, or else a budget or scheduler of your own.
+    `budget` is a size or "auto", as for `memlease.dtr.budget`, or a budget or scheduler that you
+    have made.
     """
 
     def __init__(self, budget: int | str | contextlib.AbstractContextManager[Any]) -> None:
         if not isinstance(budget, contextlib.AbstractContextManager):
             parse_budget(budget)
-        self._budget = budget  # A size can be pickled, as `ddp_spawn` needs.
+        self._budget = budget  # A size is kept as it is, because `ddp_spawn` pickles the callback.
         self._step: contextlib.AbstractContextManager[Any] | None = None
-        self._training_step: Any = None  # The strategy's own, while ours stands in for it.
+        self._training_step: Any = None  # The strategy's own method, while it is replaced.
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self._finish(trainer)
         self._training_step = inner = trainer.strategy.training_step
 
         def training_step(*args: Any, **kwargs: Any) -> Any:
-            """LBFGS makes several passes over a batch, and no hook comes before each."""
+            """Open a step for each pass. LBFGS makes several per batch, with no hook between."""
             self._open()
             return inner(*args, **kwargs)
 
         trainer.strategy.training_step = training_step
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        if module.automatic_optimization:  # Otherwise another pass may follow in this call.
+        if module.automatic_optimization:  # With manual optimization, another pass may follow.
             self._close()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._finish(trainer)
 
     def on_train_epoch_end(self, trainer: Any, *_: Any) -> None:
-        self._finish(trainer)  # A module can end the epoch as a batch starts.
+        self._finish(trainer)  # A module can end the epoch without ending the batch.
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._finish(trainer, exception)

@@ -5,8 +5,8 @@ import memlease as ml
 
 
 @pytest.fixture(autouse=True)
-def _alone(monkeypatch, tmp_path):
-    """No test finds the user's daemon, or leaves a setting behind."""
+def _isolated(monkeypatch, tmp_path):
+    """Hide the user's daemon from each test, and restore DTR's settings afterwards."""
     monkeypatch.setenv("MEMLEASE_ADDRESS", str(tmp_path / "nowhere"))
     torch.set_num_threads(1)
     yield
@@ -18,14 +18,14 @@ def _alone(monkeypatch, tmp_path):
 
 @pytest.fixture
 def daemon(box):
-    """The default client is connected to it."""
+    """Yield a daemon to which the default client is connected."""
     with ml.connect(box.daemon.address):
         yield box.daemon
 
 
 @pytest.fixture(params=["dtr", "dtr and swap", "lms"])
 def limit(request):
-    """Makes a context that holds a step to a size, in each of the ways."""
+    """Return a function that makes a budget of a given size, once for each policy."""
     if request.param != "dtr":
         request.getfixturevalue("daemon")
     if request.param == "lms":

@@ -1,4 +1,4 @@
-"""What real programs do between their layers. Each takes two activations and a linear layer."""
+"""Operations that real programs do between layers. Each takes two activations and a layer."""
 
 import contextlib
 import ctypes
@@ -16,13 +16,13 @@ def at_address(address, tensor):
 
 
 def by_capsule(tensor):
-    """It takes the address in C++, as an extension does."""
+    """Take the address in C++, as an extension does."""
     return torch.from_dlpack(torch._C._to_dlpack(tensor.detach())).numpy()
 
 
 @torch.library.custom_op("memlease_tests::halve", mutates_args=())
 def halve(tensor: torch.Tensor) -> None:
-    """Like a collective, it writes and its schema does not say so."""
+    """Write to its argument without declaring it in its schema, as a collective does."""
     by_capsule(tensor)[...] *= 0.5
 
 
@@ -53,7 +53,7 @@ class InPlaceKernel(torch.autograd.Function):
 
 
 class Square(torch.autograd.Function):
-    """Its backward pass ruins what it saved, as fused kernels do."""
+    """Overwrites its saved tensor in the backward pass, as fused kernels do."""
 
     @staticmethod
     def forward(context, x, ruin):
@@ -88,7 +88,7 @@ def free(tensor):
 
 
 def after_use(make, write):
-    """The tensor is an input of a recipe before the write, and of another after it."""
+    """Use a tensor as a recipe's input both before and after a write to it."""
 
     def ingredient(a, b, layer):
         x = make(a, layer)
@@ -206,7 +206,7 @@ USUAL = [
 
 
 def random_program(seed, extra=()):
-    """Gives a step for a linear layer."""
+    """Return a step function that takes a linear layer."""
     draws, unusual = random.Random(seed), [*UNUSUAL.values(), *extra]
     program = [
         (draws.choice(draws.choice([USUAL, unusual])), draws.randrange(4), draws.randrange(4))

@@ -49,7 +49,7 @@ def bits(value):
 
 
 def outcome(model, step, context=None, steps=1):
-    """Of `step(model, number)` on a copy of the model: results, gradients, state and generator."""
+    """Run steps on a copy of the model. Return the bits of results, gradients, state and RNG."""
     model, results = copy.deepcopy(model), []
     torch.manual_seed(1)
     for number in range(steps):
@@ -60,7 +60,7 @@ def outcome(model, step, context=None, steps=1):
 
 
 def check(model, step, limit, share=0.5, steps=1):
-    """That a share of the peak is kept to, by evicting, and changes nothing."""
+    """Assert that evictions keep a step within a share of its peak, with the same outcome."""
     unlimited = ml.dtr.budget("1TiB")
     outcome(model, step, unlimited)
     size = int(share * unlimited.report().peak_bytes)
@@ -72,7 +72,7 @@ def check(model, step, limit, share=0.5, steps=1):
 
 
 def in_least_memory(model, step, limit):
-    """Asks what budget would do, and gives the outcome and the report of a step within that."""
+    """Run a step in the budget that an error suggests, and return the outcome and the report."""
     with pytest.raises(ml.OutOfMemoryError, match="would do") as caught:
         outcome(model, step, limit(LAYER))
     size = caught.value.requested_bytes

@@ -1,4 +1,4 @@
-"""The settings, the threshold, the quota, swapping or recomputing, and NumPy."""
+"""Tests of DTR: settings, thresholds, quotas, the choice to swap, and NumPy arrays."""
 
 import time
 
@@ -110,7 +110,7 @@ def test_history_does_not_pile_up():
 def counting(calls, seconds):
     def function(x):
         calls.append(None)
-        time.sleep(seconds)  # Its cost.
+        time.sleep(seconds)  # This sets the cost of recomputing.
         return x + 1
 
     return function

@@ -1,4 +1,4 @@
-"""What a program may do in mid-step, and what may happen to it."""
+"""Tests of unusual things that a program may do during a step, and of interruptions."""
 
 import contextlib
 import gc
@@ -16,10 +16,10 @@ import torch
 
 import memlease as ml
 from harness import wait_until
-from memlease._internal.training.arrays.managed import _Arrays
+from memlease._internal.training.arrays.backend import ArrayBackend
 from memlease._internal.training.dtr.recipes import Recipe
 from memlease._internal.training.dtr.rematerialiser import Rematerialiser
-from memlease._internal.training.scope import HOST
+from memlease._internal.training.storage.backend import HOST
 from training.steps import LAYER, backward, batch, bits, check, mlp, outcome, plain_step
 
 SIZE = 12 * LAYER
@@ -137,7 +137,7 @@ def test_a_saved_tensor_whose_storage_was_freed_is_not_swapped(limit):
 
 @pytest.mark.parametrize("gradients", [False, True])
 def test_an_input_whose_storage_was_freed(limit, gradients):
-    """With gradients on, it has a recipe of its own."""
+    """With gradients enabled, the input has a recipe of its own."""
 
     def step(model, _):
         with torch.set_grad_enabled(gradients):
@@ -160,7 +160,7 @@ def test_a_parameter_that_is_freed_after_the_step_is_not_recomputed_from():
 
 
 class Doubled(torch.autograd.Function):
-    """As a custom kernel does, it writes where PyTorch does not see."""
+    """Writes its result without the dispatcher, as a custom kernel does."""
 
     @staticmethod
     def forward(_, x):
@@ -217,7 +217,7 @@ def test_an_exception_leaks_nothing(limit, request):
         layer.register_forward_hook(
             lambda *call: storages.append(weakref.ref(call[2].untyped_storage()))
         )
-    gc.disable()  # Reference counts must be enough.
+    gc.disable()  # Reference counting alone must free everything.
     try:
         with contextlib.suppress(KeyError), context:
             survivor = model[:2](batch()).detach()
@@ -226,7 +226,7 @@ def test_an_exception_leaks_nothing(limit, request):
             loss.backward()
         del loss
         assert [each() for each in storages if each()] == [survivor.untyped_storage()]
-        assert not context._scope.ledgers
+        assert not context._scope.trackers
         if "daemon" in request.fixturenames:
             daemon = request.getfixturevalue("daemon")
             wait_until(lambda: not daemon.used("disk") and not ml.stats()["leases"][0]["liveBytes"])
@@ -236,14 +236,14 @@ def test_an_exception_leaks_nothing(limit, request):
 
 
 def test_ctrl_c_at_any_line(limit):
-    """A trace function raises it, as a signal's handler could, at a line chosen at random."""
+    """A trace function raises KeyboardInterrupt at a random line, as a signal handler could."""
     model, context, draws = mlp(10), limit(8 * LAYER), random.Random(0)
     expected, lines = outcome(model, plain_step), [0]
 
     def trace(frame, event, _):
         if "memlease/_internal/training" not in frame.f_code.co_filename:
             return None
-        if event != "line":  # Such as a generator's closing, where no handler runs.
+        if event != "line":  # No signal handler runs at other events, such as a generator's exit.
             return trace
         lines[0] -= 1
         if not lines[0]:
@@ -292,7 +292,7 @@ def test_a_chain_that_is_longer_than_the_stack_is_recomputed():
             x = x + 1
         loss = (x * weight).sum()
         del x
-        torch.empty(14 * 256 + 128)  # It leaves no room for the end of the chain.
+        torch.empty(14 * 256 + 128)  # This evicts the end of the chain.
         loss.backward()
     assert weight.grad.tolist() == [length] * 256
     assert step.report().recomputations == length + 1
@@ -300,10 +300,10 @@ def test_a_chain_that_is_longer_than_the_stack_is_recomputed():
 
 @pytest.mark.timeout(600)
 def test_a_chain_of_100_000_operators_is_recomputed_and_freed():
-    """The core is what walks and holds a chain. Through PyTorch this one takes a minute."""
-    core, kind = Rematerialiser(4, 0), _Arrays(HOST)
-    _interest = core.interest()
-    last = core.keep(core.track(result := np.zeros(1, int), 1), kind)
+    """This drives the policy directly, because the same chain takes a minute through PyTorch."""
+    policy, backend = Rematerialiser(4, 0), ArrayBackend(HOST)
+    _history = policy.keep_history()
+    last = policy.handle_for(policy.track(result := np.zeros(1, int), 1), backend)
     first = weakref.ref(last.value)
 
     def add_one(inputs):
@@ -311,18 +311,18 @@ def test_a_chain_of_100_000_operators_is_recomputed_and_freed():
 
     for _ in range(100_000):
         (result,) = add_one([result])
-        recipe = Recipe(add_one, kind, [last.value], [] if last.value.recipe else [last])
-        core.record(recipe, [cell := core.track(result, 1)], 1e-6, 1)
-        last = core.keep(cell, kind)
-    del result, recipe, cell
-    core.make_room(3)
-    assert core.fetch(last).tolist() == [100_000] == [core.report.recomputations]
+        recipe = Recipe(add_one, backend, [last.value], [] if last.value.recipe else [last])
+        policy.record(recipe, [entry := policy.track(result, 1)], 1e-6, 1)
+        last = policy.handle_for(entry, backend)
+    del result, recipe, entry
+    policy.make_room(3)
+    assert policy.fetch(last).tolist() == [100_000] == [policy.report.recomputations]
     del last
-    core.end(completed=True)
+    policy.end(completed=True)
     assert first() is None
 
 
-def test_a_dataloaders_workers_are_not_watched(limit):
+def test_a_dataloaders_workers_are_not_tracked(limit):
     def step(model, _):
         rows = torch.utils.data.TensorDataset(batch())
         loader = torch.utils.data.DataLoader(rows, 512, num_workers=1, collate_fn=wasteful)

@@ -1,4 +1,4 @@
-"""Choosing a budget, learning what one would do, and the resident size within it."""
+"""Tests of automatic and suggested budgets, and of the resident size within a budget."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ from training.steps import (
 
 
 def with_a_large_end(model, _):
-    """Its floor comes long after its first refusal."""
+    """Need the most memory long after it first exceeds a small budget."""
     return backward(model(batch()).repeat(1, 6).log_softmax(1).sum())
 
 
@@ -124,7 +124,7 @@ def test_the_resident_size_keeps_to_the_budget_in_every_step(box, way):
                 model(x[:rows]).sum().backward()
             model.zero_grad()
 
-        torch.set_num_threads(1)  # More spin while they wait, on a busy machine.
+        torch.set_num_threads(1)  # Extra threads would spin while they wait on a busy machine.
         if "heap" in way:
             ml.torch.install("cpu")
         widths = [32, 48, 24, 88, 40] * 8
@@ -136,7 +136,7 @@ def test_the_resident_size_keeps_to_the_budget_in_every_step(box, way):
         if "batch norm" in way:  # Its backward pass allocates more than it touches.
             model = torch.nn.Sequential(*(torch.nn.BatchNorm1d(160) for _ in range(10)))
             x = torch.randn(1 << 14, 160)
-        run(512)  # So that the kernels' code is resident.
+        run(512)  # This makes the kernels' code resident.
         before, rises = status("VmRSS"), []
         for number in range(6):
             Path("/proc/self/clear_refs").write_text("5")

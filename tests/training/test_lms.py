@@ -1,4 +1,4 @@
-"""Plans, departures from them, the daemon's books, and the scheduler's surface."""
+"""Tests of LMS: its plans, the daemon's accounting, failures of a tier, and the public API."""
 
 import signal
 
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import memlease as ml
 from harness import MiB, wait_until
-from memlease._internal.training.lms.plan import Gap, Plan, Recording, Tick
+from memlease._internal.training.lms.plan import IdleSpan, Plan, Recording, Tick
 from training.steps import LAYER, backward, batch, bits, mlp, outcome, plain_step
 
 SIZE = 12 * LAYER
@@ -32,7 +32,7 @@ def test_the_second_step_follows_a_plan_and_prefetches(daemon):
     assert 12 < second.swap_outs < 24
 
 
-def test_what_fits_stays_put(daemon):
+def test_a_step_that_fits_swaps_nothing(daemon):
     for report in reports_of(ml.lms.lms_scheduler("cpu", True, SIZE), [4, 4]):
         assert report.swap_outs == 0
 
@@ -43,14 +43,14 @@ def test_only_a_lasting_change_is_recorded_anew(daemon):
     assert [each.planned for each in reports] == [False, True, False, True, False, False, True]
 
 
-def test_a_step_that_was_cut_short_is_no_plan(daemon):
+def test_no_plan_is_made_from_a_failed_step(daemon):
     scheduler = ml.lms.lms_scheduler("cpu", gpu_memory_size=SIZE)
     with pytest.raises(KeyError), scheduler:
         raise KeyError(mlp()(batch()).shape)
     assert [each.planned for each in reports_of(scheduler, [24, 24])] == [False, True]
 
 
-def test_the_daemons_books_show_both_sides(daemon):
+def test_the_daemon_accounts_for_resident_and_swapped_bytes(daemon):
     with ml.lms.lms_scheduler("cpu", gpu_memory_size="12MiB"):
         loss = mlp()(batch(16 * 512)).sum()
         assert daemon.books("cpu")["swappedBytes"] > 11 * MiB
@@ -64,7 +64,7 @@ def test_the_daemons_books_show_both_sides(daemon):
 def test_a_convolutions_input_waits_in_the_tier_while_its_gradient_is_computed(
     daemon, named, frozen
 ):
-    """Unless the program can reach it. All else fits, so nothing else explains a swap."""
+    """The input stays if the program can reach it. All else fits, so only the split can swap."""
 
     def step(model, _):
         x = torch.randn(16, 8, 32, 32, requires_grad=True)
@@ -112,7 +112,7 @@ def test_a_damaged_swap_file_is_an_error(daemon):
 
 
 @pytest.mark.parametrize("use_lms", [True, False])
-def test_one_loop_over_arrays_serves_with_and_without(daemon, use_lms):
+def test_the_same_loop_over_arrays_works_with_and_without_lms(daemon, use_lms):
     scheduler = ml.lms.lms_scheduler("cpu", use_lms, 6 * LAYER, window_length=2 * LAYER)
     parts = [scheduler.put(np.full((3, LAYER // 24), each)) for each in range(12)]
     for _ in range(4):
@@ -146,16 +146,20 @@ def test_bad_arguments(daemon):
 @hypothesis.given(st.lists(st.integers(1, 9), min_size=2, max_size=20), st.integers(9, 60))
 @pytest.mark.parametrize("window", [None, 1, 12, 100])
 def test_a_plan_keeps_to_its_budget_and_its_window(window, sizes, budget):
-    """For layers that are saved in order and used in reverse."""
+    """The recording is of layers that are saved in order and used in reverse."""
     last = 2 * len(sizes) - 1
-    gaps = [Gap(at, size, at + 1, last - at) for at, size in enumerate(sizes)]
-    floors = sizes + sizes[::-1]
-    plan = Plan(Recording([Tick(None, size) for size in floors], floors, gaps), budget, window)
-    away, ahead, widest = set(), set(), window or max(budget // 8, 2 * max(sizes))
-    for tick, floor in enumerate(floors):
-        away = (away | {*plan.leaving[tick]}) - {*plan.arriving[tick]}
-        ahead = {at for at in ahead | {*plan.arriving[tick]} if tick < gaps[at].end}
-        idle = [gap for gap in gaps if gap.start <= tick < gap.end and gap.name not in away]
-        assert floor + sum(gap.size for gap in idle) <= budget
+    spans = [IdleSpan(at, size, at + 1, last - at) for at, size in enumerate(sizes)]
+    busy_bytes = sizes + sizes[::-1]
+    plan = Plan(
+        Recording([Tick(None, size) for size in busy_bytes], busy_bytes, spans), budget, window
+    )
+    swapped, ahead, widest = set(), set(), window or max(budget // 8, 2 * max(sizes))
+    for tick, busy in enumerate(busy_bytes):
+        swapped = (swapped | {*plan.swap_outs[tick]}) - {*plan.prefetches[tick]}
+        ahead = {at for at in ahead | {*plan.prefetches[tick]} if tick < spans[at].end}
+        idle = [
+            span for span in spans if span.start <= tick < span.end and span.array_id not in swapped
+        ]
+        assert busy + sum(span.size for span in idle) <= budget
         assert len(ahead) == 1 or sum(sizes[at] for at in ahead) <= widest
-    assert bool(any(plan.leaving.values())) == (sum(sizes) > budget)
+    assert bool(any(plan.swap_outs.values())) == (sum(sizes) > budget)

@@ -41,7 +41,7 @@ def test_every_operator_gives_plain_gradients(box):
         faults, compared = {}, 0
         for operator in op_db[part::5]:
             supported = operator.supports_autograd and operator.supports_dtype(torch.float32, "cpu")
-            if not supported or "lstsq" in operator.name:  # That differs between plain runs.
+            if not supported or "lstsq" in operator.name:  # lstsq varies between plain runs.
                 continue
             samples = operator.sample_inputs("cpu", torch.float32, requires_grad=True)
             for sample in itertools.islice(samples, 0, 20, 5):

@@ -1,4 +1,4 @@
-"""The examples, and the replay of operator logs."""
+"""Tests of the example programs, and of replaying operator logs."""
 
 import gzip
 import json
@@ -93,7 +93,7 @@ def call(name, arguments, time, size=100, alias=-1):
     ]
 
 
-# Its peak is 400 bytes. In 300, `a` must leave for `c`, and then it and its view are made again.
+# The peak is 400 bytes. Within 300, `a` is evicted for `c`, and later recomputed with its view.
 LOG = [
     {"INSTRUCTION": "ANNOTATE", "ANNOTATION": "START"},
     {"INSTRUCTION": "CONSTANT", "NAME": "w"},

@@ -107,7 +107,7 @@ def test_tensors_that_are_more_than_a_storage(limit):
 
 
 def with_tangents(model, _):
-    """Those of the weights are zeros with no memory, and autograd saves them."""
+    """Run forward-mode AD, in which the weights' tangents are zero tensors with no memory."""
     result, tangent = torch.func.jvp(model, (batch(),), (batch(),))
     return backward((result * tangent).sum())
 

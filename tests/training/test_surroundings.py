@@ -1,4 +1,4 @@
-"""A step among other things: memory that runs out, a daemon that restarts, and PyTorch's quirks."""
+"""Tests of a step when memory runs out, when the daemon restarts, and with PyTorch's quirks."""
 
 import numpy as np
 import pytest
@@ -84,7 +84,8 @@ def test_distilgpt2_with_its_real_weights(limit, distilgpt2):
 
     model = AutoModelForCausalLM.from_pretrained(distilgpt2).train()
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(parameter.dim() == 1 or "wpe" in name)  # Gradients cannot leave.
+        # Most weights are frozen, because gradients cannot be evicted.
+        parameter.requires_grad_(parameter.dim() == 1 or "wpe" in name)
     tokens = torch.arange(64).view(2, 32) * 499
 
     def step(model, _):

@@ -1,4 +1,4 @@
-"""Dynamic tensor rematerialisation: evict what is cheapest to be without, and compute it again."""
+"""The DTR policy: it evicts the array that is cheapest to restore, and recomputes on demand."""
 
 import collections
 import functools
@@ -10,94 +10,100 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from memlease._internal.training.dtr.recipes import Recipe, Value, cost_without
-from memlease._internal.training.storage.tracker import Cell, Keep, Kind, Ledger, nothing
+from memlease._internal.training.dtr.recipes import Recipe, Value, eviction_cost
+from memlease._internal.training.storage.backend import HOST, Backend
+from memlease._internal.training.storage.handles import Entry, Handle, dead_ref
+from memlease._internal.training.storage.tracker import Tracker
 from memlease_common.errors import DataLossError, Error
 from memlease_common.units import MAX_SIZE
 
-# Bytes recomputed, as a multiple of the step's own. Times would make the verdict vary.
-_STRAINED = 3  # No more is evicted for the sake of memory that cannot be counted.
-_THRASHING = 10
+# These are multiples of the bytes that the step itself computes. Times would vary between runs.
+_HEAVY_RECOMPUTATION = 3  # Above this, nothing is evicted to make room for uncounted memory.
+_THRASHING = 10  # Above this, the limit is too small.
 
 _SMALL = 64 << 10  # Arrays of this size take less time to compute than to choose among.
-_SCORED_IF_SMALL, _SCORED = 16, 2048
-_HISTORY = 4096  # Operators between looks at whether anyone still needs their recipes.
+_SAMPLE_IF_SMALL, _SAMPLE = 16, 2048  # How many candidates are compared for one eviction.
+_PRUNE_INTERVAL = 4096  # A list is pruned of dead references after this many additions.
 
 
 class RecomputeError(Error, RuntimeError):
-    """A tensor or an array could not be computed again as it was."""
+    """Recomputing a tensor or an array did not reproduce its original contents."""
 
 
-def mismatch(operator: object) -> RecomputeError:
+def mismatch_error(operator: object) -> RecomputeError:
     return RecomputeError(
-        f"{operator} gave another result when it was recomputed, so nothing has used it. An input "
-        "that is needed to recompute it was changed where memlease cannot see, or an operator that "
-        "led to it is not deterministic. Change such inputs only after the backward pass, or use "
-        "memlease.lms, which recomputes nothing"
+        f"{operator} gave another result when it was recomputed, so the result was not used. "
+        "Either an input that is needed to recompute it was changed in a way that memlease cannot "
+        "detect, or an operator that led to it is not deterministic. Change such inputs only after "
+        "the backward pass, or use memlease.lms, which recomputes nothing"
     )
 
 
-class Interest:
-    """Whoever may fetch an array later holds this. With no holder, the history can go."""
+class HistoryRef:
+    """Keeps the recipes alive. Every object that may later fetch an array refers to it."""
 
 
 class Holder(Protocol):
-    def hand_over(self) -> Keep: ...
+    """Refers to an array directly, until `hand_over` leaves the array to a handle."""
+
+    def hand_over(self) -> Handle: ...
 
 
-class Rematerialiser(Ledger):
-    def __init__(self, limit: int | None, minimum: int, *, strict: bool = True) -> None:
-        super().__init__(limit, minimum, strict=strict)
+class Rematerialiser(Tracker):
+    """Records how each array is computed, and evicts by recomputing or swapping."""
+
+    def __init__(self, limit: int | None, min_size: int, device: int = HOST) -> None:
+        super().__init__(limit, min_size, device)
         self.sqrt_sampling = False
-        self._candidates: list[weakref.ref[Keep]] = []
+        self._candidates: list[weakref.ref[Handle]] = []
         self._holders: collections.deque[weakref.ref[Holder]] = collections.deque()
         self._random = random.Random(0)
-        self._interest: Callable[[], Interest | None] = nothing
-        self._wanted: collections.Counter[Value] = collections.Counter()  # By recipes in the queue.
+        self._history: Callable[[], HistoryRef | None] = dead_ref
+        self._needed = collections.Counter[Value]()  # How many queued recipes need each value.
         self._serial = 0
-        self._now = 0.0  # The operators' time so far.
-        self._work = self._rework = 0
-        self._tolerated = 0  # The rework when the limit was last raised.
-        self._lapses: list[object] = []
+        self._now = 0.0  # The total time of the operators so far.
+        self._computed = self._recomputed = 0  # The bytes computed, and recomputed, in this step.
+        self._excused = 0  # The bytes that had been recomputed when the limit was last lifted.
+        self._history_freed: list[object] = []  # Gains an item when a `HistoryRef` is collected.
 
-    def interest(self) -> Interest:
-        interest = self._interest()
-        if interest is None:
-            self._interest = weakref.ref(interest := Interest(), self._lapses.append)
-        return interest
+    def keep_history(self) -> HistoryRef:
+        history = self._history()
+        if history is None:
+            self._history = weakref.ref(history := HistoryRef(), self._history_freed.append)
+        return history
 
     def defer(self, holder: Holder) -> None:
-        """It goes on holding its array until something has to leave, or the step ends."""
+        """Postpone the holder's `hand_over` until an eviction is needed or the step ends."""
         self._holders.append(weakref.ref(holder))
-        if not len(self._holders) % _HISTORY:
+        if not len(self._holders) % _PRUNE_INTERVAL:
             self._holders = collections.deque(each for each in self._holders if each())
 
-    def keep(self, cell: Cell, kind: Kind) -> Keep:
-        keep = super().keep(cell, kind)
-        if keep.value is None:
-            keep.value = cell.value or Value(cell.size, None, cell(), self._now)
-            keep.value.keeper = cell.keeper
-        cell.value = keep.value
-        self._list(keep)
-        return keep
+    def handle_for(self, entry: Entry, backend: Backend) -> Handle:
+        handle = super().handle_for(entry, backend)
+        if handle.value is None:
+            handle.value = entry.value or Value(entry.size, None, entry(), self._now)
+            handle.value.handle = entry.handle
+        entry.value = handle.value
+        self._add_candidate(handle)
+        return handle
 
-    def snapshot(self, cell: Cell, kind: Kind) -> Keep:
-        """A copy for recipes to use, of an array that could change without our knowing."""
-        keep = cell.snapshot()
-        if keep is None:
-            keep = self._clone(cell(), kind)
-            cell.snapshot = weakref.ref(keep)
-        return keep
+    def snapshot(self, entry: Entry, backend: Backend) -> Handle:
+        """Return a private copy, for recipes to read, of an array that could change unnoticed."""
+        handle = entry.snapshot()
+        if handle is None:
+            handle = self._clone(entry(), backend)
+            entry.snapshot = weakref.ref(handle)
+        return handle
 
     def record(
-        self, recipe: Recipe | None, outputs: Sequence[Cell], cost: float, size: int
+        self, recipe: Recipe | None, outputs: Sequence[Entry], cost: float, size: int
     ) -> None:
-        """Notes that an operator has just run for the first time, and written `size` bytes."""
-        if self._lapses:  # So this is a new step, even where nobody marks them.
-            self._lapses.clear()
-            self._work = self._rework = self._tolerated = 0
-            self._hope()
-        self._work += size
+        """Record an operator that has just run for the first time and written `size` bytes."""
+        if self._history_freed:  # The graph was freed, so a new step has begun.
+            self._history_freed.clear()
+            self._computed = self._recomputed = self._excused = 0
+            self._forget_failures()
+        self._computed += size
         self._now = now = self._now + cost
         if recipe is None:
             return
@@ -107,303 +113,310 @@ class Rematerialiser(Ledger):
         for value in recipe.inputs:
             value.used_at = now
             value.consumers.append(consumer)
-            if not len(value.consumers) % _HISTORY:
+            if not len(value.consumers) % _PRUNE_INTERVAL:
                 value.consumers = [each for each in value.consumers if each()]
-        for cell in outputs:
-            cell.value = value = Value(cell.size, recipe, cell(), now)
+        for entry in outputs:
+            entry.value = value = Value(entry.size, recipe, entry(), now)
             recipe.outputs.append(weakref.ref(value))
-            recipe.size += cell.size
-            if keep := cell.keeper():
-                keep.value, value.keeper = value, cell.keeper
-        if not self._serial % _HISTORY:
-            self._tidy()
+            recipe.size += entry.size
+            if handle := entry.handle():
+                handle.value, value.handle = value, entry.handle
+        if not self._serial % _PRUNE_INTERVAL:
+            self._prune()
 
-    def will_write(self, cell: Cell) -> None:
-        super().will_write(cell)
-        self.retire(cell)
+    def will_write(self, entry: Entry) -> None:
+        super().will_write(entry)
+        self._new_version(entry)
 
-    def retire(self, cell: Cell) -> None:
-        """Its bytes are about to change, or may at any time. Recipes go on with the old ones."""
-        cell.snapshot = nothing
-        if cell() is None:
+    def _new_version(self, entry: Entry) -> None:
+        """Start a new version of an array that may change. Existing recipes keep the old one."""
+        entry.snapshot = dead_ref
+        if entry() is None:
             return
-        if cell.value and cell.value.recipe is None and cell.keeper() and not self._interest():
-            self._tidy()
-        keep = cell.keeper()
-        old = keep.value if keep else cell.value
+        if entry.value and entry.value.recipe is None and entry.handle() and not self._history():
+            self._prune()
+        handle = entry.handle()
+        old = handle.value if handle else entry.value
         if old is None:
             return
-        if keep and old.recipe is None:
-            self._spare_consumers(old, keep)
+        if handle and old.recipe is None:
+            self._detach_consumers(old, handle)
         else:
-            old.data = old.keeper = nothing
-        cell.value = None
-        if keep:
-            keep.value, keep.aids = Value(cell.size, None, cell(), self._now), []
-            keep.value.keeper, cell.value = cell.keeper, keep.value
+            old.data = old.handle = dead_ref
+        entry.value = None
+        if handle:
+            handle.value, handle.intermediates = Value(entry.size, None, entry(), self._now), []
+            handle.value.handle, entry.value = entry.handle, handle.value
 
-    def fetch(self, keep: Keep) -> Any:
-        if keep.data is None and keep.copy is None:
+    def fetch(self, handle: Handle) -> Any:
+        if handle.data is None and handle.swap_out is None:
             try:
-                self._recompute(keep.value)
+                self._recompute(handle.value)
             finally:
-                self._wanted.clear()
-        data = super().fetch(keep)
-        if not self._wanted:  # Otherwise it is only an input for recomputing.
-            keep.value.used_at = self._now
-            self._check(keep.value, keep.kind, data)
-        self._list(keep)
+                self._needed.clear()
+        data = super().fetch(handle)
+        if not self._needed:  # The program wants the array, rather than a queued recipe.
+            handle.value.used_at = self._now
+            self._verify(handle.value, handle.backend, data)
+        self._add_candidate(handle)
         return data
 
     def end(self, *, completed: bool) -> None:
-        """Writes will go unseen from now on, so recipes stop relying on what others can reach."""
-        self._collect()
-        self._tidy()
+        """Detach recipes from arrays that the program can reach, as writes now go unnoticed."""
+        self._take_over_deferred()
+        self._prune()
         reachable = [
-            cell
-            for cell in list(self.cells.values())
-            if cell.size and cell.value and not ((keep := cell.keeper()) and keep.is_idle)
+            entry
+            for entry in list(self.entries.values())
+            if entry.size and entry.value and not ((handle := entry.handle()) and handle.is_idle)
         ]
         strict, self.strict = self.strict, False
         try:
-            for cell in sorted(reachable, key=lambda cell: cell.value.recipe is None):
-                self.retire(cell)
+            for entry in sorted(reachable, key=lambda entry: entry.value.recipe is None):
+                self._new_version(entry)
         finally:
             self.strict = strict
         super().end(completed=completed)
 
-    def _collect(self) -> None:
+    def _take_over_deferred(self) -> None:
         while self._holders:
             if holder := self._holders.popleft()():
                 holder.hand_over()
 
-    def _tidy(self) -> None:
+    def _prune(self) -> None:
         self._candidates = [each for each in self._candidates if each()]
-        if self._interest() is None:
-            for cell in list(self.cells.values()):
-                if cell.value and cell.value.recipe:
-                    cell.value.data = nothing
-                cell.value = None
+        if self._history() is None:
+            for entry in list(self.entries.values()):
+                if entry.value and entry.value.recipe:
+                    entry.value.data = dead_ref
+                entry.value = None
 
-    def _clone(self, data: Any, kind: Kind) -> Keep:
-        size = kind.size(data)
+    def _clone(self, data: Any, backend: Backend) -> Handle:
+        size = backend.size(data)
         self.make_room(size)
-        copy = self.attempt(size, lambda: kind.clone(data))
-        return self.keep(self.track(copy, size), kind)
+        copy = self.retry_on_oom(size, lambda: backend.clone(data))
+        return self.handle_for(self.track(copy, size), backend)
 
-    def _spare_consumers(self, old: Value, keep: Keep) -> None:
-        """They get a copy of their input, or their results are kept: whichever is smaller."""
+    def _detach_consumers(self, old: Value, handle: Handle) -> None:
+        """Give the recipes that read `old` a copy of it, or keep their results if smaller."""
         consumers = list(dict.fromkeys(recipe for each in old.consumers if (recipe := each())))
-        _pin = keep.pin()
-        if sum(recipe.size for recipe in consumers) < keep.kind.size(keep.data):
+        _guard = handle.prevent_eviction()
+        if sum(recipe.size for recipe in consumers) < handle.backend.size(handle.data):
             for recipe in consumers:
                 self._keep_results(recipe)
         elif consumers:
-            copy = self._clone(keep.data, keep.kind)
-            old.size, old.data, old.keeper = copy.size, copy.value.data, copy.value.keeper
-            assert copy.cell
-            copy.value = copy.cell.value = old
+            copy = self._clone(handle.data, handle.backend)
+            old.size, old.data, old.handle = copy.size, copy.value.data, copy.value.handle
+            assert copy.entry
+            copy.value = copy.entry.value = old
             for recipe in consumers:
-                recipe.roots = [copy if root is keep else root for root in recipe.roots]
+                recipe.roots = [copy if root is handle else root for root in recipe.roots]
 
     def _keep_results(self, recipe: Recipe) -> None:
         for value in list(recipe.results()):
-            keep = self._keep_value(value, recipe.kind)
-            self.fetch(keep)
+            handle = self._handle_for_value(value, recipe.backend)
+            self.fetch(handle)
             for consumer in filter(None, (each() for each in value.consumers)):
-                consumer.roots.append(keep)
-            value.recipe, keep.aids = None, []
+                consumer.roots.append(handle)
+            value.recipe, handle.intermediates = None, []
 
-    def _check(self, value: Value, kind: Kind, data: Any) -> None:
+    def _verify(self, value: Value, backend: Backend, data: Any) -> None:
         operator, fingerprint = value.recomputed_by, value.fingerprint
         due = operator and fingerprint is not None
-        if due and not self.attempt(0, lambda: kind.matches(data, fingerprint)):
-            raise mismatch(operator)
+        if due and not self.retry_on_oom(0, lambda: backend.matches(data, fingerprint)):
+            raise mismatch_error(operator)
         value.recomputed_by = None
 
-    def _distrust(self, value: Value, kind: Kind) -> bool:
-        """An array that has been lent out may no longer be what its recipe gives."""
+    def _invalidate_if_exposed(self, value: Value, backend: Backend) -> bool:
+        """Discard the recipe of an array that other code may have written. Return True if so."""
         data = value.data() if value.recipe else None
-        if data is not None and kind.is_exposed(data) and (cell := self.find(data)):
-            self.will_write(cell)
+        if data is not None and backend.is_exposed(data) and (entry := self.find(data)):
+            self.will_write(entry)
             return True
         return False
 
-    def _count(self, keep: Keep, cell: Cell) -> None:
-        super()._count(keep, cell)
-        keep.value.size = keep.size
-        self._list(keep)
+    def _count(self, handle: Handle, entry: Entry) -> None:
+        super()._count(handle, entry)
+        handle.value.size = handle.size
+        self._add_candidate(handle)
 
-    def _adopt(self, keep: Keep, data: Any) -> Cell:
-        cell = super()._adopt(keep, data)
-        cell.value, keep.value.data = keep.value, weakref.ref(data)
-        return cell
+    def _track_restored(self, handle: Handle, data: Any) -> Entry:
+        entry = super()._track_restored(handle, data)
+        entry.value, handle.value.data = handle.value, weakref.ref(data)
+        return entry
 
     # Recomputing
 
     def _recompute(self, target: Value) -> None:
-        """Runs recipes in their first order, from a queue: a chain may be of any length."""
+        """Run the needed recipes in their original order. A queue allows chains of any length."""
         queue: list[tuple[int, Recipe]] = []
-        needs: dict[Recipe, list[Keep]] = {}
+        needs: dict[Recipe, list[Handle]] = {}
         self._enqueue(target, queue, needs)
         while queue:
             recipe = queue[0][1]
-            if lost := [value for value in recipe.inputs if value.is_lost]:
-                for value in lost:  # They have been evicted since.
+            if missing := [value for value in recipe.inputs if value.is_missing]:
+                for value in missing:  # These were evicted after the recipe was queued.
                     self._enqueue(value, queue, needs)
             else:
                 self._run(recipe, needs[recipe])
                 heapq.heappop(queue)
                 del needs[recipe]
-                self._wanted.subtract(recipe.inputs)
+                self._needed.subtract(recipe.inputs)
 
     def _enqueue(
-        self, value: Value, queue: list[tuple[int, Recipe]], needs: dict[Recipe, list[Keep]]
+        self, value: Value, queue: list[tuple[int, Recipe]], needs: dict[Recipe, list[Handle]]
     ) -> None:
         stack = [value]
         while stack:
             recipe = stack.pop().recipe
             if recipe is None:
-                raise DataLossError("an array was lost when a step was interrupted: run it again")
+                raise DataLossError("an array was lost in an interrupted step: run the step again")
             if recipe not in needs:
-                needs[recipe] = [self._keep_value(each, recipe.kind) for each in recipe.inputs]
+                needs[recipe] = [
+                    self._handle_for_value(each, recipe.backend) for each in recipe.inputs
+                ]
                 heapq.heappush(queue, (recipe.serial, recipe))
-                self._wanted.update(recipe.inputs)
-                stack += [each for each in recipe.inputs if each.is_lost]
+                self._needed.update(recipe.inputs)
+                stack += [each for each in recipe.inputs if each.is_missing]
 
-    def _keep_value(self, value: Value, kind: Kind) -> Keep:
-        self._distrust(value, kind)
-        if keep := value.keeper():
-            return keep
-        if (data := value.data()) is not None and (cell := self.find(data)):
-            return self.keep(cell, kind)
-        keep = Keep(kind, None, value.size)
-        keep.value, value.keeper, value.data = value, weakref.ref(keep), nothing
-        return keep
+    def _handle_for_value(self, value: Value, backend: Backend) -> Handle:
+        self._invalidate_if_exposed(value, backend)
+        if handle := value.handle():
+            return handle
+        if (data := value.data()) is not None and (entry := self.find(data)):
+            return self.handle_for(entry, backend)
+        handle = Handle(backend, None, value.size)
+        handle.value, value.handle, value.data = value, weakref.ref(handle), dead_ref
+        return handle
 
-    def _run(self, recipe: Recipe, keeps: list[Keep]) -> None:
-        allowed = self._work * (1 if self.overrun else _THRASHING)
-        if self._rework - self._tolerated > allowed and self.strict:
-            verdict = f"would mean computing the step more than {_THRASHING} times over"
-            self._exceed(self.limit + max(recipe.size, self.limit // 4), verdict)
-            self._tolerated = self._rework
-        arguments = self.fetch_all(keeps)
-        # An old version that nothing else is waiting for is overwritten where it is.
+    def _run(self, recipe: Recipe, handles: list[Handle]) -> None:
+        allowed = self._computed * (1 if self.overrun else _THRASHING)
+        if self._recomputed - self._excused > allowed and self.strict:
+            reason = f"would mean computing the step more than {_THRASHING} times over"
+            self._exceed_limit(self.limit + max(recipe.size, self.limit // 4), reason)
+            self._excused = self._recomputed
+        arguments = self.fetch_all(handles)
+        # An input is overwritten in place if no other queued recipe needs its old version.
         old = {at: recipe.inputs[at] for at in recipe.overwrites}
-        taken = [at for at, value in old.items() if value.recipe and self._wanted[value] == 1]
-        size = recipe.size - sum(keeps[at].size for at in taken)
-        self.make_room(size, recipe.spare)
+        in_place = [at for at, value in old.items() if value.recipe and self._needed[value] == 1]
+        size = recipe.size - sum(handles[at].size for at in in_place)
+        self.make_room(size, recipe.workspace)
         self.report.peak_bytes = max(self.report.peak_bytes, self.used + size)
         for at in recipe.overwrites:
-            if at in taken:
-                self._give_up(keeps[at])
+            if at in in_place:
+                self._untrack(handles[at])
             else:
-                clone = functools.partial(recipe.kind.clone, arguments[at])
-                arguments[at] = self.attempt(size, clone)
-        results = self.attempt(size, lambda: recipe.run(arguments))
-        self._rework += recipe.size
+                clone = functools.partial(recipe.backend.clone, arguments[at])
+                arguments[at] = self.retry_on_oom(size, clone)
+        results = self.retry_on_oom(size, lambda: recipe.run(arguments))
+        self._recomputed += recipe.size
         self._now += recipe.cost
         self.report.recomputations += 1
         for output, data in zip(recipe.outputs, results, strict=True):
-            if (value := output()) and (keep := value.keeper()) and keep.data is keep.copy is None:
-                value.recomputed_by, keep.data = recipe.run, data
-                self._adopt(keep, data)
-                self._list(keep)
-                self._offer(keep)
+            if (
+                (value := output())
+                and (handle := value.handle())
+                and handle.data is handle.swap_out is None
+            ):
+                value.recomputed_by, handle.data = recipe.run, data
+                self._track_restored(handle, data)
+                self._add_candidate(handle)
+                self._keep_intermediate(handle)
 
-    def _give_up(self, keep: Keep) -> None:
-        cell = self.find(keep.data)
-        keep.value.data, keep.data, keep.copy = nothing, None, None
-        if cell:
-            self._forget(self.cells.pop(cell.key))
+    def _untrack(self, handle: Handle) -> None:
+        entry = self.find(handle.data)
+        handle.value.data, handle.data, handle.swap_out = dead_ref, None, None
+        if entry:
+            self._uncount(self.entries.pop(entry.key))
 
-    def _offer(self, keep: Keep) -> None:
-        """What was only a stepping stone stays, evictably, for the others that are made from it."""
-        for consumer in keep.value.consumers:
+    def _keep_intermediate(self, handle: Handle) -> None:
+        """Keep a recomputed intermediate, still evictable, for other arrays that depend on it."""
+        for consumer in handle.value.consumers:
             for result in recipe.results() if (recipe := consumer()) else ():
-                other = result.keeper()
-                if other and not self._wanted.get(result) and keep not in other.aids:
-                    other.aids.append(keep)
+                other = result.handle()
+                if other and not self._needed.get(result) and handle not in other.intermediates:
+                    other.intermediates.append(handle)
 
     # Evicting
 
-    def _free_memory(self, size: int, spare: int) -> None:
-        super()._free_memory(size, spare if self._rework <= _STRAINED * self._work else 0)
+    def enforce_limit(self, size: int = 0, workspace: int = 0) -> None:
+        is_light = self._recomputed <= _HEAVY_RECOMPUTATION * self._computed
+        super().enforce_limit(size, workspace if is_light else 0)
 
-    def _room(self) -> int:
-        if self._rework <= _STRAINED * self._work:
-            return super()._room()
-        gives_way = not self.strict and self._rework > _THRASHING * self._work
-        return self._ceiling if gives_way else min(self.limit, self._ceiling)
+    def _usable_limit(self) -> int:
+        if self._recomputed <= _HEAVY_RECOMPUTATION * self._computed:
+            return super()._usable_limit()
+        ignores_limit = not self.strict and self._recomputed > _THRASHING * self._computed
+        return self._oom_limit if ignores_limit else min(self.limit, self._oom_limit)
 
-    def _list(self, keep: Keep) -> None:
-        if not keep.listed and keep.size > self.minimum:
-            self._candidates.append(weakref.ref(keep))
-            keep.listed = True
+    def _add_candidate(self, handle: Handle) -> None:
+        if not handle.is_candidate and handle.size > self.min_size:
+            self._candidates.append(weakref.ref(handle))
+            handle.is_candidate = True
 
     def _evict(self) -> bool:
-        self._collect()
-        listed = len(self._candidates)
-        count = _SCORED if self.used >= _SMALL * listed else _SCORED_IF_SMALL
-        count = math.isqrt(listed) if self.sqrt_sampling else count
+        self._take_over_deferred()
+        total = len(self._candidates)
+        count = _SAMPLE if self.used >= _SMALL * total else _SAMPLE_IF_SMALL
+        count = math.isqrt(total) if self.sqrt_sampling else count
         choice = self._choose(self._sample(count)) or self._choose(self._sample(MAX_SIZE))
         if choice is None:
             return False
-        keep, by_swapping = choice
-        if self._distrust(value := keep.value, keep.kind):
+        handle, by_swapping = choice
+        if self._invalidate_if_exposed(value := handle.value, handle.backend):
             return True
         if by_swapping:
-            self._finish_out(keep, self._start_out(keep))
+            self._finish_swap_out(handle, self._start_swap_out(handle))
             return True
         if value.fingerprint is None and not (value.recomputed_by or value.recipe.checks_itself):
-            value.fingerprint = keep.kind.fingerprint(keep.data)
-        if self._drop(keep):
-            keep.copy = None
+            value.fingerprint = handle.backend.fingerprint(handle.data)
+        if self._drop(handle):
+            handle.swap_out = None
         return True
 
-    def _sample(self, count: int) -> list[Keep]:
-        """Uniformly. Those that have left are taken off the list when they are met."""
-        listed, found = self._candidates, list[Keep]()
-        whole = count >= len(listed)
-        while len(found) < min(count, len(listed)):
-            at = len(found) if whole else self._random.randrange(len(listed))
-            keep = listed[at]()
-            if keep and keep.data is not None:
-                found.append(keep)
+    def _sample(self, count: int) -> list[Handle]:
+        """Sample the candidates uniformly, and remove any that turn out to have been evicted."""
+        candidates, found = self._candidates, list[Handle]()
+        whole = count >= len(candidates)
+        while len(found) < min(count, len(candidates)):
+            at = len(found) if whole else self._random.randrange(len(candidates))
+            handle = candidates[at]()
+            if handle and handle.data is not None:
+                found.append(handle)
                 continue
-            if keep:
-                keep.listed = False
-            listed[at] = listed[-1]
-            listed.pop()
+            if handle:
+                handle.is_candidate = False
+            candidates[at] = candidates[-1]
+            candidates.pop()
         return found
 
-    def _choose(self, keeps: list[Keep]) -> tuple[Keep, bool] | None:
-        """The least cost for each byte, less as it goes unused, and whether that is by swapping."""
-        # What a recipe in the queue is waiting for would have to come straight back.
-        if self._wanted and (choice := self._cheapest(keeps, spared=self._wanted)):
+    def _choose(self, handles: list[Handle]) -> tuple[Handle, bool] | None:
+        """Return the array with the least cost / (size * idle time), and whether to swap it."""
+        # An input of a queued recipe would have to be restored at once, so it is the last choice.
+        if self._needed and (choice := self._cheapest(handles, excluded=self._needed)):
             return choice
-        return self._cheapest(keeps, spared=collections.Counter())
+        return self._cheapest(handles, excluded=collections.Counter())
 
     def _cheapest(
-        self, keeps: list[Keep], spared: collections.Counter[Value]
-    ) -> tuple[Keep, bool] | None:
+        self, handles: list[Handle], excluded: collections.Counter[Value]
+    ) -> tuple[Handle, bool] | None:
         ranked = []
-        for keep in keeps:
-            if keep.is_idle and keep.size > self.minimum and not spared.get(keep.value):
-                value, swapping = keep.value, math.inf
-                gain = keep.size * (self._now - value.used_at + 1e-9)
-                if self.tier and (keep.copy or self._can_swap(keep)):
-                    swapping = self.tier.seconds(keep.size) * (1 if keep.copy else 2)
-                    if self._rework > _STRAINED * self._work:
-                        swapping *= 1e-9  # Recomputing has cost more than it seemed to.
+        for handle in handles:
+            if handle.is_idle and handle.size > self.min_size and not excluded.get(handle.value):
+                value, swapping = handle.value, math.inf
+                gain = handle.size * (self._now - value.used_at + 1e-9)
+                if self.tier and (handle.swap_out or self._can_swap(handle)):
+                    swapping = self.tier.seconds(handle.size) * (1 if handle.swap_out else 2)
+                    if self._recomputed > _HEAVY_RECOMPUTATION * self._computed:
+                        swapping *= 1e-9  # Recomputing has proved costlier than estimated.
                 at_least = min(swapping, value.recipe.cost if value.recipe else math.inf)
-                ranked.append((at_least / gain, gain, swapping, keep))
+                ranked.append((at_least / gain, gain, swapping, handle))
         best, choice = math.inf, None
-        for at_least, gain, swapping, keep in sorted(ranked, key=operator.itemgetter(0)):
+        for at_least, gain, swapping, handle in sorted(ranked, key=operator.itemgetter(0)):
             if at_least >= best:
                 break
             enough = min(best * gain, swapping)
-            recomputing = cost_without(keep.value, enough) if keep.value.recipe else math.inf
+            recomputing = eviction_cost(handle.value, enough) if handle.value.recipe else math.inf
             if min(recomputing, swapping) < best * gain:
-                best, choice = min(recomputing, swapping) / gain, (keep, swapping <= recomputing)
+                best, choice = min(recomputing, swapping) / gain, (handle, swapping <= recomputing)
         return choice

@@ -1,4 +1,4 @@
-"""The large-model scheduler (LMS), which swaps arrays out and in by a plan.
+"""Large model support (LMS), which swaps arrays out and in by a plan.
 
 `swapper` records each step and starts the swaps. `plan` turns a recorded step into a plan.
 """

@@ -1,4 +1,4 @@
-"""PyTorch's global settings that decide which bits an operator gives."""
+"""Recording and restoring the global PyTorch settings that affect an operator's result."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ _Flag = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
 def _named(*names: str) -> list[_Flag]:
-    """Those that this release of PyTorch has."""
+    """Return the getter and setter of each named flag that this release of PyTorch has."""
     return [
         (getattr(_C, f"_get_{name}"), functools.partial(_set, getattr(_C, f"_set_{name}")))
         for name in names
@@ -26,7 +26,7 @@ def _set(setter: Callable[..., Any], value: Any) -> None:
 
 
 def _precisions(backend: str, old: list[str]) -> list[_Flag]:
-    """Whether float32 is computed with fewer bits. PyTorch 2.9 has replaced the `old` flags."""
+    """Return the flags for float32 precision, which replace the `old` flags from PyTorch 2.9."""
     if not hasattr(_C, "_get_fp32_precision_getter"):
         return _named("float32_matmul_precision", *old)
     accessors = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
@@ -68,7 +68,7 @@ def current(*, on_gpu: bool) -> list[Any]:
 
 @contextlib.contextmanager
 def restored(values: list[Any], *, on_gpu: bool) -> Iterator[None]:
-    """Only those that have changed are touched."""
+    """Set the flags temporarily to values from `current`, skipping those that already match."""
     with contextlib.ExitStack() as stack:
         for (get, put), value in zip(_ON_GPU if on_gpu else _ON_HOST, values, strict=True):
             if (present := get()) != value:

@@ -1,4 +1,4 @@
-"""The tensors that autograd saves, as the hooks of a step hold them."""
+"""The objects that stand for autograd's saved tensors during and after a step."""
 
 import functools
 from typing import Any
@@ -6,11 +6,19 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from memlease._internal.training.pytorch.backend import Storages, layout_of, tensor_over
-from memlease._internal.training.pytorch.writes import Source, unwatched
-from memlease._internal.training.storage.tracker import Cell, Keep, Ledger
+from memlease._internal.training.pytorch.backend import TorchBackend
+from memlease._internal.training.pytorch.tensors import (
+    has_no_python_state,
+    layout_of,
+    no_dispatch,
+    tensor_over,
+)
+from memlease._internal.training.pytorch.writes import OriginalRef
+from memlease._internal.training.storage.handles import Entry, Handle
+from memlease._internal.training.storage.tracker import Tracker
 
-# What is made in inference mode has no version counter, nor has a tensor that is given its data.
+# A tensor that is made in inference mode has no version counter. Nor has a tensor that is given
+# such a tensor's data.
 _with_versions = functools.partial(torch._C._InferenceMode, False)
 _set_data = torch._C.TensorBase.data.__set__
 _next_node_number = torch._C._autograd._get_sequence_nr
@@ -19,40 +27,39 @@ with _with_versions():
     _NO_DATA = torch.empty(0, device="cpu")
 
 
-def is_bare(tensor: Any) -> bool:
-    """Whether its object has nothing that a backward pass could miss in a new one."""
-    return type(tensor) is torch.Tensor and all(key.startswith("_dynamo") for key in vars(tensor))
-
-
 def _is_result(tensor: Any) -> bool:
-    """Of the node that is saving it. To hold that very tensor would make a cycle."""
+    """Return whether the tensor is an output of the autograd node that is saving it.
+
+    A strong reference to such a tensor would make a reference cycle.
+    """
     node = tensor.grad_fn
     return node is not None and node._sequence_nr() + 1 >= _next_node_number()
 
 
-class Held:
-    """A tensor that autograd has saved, and that stays where it is.
+class SavedTensor:
+    """Keeps a saved tensor in memory.
 
-    Autograd does not check versions once hooks hold its tensors, so this does.
+    Autograd does not check the version of a tensor that hooks have packed, so `unpack` does.
     """
 
-    __slots__ = ("__weakref__", "_alias", "_source", "_version", "attributes")
-    _source: Any  # True if the alias is the original, and None if that was its node's result.
+    __slots__ = ("__weakref__", "_alias", "_original", "_version", "attributes")
+    # This is an `OriginalRef`, True if `_alias` is the original, or None for a node's own output.
+    _original: Any
 
     def __init__(self, tensor: Any) -> None:
-        if tensor.grad_fn is None or not (is_bare(tensor) or _is_result(tensor)):
-            self._version, self._alias, self._source = tensor._version, tensor, True
+        if tensor.grad_fn is None or not (has_no_python_state(tensor) or _is_result(tensor)):
+            self._version, self._alias, self._original = tensor._version, tensor, True
         else:
             self._detach(tensor)
 
     def original(self) -> Any:
-        """The object that plain autograd would give back, or None."""
-        return self._alias if self._source is True else self._source and self._source()
+        """Return the tensor object that autograd would return without hooks, or None."""
+        return self._alias if self._original is True else self._original and self._original()
 
-    def hold_original(self) -> None:
-        """For when the step ends: after that, nothing would notice it being given other data."""
-        if isinstance(self._source, Source):
-            self._source.reassigned = self._source()
+    def keep_original(self) -> None:
+        """Keep the original alive, because after the step a change of its `data` goes unseen."""
+        if isinstance(self._original, OriginalRef):
+            self._original.reassigned = self._original()
 
     def unpack(self) -> Any:
         if self._alias._version != self._version:
@@ -61,70 +68,74 @@ class Held:
                 f"inplace operation: it is at version {self._alias._version}; expected version "
                 f"{self._version} instead"
             )
-        reassigned = getattr(self._source, "reassigned", None)
+        reassigned = getattr(self._original, "reassigned", None)
         return self._fetch() if reassigned is None else reassigned
 
     def _fetch(self) -> Any:
         return self._alias
 
     def _detach(self, tensor: Any) -> None:
-        """An alias shares the version counter."""
+        """Replace the tensor with a detached alias, which shares its version counter."""
         self._version = tensor._version
-        self._source = None if _is_result(tensor) else Source(tensor)
-        self.attributes = self._source and vars(tensor)  # More may be set, and outlast the object.
+        self._original = None if _is_result(tensor) else OriginalRef(tensor)
+        # The dictionary is shared, so it also has the attributes that are set later.
+        self.attributes = self._original and vars(tensor)
         if type(tensor) is torch.Tensor:
-            with unwatched():
+            with no_dispatch():
                 self._alias = tensor.detach()
         else:
             self._alias = tensor.detach()
 
 
-class Evictable(Held):
-    """It is held like any other until `hand_over`, which most never need."""
+class EvictableTensor(SavedTensor):
+    """Keeps a saved tensor in memory until `hand_over`, and then lets the tracker evict it."""
 
-    __slots__ = ("_cell", "_interest", "_keep", "_layout", "_ledger", "_storages")
+    __slots__ = ("_backend", "_entry", "_handle", "_history", "_layout", "_tracker")
 
     def __init__(
-        self, tensor: Any, ledger: Ledger, cell: Cell, storages: Storages, interest: object
+        self, tensor: Any, tracker: Tracker, entry: Entry, backend: TorchBackend, history: object
     ) -> None:
-        self._ledger, self._cell, self._storages = ledger, cell, storages
-        self._interest = interest
-        self._keep: Keep | None = None
+        self._tracker, self._entry, self._backend = tracker, entry, backend
+        self._history = history
+        self._handle: Handle | None = None
         self._detach(tensor)
 
-    def hand_over(self) -> Keep:
-        """From now on the ledger has the only reference to its storage."""
+    def hand_over(self) -> Handle:
+        """Drop this object's reference to the storage, and leave the storage to a handle."""
         self._layout = layout_of(self._alias)
-        self._keep = keep = self._ledger.keep(self._cell, self._storages)
-        with unwatched():
+        self._handle = handle = self._tracker.handle_for(self._entry, self._backend)
+        with no_dispatch():
             _set_data(self._alias, _NO_DATA)
-        return keep
+        return handle
 
-    def is_under(self, tensor: Any) -> bool:
-        return self._keep is not None and tensor.untyped_storage() is self._keep.data
+    def shares_storage_with(self, tensor: Any) -> bool:
+        return self._handle is not None and tensor.untyped_storage() is self._handle.data
 
     def _fetch(self) -> Any:
-        with self._ledger.lock, unwatched():
-            # With the original's version counter, since a double backward pass saves it again.
+        with self._tracker.lock, no_dispatch():
+            # This shares the original's version counter, as a double backward saves it again.
             tensor = self._alias.detach()
-            if keep := self._keep:
-                storage = self._ledger.fetch(keep)
+            if handle := self._handle:
+                storage = self._tracker.fetch(handle)
                 with _with_versions():
                     _set_data(tensor, tensor_over(storage, self._layout))
             return tensor
 
 
 def saved_tensors(context: Any) -> tuple[Any, ...]:
-    """Under hooks, autograd gives a custom function new objects, with no class or attributes."""
+    """Return a custom function's saved tensors, with their subclasses and attributes.
+
+    Under hooks, autograd itself returns new objects that have neither.
+    """
     tensors = list(torch._C._FunctionBase.saved_tensors.__get__(context))
     for at, saved in enumerate(context._raw_saved_tensors):
-        held = None if tensors[at] is None else saved.data
-        if isinstance(held, Held) and (original := held.original()) is not None:
+        packed = None if tensors[at] is None else saved.data
+        if isinstance(packed, SavedTensor) and (original := packed.original()) is not None:
             tensors[at] = original
-        elif isinstance(held, Held) and held.attributes:
-            vars(tensors[at]).update(held.attributes)
+        elif isinstance(packed, SavedTensor) and packed.attributes:
+            vars(tensors[at]).update(packed.attributes)
     return tuple(tensors)
 
 
-# For good, since a backward pass may come after the step.
+# This is never undone, because a backward pass may run after its step has ended.
 BackwardCFunction.saved_tensors = property(saved_tensors)

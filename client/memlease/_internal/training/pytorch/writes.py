@@ -1,9 +1,11 @@
-"""Noticing the writes to PyTorch's storages that its dispatcher does not show.
+"""Detecting the writes to PyTorch's storages that bypass the dispatcher.
 
-There are two ways, and each sees what the other cannot. A watched storage is marked copy-on-write,
-with nobody to share it, and any code that asks for its writable address clears that mark. This says
-afterwards that a recipe is out of date. An input of a recipe must be dealt with beforehand, so the
-Python methods that give out an address, or free a storage, are wrapped while a step is open.
+A storage is exposed once code outside the dispatcher has its address. Two mechanisms detect that.
+The first works after the event: a watched storage is marked copy-on-write, and PyTorch clears the
+mark when any code, even C++, takes a writable address. The storage's recipe is then discarded.
+
+That is too late for a recipe's input, which must be copied before it changes. So while a step is
+open, the Python methods that return an address or resize a storage are wrapped to give notice.
 """
 
 import contextlib
@@ -17,43 +19,39 @@ from typing import Any, Protocol
 
 import torch
 
-unwatched = torch._C._DisableTorchDispatch
+from memlease._internal.training.pytorch.tensors import as_bytes, has_storage, no_dispatch
+
 _Tensor, _Storage = torch.Tensor, torch.UntypedStorage
 _is_marked = torch._C._is_cow_tensor
 _clear_mark = torch._C.StorageBase.data_ptr
 _resize = torch._C.StorageBase.resize_
 _DATA = torch._C.TensorBase.data
-# Attributes of a storage, whose object lasts as long as it does.
-_STATE, _FIXED = "_memlease_state", "_memlease_fixed"
-_FORGETFUL = "torch", "triton"  # They keep no address that they have asked Python for.
+# These attributes are set on a storage's Python object, which lives as long as the storage.
+_STATE, _MUST_STAY = "_memlease_state", "_memlease_must_stay"
+_TRUSTED_PACKAGES = "torch", "triton"  # These never keep the result of `data_ptr`.
 
 
 class _State(enum.Enum):
     WATCHED = enum.auto()
-    TRUSTED = enum.auto()  # It was to be watched, and could not be marked.
-    LENT = enum.auto()
-
-
-def as_bytes(storage: Any) -> Any:
-    with unwatched():
-        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    TRUSTED = enum.auto()  # The storage could not be marked, and is assumed to be unchanged.
+    EXPOSED = enum.auto()
 
 
 def watch(storage: Any, tensor: Any = None) -> None:
-    """Nobody else may have its address. Any `tensor` over it saves making one."""
+    """Mark a storage whose address no other code has. Passing a `tensor` over it saves time."""
     state = _State.TRUSTED
     if _listeners:  # PyTorch fails on a marked storage that is resized without the wrapper.
         try:
-            with unwatched(), torch._C._AutoDispatchBelowAutograd():
+            with no_dispatch(), torch._C._AutoDispatchBelowAutograd():
                 torch._lazy_clone(as_bytes(storage) if tensor is None else tensor)
             state = _State.WATCHED
-        except RuntimeError:  # It is from an allocator that PyTorch cannot mark.
+        except RuntimeError:  # PyTorch cannot mark the memory of this storage's allocator.
             pass
     setattr(storage, _STATE, state)
 
 
 def watch_again(tensors: Iterable[Any]) -> None:
-    """After a call that only read them. Some of PyTorch's kernels clear the mark all the same."""
+    """Restore the marks after a call that only read the tensors, as some kernels clear them."""
     for tensor in tensors:
         if not _is_marked(tensor):
             storage = tensor.untyped_storage()
@@ -64,39 +62,34 @@ def watch_again(tensors: Iterable[Any]) -> None:
 def unwatch(storage: Any) -> None:
     if vars(storage).get(_STATE) is _State.WATCHED:
         if is_exposed(storage):
-            setattr(storage, _STATE, _State.LENT)
+            setattr(storage, _STATE, _State.EXPOSED)
         else:
             delattr(storage, _STATE)
             _clear_mark(storage)
 
 
-def mark_lent(storage: Any) -> None:
-    unwatch(storage)
-    setattr(storage, _STATE, _State.LENT)
-
-
 def is_exposed(storage: Any, tensor: Any = None) -> bool:
-    """Whether something outside the dispatcher may have its address."""
+    """Return whether code outside the dispatcher may have the storage's address."""
     state = vars(storage).get(_STATE)
     if state is _State.WATCHED:
         return not _is_marked(as_bytes(storage) if tensor is None else tensor)
-    # `numpy()` marks a storage as fixed in size, and what is made from NumPy begins so.
-    return state is _State.LENT or (state is None and not storage.resizable())
+    # A storage that shares its memory with NumPy is not resizable.
+    return state is _State.EXPOSED or (state is None and not storage.resizable())
 
 
-def is_fixed(storage: Any) -> bool:
-    """Whether the program may have kept its address, so that it must stay there."""
-    return _FIXED in vars(storage)
+def must_stay(storage: Any) -> bool:
+    """Return whether the program may have kept a raw pointer, which forbids eviction."""
+    return _MUST_STAY in vars(storage)
 
 
-class Source(weakref.ref[Any]):
-    """Refers to a tensor that autograd has saved, and holds it once it may have other data."""
+class OriginalRef(weakref.ref[Any]):
+    """Refers weakly to a saved tensor, and strongly once its `data` may have been reassigned."""
 
     reassigned: Any = None
 
 
 class Listener(Protocol):
-    def will_lend(self, storage: Any) -> None: ...
+    def will_expose(self, storage: Any) -> None: ...
 
     def resizing(self, storage: Any, size: int) -> contextlib.AbstractContextManager[None]: ...
 
@@ -107,7 +100,7 @@ _listeners_lock = threading.Lock()
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """It hears of every thread's calls."""
+    """Tell the listener whenever any thread exposes or resizes a storage."""
     global _listeners
     try:
         with _listeners_lock:
@@ -122,29 +115,31 @@ def listening(listener: Listener) -> Iterator[None]:
                 setattr(owner, name, original)
 
 
-def lend(tensor: Any, *, fixed: bool = False) -> None:
-    """Its address is about to go where writes cannot be seen."""
+def expose(tensor: Any, *, is_kept: bool = False) -> None:
+    """Give notice that code outside the dispatcher is about to get the tensor's address."""
     with torch._C.DisableTorchFunctionSubclass():
-        if not torch._C._has_storage(tensor) or torch._C._dispatch_keys(tensor).has(_PYTHON):
+        if not has_storage(tensor) or torch._C._dispatch_keys(tensor).has(_PYTHON):
             return
-        _lend_storage(tensor.untyped_storage(), fixed=fixed)
+        _expose_storage(tensor.untyped_storage(), is_kept=is_kept)
 
 
-def _lend_storage(storage: Any, *, fixed: bool) -> None:
+def _expose_storage(storage: Any, *, is_kept: bool) -> None:
     for listener in _listeners:
-        listener.will_lend(storage)
-    mark_lent(storage)
-    if fixed:
-        setattr(storage, _FIXED, True)
+        listener.will_expose(storage)
+    unwatch(storage)
+    setattr(storage, _STATE, _State.EXPOSED)
+    if is_kept:
+        setattr(storage, _MUST_STAY, True)
 
 
-def _lending(method: Callable[..., Any], announce: Callable[..., None]) -> Callable[..., Any]:
-    is_bare = method.__name__ == "data_ptr"  # An array or a capsule holds the storage itself.
+def _exposing(method: Callable[..., Any], announce: Callable[..., None]) -> Callable[..., Any]:
+    """Wrap a method that returns an address, so that it calls `announce` first."""
+    is_raw = method.__name__ == "data_ptr"  # An array or a capsule keeps the storage alive itself.
 
     @functools.wraps(method)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        announce(self, fixed=is_bare and caller.partition(".")[0] not in _FORGETFUL)
+        announce(self, is_kept=is_raw and caller.partition(".")[0] not in _TRUSTED_PACKAGES)
         return method(self, *args, **kwargs)
 
     return wrapper
@@ -161,21 +156,25 @@ def _resize_storage(storage: Any, size: int) -> Any:
 def _set_data(tensor: Any, data: Any) -> None:
     _DATA.__set__(tensor, data)
     for each in weakref.getweakrefs(tensor):
-        if isinstance(each, Source):
+        if isinstance(each, OriginalRef):
             each.reassigned = tensor
 
 
 _PYTHON = torch._C.DispatchKey.Python  # A subclass with this key has no memory of its own.
 _WRAPPERS: dict[tuple[object, str], Any] = {
     **{
-        (_Tensor, name): _lending(getattr(_Tensor, name), lend)
+        (_Tensor, name): _exposing(getattr(_Tensor, name), expose)
         for name in ("data_ptr", "numpy", "__dlpack__")
     },
-    **{(each, "to_dlpack"): _lending(each.to_dlpack, lend) for each in (torch, torch.utils.dlpack)},
+    **{
+        (each, "to_dlpack"): _exposing(each.to_dlpack, expose)
+        for each in (torch, torch.utils.dlpack)
+    },
     (_Tensor, "data"): property(_DATA.__get__, _set_data),
-    (_Storage, "data_ptr"): _lending(_Storage.data_ptr, _lend_storage),
+    (_Storage, "data_ptr"): _exposing(_Storage.data_ptr, _expose_storage),
     (_Storage, "resize_"): _resize_storage,
 }
 _ORIGINALS = {(owner, name): getattr(owner, name) for owner, name in _WRAPPERS}
 
+# The program calls these, even from compiled code. All of `_exposing`'s wrappers share their code.
 ENTRY_POINTS = _WRAPPERS[_Tensor, "numpy"], _resize_storage, _set_data

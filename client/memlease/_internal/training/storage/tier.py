@@ -1,4 +1,4 @@
-"""Copies of arrays in the daemon's tiers, made and read back on a thread of their own."""
+"""Copying arrays to the daemon's tiers and back, on a helper thread."""
 
 import abc
 import contextlib
@@ -8,12 +8,13 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from memlease._internal.heap.block import Block
 from memlease._internal.heap.growth import Heap
 from memlease._internal.heap.tier_copy import GpuCopy, HostCopy
 from memlease._internal.lease.jobs import JobQueue
+from memlease._internal.training.storage.backend import Backend
 from memlease_common.drivers import pages
 from memlease_common.drivers.pages import PAGE
 from memlease_common.errors import Error, InvalidArgumentError
@@ -22,25 +23,14 @@ from memlease_common.units import round_up
 from memlease_common.v1.region_pb2 import Extent
 
 _MAX_STAGING = 64 << 20
-_STAGING_SHARE = 32
-_CALL_SECONDS = 0.001  # What a move costs whatever its size.
+_STAGING_DIVISOR = 32  # The staging block is 1/32 of the limit.
+_CALL_SECONDS = 0.001  # The fixed cost of a move.
 
-_paces: dict[str, list[float]] = {}  # By device, for as long as the process lives.
-
-
-class Frame(Protocol):
-    """How a framework's arrays are reached and made, as plain bytes."""
-
-    def address(self, data: Any) -> int: ...
-
-    def stream(self) -> int:
-        """On a GPU, the one that computes."""
-
-    def empty(self, size: int) -> Any: ...
+_speeds: dict[str, list[float]] = {}  # Each device's recent moves, as [bytes, seconds].
 
 
 class Move(Task[Any]):
-    """A copy to or from a tier. Unlike other tasks, it keeps its result for repeated use."""
+    """Copies an array to or from a tier. Unlike a `Task`, it gives its result more than once."""
 
     def result(self) -> Any:
         self.wait()
@@ -50,24 +40,26 @@ class Move(Task[Any]):
 
 
 class Tier(abc.ABC):
-    least = 2 * PAGE  # So that it has a whole page in it, wherever it begins.
+    """Runs one tracker's moves in order, and measures their speed."""
+
+    MIN_SIZE = 2 * PAGE  # An array of this size contains a whole page, wherever it begins.
 
     def __init__(self, heap: Heap) -> None:
         self.heap = heap
-        # Bytes and seconds so far. The first guess is hopeful, so that swapping gets measured.
-        self._pace = _paces.setdefault(heap.device, [1e6, 1e6 / (20e9 if heap.gpu else 2e9)])
+        # The first guess is optimistic, so that DTR tries swapping and measures it.
+        self._speed = _speeds.setdefault(heap.device, [1e6, 1e6 / (20e9 if heap.gpu else 2e9)])
         self._jobs: JobQueue | None = None
 
     def seconds(self, size: int) -> float:
-        """What one move of this size takes, going by those so far."""
-        return _CALL_SECONDS + size * self._pace[1] / self._pace[0]
+        """Estimate the time of one move of this size from the earlier moves."""
+        return _CALL_SECONDS + size * self._speed[1] / self._speed[0]
 
     @abc.abstractmethod
-    def store(self, frame: Frame, data: Any, size: int) -> Move:
-        """The move gives a copy, which has `load(frame, data)`."""
+    def store(self, backend: Backend, data: Any, size: int) -> Move:
+        """Start a swap-out. Its result is a copy, whose `load(backend, data)` starts a swap-in."""
 
     def start(self, size: int, data: Any, work: Callable[[], Any]) -> Move:
-        """`data` is kept alive until the work is over."""
+        """Queue `work` on the helper thread, and keep `data` alive until the work has ended."""
 
         def timed(_: Any = data) -> Any:
             began = time.perf_counter()
@@ -76,7 +68,7 @@ class Tier(abc.ABC):
             except Exception as error:
                 return _without_traceback(error)
             took = max(time.perf_counter() - began - _CALL_SECONDS, 0)
-            self._pace[:] = [0.9 * self._pace[0] + size, 0.9 * self._pace[1] + took]
+            self._speed[:] = [0.9 * self._speed[0] + size, 0.9 * self._speed[1] + took]
             return result
 
         if self.heap.inherited:
@@ -90,22 +82,24 @@ class Tier(abc.ABC):
 
 
 def _without_traceback(error: Exception) -> Error:
-    """Returns the error as a value. Its traceback would keep the array alive."""
+    """Return the error as a value. Its traceback would keep the array alive."""
     error.__context__ = error.__cause__ = error.__traceback__ = None
     return error if isinstance(error, Error) else Error(repr(error))
 
 
 class DiskTier(Tier):
-    def store(self, frame: Frame, data: Any, size: int) -> Move:
-        return self.start(size, data, functools.partial(_OnDisk, self, frame.address(data), size))
+    def store(self, backend: Backend, data: Any, size: int) -> Move:
+        return self.start(
+            size, data, functools.partial(_DiskCopy, self, backend.address(data), size)
+        )
 
 
-class _OnDisk:
-    """Direct I/O needs whole pages, so the ends stay here."""
+class _DiskCopy:
+    """Stores an array in a swap file. Direct I/O needs whole pages, so both ends stay in RAM."""
 
     def __init__(self, tier: DiskTier, address: int, size: int) -> None:
         self._tier, self._size = tier, size
-        # This many whole pages lie within the array, wherever it is when it comes back.
+        # This many whole pages lie within the array, at whatever address it is restored.
         self._length = (size - PAGE + 1) // PAGE * PAGE
         first = round_up(address, PAGE)
         last = first + self._length
@@ -114,8 +108,8 @@ class _OnDisk:
         source = pages.window(first, self._length)
         self._copy = HostCopy(tier.heap.session, source, self._length, spare_descriptors=True)
 
-    def load(self, frame: Frame, data: Any) -> Move:
-        address = frame.address(data)
+    def load(self, backend: Backend, data: Any) -> Move:
+        address = backend.address(data)
         into, aligned = pages.window(address, self._size), round_up(address, PAGE)
 
         def read() -> Any:
@@ -130,30 +124,30 @@ class _OnDisk:
 
 
 class GpuTier(Tier):
-    """The daemon can copy only a heap's memory, so arrays pass through one block of it in pieces.
+    """Swaps GPU arrays in pieces through a staging block, as the daemon can copy only heap memory.
 
-    That block is taken now, since there will be no room for it when it is needed.
+    The block is allocated in advance, because the device will be full when the block is needed.
     """
 
     def __init__(self, heap: Heap, limit: int) -> None:
         assert heap.gpu
         self.gpu = heap.gpu
-        size = round_up(max(min(limit // _STAGING_SHARE, _MAX_STAGING), 1), self.gpu.granule)
+        size = round_up(max(min(limit // _STAGING_DIVISOR, _MAX_STAGING), 1), self.gpu.granule)
         self.staging: Block = heap.allocate(size, 0, None)
-        self.gpu.wait_for_all()  # Whoever had these bytes before may not have finished.
+        self.gpu.wait_for_all()  # Kernels of the block's previous owner may still be running.
         super().__init__(heap)
 
-    def store(self, frame: Frame, data: Any, size: int) -> Move:
-        return self.after_compute(frame, data, size, functools.partial(_InPieces, self, size))
+    def store(self, backend: Backend, data: Any, size: int) -> Move:
+        return self.after_compute(backend, data, size, functools.partial(_StagedCopy, self, size))
 
     def after_compute(
-        self, frame: Frame, data: Any, size: int, work: Callable[[int, int], Any]
+        self, backend: Backend, data: Any, size: int, work: Callable[[int, int], Any]
     ) -> Move:
-        """`work` gets the array's address, and a stream that follows what is queued so far."""
-        address = frame.address(data)
+        """Queue `work(address, stream)`, where the stream waits for the kernels queued so far."""
+        address = backend.address(data)
         with contextlib.ExitStack() as stack:
             stream = stack.enter_context(self.gpu.own_stream())
-            self.gpu.order(frame.stream(), stream)
+            self.gpu.order(backend.stream_handle(), stream)
             cleanup = stack.pop_all()
 
         def run() -> Any:
@@ -177,7 +171,9 @@ class GpuTier(Tier):
             address += part
 
 
-class _InPieces:
+class _StagedCopy:
+    """Stores a GPU array as a list of copies, each no larger than the staging block."""
+
     def __init__(self, tier: GpuTier, size: int, address: int, stream: int) -> None:
         self._tier, self._size = tier, size
         self._copies: list[GpuCopy] = []
@@ -187,7 +183,7 @@ class _InPieces:
             tier.gpu.wait(stream)
             self._copies.append(GpuCopy(heap.session, heap.device_id, tier.extents(length)))
 
-    def load(self, frame: Frame, data: Any) -> Move:
+    def load(self, backend: Backend, data: Any) -> Move:
         tier = self._tier
 
         def read(address: int, stream: int) -> Any:
@@ -197,7 +193,7 @@ class _InPieces:
                 tier.gpu.wait(stream)
             return data
 
-        return tier.after_compute(frame, data, self._size, read)
+        return tier.after_compute(backend, data, self._size, read)
 
 
 def tier_for(heap: Heap, limit: int) -> Tier:
