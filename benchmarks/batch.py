@@ -1,4 +1,4 @@
-"""The largest batch of ResNet-50 in the resident memory that a batch of 8 takes plainly."""
+"""Finds the largest ResNet-50 batch that fits in the memory of a plain batch of 8."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ _PLAIN_BATCH = 8
 _BUDGETED, _CHECKPOINT = ("DTR", "LMS"), "torch.utils.checkpoint"
 # Each try takes many seconds, so the answer is a batch that fits and is near the largest.
 _MAX_TRIES = 8
-_SECONDS = 90  # Of one way's search, which goes on for longer only until a batch has fitted.
+_SECONDS = 90  # Each method's search stops after this time, once a batch has fitted.
 
 
 def run(quick: bool) -> Findings:
@@ -45,7 +45,7 @@ def run(quick: bool) -> Findings:
         for name, (guess, make) in ways.items():
             size, found = _largest(step, make, int(guess * _PLAIN_BATCH), limit, name)
             seconds = found.seconds
-            if name == _CHECKPOINT:  # Its speed is not made to pay for the trimming.
+            if name == _CHECKPOINT:  # Checkpointing is timed without the cost of trimming.
                 seconds = min(seconds, step(size, _checkpointing(model, trim=False)).seconds)
             times = size / _PLAIN_BATCH if found.rise <= limit else 0
             speed = plain.seconds / _PLAIN_BATCH / (seconds / size)
@@ -77,14 +77,14 @@ def _largest(
     limit: int,
     name: str,
 ) -> tuple[int, Step]:
-    """The largest batch that was seen to fit, or else the last that ran."""
+    """Return the largest batch that was seen to fit, or else the last that ran."""
     best, last, too_many, start = None, None, 10 * size, time.monotonic()
     room = limit  # A budget does not count kernels' workspaces, and the measure does.
     for tries in range(1, _MAX_TRIES + 1):
         context, began, tried = make(room), time.monotonic(), size
         try:
             found = step(size, context)
-            if name == "LMS" and found.rise <= limit:  # That was the step that it records.
+            if name == "LMS" and found.rise <= limit:  # LMS only records its first step.
                 found = step(size, context)
             last, needed = (size, found), found.rise
         except ml.OutOfMemoryError as error:

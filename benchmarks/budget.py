@@ -1,4 +1,4 @@
-"""A step of distilgpt2 in 40% of the memory that it takes plainly."""
+"""Times a step of distilgpt2 within 40% of the memory that it needs without a budget."""
 
 import contextlib
 import statistics
@@ -44,7 +44,7 @@ def run(quick: bool) -> Findings:
             "DTR that may swap": ml.dtr.budget(limit),
             "LMS": ml.lms.lms_scheduler("cpu", gpu_memory_size=limit),
         }
-        measure(model, loss, limited["LMS"])  # The step that it records.
+        measure(model, loss, limited["LMS"])  # LMS only records its first step.
         rounds = []
         for _ in range(1 if quick else _ROUNDS):
             ways = {_PLAIN: None, _CHECKPOINT: checkpointing(), **limited}

@@ -1,4 +1,4 @@
-"""A small Llama in half of its plain peak, and compiled, beside PyTorch's own memory budget."""
+"""Times a small Llama in half of its peak memory, and compares PyTorch's own memory budget."""
 
 import copy
 import statistics
@@ -34,7 +34,7 @@ def run(quick: bool) -> Findings:
         return measure(model, lambda: model(tokens, labels=tokens).loss, context, trim=trim)
 
     def compare(label: str, ways: dict[str, tuple[Any, Any]], limit: int) -> list[Figure]:
-        """The first way is the plain one. Each is timed in its second step in a row."""
+        """Time each method's second consecutive step. The first method is the baseline."""
         warm = {name: [step(*way) for _ in range(3)][-1] for name, way in ways.items()}
         if len({each.digest for name, each in warm.items() if name != _PEER}) != 1:
             raise AssertionError("the gradients differ between the ways of training")

@@ -1,4 +1,4 @@
-"""What DTR adds to each operator when it has nothing to evict."""
+"""Measures the time that DTR adds to each operator when it has nothing to evict."""
 
 import contextlib
 import functools
@@ -18,11 +18,11 @@ _OPERATORS = 4 * _PAIRS  # A product and a tanh, and one operator for the gradie
 
 
 class _Empty(TorchDispatchMode):
-    """The least that Python can do for each operator of both passes."""
+    """Intercepts every operator and does nothing else, which is the least that a mode can cost."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Its wrapper is slow.
+        return False  # PyTorch's wrapper is slow.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func._op(*args, **kwargs) if kwargs else func._op(*args)

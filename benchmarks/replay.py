@@ -1,4 +1,4 @@
-"""The DTR core on operator logs, against the paper's heuristic in the same harness."""
+"""Compares memlease's DTR policy with the paper's heuristic by replaying operator logs."""
 
 import math
 import os

@@ -99,10 +99,10 @@ def test_auto_needs_no_daemon():
 )
 def test_auto_keeps_within_a_cgroup(tmp_path, line, files):
     (tmp_path / "cgroup").write_text(line)
-    (folder := tmp_path / line.split(":")[1] / "job").mkdir(parents=True)
-    (folder / files[0]).write_text("9000\n")
-    (folder / files[1]).write_text("5000\n")
-    (folder / "memory.stat").write_text(f"active_file 7\n{files[2]} 300\n")
+    (cgroup := tmp_path / line.split(":")[1] / "job").mkdir(parents=True)
+    (cgroup / files[0]).write_text("9000\n")
+    (cgroup / files[1]).write_text("5000\n")
+    (cgroup / "memory.stat").write_text(f"active_file 7\n{files[2]} 300\n")
     assert available_memory(tmp_path / "cgroup", tmp_path) == 4300
 
 

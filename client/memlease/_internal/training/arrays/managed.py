@@ -41,6 +41,10 @@ class Array:
         where = "resident" if self.resident else "evicted"
         return f"<memlease {type(self).__name__} of {self.dtype} {self.shape}, {where}>"
 
+    def _view(self, data: Any, *, writable: bool) -> Any:
+        guard = self._handle.prevent_eviction()
+        return view(data, self.dtype, self.shape, guard, writable=writable)
+
 
 class Recomputable(Array):
     """Stands for an array that is recomputed if it was evicted. `memlease.dtr.array` makes one."""
@@ -53,9 +57,7 @@ class Recomputable(Array):
         """Return a read-only view. The array stays on its device while any view of it is alive."""
         with self._tracker.lock:
             data = self._tracker.fetch(self._handle)
-            return view(
-                data, self.dtype, self.shape, self._handle.prevent_eviction(), writable=False
-            )
+            return self._view(data, writable=False)
 
 
 class Swappable(Array):
@@ -72,9 +74,7 @@ class Swappable(Array):
             elif self._handle.swap_out and backend.viewed_fingerprint is None:
                 # Some libraries write to an array even though it is read-only.
                 backend.viewed_fingerprint = backend.fingerprint(data)
-            return view(
-                data, self.dtype, self.shape, self._handle.prevent_eviction(), writable=writable
-            )
+            return self._view(data, writable=writable)
 
 
 def swappable(tracker: Tracker, target: int | None, array: Any) -> Swappable:
@@ -93,9 +93,8 @@ def swappable(tracker: Tracker, target: int | None, array: Any) -> Swappable:
     with tracker.lock:
         tracker.make_room(array.nbytes)
         data = tracker.retry_on_oom(array.nbytes, copy)
-        return Swappable(
-            tracker, tracker.handle_for(tracker.track(data, data.nbytes), backend), device
-        )
+        entry = tracker.track(data, data.nbytes)
+        return Swappable(tracker, tracker.handle_for(entry, backend), device)
 
 
 def recomputable(
@@ -132,9 +131,8 @@ def recomputable(
         backend, _history = ArrayBackend(device), tracker.keep_history()
         entry = tracker.track(result, result.nbytes)
         roots = [handle for handle in handles if handle.value.recipe is None]
-        recipe = Recipe(
-            call, backend, [handle.value for handle in handles], roots, workspace=entry.size
-        )
+        values = [handle.value for handle in handles]
+        recipe = Recipe(call, backend, values, roots, workspace=entry.size)
         tracker.record(recipe, [entry], cost, entry.size)
         _last_sizes[tracker] = result.nbytes
         tracker.enforce_limit()
