@@ -1,4 +1,4 @@
-"""Choosing a budget, learning what one would do, and the resident size within it."""
+"""Tests of automatic and suggested budgets, and of the resident size within a budget."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ from training.steps import (
 
 
 def with_a_large_end(model, _):
-    """Its floor comes long after its first refusal."""
+    """Need the most memory long after it first exceeds a small budget."""
     return backward(model(batch()).repeat(1, 6).log_softmax(1).sum())
 
 
@@ -99,10 +99,10 @@ def test_auto_needs_no_daemon():
 )
 def test_auto_keeps_within_a_cgroup(tmp_path, line, files):
     (tmp_path / "cgroup").write_text(line)
-    (folder := tmp_path / line.split(":")[1] / "job").mkdir(parents=True)
-    (folder / files[0]).write_text("9000\n")
-    (folder / files[1]).write_text("5000\n")
-    (folder / "memory.stat").write_text(f"active_file 7\n{files[2]} 300\n")
+    (cgroup := tmp_path / line.split(":")[1] / "job").mkdir(parents=True)
+    (cgroup / files[0]).write_text("9000\n")
+    (cgroup / files[1]).write_text("5000\n")
+    (cgroup / "memory.stat").write_text(f"active_file 7\n{files[2]} 300\n")
     assert available_memory(tmp_path / "cgroup", tmp_path) == 4300
 
 
@@ -124,7 +124,7 @@ def test_the_resident_size_keeps_to_the_budget_in_every_step(box, way):
                 model(x[:rows]).sum().backward()
             model.zero_grad()
 
-        torch.set_num_threads(1)  # More spin while they wait, on a busy machine.
+        torch.set_num_threads(1)  # Extra threads would spin while they wait on a busy machine.
         if "heap" in way:
             ml.torch.install("cpu")
         widths = [32, 48, 24, 88, 40] * 8
@@ -136,7 +136,7 @@ def test_the_resident_size_keeps_to_the_budget_in_every_step(box, way):
         if "batch norm" in way:  # Its backward pass allocates more than it touches.
             model = torch.nn.Sequential(*(torch.nn.BatchNorm1d(160) for _ in range(10)))
             x = torch.randn(1 << 14, 160)
-        run(512)  # So that the kernels' code is resident.
+        run(512)  # This makes the kernels' code resident.
         before, rises = status("VmRSS"), []
         for number in range(6):
             Path("/proc/self/clear_refs").write_text("5")
