@@ -25,9 +25,9 @@ LENGTH, BATCH, STEPS = 64, 4, 4
 def fine_tune(model, tokenizer, compile_mode):
     tokens = tokenizer(codecs.decode(this.s, "rot13")).input_ids
     windows = [tokens[start : start + LENGTH] for start in range(0, 8 * BATCH * STEPS, 8)]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as directory:
         settings = transformers.TrainingArguments(
-            folder,
+            directory,
             max_steps=STEPS,
             per_device_train_batch_size=BATCH,
             logging_steps=1,

@@ -28,9 +28,9 @@ config = transformers.LlamaConfig(
 model = transformers.LlamaForCausalLM(config)
 examples = [{"input_ids": row, "labels": row} for row in torch.randint(256, (48, 128))]
 
-with tempfile.TemporaryDirectory() as folder:
+with tempfile.TemporaryDirectory() as directory:
     settings = transformers.TrainingArguments(
-        folder,
+        directory,
         num_train_epochs=1,
         per_device_train_batch_size=8,
         gradient_accumulation_steps=2,
