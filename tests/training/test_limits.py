@@ -48,7 +48,7 @@ def test_a_loop_inside_a_budget_that_is_too_small_is_stopped(limit):
 def test_a_step_does_not_go_on_past_its_quota(box):
     with ml.connect(box.daemon.address, quota="8MiB"):
         step = ml.dtr.budget("1MiB")
-        with pytest.raises(ml.OutOfMemoryError, match="floor is at least 16 MiB"), step:
+        with pytest.raises(ml.OutOfMemoryError, match="step needs at least 16 MiB"), step:
             torch.ones(4 * MiB)
         assert not step.report().peak_bytes
 

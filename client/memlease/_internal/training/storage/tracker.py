@@ -320,7 +320,7 @@ class Tracker:
     def _budget_error(self, reason: str, need: str, remedy: str, size: int) -> OutOfMemoryError:
         limit = self.overrun[0] if self.overrun else self.limit
         return OutOfMemoryError(
-            f"a budget of {format_size(limit)} {reason}: the floor is at least {need}, for the "
+            f"a budget of {format_size(limit)} {reason}: the step needs at least {need}, for the "
             f"tensors that are in use at once or cannot be evicted{self._tier_failure}. {remedy} "
             "use a smaller batch, or drop references to tensors that are no longer needed",
             "quota",
