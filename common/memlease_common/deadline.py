@@ -50,7 +50,10 @@ class Wait:
             self._task.raise_if_cancelled()
         if self._check:
             self._check()
-        left = self.since + self.seconds - time.monotonic()
+        elapsed = time.monotonic() - self.since
+        if elapsed < POLL_SECONDS and self._timeout >= _LEAST_SECONDS:
+            return POLL_SECONDS  # Nearly every wait ends within its first slice.
+        left = self.seconds - elapsed
         return POLL_SECONDS if left > POLL_SECONDS else max(left, 0)
 
     def pause(self, seconds: float) -> bool:

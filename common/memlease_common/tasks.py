@@ -33,7 +33,7 @@ this_thread = _Thread()
 
 
 def under_gevent() -> bool:
-    """Return whether gevent has patched this process. A native wait then stop every greenlet."""
+    """Return whether gevent has patched this process. A native wait then stops every greenlet."""
     monkey = sys.modules.get("gevent.monkey")
     return bool(monkey and monkey.is_anything_patched())
 

@@ -128,6 +128,7 @@ def test_random_bytes_in_every_call(box):
 
     class Noise:
         hold_ids = release = ()
+        timeout_seconds = 0
 
         def SerializeToString(self):
             return chance.randbytes(chance.randrange(12))

@@ -71,8 +71,8 @@ class Service:
             else:
                 caller = Caller(self.access.tenant(peer, label), None, 0, descriptors, peer)
             request = METHODS[method].request.FromString(body)
-            if caller.lease and request_id:
-                return await self._once(method, caller, caller.lease, request)
+            if token and request_id and (lease.recovered or _is_irreversible(method, request)):
+                return await self._once(method, caller, lease, request)
             return await self._handlers[method](caller, request)
 
         def done(response: Message, error: Exception | None) -> None:

@@ -154,7 +154,7 @@ class Buffer:
 
     def _call(self, method: str, request_type: Any, **fields: Any) -> Any:
         self._check_open()
-        request = request_type(name=self.name, id=self._info.id, **fields)
+        request = request_type(name=self._info.name, id=self._info.id, **fields)
         return self._connector.session().call(method, request)
 
 

@@ -11,6 +11,7 @@ from memlease_common.errors import Error, explained
 from memlease_common.groups import page_files, protocol
 from memlease_common.groups.futex import BROKEN, DEATH, MISMATCH, PENDING, RELEASED
 from memlease_common.groups.page import Status
+from memlease_common.groups.protocol import BARRIER
 from memlease_common.tasks import POLL_SECONDS, raise_if_cancelled, this_thread, under_gevent
 from memlease_common.v1.group_pb2 import Failure, GroupStats, Payloads
 from memlease_common.wire import BARRIER_GRACE
@@ -55,11 +56,11 @@ class Member:
     def barrier(self, seconds: float) -> None:
         """Run a round with no payload. Usually one native call both arrives and waits."""
         if not self.admitted or seconds < POLL_SECONDS:
-            self.run_round(protocol.BARRIER, seconds)
+            self.run_round(BARRIER, seconds)
             return
         start = time.monotonic()
-        if (outcome := self.state.arrive(protocol.BARRIER, self._max_wait)) != RELEASED:
-            self._finish_round(outcome, protocol.BARRIER, start + seconds)
+        if (outcome := self.state.arrive(BARRIER, self._max_wait)) != RELEASED:
+            self._finish_round(outcome, BARRIER, start + seconds)
 
     def run_round(self, call: int, seconds: float, data: bytes | None = None) -> None:
         deadline = time.monotonic() + seconds

@@ -29,6 +29,7 @@ from memlease_common.wire import close_all
 # Turns a response and its descriptors into the call's result. It pops any descriptor that it keeps.
 Accept = Callable[[Any, list[int]], Any]
 
+_WAITING = ("Allocate", "OpenBuffer")  # The calls that have a timeout.
 _RELEASE_BATCH = 1000  # This many holds fit into one packet.
 
 
@@ -70,7 +71,8 @@ class Calls:
                     raise
             finally:
                 holds.in_flight.discard(request_id)
-                close_all(fds)
+                if fds:
+                    close_all(fds)
             self.call("Release", cancellation)
 
     def release(self, holds: list[HoldRelease]) -> None:
@@ -98,7 +100,7 @@ class Calls:
         fds: list[int],
     ) -> tuple[Connection, Any]:
         """Repeat the request until a daemon answers, and return that daemon's connection too."""
-        channel, timeout = self._channel, getattr(request, "timeout_seconds", 0)
+        channel, timeout = self._channel, request.timeout_seconds if method in _WAITING else 0
         while True:
             if timeout:
                 left = min(started + timeout, deadline.current()) - time.monotonic()
