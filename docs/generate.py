@@ -38,7 +38,7 @@ private, and so is a constructor that is not shown. `memlease.v1` is the code fo
 
 A size is an int, or text such as `"1.5GiB"`. A `device` is [a name](allocating.md#devices). A
 timeout is in seconds, and `math.inf` waits for ever. `Bytes` is anything with the buffer protocol,
-and `<` leads to a class's bases. A wrong argument raises `ValueError` or `TypeError`.
+and a class's bases follow `<`. A wrong argument raises `ValueError` or `TypeError`.
 """
 RPC_PAGE = """<!-- Written by `make reference`, from the comments in proto/. -->
 # RPC reference

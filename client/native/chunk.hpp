@@ -23,8 +23,8 @@ struct Chunk {
   Address address;
   Size size;
   State state;
-  // With Backing::Islands, marks the start of a segment. The chunk never merges with `prev`.
-  bool starts_island = false;
+  // With SeparateSegments, marks the start of a segment. The chunk never merges with `prev`.
+  bool starts_segment = false;
   Stream stream = kIdle;
   std::uint64_t freed_at = 0;
   Size requested = 0;

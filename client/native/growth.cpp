@@ -204,7 +204,7 @@ void GrowingHeap::map(Address address, const Lease::Grant& grant) {
   record(additions_.mapped, {address, grant.size});
 }
 
-Heap::Snapshot GrowingHeap::suspend_after_growth(Size unit) {
+Heap::Contents GrowingHeap::suspend_after_growth(Size unit) {
   std::unique_lock lock(growth_mutex_, std::defer_lock);
   without_gil([&] { lock.lock(); });
   return suspend(unit);

@@ -41,7 +41,7 @@ class GrowingHeap : public ProcessHeap {
   // Returns all idle pages to the kernel. The heap must have no lease.
   void unmap_idle();
   // Waits for any growth in progress to finish, and then calls `suspend`.
-  Snapshot suspend_after_growth(Size unit);
+  Contents suspend_after_growth(Size unit);
 
   // The ranges that this class has reserved, and has mapped on a GPU, since the last call of
   // `take_additions`. Python is responsible for freeing and unmapping them.

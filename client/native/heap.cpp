@@ -31,9 +31,9 @@ Size Rounding::apply(Size size) const {
   return power;
 }
 
-Heap::Heap(Backing backing, Size alignment, Size granule, std::atomic<std::int64_t>* live_counter,
-           std::optional<Slot> slot, Rounding rounding)
-    : backing_(backing),
+Heap::Heap(ReleaseUnit release, Size alignment, Size granule,
+           std::atomic<std::int64_t>* live_counter, std::optional<Slot> slot, Rounding rounding)
+    : release_unit_(release),
       alignment_(alignment),
       granule_(granule),
       live_counter_(live_counter),
@@ -94,7 +94,7 @@ bool Heap::resize(Chunk* chunk, Size size) {
   const auto lock = guard();
   const Size aligned = footprint(size);
   const Chunk* next = chunk->next;
-  const bool touches = next && next->address == chunk->end() && !next->starts_island;
+  const bool touches = next && next->address == chunk->end() && !next->starts_segment;
   if (suspended_ || aligned > chunk->size + (touches ? usable_beside(next, kIdle) : 0)) {
     return false;
   }
@@ -174,7 +174,7 @@ std::map<Stream, Size> Heap::streams() const {
 
 bool Heap::may_join(const Chunk* left, const Chunk* right) const {
   if (!left || !right || left->state != right->state) return false;
-  if (left->end() != right->address || right->starts_island) return false;
+  if (left->end() != right->address || right->starts_segment) return false;
   const auto [low, high] = std::minmax(left->stream, right->stream);
   return low == high || low == kIdle;
 }
@@ -207,7 +207,7 @@ Chunk* Heap::split(Chunk* chunk, Size size) {
   *rest = *chunk;
   rest->address += size;
   rest->size -= size;
-  rest->starts_island = false;
+  rest->starts_segment = false;
   rest->prev = chunk;
   (chunk->next ? chunk->next->prev : last_) = rest;
   chunk->next = rest;

@@ -41,10 +41,10 @@ struct Segment {
 };
 
 // How the memory behind a heap can be released, and whether a block can span segments.
-enum class Backing {
-  Pages,     // Any whole pages can be released.
-  Segments,  // Only whole segments can be released. A block may span several segments.
-  Islands,   // Only whole segments can be released. A block lies within one segment.
+enum class ReleaseUnit {
+  Pages,             // Any whole pages can be released.
+  Segments,          // Only whole segments can be released. A block may span several segments.
+  SeparateSegments,  // Only whole segments can be released. A block lies within one segment.
 };
 
 // Rounds sizes up to MXNet's size classes, which common/memlease_common/policy.py explains.
@@ -61,7 +61,7 @@ class Heap {
   // The heap adds the requested bytes of its live blocks to `live_counter`, which several heaps may
   // share. A heap without a `slot` is left out of the usage counters and the profiler's log.
   // `granule` is the unit in which backing is added and removed.
-  Heap(Backing backing, Size alignment, Size granule, std::atomic<std::int64_t>* live_counter,
+  Heap(ReleaseUnit release, Size alignment, Size granule, std::atomic<std::int64_t>* live_counter,
        std::optional<Slot> slot = std::nullopt, Rounding rounding = {});
   ~Heap();
   Heap(const Heap&) = delete;
@@ -81,7 +81,7 @@ class Heap {
   std::vector<void*> owners() const;
 
   // Adds reserved, unbacked addresses. The range may be adjacent to an earlier range only if the
-  // backing is Islands.
+  // release unit is SeparateSegments.
   void add_range(Range range);
 
   struct Claim {
@@ -104,7 +104,7 @@ class Heap {
 
   // Removes backing that holds no live block, for the caller to unmap. It works from the last chunk
   // backwards until it has `wanted` bytes. With `around`, it considers only the free range that
-  // contains this address. With `whole`, it takes only whole segments, whatever the backing allows.
+  // contains this address. With `whole`, it takes only whole segments, whatever the release unit.
   // With a `unit`, it takes only ranges that are aligned to that size.
   std::vector<Segment> take_idle(Size wanted, std::optional<Address> around, bool whole = false,
                                  Size unit = 0);
@@ -112,15 +112,15 @@ class Heap {
   Size fragmented_bytes(Size unit) const;
   std::optional<Segment> segment_at(Address address) const;
 
-  struct Snapshot {
+  struct Contents {
     std::vector<Segment> segments;
     std::vector<Range> live;  // The live blocks, rounded outwards to `unit` and merged.
   };
   // Suspends the heap of a region that goes to sleep, and returns its layout. Until resume(),
   // allocate() and take_idle() return nothing, and live blocks are left out of the counters. Blocks
   // can still be freed.
-  Snapshot suspend(Size unit);
-  // Ends a suspension. `holds` has a new hold for each segment of the snapshot. If every block has
+  Contents suspend(Size unit);
+  // Ends a suspension. `holds` has a new hold for each segment of the contents. If every block has
   // been freed meanwhile, `holds` may be empty, and the heap then continues with no backing.
   void resume(const std::vector<std::int64_t>& holds);
 
@@ -165,7 +165,7 @@ class Heap {
   void count_backed(Range range, Log::Kind kind);
   void count_all_bytes(int sign);
 
-  const Backing backing_;
+  const ReleaseUnit release_unit_;
   const Size alignment_;
   const Size granule_;
   std::atomic<std::int64_t>* const live_counter_;

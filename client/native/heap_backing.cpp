@@ -21,7 +21,7 @@ void Heap::add_range(Range range) {
 std::optional<Heap::Claim> Heap::claim(Size size, Size preferred, Stream stream, bool extend) {
   const auto lock = guard();
   size = footprint(size);
-  extend = extend && backing_ != Backing::Islands;
+  extend = extend && release_unit_ != ReleaseUnit::SeparateSegments;
 
   Chunk* best = nullptr;
   Size least = 0;
@@ -66,7 +66,7 @@ Chunk* Heap::commit(const std::vector<Segment>& segments, Size size, Stream stre
   count_backed({chunk->address, total}, Log::Backed);
   chunk->stream = stream;  // An idle chunk could merge into another stream's chunk.
   chunk->freed_at = 0;
-  chunk->starts_island = backing_ == Backing::Islands;
+  chunk->starts_segment = release_unit_ == ReleaseUnit::SeparateSegments;
   make_free(chunk);
   return size ? allocate_locked(size, stream, Log::Allocated) : nullptr;
 }
@@ -130,7 +130,7 @@ void Heap::idle_segments_in(Range run, bool only_whole, Size& wanted, std::vecto
     const Segment whole = std::prev(segments_.lower_bound(high))->second;
     const Address end = whole.address + whole.size;
     Segment part = whole;
-    if (backing_ == Backing::Pages && !only_whole) {
+    if (release_unit_ == ReleaseUnit::Pages && !only_whole) {
       part.size = high - std::max(low, whole.address);
       if (wanted < part.size) part.size = round_up(wanted, granule_);
       part.address = high - part.size;
@@ -181,13 +181,13 @@ std::optional<Segment> Heap::segment_at(Address address) const {
 
 // Sleeping
 
-Heap::Snapshot Heap::suspend(Size unit) {
+Heap::Contents Heap::suspend(Size unit) {
   const auto lock = guard();
   if (suspended_ || !is_power_of_two(unit)) {
     throw std::invalid_argument("the heap is already suspended, or the unit is not a power of two");
   }
-  Snapshot snapshot;
-  for (const auto& entry : segments_) snapshot.segments.push_back(entry.second);
+  Contents contents;
+  for (const auto& entry : segments_) contents.segments.push_back(entry.second);
 
   std::map<Address, Address> ends;
   for (const Chunk* chunk = last_; chunk; chunk = chunk->prev) {
@@ -195,14 +195,14 @@ Heap::Snapshot Heap::suspend(Size unit) {
     Address& end = ends[round_down(chunk->address, unit)];
     end = std::max(end, round_up(chunk->end(), unit));
   }
-  auto& live = snapshot.live;
+  auto& live = contents.live;
   for (const auto& [start, end] : ends) {
     if (live.empty() || start > live.back().address + live.back().size) live.push_back({start, 0});
     live.back().size = std::max(live.back().size, end - live.back().address);
   }
   count_all_bytes(-1);
   suspended_ = true;
-  return snapshot;
+  return contents;
 }
 
 void Heap::resume(const std::vector<std::int64_t>& holds) {
@@ -226,7 +226,7 @@ void Heap::resume(const std::vector<std::int64_t>& holds) {
 void Heap::make_unbacked(Chunk* chunk) {
   chunk->state = State::Unbacked;
   chunk->stream = kIdle;
-  chunk->starts_island = false;
+  chunk->starts_segment = false;
   if (may_join(chunk, chunk->next)) {
     holes_.erase(chunk->next->address);
     absorb_next(chunk);

@@ -128,8 +128,8 @@ auto as_tuples(const std::vector<Range>& ranges) {
 }
 
 auto suspend(PythonHeap& heap, Size unit) {
-  const Heap::Snapshot snapshot = heap.suspend_after_growth(unit);
-  return std::tuple(as_tuples(snapshot.segments), as_tuples(snapshot.live));
+  const Heap::Contents contents = heap.suspend_after_growth(unit);
+  return std::tuple(as_tuples(contents.segments), as_tuples(contents.live));
 }
 
 auto take_additions(PythonHeap& heap) {
@@ -267,13 +267,13 @@ NB_MODULE(native, m) {
   bind_torch_pluggable(m);
   m.def("cuda_capsule", cuda_capsule, nb::rv_policy::reference);
 
-  nb::enum_<Backing>(m, "Backing")
-      .value("PAGES", Backing::Pages)
-      .value("SEGMENTS", Backing::Segments)
-      .value("ISLANDS", Backing::Islands);
+  nb::enum_<ReleaseUnit>(m, "ReleaseUnit")
+      .value("PAGES", ReleaseUnit::Pages)
+      .value("SEGMENTS", ReleaseUnit::Segments)
+      .value("SEPARATE_SEGMENTS", ReleaseUnit::SeparateSegments);
 
   nb::class_<PythonHeap> heap(m, "Heap", nb::is_generic());
-  heap.def(nb::init<Backing, Size, Size, Address, Slot, std::tuple<Size, Size, bool>,
+  heap.def(nb::init<ReleaseUnit, Size, Size, Address, Slot, std::tuple<Size, Size, bool>,
                     nb::type_object>())
       .def("footprint", &Heap::footprint)
       .def("release_from_hooks", release_from_hooks)

@@ -8,9 +8,9 @@
 namespace memlease {
 
 struct PythonHeap : GrowingHeap {
-  PythonHeap(Backing backing, Size alignment, Size granule, Address live_counter, Slot slot,
+  PythonHeap(ReleaseUnit release, Size alignment, Size granule, Address live_counter, Slot slot,
              std::tuple<Size, Size, bool> rounding, nb::type_object block_type)
-      : GrowingHeap(backing, alignment, granule,
+      : GrowingHeap(release, alignment, granule,
                     reinterpret_cast<std::atomic<std::int64_t>*>(live_counter), slot,
                     {std::get<0>(rounding), std::get<1>(rounding), std::get<2>(rounding)}),
         on_host(slot < kFirstGpu),

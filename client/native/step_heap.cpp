@@ -29,7 +29,7 @@ std::atomic<std::int64_t> live_counter{0};
 // leaves the inherited heap untouched.
 GrowingHeap& own_heap() {
   if (!heap || heap->inherited()) {
-    heap = new GrowingHeap(Backing::Pages, kAlignment, kGranule, &live_counter);
+    heap = new GrowingHeap(ReleaseUnit::Pages, kAlignment, kGranule, &live_counter);
     heap->source.capacity = kCapacity;
   }
   return *heap;

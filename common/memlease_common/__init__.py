@@ -1,1 +1,23 @@
-"""What the client and the daemon both use. Nothing in this package is a public Python API."""
+"""What the client and the daemon both use. Nothing in this package is a public Python API.
+
+v1          the generated messages of the protocol
+transport   the call interface, over the local socket or gRPC
+wire        the protocol's limits, and its packets
+layout      validates a buffer's layout
+drivers     CUDA, host pages, swap files, and copies between them
+groups      a group's shared page, and finding its coordinator
+errors      the exceptions, and their form on the wire
+units       parses and formats sizes and durations
+devices     parses device names
+quota       parses quotas
+policy      MXNet's pool settings
+users       converts user names to tenants
+network     addresses, tokens and TLS for TCP
+runtime     finds the runtime directory, and starts a private daemon
+tasks       runs work on a helper thread, and cancels it
+deadline    limits every wait inside a call
+signals     tells a signal handler's exception from any other
+finalisers  keeps the program's finalisers off helper threads, in C++
+fork        lists what a fork does
+registry    a weak dictionary that is safe against other threads
+"""

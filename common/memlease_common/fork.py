@@ -1,8 +1,18 @@
 """What a fork does, in order.
 
-Each step's code is in the module that owns the state, and is skipped if that was never imported.
-The native core acts inside the system call: it takes its locks, and refuses the child its parent's
-heaps.
+The enums below list the steps. Each step's code is in the module that owns the state, and is
+skipped if that module was never imported.
+
+C++ code can fork without running Python's handlers, so native state has handlers of its own. They
+run inside the system call, after `Before` and ahead of `InParent` and `InChild`:
+
+    client/native/module.cpp        takes the heaps' locks, and refuses the child its parent's heaps
+    client/native/torch_memory.cpp  gives the child empty accounts of PyTorch's memory
+    common/native/page.cpp          refuses the child its parent's place in a group
+
+Some state needs no handler, because it records the pid that created it and no other process uses
+it: the CUDA driver, gRPC's library, the lease's lock file and the native code's connections.
+`memlease.device.set_fork_cuda_warning_flag` can stop a fork before all this, with an audit hook.
 """
 
 import contextlib

@@ -18,7 +18,12 @@ def parse_devices(text: str) -> str:
     """Return "all", "gpu" for every GPU, or one device: "cpu0", "gpu" and a number, or a UUID."""
     if (word := text.strip().lower()) in (EVERY_DEVICE, EVERY_GPU):
         return word
-    name = parse_device(text)
+    try:
+        name = parse_device(text)
+    except InvalidArgumentError:
+        raise InvalidArgumentError(
+            f"{quote(text)} is not a device name: use cpu, gpu0, GPU-<uuid>, gpu or all"
+        ) from None
     if name.kind is Kind.ANY:
         raise InvalidArgumentError(f"{quote(text)} could be the host or a GPU: write cpu or gpu0")
     return name.uuid or (f"gpu{name.ordinal}" if name.kind is Kind.GPU else HOST)

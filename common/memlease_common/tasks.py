@@ -1,8 +1,9 @@
 """Running work on a helper thread, and cancelling it.
 
-Every helper thread starts in `spawn`, which keeps the garbage collector from running the program's
-finalisers on it (see common/native/finalisers.cpp). A `Task` is work whose result someone waits
-for. Cancelling a task sets a flag, which every wait checks at least once in `POLL_SECONDS`.
+In a worker, every Python helper thread starts in `spawn`, which keeps the garbage collector from
+running the program's finalisers on it (see common/native/finalisers.cpp). A `Task` is work whose
+result someone waits for. Cancelling a task sets a flag, which every wait checks at least once in
+`POLL_SECONDS`.
 """
 
 import _thread

@@ -66,7 +66,7 @@ def parse_seconds(seconds: float, what: str = "timeout") -> float:
         # Sockets and timers refuse far-off deadlines, and nobody will notice the difference.
         return float(seconds) if seconds < 1e8 else math.inf
     raise InvalidArgumentError(
-        f"{quote(seconds)} is not a {what}: give seconds from 0 up, or math.inf for no limit"
+        f"{what} cannot be {quote(seconds)}: give 0 or more seconds, or inf for no limit"
     )
 
 

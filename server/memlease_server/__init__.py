@@ -14,7 +14,7 @@ tenants           tenants' quotas and priorities, as the settings and the comman
 machine           finds this machine's devices and tiers
 runtime_dir       locks and protects the runtime directory
 descriptor_store  the connection to systemd or the supervisor
-jobs              removes the files of batch jobs that have ended
+batch_jobs        removes the files of batch jobs that have ended
 metrics           Prometheus metrics
 logs              the log's formats
 linux             system calls that some builds of Python lack

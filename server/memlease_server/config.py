@@ -15,7 +15,7 @@ from memlease_common.policy import Given, Policy, policy_for
 from memlease_common.runtime import expand_path, job_runtime_dir, user_runtime_dir
 from memlease_common.units import parse_limit, parse_seconds
 from memlease_common.users import gid_of
-from memlease_server import jobs
+from memlease_server import batch_jobs
 from memlease_server.tenants import Rule, parse_tenant, read_rules
 
 _MAX_FILE_BYTES = 1 << 20
@@ -73,7 +73,7 @@ def _default_swap_dir(runtime_dir: Path) -> Path:
     go to /var/tmp.
     """
     if runtime_dir == job_runtime_dir():
-        return jobs.swap_dir(runtime_dir)
+        return batch_jobs.swap_dir(runtime_dir)
     base = Path(os.environ.get("XDG_STATE_HOME", ""))
     base = base if base.is_absolute() else Path(os.path.expanduser("~/.local/state"))
     existing = next(each for each in (base, *base.parents) if os.path.exists(each))
@@ -113,7 +113,7 @@ def _gpu_capacity(text: str) -> int | float:
 def _seconds(text: str) -> float:
     if not re.fullmatch(r"(\d*\.?\d+|inf) *s?", text, re.ASCII):
         raise ValueError("give a number of seconds from 0 up")
-    return parse_seconds(float(text.rstrip("s")))
+    return parse_seconds(float(text.rstrip("s")), "a duration")
 
 
 def _host_and_port(text: str) -> str:

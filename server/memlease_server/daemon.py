@@ -17,8 +17,8 @@ from memlease_common import network, wire
 from memlease_common.errors import Error, quote
 from memlease_common.runtime import job_runtime_dir
 from memlease_common.units import format_size
-from memlease_server import jobs, machine, runtime_dir
-from memlease_server.api.access import Access
+from memlease_server import batch_jobs, machine, runtime_dir
+from memlease_server.api.access import AccessRules
 from memlease_server.api.barrier import BarrierHandlers
 from memlease_server.api.grpc_leases import GrpcLeases
 from memlease_server.api.grpc_proxy import GrpcProxy
@@ -131,7 +131,7 @@ class _Daemon:
             # Starting from the clock keeps the ids distinct from those of an earlier daemon.
             first_id=time.time_ns() // 1000,
         )
-        access = Access(shared=node.shared, admin_group=settings.admin_group)
+        access = AccessRules(shared=node.shared, admin_group=settings.admin_group)
         self.writer = CatalogueWriter(engine, node, stored, store)
         self.writer.restore(access.key)
         access.key = self.writer.key
@@ -171,7 +171,7 @@ class _Daemon:
         if self.settings.idle_exit is not None:
             background.append(self._stop_when_idle(self.settings.idle_exit))
         if self.directory == job_runtime_dir():
-            background.append(asyncio.to_thread(jobs.remove_ended_jobs))
+            background.append(asyncio.to_thread(batch_jobs.remove_ended_jobs))
         if self.store:
             background.append(self._restart_if_removed())
         if self.store.watchdog_seconds:

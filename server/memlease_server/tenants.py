@@ -28,7 +28,7 @@ def matches(devices: str, name: str, uuid: str) -> bool:
 def parse_tenant(text: str, *, shared: bool) -> str:
     """Convert a tenant, as an operator writes it, to the form that requests use.
 
-    A bare word names a user on a shared daemon, and a label on a private daemon.
+    A bare word names a user on a shared daemon, and a label on a single-user daemon.
     """
     return check_tenant(tenant_of(text) if shared else own_label_or_tenant(text))
 

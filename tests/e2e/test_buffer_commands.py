@@ -184,7 +184,7 @@ def test_ls_lists_a_tenants_buffers_and_rm_deletes_them(box, run):
     box.client(tenant="red").put("other", b"", persistent=False)
 
     titles, brief, kept, timed, hint = (" ".join(row.split()) for row in run("ls")[1].splitlines())
-    assert re.match(r"--tenant lists the buffers of: .*\bred\b", hint)
+    assert re.match(r"other tenants: .*\bred\b.* Pass --tenant", hint)
     assert titles == "NAME SIZE DEVICE STATE LASTS"
     assert kept == "kept 1 MiB cpu0 resident until deleted"
     assert brief.endswith("with its creator") and timed.endswith(" s more")

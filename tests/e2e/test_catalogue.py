@@ -124,7 +124,7 @@ def test_a_file_that_says_nothing_of_itself_is_never_removed(box):
     box.client().put("x", pattern(MiB)).swap_out()
     (file,) = daemon.swap_files()
     unknown = file.with_name(file.name.partition("-")[0] + "-0123456789abcdef.swap")
-    unknown.write_bytes(file.read_bytes())  # A label is valid only under its file's name.
+    unknown.write_bytes(file.read_bytes())  # A footer is valid only under its file's name.
     daemon.restart()
     box.client().delete("x")
     daemon.restart(signal.SIGTERM)

@@ -11,7 +11,9 @@ from memlease_server.cli import app
 
 COMMANDS = typer.main.get_command(app).commands
 # A quota such as gpu0=8GiB is the command line's own syntax.
-PYTHON_SYNTAX = re.compile(r"\b(?![a-z]pu\d*=)\w+=|\w\(|\b(?:ml|memlease)\.\w|\b(?:True|None)\b")
+PYTHON_SYNTAX = re.compile(
+    r"\b(?![a-z]pu\d*=)\w+=|\w\(|\b(?:ml|memlease|math)\.\w|\b(?:True|None)\b"
+)
 
 # Each command line, and a part of the error that it must print.
 FAILURES = {
@@ -36,6 +38,9 @@ FAILURES = {
     "groups --coordinator nonsense": "nonsense",
     "ls --runtime-dir nowhere": "no daemon",
     "health --runtime-dir nowhere --timeout 0": "no daemon",
+    "health --timeout -1": "--timeout cannot be",
+    "trace out.json --seconds -1": "--seconds cannot be",
+    "quota team tpu 1GiB": "gpu or all",
     "top --interval 0": "--interval",
     "doctor": "memlease serve --supervise",
 }

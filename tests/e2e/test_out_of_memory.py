@@ -179,3 +179,20 @@ def test_when_the_driver_has_less_than_the_daemon_counts_idle_memory_still_helps
     error = refusal(worker, 1500 * MiB, "gpu0")
     assert "the driver refused" in str(error)
     assert error.free_bytes <= 1024 * MiB
+
+
+def test_a_quota_error_names_only_the_holders_under_that_quota(box):
+    hog = box.worker()
+    hog(lambda: hold("most", ml.alloc(64 * MiB, "cpu")))
+    client = box.client(quota=8 * MiB)
+    client.put("mine", b"1").close()
+    _block = client.alloc(6 * MiB, "cpu")
+    with pytest.raises(ml.OutOfMemoryError, match="Free some memory") as caught:
+        client.alloc(6 * MiB, "cpu")
+    assert [holder.pid for holder in caught.value.holders] == [os.getpid()]
+
+
+@pytest.mark.parametrize(("quota", "limit"), [(None, "capacity"), (8 * MiB, "quota")])
+def test_a_request_above_a_whole_limit_is_not_told_to_free_memory(box, quota, limit):
+    with pytest.raises(ml.OutOfMemoryError, match=f"Ask for less, or raise the {limit}$"):
+        box.client(quota=quota).alloc(1024 * MiB, "cpu")

@@ -240,7 +240,7 @@ def test_swap_files_stay_out_of_the_page_cache(box, need):
     wait_until(lambda: not box.daemon.swap_files())
     box.client().put("x", pattern(SIZE)).swap_out()
     command = ["fincore", "--bytes", "--noheadings", "--output=RES", *box.daemon.swap_files()]
-    assert int(subprocess.check_output(command)) <= 4096  # The label.
+    assert int(subprocess.check_output(command)) <= 4096  # The footer.
 
 
 def test_a_swap_directory_on_tmpfs_draws_a_warning(box):

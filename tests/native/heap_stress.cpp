@@ -34,12 +34,12 @@ void require(bool holds, const char* fault) {
   std::abort();
 }
 
-Chunk* allocate(Heap& heap, Backing backing, Size size, Stream stream) {
+Chunk* allocate(Heap& heap, ReleaseUnit unit, Size size, Stream stream) {
   Chunk* chunk = heap.allocate(size, stream);
   for (bool extend = true; !chunk; extend = false) {
     const auto claim = heap.claim(size, 4 * kGranule, stream, extend);
     require(claim.has_value(), "the address range is used up");
-    const Size piece = backing == Backing::Segments ? kGranule : claim->claimed;
+    const Size piece = unit == ReleaseUnit::Segments ? kGranule : claim->claimed;
     std::vector<Segment> segments;
     for (Size offset = 0; offset < claim->claimed; offset += piece) {
       segments.push_back({claim->address + offset, piece, 1});
@@ -64,16 +64,16 @@ void trim(Heap& heap, Size wanted) {
   }
 }
 
-void work(Heap& heap, Backing backing, unsigned seed) {
+void work(Heap& heap, ReleaseUnit unit, unsigned seed) {
   std::mt19937 random(seed);
   std::vector<MarkedBlock> live;
   for (int step = 0; step < kSteps; ++step) {
     const unsigned choice = random() % 100;
     if (choice < 48 && live.size() < 200) {
       const Size size = 1 + random() % (choice < 4 ? 40000 : 1500);
-      const Stream stream = backing == Backing::Segments ? 1 + random() % 3 : kIdle;
+      const Stream stream = unit == ReleaseUnit::Segments ? 1 + random() % 3 : kIdle;
       const auto mark = static_cast<unsigned char>(random());
-      live.push_back({allocate(heap, backing, size, stream), size, stream, mark});
+      live.push_back({allocate(heap, unit, size, stream), size, stream, mark});
       std::memset(live.back().bytes(), mark, size);
     } else if (choice < 96 && !live.empty()) {
       std::swap(live[random() % live.size()], live.back());
@@ -112,24 +112,25 @@ void check_address_map() {
 
 int main() {
   check_address_map();
-  for (Backing backing : {Backing::Pages, Backing::Segments, Backing::Islands}) {
+  for (ReleaseUnit unit :
+       {ReleaseUnit::Pages, ReleaseUnit::Segments, ReleaseUnit::SeparateSegments}) {
     void* memory = std::aligned_alloc(kGranule, kSpan);
     std::atomic<std::int64_t> live_bytes{0};
-    Heap heap(backing, 64, kGranule, &live_bytes);
+    Heap heap(unit, 64, kGranule, &live_bytes);
     heap.add_range({reinterpret_cast<Address>(memory), kSpan});
 
     std::vector<std::thread> threads;
     for (int seed = 0; seed < kThreads; ++seed) {
-      threads.emplace_back(work, std::ref(heap), backing, seed);
+      threads.emplace_back(work, std::ref(heap), unit, seed);
     }
     for (std::thread& thread : threads) thread.join();
 
-    const Stream stream = backing == Backing::Segments ? 1 : kIdle;
-    const MarkedBlock last{allocate(heap, backing, 1, stream), 0, stream, 0};
-    const Heap::Snapshot snapshot = heap.suspend(kGranule);
-    require(snapshot.live.size() == 1 && live_bytes == 0, "a sleeping heap is miscounted");
+    const Stream stream = unit == ReleaseUnit::Segments ? 1 : kIdle;
+    const MarkedBlock last{allocate(heap, unit, 1, stream), 0, stream, 0};
+    const Heap::Contents contents = heap.suspend(kGranule);
+    require(contents.live.size() == 1 && live_bytes == 0, "a sleeping heap is miscounted");
     check_and_free(heap, last);
-    heap.resume(std::vector<std::int64_t>(snapshot.segments.size(), 2));
+    heap.resume(std::vector<std::int64_t>(contents.segments.size(), 2));
 
     trim(heap, kSpan);
     heap.validate();

@@ -156,7 +156,7 @@ def test_mistakes_with_arrays():
         other = ml.dtr.array(np.ones, 4)
         with pytest.raises(TypeError, match="not list"):
             ml.dtr.array(list, other)
-        with pytest.raises(ml.OutOfMemoryError, match="step needs"):
+        with pytest.raises(ml.OutOfMemoryError, match=r"the step (needs at least|used)"):
             ml.dtr.array(np.ones, MiB)
     with ml.dtr.budget("1MiB"), pytest.raises(ValueError, match="another budget"):
         ml.dtr.array(np.sin, other)

@@ -81,7 +81,9 @@ def test_a_convolutions_input_waits_in_the_tier_while_its_gradient_is_computed(
 def test_a_full_tier_is_named_and_loses_nothing(box):
     with ml.connect(box.serve(swap_capacity=f"{4 * LAYER}B").address):
         scheduler = ml.lms.lms_scheduler("cpu", gpu_memory_size=SIZE)
-        with pytest.raises(ml.OutOfMemoryError, match=r"step needs.*no tier has room"):
+        with pytest.raises(
+            ml.OutOfMemoryError, match=r"the step (needs at least|used).*no tier has room"
+        ):
             outcome(mlp(), plain_step, scheduler)
         wait_until(lambda: not box.used("disk"))
         reports_of(scheduler, [9])

@@ -18,7 +18,7 @@ def units(address, size):
     return range((address - BASE) // UNIT, -(-(address - BASE + size) // UNIT))
 
 
-def new_heap(backing=native.Backing.PAGES, span=SPAN):
+def new_heap(backing=native.ReleaseUnit.PAGES, span=SPAN):
     counter = ctypes.c_int64()
     heap = native.Heap(
         backing,
@@ -34,7 +34,7 @@ def new_heap(backing=native.Backing.PAGES, span=SPAN):
 
 
 class HeapMachine(RuleBasedStateMachine):
-    @initialize(backing=st.sampled_from(list(native.Backing)))
+    @initialize(backing=st.sampled_from(list(native.ReleaseUnit)))
     def start(self, backing):
         self.backing = backing
         self.heap, self.counter = new_heap(backing)
@@ -51,9 +51,9 @@ class HeapMachine(RuleBasedStateMachine):
 
     @rule(size=st.integers(1, 1500), stream=st.integers(1, 3), spare=st.integers(0, 1024))
     def allocate(self, size, stream, spare):
-        stream = stream if self.backing is native.Backing.SEGMENTS else native.IDLE
+        stream = stream if self.backing is native.ReleaseUnit.SEGMENTS else native.IDLE
         block = self.heap.take(size, stream)
-        if self.backing is native.Backing.PAGES:
+        if self.backing is native.ReleaseUnit.PAGES:
             fitting = [run for run in self.free_runs() if len(run) * UNIT >= size]
             best = BASE + min(fitting, key=len)[0] * UNIT if fitting else None
             assert (block and block.ptr) == best
@@ -61,7 +61,7 @@ class HeapMachine(RuleBasedStateMachine):
             block = self.commit(*claim, size, stream)
         if block:
             assert {self.model[unit] for unit in units(block.ptr, size)} <= {stream, native.IDLE}
-            if self.backing is native.Backing.ISLANDS:
+            if self.backing is native.ReleaseUnit.SEPARATE_SEGMENTS:
                 start, length, _ = self.heap.segment_at(block.ptr)
                 assert block.ptr + size <= start + length
             self.mark(block.ptr, size, LIVE)
@@ -70,7 +70,7 @@ class HeapMachine(RuleBasedStateMachine):
     def commit(self, address, needed, claimed, size, stream):
         assert {self.model[unit] for unit in units(address, claimed)} == {UNBACKED}
         granted = needed if size % 2 else claimed
-        piece = GRANULE if self.backing is native.Backing.SEGMENTS else granted
+        piece = GRANULE if self.backing is native.ReleaseUnit.SEGMENTS else granted
         segments = [(start, piece, start) for start in range(address, address + granted, piece)]
         self.segments |= {start: length for start, length, _ in segments}
         self.mark(address, granted, native.IDLE)
@@ -100,13 +100,13 @@ class HeapMachine(RuleBasedStateMachine):
         taken = self.heap.take_idle(wanted)
         for address, size, hold in taken:
             assert not {self.model[unit] for unit in units(address, size)} & {LIVE, UNBACKED}
-            assert self.backing is native.Backing.PAGES or self.segments.pop(address) == size
+            assert self.backing is native.ReleaseUnit.PAGES or self.segments.pop(address) == size
             assert hold <= address
             self.mark(address, size, UNBACKED)
             self.heap.mark_unbacked(address)
         if sum(size for _, size, _ in taken) < wanted:
             pieces = self.segments
-            if self.backing is native.Backing.PAGES:
+            if self.backing is native.ReleaseUnit.PAGES:
                 pieces = dict.fromkeys(range(BASE, BASE + SPAN, GRANULE), GRANULE)
             for address, size in pieces.items():
                 assert {self.model[unit] for unit in units(address, size)} & {LIVE, UNBACKED}
@@ -153,7 +153,7 @@ def test_sizes_beyond_32_bits():
 
 
 def test_settling_spares_what_was_freed_after_the_clock_was_read():
-    heap, _counter = new_heap(native.Backing.SEGMENTS)
+    heap, _counter = new_heap(native.ReleaseUnit.SEGMENTS)
     address, needed, _ = heap.claim(GRANULE, 0, 1, True)
     block = heap.commit([(address, needed, 1)], GRANULE, 1)
     clock = heap.clock()
@@ -166,7 +166,7 @@ def test_settling_spares_what_was_freed_after_the_clock_was_read():
 
 def heap_of_blocks(*sizes):
     """A full GPU heap, whose blocks are stream 1's and lie in this order."""
-    heap, counter = new_heap(native.Backing.SEGMENTS)
+    heap, counter = new_heap(native.ReleaseUnit.SEGMENTS)
     address, needed, _ = heap.claim(sum(sizes), 0, 1, True)
     starts = range(address, address + needed, GRANULE)
     heap.commit([(start, GRANULE, start) for start in starts], 0, 1)

@@ -54,7 +54,9 @@ ROUND = [
 )
 def test_rounding(strategy, settings, size, rounded):
     policy = Policy(strategy, **settings)
-    heap = native.Heap(native.Backing.PAGES, 1, 1, 0, native.CPU, _rounding(policy), native.Block)
+    heap = native.Heap(
+        native.ReleaseUnit.PAGES, 1, 1, 0, native.CPU, _rounding(policy), native.Block
+    )
     assert policy.round(size) == heap.footprint(size) == rounded
 
 

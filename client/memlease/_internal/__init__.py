@@ -1,1 +1,1 @@
-"""The private implementation of the client. docs/architecture.md describes its layers."""
+"""The private implementation of the client. docs/architecture.md lists its modules."""

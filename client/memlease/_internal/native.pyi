@@ -25,10 +25,10 @@ _Gauge = tuple[int, int, int]  # current value, peak, sum of all increases
 _Serve = Callable[[int, int, int], object]  # It takes a slot, a size and a stream's handle.
 _B = TypeVar("_B", bound=Block)
 
-class Backing(enum.Enum):
+class ReleaseUnit(enum.Enum):
     PAGES = 0
     SEGMENTS = 1
-    ISLANDS = 2
+    SEPARATE_SEGMENTS = 2
 
 class Block:
     _stream: int
@@ -71,7 +71,7 @@ class Heap(Generic[_B]):
     is_region: bool
     def __init__(
         self,
-        backing: Backing,
+        unit: ReleaseUnit,
         alignment: int,
         granule: int,
         live_counter: int,

@@ -21,7 +21,7 @@ Check = Callable[[], object] | None  # Called while a call waits. It may raise t
 _grpc_users: list[int] = []
 
 
-def claim_grpc() -> bool:
+def may_use_grpc() -> bool:
     """Return whether gRPC's library may be used. Call this before importing `grpc_channel`.
 
     The library would hang under gevent, and in a child that was forked after its parent had used

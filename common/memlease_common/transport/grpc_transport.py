@@ -1,4 +1,4 @@
-"""The transport over gRPC. Importing this module starts gRPC: see `claim_grpc`."""
+"""The transport over gRPC. Importing this module starts gRPC: see `may_use_grpc`."""
 
 import contextlib
 import contextvars

@@ -19,8 +19,8 @@ _SO_PEERGROUPS = 59
 _MAX_GROUPS = 256  # All that Python's getsockopt has room for.
 
 
-class Access:
-    """The access rules. A private daemon treats every caller as the daemon's own user."""
+class AccessRules:
+    """Identifies callers. A single-user daemon treats every caller as its own user."""
 
     def __init__(self, *, shared: bool = False, admin_group: int | None = None) -> None:
         self.shared, self._admin_group = shared, admin_group

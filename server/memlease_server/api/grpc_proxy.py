@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 from collections import Counter
 
-from memlease_server.api.access import Access
+from memlease_server.api.access import AccessRules
 from memlease_server.core.model import Node
 from memlease_server.core.segments import tally
 
@@ -16,7 +16,7 @@ _CHUNK = 1 << 16
 
 
 class GrpcProxy:
-    def __init__(self, node: Node, access: Access, inner_path: str, limit: int) -> None:
+    def __init__(self, node: Node, access: AccessRules, inner_path: str, limit: int) -> None:
         self._node, self._access, self._inner_path, self._limit = node, access, inner_path, limit
         self._counts: Counter[int] = Counter()  # By uid.
 

@@ -50,6 +50,8 @@ class StreamContext:
 
 
 class LeaseStream:
+    """Handles the messages on one stream: opens or resumes its lease, and ends the lease."""
+
     def __init__(
         self,
         streams: StreamContext,
@@ -175,7 +177,7 @@ class LeaseStream:
 
     def _resume(self, lease: Lease) -> None:
         lease.peer = self.peer
-        if self._recovered.claim(lease) and not self.identified:
+        if self._recovered.resume(lease) and not self.identified:
             self.identify(lease.pid, None)
         self._attach(lease)
         self._welcome(lease, [])

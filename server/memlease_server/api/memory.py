@@ -8,7 +8,7 @@ from memlease_common.layout import check_layout
 from memlease_common.units import parse_seconds, parse_size
 from memlease_common.v1 import buffer_pb2
 from memlease_common.v1 import memory_pb2 as pb
-from memlease_server.api.access import Access
+from memlease_server.api.access import AccessRules
 from memlease_server.core import buffers, holds, leases, names, segments, transit
 from memlease_server.core.model import (
     PRIVATE,
@@ -42,7 +42,7 @@ _TIER_STATES = {
 class MemoryHandlers:
     """Converts requests to calls of the core. `lease_stream` handles OpenLease."""
 
-    def __init__(self, node: Node, access: Access) -> None:
+    def __init__(self, node: Node, access: AccessRules) -> None:
         self._node, self._access = node, access
 
     async def CloseLease(self, caller: Caller, _: pb.CloseLeaseRequest) -> pb.CloseLeaseResponse:

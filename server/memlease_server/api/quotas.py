@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from memlease_common.errors import InvalidArgumentError
 from memlease_common.units import parse_size
 from memlease_common.v1.memory_pb2 import SetQuotaRequest, SetQuotaResponse
-from memlease_server.api.access import Access, require_admin
+from memlease_server.api.access import AccessRules, require_admin
 from memlease_server.core import pressure, quotas
 from memlease_server.core.model import Caller, Node, Rules
 from memlease_server.tenants import Rule, matches, parse_tenant
@@ -17,7 +17,7 @@ _MAX_TENANTS = 65_536  # With a quota or a priority on one device.
 
 
 class QuotaHandlers:
-    def __init__(self, node: Node, access: Access) -> None:
+    def __init__(self, node: Node, access: AccessRules) -> None:
         self._node, self._access = node, access
 
     def configure(self, written: Sequence[Rule], *, reapply: bool) -> None:

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError, Message
 
 from memlease_common.errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
 from memlease_common.wire import METHODS, close_all
-from memlease_server.api.access import Access
+from memlease_server.api.access import AccessRules
 from memlease_server.core import leases
 from memlease_server.core.model import NOBODY, Caller, Lease, Node, Peer, Tenant
 from memlease_server.core.scheduler import Cancelled, Task
@@ -25,11 +25,13 @@ Reply = Callable[[Message | Error, list[int]], None]
 
 
 class Service:
+    """Runs each call as an operation, and commits its changes to the catalogue before replying."""
+
     def __init__(
-        self, engine: Engine, access: Access | None = None, node: Node | None = None
+        self, engine: Engine, access: AccessRules | None = None, node: Node | None = None
     ) -> None:
         self.node = node
-        self.engine, self.access = engine, access or Access()
+        self.engine, self.access = engine, access or AccessRules()
         self.leases: dict[str, Lease] = {}  # By token.
         self.requests = 0
         self._handlers: dict[str, Any] = {}

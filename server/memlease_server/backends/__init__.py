@@ -4,7 +4,7 @@ base    the interface of a backend, and copying between two backends
 host    host memory, and the pinned tier
 cuda    GPU memory
 disk    the disk tier's swap files
-labels  the label at the end of each swap file
+footers the footer at the end of each swap file
 
 A backend's methods block. Backends know nothing about leases or buffer names.
 """

@@ -12,19 +12,19 @@ from typing import Any
 from memlease_common.drivers import swapfile
 from memlease_common.drivers.transfer import Port
 from memlease_common.errors import explained
-from memlease_server.backends import labels
+from memlease_server.backends import footers
 from memlease_server.backends.base import Backend
 
 _SYNC_THREADS = 16  # Files are synced in parallel, so that the disk can flush them together.
 
 
 class DiskBackend(Backend[Path]):
-    """Creates, labels and removes swap files. A segment's handle is the path of its file."""
+    """Creates and removes swap files. A segment's handle is the path of its file."""
 
     def __init__(self, directory: Path, prefix: str, owner: str) -> None:
         """Manage the files whose names start with `prefix`. Other daemons may share `directory`.
 
-        `owner` identifies this daemon in the files' labels.
+        `owner` identifies this daemon in the files' footers.
         """
         self.owner = owner
         self._directory, self._prefix = directory, prefix
@@ -35,7 +35,7 @@ class DiskBackend(Backend[Path]):
             self._directory.mkdir(0o700, parents=True, exist_ok=True)
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             try:
-                labels.write(path, fd, size, {"owner": self.owner})
+                footers.write(path, fd, size, {"owner": self.owner})
                 os.posix_fallocate(fd, 0, swapfile.header_size(size) + size)
             except BaseException:
                 path.unlink()
@@ -69,28 +69,28 @@ class DiskBackend(Backend[Path]):
     def adopt(self, description: str, size: int, fd: int | None) -> Path:
         return self._directory / description
 
-    def label(self, name: str, size: int, buffer: dict[str, Any] | None) -> None:
-        """Write a buffer's record into a file's label. None means that it has no buffer to keep."""
+    def write_footer(self, name: str, size: int, buffer: dict[str, Any] | None) -> None:
+        """Write a buffer's record into a file's footer. None means that it holds no buffer."""
         fd = os.open(path := self._directory / name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
-            labels.write(path, fd, size, {"owner": self.owner, "buffer": buffer})
+            footers.write(path, fd, size, {"owner": self.owner, "buffer": buffer})
         finally:
             os.close(fd)
 
-    def read_labels(self) -> dict[str, dict[str, Any] | None]:
-        """Return the label of each of this daemon's files, by file name."""
-        return {path.name: labels.read(path) for path in self._files()}
+    def read_footers(self) -> dict[str, dict[str, Any] | None]:
+        """Return the footer of each of this daemon's files, by file name."""
+        return {path.name: footers.read(path) for path in self._files()}
 
     def sweep(self, spared: Container[str]) -> list[Path]:
         """Remove this daemon's files, except those named in `spared`.
 
-        A file that has data but no valid label is not removed. Returns the paths of such files.
+        A file that has data but no valid footer is not removed. Returns the paths of such files.
         """
         unknown = []
         for path in self._files():
             if path.name not in spared:
                 with contextlib.suppress(OSError):
-                    if labels.read(path) or not path.stat().st_size:
+                    if footers.read(path) or not path.stat().st_size:
                         self.destroy(path)
                     else:
                         unknown.append(path)
@@ -120,8 +120,8 @@ def _sync(path: Path) -> None:
 
 
 def prefix_of(owner: str, directory: Path) -> str | None:
-    """Return the name prefix of the swap files whose labels name `owner`, if there are any."""
-    found = (p for p in directory.glob("*-*.swap") if (labels.read(p) or {}).get("owner") == owner)
+    """Return the name prefix of the swap files whose footers name `owner`, if there are any."""
+    found = (p for p in directory.glob("*-*.swap") if (footers.read(p) or {}).get("owner") == owner)
     return next((path.name.partition("-")[0] for path in found), None)
 
 

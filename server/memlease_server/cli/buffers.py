@@ -50,7 +50,8 @@ def ls(
     )
     labels = {each.tenant for each in stats.tenants if each.uid == os.geteuid()}
     if others := sorted(labels - {daemon.tenant, str(os.geteuid())}):
-        print(f"--tenant lists the buffers of: {printable(', '.join(others))}", file=sys.stderr)
+        hint = f"other tenants: {', '.join(others)}. Pass --tenant to list their buffers"
+        print(printable(hint), file=sys.stderr)
 
 
 def _lifetime(buffer: Buffer) -> str:

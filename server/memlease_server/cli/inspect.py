@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from memlease_server.cli.daemons import Daemon, JsonOption, RuntimeDirOption
-from memlease_server.cli.output import print_json, print_table
+from memlease_server.cli.output import counts, print_json, print_table
 from memlease_server.tenants import show_tenant
 
 _COMMAND_LENGTH = 60
@@ -16,10 +16,7 @@ def stats(runtime_dir: RuntimeDirOption = None, json: JsonOption = False) -> Non
     if json:
         print_json(response)
         return
-    print(
-        f"pid {response.daemon_pid}: {len(response.leases)} leases, {response.buffer_count} "
-        "buffers\n"
-    )
+    print(f"pid {response.daemon_pid}: {counts(response)}\n")
     print_table(
         "DEVICE CAPACITY USED CACHED SWAPPED UNMANAGED",
         (

@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +20,7 @@ from memlease_common.errors import (
     InvalidArgumentError,
     quote,
 )
+from memlease_common.tasks import Task, spawn
 from memlease_common.transport.local import LocalTransport
 from memlease_common.units import parse_seconds
 from memlease_common.v1.memory_pb2 import StopRequest, StopResponse
@@ -200,7 +200,7 @@ def health(
 
     The exit status is 0 once the daemon answers, and 1 if it does not answer in time.
     """
-    seconds = runtime.daemon_timeout() if timeout is None else parse_seconds(timeout)
+    seconds = runtime.daemon_timeout() if timeout is None else parse_seconds(timeout, "--timeout")
     directory = (
         runtime.given_address(runtime_dir) or runtime.find_daemon() or runtime.user_runtime_dir()
     )
@@ -262,10 +262,11 @@ def stop(
 
 def _stop_with_progress(daemon: Daemon, force: bool) -> StopResponse:
     """Request a stop, and show a progress bar while the daemon saves its buffers."""
-    calling = ThreadPoolExecutor(1).submit(_request_stop, daemon, force)
+    calling = Task(lambda: _request_stop(daemon, force))
+    spawn(calling.run)
     with contextlib.ExitStack() as bar:
         advance, shown = None, 0
-        while not wait([calling], 0.2).done:
+        while not calling.wait(0.2):
             with contextlib.suppress(DaemonUnavailableError):
                 stats = daemon.stats()
                 if stats.to_save_bytes:

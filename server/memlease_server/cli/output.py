@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from memlease_common.units import format_size
+from memlease_common.v1.stats_pb2 import GetStatsResponse
 
 Cell = str | Text | int  # An int is a size in bytes.
 
@@ -22,6 +23,12 @@ Cell = str | Text | int  # An int is a size in bytes.
 def printable(text: str) -> str:
     """Return `text` with control characters and other unprintable characters escaped."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def counts(stats: GetStatsResponse) -> str:
+    """Return text such as "1 lease, 2 buffers"."""
+    pairs = (len(stats.leases), "lease"), (stats.buffer_count, "buffer")
+    return ", ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in pairs)
 
 
 def make_table(titles: str, rows: Iterable[Iterable[Cell]]) -> Table:

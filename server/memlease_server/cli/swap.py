@@ -1,11 +1,11 @@
 """`memlease swap`: moves a buffer between its device and a tier."""
 
 import enum
-from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Annotated
 
 import typer
 
+from memlease_common.tasks import Task, spawn
 from memlease_common.units import format_size
 from memlease_common.v1.memory_pb2 import GetBufferRequest
 from memlease_common.wire import BUFFER_STATES, METHODS, check_name
@@ -35,10 +35,10 @@ def swap(
     daemon = Daemon(runtime_dir, tenant)
     buffer = daemon.call("GetBuffer", GetBufferRequest(name=check_name(name))).buffer
     method = METHODS["SwapOutBuffer" if direction is Direction.OUT else "SwapInBuffer"]
-    mover, shown = ThreadPoolExecutor(1), 0
+    move, shown = Task(lambda: daemon.call(method.name, method.request(name=name, id=buffer.id))), 0
     with progress_bar(name, buffer.size_bytes) as advance:
-        move = mover.submit(daemon.call, method.name, method.request(name=name, id=buffer.id))
-        while not wait([move], 0.1).done:
+        spawn(move.run)
+        while not move.wait(0.1):
             now = daemon.call("GetBuffer", GetBufferRequest(name=name, id=buffer.id)).buffer
             advance(max(now.moved_bytes - shown, 0))
             shown = max(now.moved_bytes, shown)

@@ -20,7 +20,7 @@ from memlease_common.v1.stats_pb2 import (
 )
 from memlease_server.cli.daemons import Daemon, RuntimeDirOption
 from memlease_server.cli.groups import missing_text
-from memlease_server.cli.output import Cell, make_table, printable
+from memlease_server.cli.output import Cell, counts, make_table, printable
 from memlease_server.tenants import show_tenant
 
 # Each of the largest leases has a letter as well as a colour, so that the bars can be read without
@@ -85,7 +85,7 @@ def screen(stats: GetStatsResponse) -> RenderableType:
         fullness = f"{format_size(used)} / {format_size(capacity)}"
         bars.add_row(Text(printable(pool.name), "bold"), _Bar(parts, capacity), fullness)
     legend = Text("letters: leases   +: other leases   #: tenants' buffers   -: cached", "dim")
-    title = f"memlease, pid {stats.daemon_pid}: {len(leases)} leases, {stats.buffer_count} buffers"
+    title = f"memlease, pid {stats.daemon_pid}: {counts(stats)}"
     return Group(
         Text(title, "bold"), "", bars, legend, "", _lease_table(stats, leases), *_warnings(stats)
     )

@@ -6,7 +6,6 @@ import math
 import queue
 import signal
 import sys
-import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,6 +21,7 @@ from memlease_common.errors import (
     quote,
 )
 from memlease_common.groups.protocol import ranges_text
+from memlease_common.tasks import spawn
 from memlease_common.units import parse_seconds
 from memlease_common.v1 import stats_pb2 as pb
 from memlease_common.v1.group_pb2 import GroupStats
@@ -56,13 +56,13 @@ def trace(
     """Record a timeline of memory use, swaps and barrier waits, to open in Perfetto."""
     if not 0.001 <= interval <= 3600:
         raise InvalidArgumentError(f"--interval must be from 0.001 to 3600 seconds, not {interval}")
-    daemon, end = Daemon(runtime_dir), time.monotonic() + parse_seconds(seconds)
+    daemon, end = Daemon(runtime_dir), time.monotonic() + parse_seconds(seconds, "--seconds")
     stop_signals: list[int] = []
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda number, _: stop_signals.append(number))
     batches: queue.Queue[pb.WatchResponse] = queue.Queue(_MAX_BATCHES)
     last = daemon.call("Watch", pb.WatchRequest()).last_sequence
-    threading.Thread(target=_watch, args=(daemon, last, batches), daemon=True).start()
+    spawn(lambda: _watch(daemon, last, batches))
 
     with explained(f"write {quote(str(file))}"), file.open("w") as stream:
         timeline = _Timeline(stream)

@@ -1,11 +1,13 @@
 """Out-of-memory errors that say who has the memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from memlease_common.errors import Holder, OutOfMemoryError
 from memlease_common.units import format_size
-from memlease_server.core.model import Node, Pool, Tenant
+from memlease_server.core.model import Lease, Node, Pool, Tenant
+
+Covers = Callable[[Tenant, Lease | None], bool]
 
 _MAX_SILENT = 50
 _TOP_HOLDERS = 5
@@ -28,27 +30,36 @@ def out_of_memory(
     free: int,
     limit: str,
     silent: Sequence[int] = (),
+    counts: Covers = lambda tenant, lease: True,
+    remedy: str = "",
 ) -> OutOfMemoryError:
-    """Build the error. `limit` describes the obstacle, and `silent` lists unresponsive pids."""
-    holders, silent = _top_holders(node, pool, requester.uid), silent[:_MAX_SILENT]
+    """Build the error. `limit` describes the obstacle, and `silent` lists unresponsive pids.
+
+    The error names only the holders whose memory `counts` against the limit.
+    """
+    holders, silent = _top_holders(node, pool, requester.uid, counts), silent[:_MAX_SILENT]
     sentences = [f"cannot allocate {format_size(size)} on {pool.name} ({cause}): {limit}"]
     if holders:
         sentences.append("Held by " + ", ".join(map(_describe, holders)))
     if silent:
         sentences.append("No answer from " + ", ".join(f"pid {pid}" for pid in silent))
-    message = ". ".join([*sentences, _REMEDIES[cause]])
+    message = ". ".join([*sentences, remedy or _REMEDIES[cause]])
     return OutOfMemoryError(message, cause, size, free, holders, silent)
 
 
-def _top_holders(node: Node, pool: Pool, uid: int) -> list[Holder]:
+def _top_holders(node: Node, pool: Pool, uid: int, counts: Covers) -> list[Holder]:
     """Return the largest holders of a pool's memory, without other users' buffer names."""
     holders = [
         Holder(lease.charged[pool], str(lease.tenant), pid=lease.pid)
         for lease in node.leases.values()
-        if lease.charged[pool]
+        if lease.charged[pool] and counts(lease.tenant, lease)
     ]
     largest = (each for size in sorted(pool.by_size, reverse=True) for each in pool.by_size[size])
-    unleased = (each for each in islice(largest, _MAX_EXAMINED) if not each.memory.lease)
+    unleased = (
+        each
+        for each in islice(largest, _MAX_EXAMINED)
+        if not each.memory.lease and counts(each.tenant, None)
+    )
     holders += [
         Holder(
             buffer.memory.size, str(buffer.tenant), buffer=buffer.name * (buffer.tenant.uid == uid)

@@ -196,6 +196,7 @@ def _in_use(buffer: Buffer, holds: list[Hold]) -> InUseError:
         f"pid {lease.pid} " + ("did not answer" if reclaim.is_pending(lease) else "has a live view")
         for lease in (hold.lease for hold in holds)
     }
-    return InUseError(
-        f"{buffer} cannot move: {', '.join(sorted(who)[:10])}. Drop the views and try again"
-    )
+    is_silent = any(reclaim.is_pending(hold.lease) for hold in holds)
+    remedy = "Resume or end each process that did not answer," if is_silent else "Drop the views"
+    obstacles = ", ".join(sorted(who)[:10])
+    return InUseError(f"{buffer} cannot move: {obstacles}. {remedy} and try again")

@@ -91,8 +91,8 @@ def missing_error(node: Node, key: Name) -> NotFoundError | DataLossError:
             f"buffer {quote(name)} was lost when the daemon stopped: put it again, or delete it. "
             "The daemon's log says why"
         )
-    hint = "it is not published yet, so" if key in node.reserved else "see `memlease ls`, or"
-    return NotFoundError(f"tenant {tenant} has no buffer {quote(name)}: {hint} wait for it")
+    hint = "it is not published yet" if key in node.reserved else "`memlease ls` lists its buffers"
+    return NotFoundError(f"tenant {tenant} has no buffer {quote(name)}: {hint}")
 
 
 def register_draft(node: Node, caller: Caller, draft: Buffer, claim_id: int) -> None:
@@ -226,4 +226,4 @@ def _transfer_to_tenant(buffer: Buffer) -> None:
 def _name_taken_error(node: Node, buffer: Buffer) -> AlreadyExistsError:
     if buffer.key in node.reserved:
         return AlreadyExistsError(f"{buffer} is being created: wait until it is published")
-    return AlreadyExistsError(f"{buffer} exists: delete it first, or replace it")
+    return AlreadyExistsError(f"{buffer} already exists: delete it, or choose another name")

@@ -21,6 +21,7 @@ _DEADLOCK_SECONDS = 1.0  # Time for another thread of a waiting process to free 
 
 
 async def obtain(node: Node, request: Request) -> list[Segment]:
+    """Return the segments for a request, or raise `OutOfMemoryError` at its deadline."""
     pool = request.pool
     if not pool.queue and _can_take(node, request, request.preferred):
         with contextlib.suppress(OutOfMemoryError):
@@ -52,6 +53,7 @@ async def set_quota(node: Node, pool: Pool, tenant: Tenant, quota: int | None) -
 
 
 async def _wait(node: Node, request: Request) -> list[Segment]:
+    """Repeat `_try` until it succeeds, the deadline passes, or waiting would be a deadlock."""
     scheduler, stuck_since = node.scheduler, math.inf
     while not request.obsolete():
         worth_waiting = not request.turn or requests.turn_is_coming(request)
@@ -69,6 +71,7 @@ async def _wait(node: Node, request: Request) -> list[Segment]:
 
 
 async def _try(node: Node, request: Request) -> list[Segment] | None:
+    """Make room and take the segments. Return None if no more room can be made now."""
     pool = request.pool
     request.ceiling, request.refusal = pool.capacity, None
     for _ in range(_MAX_ROUNDS):
@@ -142,6 +145,8 @@ def _out_of_memory(
 ) -> OutOfMemoryError:
     pool, refusal = request.pool, request.refusal
     limit, _ = next(iter(requests.shortages(node, request)), (request.capacity(), 0))
+    exceeded = [each for each in request.limits() if request.size > each.total]
+    limit = exceeded[0] if exceeded else limit
     free = max(limit.left, 0)
     cause, text = "capacity", f"{format_size(free)} of {format_size(pool.capacity)} is free"
     if limit.owner is not pool:
@@ -152,7 +157,9 @@ def _out_of_memory(
         cause = "descriptors"
         text = f"none of the daemon's {node.descriptor_limit} file descriptors is left for it"
 
-    if cycle:
+    if exceeded and not refusal:
+        text += ", and the request is larger than this whole limit"
+    elif cycle:
         pids = ", ".join(f"pid {lease.pid}" for lease in cycle[:10])
         text += f", and waiting would be a deadlock: {pids} and this process wait for each other"
     elif refusal:
@@ -166,4 +173,7 @@ def _out_of_memory(
     if not (request.only_if_free or request.will_retry):
         what = {"device": pool.name, "size": request.shown_size, "detail": cause}
         node.events.note(Kind.OUT_OF_MEMORY, requester, pid=lease.pid if lease else 0, **what)
-    return out_of_memory(node, pool, requester, cause, request.shown_size, free, text, silent)
+    remedy = f"Ask for less, or raise the {cause}" if exceeded and cause != "descriptors" else ""
+    return out_of_memory(
+        node, pool, requester, cause, request.shown_size, free, text, silent, limit.covers, remedy
+    )

@@ -129,7 +129,7 @@ class Restorer:
             buffer.snapshot = self._segment(described)
             buffer.snapshot.users += 1
         if state is BufferState.LOST and buffer.key in node.published:
-            node.mark_changed(buffer)  # The buffer was restored from its swap file's label.
+            node.mark_changed(buffer)  # The buffer was restored from its swap file's footer.
             return
         if state is BufferState.LOST:
             names.forget_loss(node, buffer.key)

@@ -44,7 +44,7 @@ class EtcdClient:
 
     def responses(self) -> Iterator[MeetResponse]:
         self._etcd.start()
-        leader, revision = self._etcd.claim(self._key)
+        leader, revision = self._etcd.create_if_absent(self._key)
         self._drained.clear()
         if leader == self._etcd.lease:
             yield from self._lead(revision)

@@ -110,7 +110,7 @@ class EtcdLease:
         if self._error:
             raise self._error
 
-    def claim(self, key: str) -> tuple[int, int]:
+    def create_if_absent(self, key: str) -> tuple[int, int]:
         """Create a key unless it exists. Return the key's lease and the current revision."""
         name = _encode(key)
         transaction = {

@@ -5,7 +5,7 @@ descriptors are held by clients and by the store in `memlease_server.descriptor_
 
 catalogue         the SQLite file that records the daemon's state
 catalogue_writer  keeps the catalogue up to date, and restores the state from it at start-up
-swap_labels       copies buffers' records into their swap files, in case the catalogue is lost
+swap_footers      copies buffers' records into their swap files, in case the catalogue is lost
 supervisor        the parent process that stores descriptors and restarts the daemon
 shutdown          saves the buffers to disk before the daemon stops
 migration         moves the files of an earlier release to their current directories

@@ -24,7 +24,7 @@ from memlease_server.core.recovery import Restorer, raise_limits
 from memlease_server.descriptor_store import DescriptorStore
 from memlease_server.engine import Engine, epoch, stored_name
 from memlease_server.restart.catalogue import Catalogue
-from memlease_server.restart.swap_labels import SwapLabels, file_of, label_changes
+from memlease_server.restart.swap_footers import SwapFooters, file_of, footer_changes
 
 log = logging.getLogger("memlease")
 
@@ -37,7 +37,7 @@ class DamagedCatalogueError(Error):
 
 
 class CatalogueWriter:
-    """Keeps the catalogue and the swap files' labels in step with the node's state."""
+    """Keeps the catalogue and the swap files' footers in step with the node's state."""
 
     def __init__(
         self, engine: Engine, node: Node, catalogue: Catalogue, store: DescriptorStore
@@ -48,7 +48,7 @@ class CatalogueWriter:
         self.same_pids = False  # Whether the catalogue's pids are from this PID namespace.
         self._engine, self._node, self._catalogue = engine, node, catalogue
         self._files = next(b for b in engine.backends.values() if isinstance(b, DiskBackend))
-        self._labels = SwapLabels(self._files)
+        self._footers = SwapFooters(self._files)
         self._dormant: list[Record] = []  # Swapped buffers whose GPU is not present.
         # The stored description of each segment whose memory has not been recovered.
         self._missing: dict[Segment, str] = {}
@@ -73,8 +73,8 @@ class CatalogueWriter:
             if found and found[0].id == _NODE:
                 _, _, before, self.key = found.pop(0)
                 quotas.restore(node, before["quotas"])
-            stale = self._labels.are_ahead_of(found) if current is None else not current
-            found = self._labels.rebuild(found) if stale else found
+            stale = self._footers.are_ahead_of(found) if current is None else not current
+            found = self._footers.rebuild(found) if stale else found
             restorer.restore(found)
         except (LookupError, TypeError, ValueError) as error:
             self._catalogue.set_aside(f"its records do not agree: {error!r}")
@@ -103,7 +103,7 @@ class CatalogueWriter:
                 size,
             )
         if not stale:
-            self._labels.claim(label_changes(found, []))
+            self._footers.write(footer_changes(found, []))
         node.mark_changed(None)
         try:
             self._write(everything=stale or "devices" not in unchanged)
@@ -165,7 +165,7 @@ class CatalogueWriter:
                 if self.adopt(segment, fd):
                     os.close(store.inherited.pop(name))
             elif segment.pool.kind is PoolKind.DISK and (
-                not stale or self._labels.may_be_in_use(descriptions[segment])
+                not stale or self._footers.may_be_in_use(descriptions[segment])
             ):
                 self.adopt(segment, None)
         while store.inherited:
@@ -175,7 +175,7 @@ class CatalogueWriter:
         adopted = {description for s, description in descriptions.items() if s not in self._missing}
         if unknown := self._files.sweep(spared=adopted | set(map(file_of, self._dormant))):
             log.warning(
-                "%d swap files such as %s have no label, and the catalogue does not know them. "
+                "%d swap files such as %s have no footer, and the catalogue does not know them. "
                 "They stay until you remove them",
                 len(unknown),
                 quote(str(unknown[0])),
@@ -184,17 +184,17 @@ class CatalogueWriter:
     def _write(self, *, everything: bool) -> None:
         node = self._node
         written, deleted = self._records(node.changed)
-        node.changed, labels = {}, label_changes(written, deleted)
-        self._labels.release(labels)
+        node.changed, footers = {}, footer_changes(written, deleted)
+        self._footers.clear(footers)
         try:
             if not everything:
                 self._catalogue.write(written, deleted)
             elif time.monotonic() >= self._retry_at:
                 written, _ = self._records([None, *records.everything(node)])
                 self._catalogue.write(self._dormant + written, None)
-                self.error, labels = "", label_changes(written, [])
+                self.error, footers = "", footer_changes(written, [])
         finally:
-            self._labels.claim(labels)
+            self._footers.write(footers)
 
     def _records(self, things: Iterable[Recordable | None]) -> tuple[list[Record], list[int]]:
         """Return the records to write and the ids to delete. None means the daemon's record."""

@@ -29,8 +29,8 @@ _NAMES_SHOWN = 1000
 class RecoveredLeases:
     """The leases of the previous daemon. The object is true while any is still disconnected.
 
-    When a client reconnects, its lease stream calls `find` and `claim`, then `take_back` for each
-    descriptor that the client sends, and finally `reconciled`.
+    When a client reconnects, its lease stream calls `find` and `resume`, then
+    `restore_descriptor` for each descriptor that the client sends, and finally `reconciled`.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class RecoveredLeases:
     ) -> None:
         self.lock_files = lock_files
         self._engine, self._node, self._writer = engine, node, writer
-        self._unclaimed = {lease.key: lease for lease in node.leases.values()}
+        self._unresumed = {lease.key: lease for lease in node.leases.values()}
         self._awaited = {lease for lease in node.leases.values() if lease.holds or lease.buffers}
         self._watches: dict[Lease, ExitWatch] = {}
         self._unreconciled = len(node.leases)
@@ -54,7 +54,7 @@ class RecoveredLeases:
         """
         node, scheduler = self._node, self._node.scheduler
         self.lock_files.restore()
-        for lease in list(self._unclaimed.values()):
+        for lease in list(self._unresumed.values()):
             self._watch(lease)
         deadline = scheduler.now + _WAIT_SECONDS
         while self._awaited and scheduler.now < deadline:
@@ -69,18 +69,18 @@ class RecoveredLeases:
             log.info("recovered %d leases and %d buffers", len(node.leases), len(node.buffers))
         self._engine.finish_recovering()
         deadline = scheduler.now + _GRACE_SECONDS
-        while self._unclaimed:
+        while self._unresumed:
             await scheduler.wait(None, scheduler.now + _POLL_SECONDS)
             self._end_dead_leases(grace_is_over=scheduler.now >= deadline)
 
     def find(self, key: bytes, peer: Peer) -> Lease | None:
-        """Return the unclaimed lease that has this key, if it belongs to the peer's user."""
-        lease = self._unclaimed.get(key)
+        """Return the unresumed lease that has this key, if it belongs to the peer's user."""
+        lease = self._unresumed.get(key)
         return lease if lease and lease.peer.uid == peer.uid else None
 
-    def claim(self, lease: Lease) -> bool:
+    def resume(self, lease: Lease) -> bool:
         """Stop watching a lease that a stream now owns. Return whether its process was watched."""
-        self._unclaimed.pop(lease.key, None)
+        self._unresumed.pop(lease.key, None)
         if watch := self._watches.pop(lease, None):
             watch.cancel()
         return watch is not None
@@ -118,11 +118,11 @@ class RecoveredLeases:
         self._engine.commit()
 
     def _end_dead_leases(self, *, grace_is_over: bool) -> None:
-        """End the unclaimed leases whose process is gone, or whose grace period is over.
+        """End the unresumed leases whose process is gone, or whose grace period is over.
 
         A process that has called exec keeps its pid, so only its lock file shows that it is gone.
         """
-        for lease in list(self._unclaimed.values()):
+        for lease in list(self._unresumed.values()):
             lives = self.lock_files.process_lives(lease)
             watched = lives or lease in self._watches
             worth_keeping = watched and lease.open and (lease.holds or lease.buffers)

@@ -55,8 +55,8 @@ def _source(value: Any) -> _Source:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return _tensor_source(torch, value.detach())
     raise TypeError(
-        f"cannot share a {type(value).__name__}: a value is a NumPy, CuPy or PyTorch array, "
-        "bytes, or a flat dict of arrays"
+        f"cannot share a {type(value).__name__} here: a value is a NumPy, CuPy or PyTorch array, "
+        "bytes, or a flat dict whose entries are all arrays"
     )
 
 

@@ -16,7 +16,7 @@ class Backing:
     kind = Kind.CPU
     slot = native.CPU
     policy_name: str | None = "cpu"
-    native_kind = native.Backing.PAGES
+    release_unit = native.ReleaseUnit.PAGES
     is_budget = True
     alignment = 64
     min_growth = 256 << 10
@@ -64,7 +64,7 @@ class Shared(Backing):
     kind = Kind.SHARED
     slot = native.SHARED
     policy_name = None
-    native_kind = native.Backing.ISLANDS  # A block can be lent only if it is in one segment.
+    release_unit = native.ReleaseUnit.SEPARATE_SEGMENTS  # A lent block must be in one segment.
     is_budget = False
     min_growth = 2 << 20  # Each segment costs the daemon a descriptor.
 
@@ -77,7 +77,7 @@ class Pinned(Backing):
     kind = Kind.PINNED
     slot = native.PINNED
     policy_name = "pinned"
-    native_kind = native.Backing.ISLANDS  # A copy must lie within one registration.
+    release_unit = native.ReleaseUnit.SEPARATE_SEGMENTS  # A copy must lie within one registration.
     alignment = 512
     min_growth = 2 << 20
 
@@ -119,7 +119,7 @@ class Pinned(Backing):
 class OnGpu(Backing):
     kind = Kind.GPU
     policy_name = "gpu"
-    native_kind = native.Backing.SEGMENTS
+    release_unit = native.ReleaseUnit.SEGMENTS
     is_budget = False
     alignment = 512
     gpu: Gpu

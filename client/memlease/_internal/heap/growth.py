@@ -42,6 +42,8 @@ class Pools(Protocol):
 
 
 class Heap(native.Heap[Block]):
+    """One lease's heap on one device: the native allocator, with its slow paths in Python."""
+
     def __init__(self, session: Session, device_id: str, backing: Backing) -> None:
         device = session.devices[device_id]
         self.session, self.device_id = session, device_id
@@ -59,7 +61,7 @@ class Heap(native.Heap[Block]):
         # The temporaries of CuPy's graphs, by stream and size. See memlease/cupy.py.
         self.graph_blocks: dict[tuple[int, int], list[Block]] = {}
         super().__init__(
-            backing.native_kind,
+            backing.release_unit,
             backing.alignment,
             self._granule,
             session.counter(device_id),

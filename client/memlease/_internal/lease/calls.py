@@ -38,6 +38,8 @@ class _StaleGrant(Exception):
 
 
 class Calls:
+    """Makes one lease's calls and releases, and records the holds that they grant."""
+
     def __init__(self, channel: LeaseChannel, jobs: JobQueue) -> None:
         self._channel, self._holds, self._jobs = channel, channel.holds, jobs
         self._request_ids = itertools.count(1)

@@ -48,7 +48,7 @@ class Connection(NamedTuple):
 
 
 class LeaseChannel:
-    """Opens a lease. Call `listen` or `abort` next."""
+    """A lease's connection. Creating it opens the lease, so call `listen` or `abort` next."""
 
     def __init__(self, endpoint: Endpoint, hello: Hello) -> None:
         self.usable = True  # False once the lease is closed or lost, and in a forked child.
@@ -101,8 +101,8 @@ class LeaseChannel:
         """Raise if the lease has ended. Every wait calls this regularly, and so ends with it."""
         if not self.usable:
             raise DaemonUnavailableError(
-                "this lease has ended: if its client was closed, make a new one. If not, the "
-                "daemon that has started does not know it: try again"
+                "this lease has ended: if its client was closed, make a new one. Otherwise the "
+                "daemon has restarted and could not recover the lease: try again"
             )
 
     def has_daemon(self) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from memlease_common import runtime
 from memlease_common.deadline import Wait
 from memlease_common.errors import DaemonUnavailableError
-from memlease_common.transport import Check, Transport, claim_grpc
+from memlease_common.transport import Check, Transport, may_use_grpc
 from memlease_common.transport.local import LocalTransport
 
 _STARTUP_SECONDS = 120.0  # A new daemon creates a CUDA context on every GPU.
@@ -25,7 +25,7 @@ class Endpoint:
         """Return the transport for calls and the one for descriptors. It never waits."""
         local = LocalTransport(self.directory)
         local.reach(0)
-        if self._use_grpc and claim_grpc():
+        if self._use_grpc and may_use_grpc():
             from memlease_common.transport.grpc_transport import GrpcTransport
 
             return GrpcTransport(self.directory, local), local

@@ -42,6 +42,8 @@ class FrameworkCache(Protocol):
 
 
 class Session:
+    """One open lease. It makes the calls, owns the heaps, and answers reclaim requests."""
+
     def __init__(self, endpoint: Endpoint, hello: Hello) -> None:
         self.address = endpoint.directory
         self.inherited = False  # True in a forked child, where the lease is still the parent's.

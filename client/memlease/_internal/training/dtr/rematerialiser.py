@@ -43,7 +43,7 @@ class HistoryRef:
     """Keeps the recipes alive. Every object that may later fetch an array refers to it."""
 
 
-class Holder(Protocol):
+class Deferred(Protocol):
     """Refers to an array directly, until `hand_over` leaves the array to a handle."""
 
     def hand_over(self) -> Handle: ...
@@ -56,7 +56,7 @@ class Rematerialiser(Tracker):
         super().__init__(limit, min_size, device)
         self.sqrt_sampling = False
         self._candidates: list[weakref.ref[Handle]] = []
-        self._holders: collections.deque[weakref.ref[Holder]] = collections.deque()
+        self._deferred: collections.deque[weakref.ref[Deferred]] = collections.deque()
         self._random = random.Random(0)
         self._history: Callable[[], HistoryRef | None] = dead_ref
         self._needed = collections.Counter[Value]()  # How many queued recipes need each value.
@@ -72,11 +72,11 @@ class Rematerialiser(Tracker):
             self._history = weakref.ref(history := HistoryRef(), self._history_freed.append)
         return history
 
-    def defer(self, holder: Holder) -> None:
-        """Postpone the holder's `hand_over` until an eviction is needed or the step ends."""
-        self._holders.append(weakref.ref(holder))
-        if not len(self._holders) % _PRUNE_INTERVAL:
-            self._holders = collections.deque(each for each in self._holders if each())
+    def defer(self, deferred: Deferred) -> None:
+        """Postpone `deferred.hand_over` until an eviction is needed or the step ends."""
+        self._deferred.append(weakref.ref(deferred))
+        if not len(self._deferred) % _PRUNE_INTERVAL:
+            self._deferred = collections.deque(each for each in self._deferred if each())
 
     def handle_for(self, entry: Entry, backend: Backend) -> Handle:
         handle = super().handle_for(entry, backend)
@@ -87,12 +87,12 @@ class Rematerialiser(Tracker):
         self._add_candidate(handle)
         return handle
 
-    def snapshot(self, entry: Entry, backend: Backend) -> Handle:
+    def private_copy(self, entry: Entry, backend: Backend) -> Handle:
         """Return a private copy, for recipes to read, of an array that could change unnoticed."""
-        handle = entry.snapshot()
+        handle = entry.private_copy()
         if handle is None:
             handle = self._clone(entry(), backend)
-            entry.snapshot = weakref.ref(handle)
+            entry.private_copy = weakref.ref(handle)
         return handle
 
     def record(
@@ -130,7 +130,7 @@ class Rematerialiser(Tracker):
 
     def _new_version(self, entry: Entry) -> None:
         """Start a new version of an array that may change. Existing recipes keep the old one."""
-        entry.snapshot = dead_ref
+        entry.private_copy = dead_ref
         if entry() is None:
             return
         if entry.value and entry.value.recipe is None and entry.handle() and not self._history():
@@ -179,9 +179,9 @@ class Rematerialiser(Tracker):
         super().end(completed=completed)
 
     def _take_over_deferred(self) -> None:
-        while self._holders:
-            if holder := self._holders.popleft()():
-                holder.hand_over()
+        while self._deferred:
+            if deferred := self._deferred.popleft()():
+                deferred.hand_over()
 
     def _prune(self) -> None:
         self._candidates = [each for each in self._candidates if each()]

@@ -240,8 +240,8 @@ class Recorder:
         is_weight = _is_parameter(base) or (base.requires_grad and not entry.size)
         if must_copy or not (is_evictable or is_weight or storage.nbytes() > self._size):
             if entry.version != tensor._version:
-                entry.version, entry.snapshot = tensor._version, dead_ref
-            handle = tracker.snapshot(entry, backend)
+                entry.version, entry.private_copy = tensor._version, dead_ref
+            handle = tracker.private_copy(entry, backend)
         else:
             handle = tracker.handle_for(entry, backend)
         self._roots.append(handle)

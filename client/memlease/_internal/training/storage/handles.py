@@ -15,13 +15,13 @@ def dead_ref() -> Any:
 class Entry(weakref.ref[Any]):
     """Accounts for an array for as long as the array is in memory."""
 
-    __slots__ = ("handle", "idle", "key", "size", "snapshot", "value", "version")
+    __slots__ = ("handle", "idle", "key", "private_copy", "size", "value", "version")
     key: int
     size: int  # The bytes that count against the limit: 0 for an array that predates the step.
     handle: Callable[[], "Handle | None"]
     value: Any  # DTR's `Value`, which says how the array was computed.
-    snapshot: Callable[[], "Handle | None"]  # DTR's private copy of the array.
-    version: int  # The framework's version counter when the snapshot was taken.
+    private_copy: Callable[[], "Handle | None"]  # DTR's private copy of the array.
+    version: int  # The framework's version counter when the private copy was made.
     idle: bool  # Whether LMS counts the array as idle.
 
 

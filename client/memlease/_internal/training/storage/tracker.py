@@ -116,7 +116,8 @@ class Tracker:
         enough = self.limit + self.limit // _SUGGESTION_DIVISOR
         enough = round_up(enough, 1 << 20 if enough > _LARGE_LIMIT else 1 << 10)
         remedy = f"A budget of {format_size(enough)} ({enough} bytes) would do. Otherwise"
-        return self._budget_error(self.overrun[1], format_size(self.limit), remedy, enough)
+        need = f"when it ran above the budget, the step used {format_size(self.limit)}"
+        return self._budget_error(self.overrun[1], need, remedy, enough)
 
     def find(self, data: Any) -> Entry | None:
         entry = self.entries.get(id(data))
@@ -127,7 +128,7 @@ class Tracker:
             self._remove_dead()
         entry = Entry(data, self._on_collected)
         entry.key, entry.size, entry.handle = id(data), size, dead_ref
-        entry.value, entry.snapshot, entry.version, entry.idle = None, dead_ref, 0, False
+        entry.value, entry.private_copy, entry.version, entry.idle = None, dead_ref, 0, False
         self.entries[entry.key] = entry
         self.used += size
         if self.used > self.report.peak_bytes:
@@ -311,8 +312,8 @@ class Tracker:
             remedy = "Raise the budget,"
             if self.is_automatic:
                 remedy = "That budget is what the device or the quota has free. Make more room,"
-            size = f"{format_size(needed)} ({needed} bytes)"
-            raise self._budget_error(reason, size, remedy, needed)
+            need = f"the step needs at least {format_size(needed)} ({needed} bytes)"
+            raise self._budget_error(reason, need, remedy, needed)
         if not self.is_automatic:
             self.overrun = self.overrun or (self.limit, reason)
         self.set_limit(needed)
@@ -320,7 +321,7 @@ class Tracker:
     def _budget_error(self, reason: str, need: str, remedy: str, size: int) -> OutOfMemoryError:
         limit = self.overrun[0] if self.overrun else self.limit
         return OutOfMemoryError(
-            f"a budget of {format_size(limit)} {reason}: the step needs at least {need}, for the "
+            f"a budget of {format_size(limit)} {reason}: {need}, for the "
             f"tensors that are in use at once or cannot be evicted{self._tier_failure}. {remedy} "
             "use a smaller batch, or drop references to tensors that are no longer needed",
             "quota",
