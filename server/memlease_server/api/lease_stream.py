@@ -177,7 +177,7 @@ class LeaseStream:
 
     def _resume(self, lease: Lease) -> None:
         lease.peer = self.peer
-        if self._recovered.resume(lease) and not self.identified:
+        if self._recovered.stop_watching(lease) and not self.identified:
             self.identify(lease.pid, None)
         self._attach(lease)
         self._welcome(lease, [])

@@ -29,7 +29,7 @@ _NAMES_SHOWN = 1000
 class RecoveredLeases:
     """The leases of the previous daemon. The object is true while any is still disconnected.
 
-    When a client reconnects, its lease stream calls `find` and `resume`, then
+    When a client reconnects, its lease stream calls `find` and `stop_watching`, then
     `restore_descriptor` for each descriptor that the client sends, and finally `reconciled`.
     """
 
@@ -78,7 +78,7 @@ class RecoveredLeases:
         lease = self._unresumed.get(key)
         return lease if lease and lease.peer.uid == peer.uid else None
 
-    def resume(self, lease: Lease) -> bool:
+    def stop_watching(self, lease: Lease) -> bool:
         """Stop watching a lease that a stream now owns. Return whether its process was watched."""
         self._unresumed.pop(lease.key, None)
         if watch := self._watches.pop(lease, None):
@@ -110,7 +110,7 @@ class RecoveredLeases:
     def end(self, lease: Lease) -> None:
         """End a lease and commit the change. This is used for every lease, recovered or not."""
         if lease.disconnected:
-            self.claim(lease)
+            self.stop_watching(lease)
         if lease.id in self._node.leases:
             self.lock_files.retire(lease)
         leases.end(self._node, lease)
