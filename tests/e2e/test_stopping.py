@@ -155,11 +155,14 @@ def test_a_stop_shows_its_progress_and_holds_puts_for_the_next_daemon(box, savin
     assert has_pattern(box.client().get("x")) and has_pattern(box.client().get("late"), 1)
 
 
-def test_ctrl_c_ends_the_command_while_the_daemon_is_still_saving(saving):
-    _, stop, finish = saving
+def test_ctrl_c_ends_the_command_while_the_daemon_is_still_saving(box, saving):
+    daemon, stop, finish = saving
     stop.send_signal(signal.SIGINT)
     assert stop.wait(TIMEOUT) == 130
     finish()
+    assert daemon.process.wait(TIMEOUT) == 0
+    daemon.start()
+    assert has_pattern(box.client().get("x"))
 
 
 def test_a_daemon_that_starts_during_a_stop_waits_for_it(box, saving):
