@@ -101,7 +101,8 @@ def _finish_imports(skeleton: Callable[[], Any], daemon: rig.Daemon) -> None:
 
 
 def _median(outcomes: list[Outcome]) -> Outcome:
-    return Outcome(*map(Median.of, zip(*outcomes, strict=True)))
+    *numbers, logits = zip(*outcomes, strict=True)
+    return Outcome(*map(Median.of, numbers), logits[0])
 
 
 def _figures(outcomes: dict[str, Outcome]) -> Iterator[Figure]:

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # The first test wait
 RUN = Path(__file__).parents[1] / "benchmarks" / "run.py"
 
 # Of each benchmark: how many figures it gives, and how many of them have a target.
-# Those that use transformers are left out, since importing it takes longer than all of these.
+# `llama` is not tested, since compiling its model takes minutes.
 SHAPES = {
     "allocation": (11, 11),
     "fragmentation": (6, 6),
@@ -122,6 +122,14 @@ def test_the_benchmarks_of_groups_work(tmp_path, need):
     assert result.returncode == 0, result.stdout + result.stderr
     found = None, json.loads((tmp_path / "figures.json").read_text())
     assert (len(figures(found, "barriers")), len(figures(found, "cluster"))) == (7, 8)
+
+
+@pytest.mark.parametrize("name", ["model", "replay", "budget", "batch"])
+def test_the_benchmarks_of_models_work(tmp_path, name):
+    result = run(name, "--json", tmp_path / "figures.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    found = figures((None, json.loads((tmp_path / "figures.json").read_text())), name)
+    assert found and all(math.isfinite(each["value"]) for each in found)
 
 
 def test_a_ratios_spread_comes_from_the_ratios_of_its_rounds(monkeypatch):
