@@ -12,6 +12,7 @@ If the supervisor itself runs under systemd, it forwards the daemon's status to 
 
 import contextlib
 import ctypes
+import gc
 import logging
 import math
 import os
@@ -104,6 +105,7 @@ class Supervisor:
         # Block the signals until the parent and the child each have their own handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         if not (pid := os.fork()):
+            gc.freeze()  # Otherwise a collection copies 10 MiB of pages that the two share.
             ours.close()
             self._become_daemon(theirs.detach())
         self._pid = pid
