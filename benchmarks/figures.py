@@ -32,6 +32,7 @@ class Median(float):
         result.rounds = list(map(operation, self.rounds, others))
         return result
 
+    __add__ = functools.partialmethod(_combine, operation=operator.add)
     __sub__ = functools.partialmethod(_combine, operation=operator.sub)
     __mul__ = functools.partialmethod(_combine, operation=operator.mul)
     __truediv__ = functools.partialmethod(_combine, operation=operator.truediv)
