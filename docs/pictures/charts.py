@@ -12,7 +12,7 @@ _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1}
 _LABELS, _PLOT, _ROW = 400, 420, 18  # In pixels.
 _OURS, _THEIRS, _LOSS = "#1f6fb2", "#8a8f98", "#c8442c"
 
-# A benchmark, what a figure's name has in it, and what to call that. Each is ours over a peer's.
+# Each row has a benchmark, part of a figure's name, and the label for that figure.
 _RACES = [
     ("allocation", "256 B: ml.alloc", "ml.alloc of 256 B / np.empty"),
     ("allocation", "mixed sizes: ml.alloc", "ml.alloc of mixed sizes / np.empty"),
@@ -39,7 +39,7 @@ def charts() -> dict[str, str]:
     """By file name."""
     results = json.loads((HERE / "results.json").read_text())["benchmarks"]
     return {
-        "peers.svg": _draw("Our time over a peer's", list(_races(results)), "x"),
+        "peers.svg": _draw("memlease's time divided by a peer's", list(_races(results)), "x"),
         "cycle.svg": _draw("One share cycle", list(_cycles(results)), " µs"),
     }
 
@@ -70,7 +70,7 @@ def _draw(title: str, dots: list[Dot], unit: str) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{x(high) + 50}" height="{bottom + 24}" '
         'font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
-        _text(_LABELS + _PLOT // 2, _ROW, "middle", f"{title}: left is quicker"),
+        _text(_LABELS + _PLOT // 2, _ROW, "middle", f"{title}: further left is faster"),
     ]
     for power in range(low, high + 1):
         parts.append(f'<path d="M{x(power)} {_ROW + 8}V{bottom}" stroke="#bbb"/>')
