@@ -192,7 +192,7 @@ def test_other_bad_arguments(box):
     for call, error, text in [
         (lambda: client.alloc(1, "tpu0"), ValueError, "not a device name"),
         (lambda: client.alloc(1, "gpu63"), ml.NotFoundError, "gpu63"),
-        (lambda: client.alloc(1, "cpu", timeout=-1), ValueError, "not a timeout"),
+        (lambda: client.alloc(1, "cpu", timeout=-1), ValueError, "timeout cannot be -1"),
         (lambda: client.empty((2, -1), "u1", "cpu"), ValueError, "not a shape"),
         (lambda: client.empty(2, object, "cpu"), TypeError, "Python objects"),
         (lambda: client.empty(2, "u1", "cpu", like="cupy"), ValueError, "cannot address"),
