@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -45,7 +46,11 @@ LIGHTNING = {"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "6", "MASTER_POR
 
 
 @pytest.fixture
-def from_env(box):
+def from_env(box, monkeypatch):
+    # Another test may have imported Lightning, which changes what `from_env` reports.
+    for name in "lightning", "lightning_fabric", "pytorch_lightning":
+        monkeypatch.delitem(sys.modules, name, raising=False)
+
     def build(variables, *arguments):
         env = {"MEMLEASE_ADDRESS": str(box.folder), **variables}
         with mock.patch.dict(os.environ, env, clear=True), ml.Group.from_env(*arguments) as group:
