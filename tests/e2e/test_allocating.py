@@ -237,16 +237,18 @@ def test_closed_clients_leave_no_thread_or_descriptor(box, transport):
 
         import psutil
 
-        def counts():
-            return _thread._count(), psutil.Process().num_fds()
+        def open_and_close(count):
+            for _ in range(count):
+                with ml.Client(address, transport=transport) as client:
+                    client.alloc(1, "cpu_shared")
+            wait_until(lambda: _thread._count() == 0, "every helper thread has ended")
 
-        before = counts()
-        for _ in range(20):
-            with ml.Client(address, transport=transport) as client:
-                client.alloc(1, "cpu_shared")
-        return wait_until(lambda: all(map(int.__le__, counts(), before)))
+        open_and_close(1)  # gRPC keeps a few descriptors from its first use.
+        before = psutil.Process().num_fds()
+        open_and_close(20)
+        return wait_until(lambda: psutil.Process().num_fds() <= before)
 
-    assert box.worker(fresh=True)(check)
+    assert box.bare_worker()(check)
 
 
 def test_a_limit_on_address_space_only_shrinks_the_reservation(box):
