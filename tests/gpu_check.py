@@ -97,7 +97,7 @@ class Step:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                process_group=0,
+                start_new_session=True,
             )
 
     def update(self):
@@ -109,12 +109,14 @@ class Step:
             self.process.send_signal(signal.SIGINT)
 
     def stop(self, deadline):
-        """Nothing of its process group is left afterwards."""
+        """Nothing of its session is left afterwards."""
         if self.process:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(max(deadline - time.monotonic(), 0))
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
+            for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+                with contextlib.suppress(ProcessLookupError):
+                    if os.getsid(pid) == self.process.pid:
+                        os.killpg(os.getpgid(pid), signal.SIGKILL)
 
     @property
     def output(self):

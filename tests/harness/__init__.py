@@ -4,6 +4,7 @@ Workers import `harness.inside`, and with it this file, so nothing heavy may be 
 """
 
 import contextlib
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +20,15 @@ def wait_until(condition, what=""):
         assert time.monotonic() < deadline, f"waited in vain: {what or condition}"
         time.sleep(0.005)
     return value
+
+
+def start_stoppable(command, **options):
+    """Starts a process that a test may send SIGSTOP, in a process group of its own.
+
+    gVisor can mistake a group for an orphaned one. If one member is stopped and any member exits,
+    it then sends SIGHUP to them all, which would end pytest.
+    """
+    return subprocess.Popen(command, process_group=0, **options)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import sys
 
 import psutil
 
-from harness import TIMEOUT, wait_until
+from harness import TIMEOUT, start_stoppable, wait_until
 from memlease import DaemonUnavailableError
 from memlease._internal.client import _as_dict
 from memlease.v1.stats_pb2 import GetStatsRequest
@@ -43,7 +43,7 @@ class Daemon:
             names = f"LISTEN_PID=$$ LISTEN_FDS={len(fds)} LISTEN_FDNAMES={':'.join(stored)}"
             command = ["bash", "-c", f'{names} exec "$@" {moves}', "-", *command]
         with self._log.open("ab") as log:
-            self.process = subprocess.Popen(command, env=self._env, stderr=log, pass_fds=fds)
+            self.process = start_stoppable(command, env=self._env, stderr=log, pass_fds=fds)
         self.link = LocalTransport(self.address, seconds=TIMEOUT)
         self.pid = self.process.pid
         pid = wait_until(self._serves)["daemonPid"]

@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import subprocess
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
-from harness import wait_until
+from harness import start_stoppable, wait_until
 
 _TESTS = str(Path(__file__).parent.parent)
 _TIMEOUT = 100  # It may have PyTorch to import.
@@ -27,7 +26,7 @@ class Worker:
         start = f"import sys; sys.path.append({_TESTS!r}); import harness.inside as i; i.main()"
         with theirs:
             command = [*prefix, sys.executable, "-c", start, str(theirs.fileno())]
-            self.process = subprocess.Popen(command, env=env, pass_fds=[theirs.fileno()])
+            self.process = start_stoppable(command, env=env, pass_fds=[theirs.fileno()])
         self.pid = self.process.pid
         self.busy = False
         self._connection = Connection(ours.detach())

@@ -5,6 +5,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 
 import gpu_check
@@ -75,6 +76,19 @@ def test_running_out_of_time(check, tmp_path, required, passes):
         assert check.verdict().startswith("Passed") and "Not reached" in check.verdict()
     else:
         assert check.verdict().startswith("FAILED (Tests: rest)")
+
+
+def test_a_step_leaves_no_process_in_any_group(check):
+    code = "import subprocess as s; print(s.Popen(['sleep', '600'], process_group=0).pid)"
+    check.run(step := gpu_check.Step("Leaving a process", "-c", code))
+
+    def has_ended():
+        try:
+            return psutil.Process(int(step.output)).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(has_ended)
 
 
 def test_the_first_stage_has_what_is_marked(check, tmp_path):
