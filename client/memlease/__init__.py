@@ -15,6 +15,7 @@ import typing as _typing
 import numpy as _numpy  # noqa: F401
 
 from memlease._internal.buffers.buffer import Buffer
+from memlease._internal.buffers.watching import Update
 from memlease._internal.client import Client, connect
 from memlease._internal.client import on_default as _on_default
 from memlease._internal.groups.barrier import create_mm_server, group_barrier
@@ -51,6 +52,7 @@ release_all = _on_default(Client.release_all)
 put = _on_default(Client.put)
 get = _on_default(Client.get)
 get_or_create = _on_default(Client.get_or_create)
+watch = _on_default(Client.watch)
 create = _on_default(Client.create)
 open = _on_default(Client.open)
 delete = _on_default(Client.delete)
@@ -73,6 +75,7 @@ __all__ = [
     "PermissionDeniedError",
     "Profile",
     "Region",
+    "Update",
     "alloc",
     "connect",
     "create",
@@ -89,6 +92,7 @@ __all__ = [
     "region",
     "release_all",
     "stats",
+    "watch",
     "zeros",
 ]
 

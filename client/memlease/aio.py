@@ -6,10 +6,13 @@ completes, and cancelling a group's call breaks the group.
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+import functools
+import math
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from memlease._internal.buffers.buffer import Buffer
+from memlease._internal.buffers.watching import Update, Watch
 from memlease._internal.client import Client, default_client
 from memlease._internal.groups import barrier as _barrier
 from memlease._internal.groups.group import Group
@@ -30,6 +33,7 @@ __all__ = [
     "swap_in",
     "swap_out",
     "view",
+    "watch",
 ]
 __dir__ = __all__.copy
 
@@ -43,14 +47,51 @@ async def get(
     writable: bool = False,
     like: str | None = None,
     owner: int | str | None = None,
+    allow_pickle: bool = False,
     client: Client | None = None,
 ) -> Any:
     """Return a buffer's value, as `memlease.get` does."""
     return await _run(
         lambda: (client or default_client(timeout)).get(
-            name, timeout=timeout, writable=writable, like=like, owner=owner
+            name,
+            timeout=timeout,
+            writable=writable,
+            like=like,
+            owner=owner,
+            allow_pickle=allow_pickle,
         )
     )
+
+
+def watch(
+    name: str,
+    *,
+    timeout: float = math.inf,
+    like: str | None = None,
+    owner: int | str | None = None,
+    allow_pickle: bool = False,
+    client: Client | None = None,
+) -> AsyncIterator[Update]:
+    """Yield a name's updates to `async for`, as `memlease.watch` does."""
+    return _Watch(
+        lambda: (client or default_client(timeout)).watch(
+            name, timeout=timeout, like=like, owner=owner, allow_pickle=allow_pickle
+        )
+    )
+
+
+class _Watch:
+    """Unlike a generator, it goes on after a step is cancelled, and that step loses no update."""
+
+    def __init__(self, start: Callable[[], Any]) -> None:
+        self._watch: Callable[[], Watch] = functools.cache(start)  # Connecting may block.
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Update:
+        update = await _run(lambda: self._watch().newest())
+        return self._watch().advance_to(update)
 
 
 async def view(buffer: Buffer, *, like: str | None = None) -> Any:

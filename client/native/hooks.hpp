@@ -15,6 +15,7 @@ void bind_torch_memory(nb::module_& module);
 void bind_step_heap(nb::module_& module);
 void bind_lease(nb::module_& module);
 void bind_faults(nb::module_& module);
+void bind_pagemap(nb::module_& module);
 
 // Redirects the mutex calls of PyTorch's CUDA allocator, as torch_lock.cpp explains.
 void hook_allocator_lock(const std::string& c10_cuda);

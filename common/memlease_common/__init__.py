@@ -4,6 +4,7 @@ v1          the generated messages of the protocol
 transport   the call interface, over the local socket or gRPC
 wire        the protocol's limits, and its packets
 layout      validates a buffer's layout
+table       the directory and the slabs of a table of small values, in C++
 drivers     CUDA, host pages, swap files, and copies between them
 groups      a group's shared page, and finding its coordinator
 errors      the exceptions, and their form on the wire

@@ -35,6 +35,10 @@ class NotFoundError(Error):
 
     _reason = _status = "NOT_FOUND"
 
+    @classmethod
+    def _from_metadata(cls, message: str, metadata: Mapping[str, str]) -> "NotFoundError":
+        return PossibleLossError(message) if "possibly_lost" in metadata else cls(message)
+
 
 class AlreadyExistsError(Error):
     """The name or rank is taken."""
@@ -68,6 +72,13 @@ class DataLossError(Error):
     """Stored bytes are gone or damaged."""
 
     _reason = _status = "DATA_LOSS"
+
+
+class PossibleLossError(NotFoundError, DataLossError):
+    """The name does not exist, and may have been among values that were lost with their names."""
+
+    def _metadata(self) -> dict[str, str]:
+        return {"possibly_lost": "true"}
 
 
 class BarrierError(Error):

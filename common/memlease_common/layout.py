@@ -1,12 +1,14 @@
 """Validating a buffer's layout. The daemon does so before it stores one, and so does a reader."""
 
 import math
+from collections.abc import Sequence
 
 from memlease_common.errors import InvalidArgumentError, quote
 from memlease_common.v1.buffer_pb2 import Array, Layout
 
 MAX_ARRAYS = 65_536
 MAX_DIMENSIONS = 64
+MAX_PARTS = 64
 
 # The dtypes that are stored by name, because every framework uses the same names for them.
 ITEM_SIZES = {
@@ -21,6 +23,14 @@ ITEM_SIZES = {
 
 def size_of(array: Array) -> int:
     return math.prod(array.shape) * ITEM_SIZES.get(array.dtype, array.item_size_bytes)
+
+
+def extent(shape: Sequence[int], strides: Sequence[int], item_size: int) -> tuple[int, int]:
+    """Return the range of bytes that an array touches, relative to its first element."""
+    if not strides or 0 in shape:
+        return 0, math.prod(shape) * item_size
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + item_size
 
 
 def check_layout(layout: Layout, size: int) -> None:
@@ -45,7 +55,16 @@ def _fault(array: Array, size: int, *, whole: bool) -> str | None:
         return f"needs a shape of at most {MAX_DIMENSIONS} numbers, none of them negative"
     if array.offset_bytes < 0 or array.offset_bytes % (item_size or 1):
         return "needs an offset from 0 up that is a multiple of its item size"
-    end = array.offset_bytes + size_of(array)
-    if end > size or (whole and end != size):
+    strides = array.strides_bytes
+    if strides and (len(strides) != len(array.shape) or any(s % (item_size or 1) for s in strides)):
+        return "needs a stride for each dimension that is a multiple of its item size"
+    if not 0 <= array.part <= (0 if whole else MAX_PARTS):
+        return f"needs a keyed layout, and a part from 0 to {MAX_PARTS}"
+    low, high = extent(array.shape, strides, item_size or array.item_size_bytes)
+    if array.offset_bytes + low < 0:
+        return "starts before its buffer: correct the offset or the strides"
+    # A part is created later, so a reader checks the arrays that are in one.
+    end = array.offset_bytes + high
+    if not array.part and (end > size or (whole and end != size)):
         return f"ends at byte {end}, but the buffer has {size}: correct the shape or the size"
     return None

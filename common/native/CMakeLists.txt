@@ -6,3 +6,7 @@ nanobind_add_module(futex NOMINSIZE LTO futex_module.cpp page.cpp)
 target_compile_options(futex PRIVATE -Wall -Wextra)
 target_link_libraries(futex PRIVATE Threads::Threads)
 install(TARGETS futex LIBRARY DESTINATION memlease_common/groups)
+
+nanobind_add_module(table NOMINSIZE LTO table_module.cpp directory.cpp slab.cpp)
+target_compile_options(table PRIVATE -Wall -Wextra)
+install(TARGETS table LIBRARY DESTINATION memlease_common)

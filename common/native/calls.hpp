@@ -5,6 +5,9 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
+#include <cerrno>
+#include <system_error>
+
 namespace memlease {
 
 namespace nb = nanobind;
@@ -49,6 +52,16 @@ auto without_gil(Work work) {
 inline nb::object checked(PyObject* object) {
   if (!object) throw nb::python_error();
   return nb::steal(object);
+}
+
+// Turns a `std::system_error` into an `OSError`.
+inline void translate_system_error(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+  }
 }
 
 template <class... Handles>

@@ -6,11 +6,9 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
-#include <system_error>
-
+#include "calls.hpp"
 #include "page.hpp"
 
-namespace nb = nanobind;
 using namespace memlease;
 
 namespace {
@@ -29,20 +27,11 @@ struct WithoutGil {
   }
 };
 
-void translate(const std::exception_ptr& thrown, void*) {
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const std::system_error& error) {
-    errno = error.code().value();
-    PyErr_SetFromErrno(PyExc_OSError);
-  }
-}
-
 }  // namespace
 
 NB_MODULE(futex, module) {
   nb::set_leak_warnings(false);  // A daemon thread may still be waiting at the exit.
-  nb::register_exception_translator(translate);
+  nb::register_exception_translator(translate_system_error);
 
   module.attr("RELEASED") = int{kReleased};
   module.attr("PENDING") = int{kPending};

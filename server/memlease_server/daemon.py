@@ -34,7 +34,8 @@ from memlease_server.api.tickets import Tickets
 from memlease_server.backends.cuda import CudaBackend
 from memlease_server.backends.disk import DiskBackend, prefix_of
 from memlease_server.config import Settings
-from memlease_server.core.model import Node, Pool
+from memlease_server.core.model import Pool
+from memlease_server.core.node import Node
 from memlease_server.descriptor_store import RESTART_STATUS, DescriptorStore
 from memlease_server.engine import Engine
 from memlease_server.restart import catalogue, migration, receivers
@@ -43,6 +44,7 @@ from memlease_server.restart.lock_files import LockFiles
 from memlease_server.restart.recovered_leases import RecoveredLeases
 from memlease_server.restart.shutdown import Shutdown, StopCall
 from memlease_server.restart.supervisor import SIGNALS
+from memlease_server.tables.registry import Tables
 
 log = logging.getLogger("memlease")
 
@@ -139,19 +141,23 @@ class _Daemon:
             engine, node, self.writer, LockFiles(engine, node, directory)
         )
         unlimited = settings.swap_capacity is None
+        tables = Tables(engine, node)
         self.shutdown = Shutdown(engine, node, store, commands.put_nowait, overdraw=unlimited)
+        self.shutdown.before_saving = tables.freeze
 
         self.service = service = Service(engine, access, node)
+        service.before_reply = tables.settle
         self.barriers = BarrierHandlers(service, directory)
         self.quotas = QuotaHandlers(node, access)
         self.stats = StatsHandlers(node, lambda: service.requests, self.barriers.stats)
         self.stats.extra_fields = lambda: {
+            "buffer_count": node.value_count + tables.count(),
             "kept": bool(store),
             "catalogue_error": self.writer.error,
             "swap_files": os.fsencode(swap_dir / f"{stored.name}-*.swap").decode(errors="replace"),
             **self.shutdown.progress(),
         }
-        service.add(MemoryHandlers(node, access), RegionHandlers(node), self.quotas)
+        service.add(MemoryHandlers(node, access, tables), tables, RegionHandlers(node), self.quotas)
         service.add(self.barriers, self.stats, self.shutdown)
         self.quotas.configure(settings.tenants, reapply=False)
 

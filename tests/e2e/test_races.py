@@ -61,7 +61,7 @@ def test_a_put_that_fails_half_way_leaves_no_mapping_behind(box):
         def interrupt(*_):
             raise KeyboardInterrupt
 
-        ml._internal.buffers.values.Packed.copy_to = interrupt
+        ml._internal.buffers.packing.Part.copy_to = interrupt
         with pytest.raises(KeyboardInterrupt):
             ml.put("x", pattern(8 * MiB))
 

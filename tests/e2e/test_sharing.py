@@ -360,7 +360,7 @@ def test_one_of_many_callers_runs_the_factory(box, device, transport):
     assert box.used() == 2 * MiB
 
 
-@pytest.mark.parametrize("ending", ["raises", "returns no value", "is killed"])
+@pytest.mark.parametrize("ending", ["raises", "returns what cannot be shared", "is killed"])
 def test_a_waiter_takes_over_when_the_factorys_caller(box, transport, ending):
     waiter, first = box.worker(), box.worker(fresh=ending == "is killed")
     entered, go = box.folder / "entered", box.folder / "go"
@@ -370,6 +370,7 @@ def test_a_waiter_takes_over_when_the_factorys_caller(box, transport, ending):
         wait_until(go.exists)
         if ending == "raises":
             raise TypeError("no weights")
+        return lambda: "it does not pickle"
 
     first.start(ml.get_or_create, "name", factory)
     wait_until(entered.exists)

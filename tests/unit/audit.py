@@ -15,7 +15,6 @@ from memlease_server.core.model import (
     Lease,
     LruKey,
     MappingHold,
-    Node,
     Pool,
     ReferenceHold,
     RegionMark,
@@ -24,6 +23,7 @@ from memlease_server.core.model import (
     ViewHold,
 )
 from memlease_server.core.moves import is_in_use, why_unmovable
+from memlease_server.core.node import Node
 
 K = TypeVar("K")
 

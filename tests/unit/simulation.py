@@ -18,7 +18,8 @@ from memlease_server.core.actions import (
     SendReclaim,
     Write,
 )
-from memlease_server.core.model import MISSING, Buffer, Caller, Node, Pool, PoolKind, Tenant
+from memlease_server.core.model import MISSING, Buffer, Caller, Pool, PoolKind, Tenant
+from memlease_server.core.node import Node
 from memlease_server.core.scheduler import Scheduler
 
 GRANULE = 4096

@@ -329,7 +329,7 @@ class CoreMachine(RuleBasedStateMachine):
         for buffer in list(node.in_transit):
             transit.abandon(node, buffer)
         world.drain()
-        world.drain(recovery.LOSS_SECONDS + 1)
+        world.drain(names.LOSS_SECONDS + 1)
         assert not (node.buffers or node.segments or node.reserved or node.lost)
         assert all(memory.destroyed for memory in world.memories)
 

@@ -4,16 +4,17 @@ import ctypes
 import functools
 import math
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
 
 from google.protobuf.message import Message
 
 from memlease._internal import default, native, streams
-from memlease._internal.buffers import arrays, dtypes, sharing
-from memlease._internal.buffers.buffer import Buffer
-from memlease._internal.buffers.lending import send_arrays_by_reference
-from memlease._internal.buffers.views import uncache_views
+from memlease._internal.buffers import arrays, dtypes, reading, sending, writing
+from memlease._internal.buffers.buffer import Buffer, describe_entry
+from memlease._internal.buffers.reading import Query
+from memlease._internal.buffers.watching import Update, Watch
+from memlease._internal.buffers.writing import Options
 from memlease._internal.connector import Connector
 from memlease._internal.heap.block import Block
 from memlease._internal.heap.growth import Heap
@@ -167,7 +168,7 @@ class Client:
     def _grow(self, size: int, device: object, timeout: float, like: str | None) -> Block:
         heap = _region_heap_or(self._connector.heap(device))
         if heap.device == "cpu_shared":
-            send_arrays_by_reference()
+            sending.enable()
         return heap.allocate(size, timeout, like)
 
     def _array(self, shape: Any, dtype: Any, device: object, like: str | None, zero: bool) -> Any:
@@ -213,24 +214,17 @@ class Client:
         ttl: float | None = None,
         replace: bool = False,
         ipc: str = "fd",
+        timeout: float = 0,
     ) -> Buffer:
-        """Copy an array, bytes or a flat dict of arrays into a new buffer, and publish it.
+        """Copy any value that pickles into a new buffer, and publish it.
 
-        By default the buffer is on the value's own device, and stays until it is deleted. With
-        `persistent=False` its name is removed when this lease ends, and with `ttl` after that many
-        seconds. `replace` atomically replaces any buffer of this name. `ipc="legacy"` allows
-        `export_ipc_handle`.
+        By default each array in the value stays on its own device, and the buffer stays until it
+        is deleted. With `persistent=False` its name is removed when this lease ends, and with `ttl`
+        after that many seconds. `replace` atomically replaces any buffer of this name. It waits up
+        to `timeout` seconds for room. `ipc="legacy"` allows `export_ipc_handle`.
         """
-        return sharing.put(
-            self._connector,
-            name,
-            value,
-            device=device,
-            persistent=persistent,
-            ttl=ttl,
-            replace=replace,
-            ipc=ipc,
-        )
+        options = Options(device, persistent, ttl, replace, ipc, timeout)
+        return writing.put(self._connector, name, value, options)
 
     def get(
         self,
@@ -240,15 +234,20 @@ class Client:
         writable: bool = False,
         like: str | None = None,
         owner: int | str | None = None,
+        allow_pickle: bool = False,
     ) -> Any:
-        """Return a buffer's value without copying it.
+        """Return a buffer's value, without copying the arrays in it.
 
-        It waits up to `timeout` seconds for the name to be published. The value is read-only unless
-        `writable` is set, except that a tensor on the host is copied on write. `like` chooses the
-        type of array: "numpy", "cupy" or "torch". To read a buffer that another user has shared,
-        set `owner` to that user, or to "USER/LABEL".
+        It waits up to `timeout` seconds for the name to be published. The arrays are read-only
+        unless `writable` is set, except that a tensor on the host is copied on write. `like`
+        chooses the type of array: "numpy", "cupy" or "torch". To read a buffer that another user
+        has shared, set `owner` to that user, or to "USER/LABEL". Such a value is unpickled only
+        with `allow_pickle`, which lets that user run code in this process.
         """
-        return sharing.get(self._connector, name, timeout, writable, like, _owner(owner))
+        if timeout == 0 and like is None and owner is None and not (writable or allow_pickle):
+            return reading.get(self._connector, name)
+        query = Query(name, timeout, writable, like, _owner(owner), allow_pickle)
+        return reading.read(self._connector, query)
 
     def get_or_create(
         self,
@@ -257,18 +256,37 @@ class Client:
         *,
         device: str | None = None,
         persistent: bool = True,
+        ttl: float | None = None,
         timeout: float = 3600,
         like: str | None = None,
+        allow_pickle: bool = False,
     ) -> Any:
         """Return a buffer's value as `get` does, and first create the buffer if necessary.
 
         If the name does not exist, one caller runs `factory` and puts its result, while the others
-        wait up to `timeout` seconds. If that caller fails or dies, another takes over. `device` and
-        `persistent` have the same meaning as in `put`.
+        wait up to `timeout` seconds. If that caller fails or dies, another takes over. `device`,
+        `persistent` and `ttl` have the same meaning as in `put`.
         """
-        return sharing.get_or_create(
-            self._connector, name, factory, timeout, like, device=device, persistent=persistent
-        )
+        query = Query(name, timeout, like=like, allow_pickle=allow_pickle).checked()
+        options = Options(device, persistent, ttl)
+        return reading.open_or_create(self._connector, query, factory, options).value(query)
+
+    def watch(
+        self,
+        name: str,
+        *,
+        timeout: float = math.inf,
+        like: str | None = None,
+        owner: int | str | None = None,
+        allow_pickle: bool = False,
+    ) -> Iterator[Update]:
+        """Yield an `Update` with the name's current value, and then with each newer one.
+
+        A reader that falls behind skips to the newest version. Each step waits up to `timeout`
+        seconds, and then raises `NotFoundError`. The other arguments are those of `get`.
+        """
+        query = Query(name, timeout, False, like, _owner(owner), allow_pickle)
+        return Watch(self._connector, query)
 
     def create(
         self, name: str, size: int | str, device: str | None = None, *, ipc: str = "fd"
@@ -277,10 +295,13 @@ class Client:
 
         Other processes cannot find the buffer until it is published.
         """
-        return sharing.create(self._connector, name, parse_size(size), device, ipc)
+        return writing.create(self._connector, name, parse_size(size), device, ipc)
 
     def open(self, name: str, *, writable: bool = False, owner: int | str | None = None) -> Buffer:
         """Return a handle on a published buffer. `owner` has the same meaning as in `get`."""
+        table = self._connector.current_session().table
+        if table and owner is None and (entry := table.find(check_name(name))):
+            return Buffer(self._connector, describe_entry(name, entry), writable)
         request = pb.GetBufferRequest(
             name=check_name(name), only_published=True, owner=_owner(owner), writable=writable
         )
@@ -289,9 +310,7 @@ class Client:
 
     def delete(self, name: str) -> None:
         """Remove a buffer's name. Its memory stays valid, and charged, while it has a view."""
-        session = self._connector.session()
-        deleted = session.call("DeleteBuffer", pb.DeleteBufferRequest(name=check_name(name)))
-        uncache_views(session, deleted.id)
+        writing.delete(self._connector, name)
 
     def list_buffers(self) -> list[Buffer]:
         """Return handles on this tenant's published buffers, sorted by name."""

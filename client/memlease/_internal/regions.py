@@ -58,6 +58,8 @@ class Region:
         self._mark = 0  # The hold that tells the daemon that the region is parked or in its turn.
         self._parked = False
         self._users = 0
+        # The block, address and size of each range of pages that `sleep` saves in any case.
+        self._never_discarded: list[tuple[Callable[[], object], int, int]] = []
         self._model_calls: dict[int, int] = {}  # By thread, the depth of an adopted model's calls.
 
     @property
@@ -252,7 +254,11 @@ class Region:
 
     def _move_to_tier(self, discard: bool) -> None:
         if self._sleep is None:
-            self._sleep = SleepingHeap(self._heap, self._name, discard=discard)
+            self._never_discarded = [
+                each for each in self._never_discarded if each[0]() is not None
+            ]
+            kept = sorted(each[1:] for each in self._never_discarded)
+            self._sleep = SleepingHeap(self._heap, self._name, kept, discard=discard)
         elif discard:
             self._sleep.discard()
         self._sleep.free_device()

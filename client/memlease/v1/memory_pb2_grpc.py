@@ -121,6 +121,11 @@ class MemoryServiceStub(object):
                 request_serializer=memlease_dot_v1_dot_memory__pb2.LendBlockRequest.SerializeToString,
                 response_deserializer=memlease_dot_v1_dot_memory__pb2.LendBlockResponse.FromString,
                 )
+        self.OpenTable = channel.unary_unary(
+                '/memlease.v1.MemoryService/OpenTable',
+                request_serializer=memlease_dot_v1_dot_memory__pb2.OpenTableRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_memory__pb2.OpenTableResponse.FromString,
+                )
         self.MarkRegion = channel.unary_unary(
                 '/memlease.v1.MemoryService/MarkRegion',
                 request_serializer=memlease_dot_v1_dot_memory__pb2.MarkRegionRequest.SerializeToString,
@@ -308,6 +313,15 @@ class MemoryServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenTable(self, request, context):
+        """Returns the buffers that make up the tenant's table of small values, for the Python client to
+        map. Other clients have no use for it, because every other call covers the table's values too.
+        Needs a lease.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def MarkRegion(self, request, context):
         """Reports that a region is parked, or that it is in use and will be parked soon. Needs a lease.
         """
@@ -442,6 +456,11 @@ def add_MemoryServiceServicer_to_server(servicer, server):
                     servicer.LendBlock,
                     request_deserializer=memlease_dot_v1_dot_memory__pb2.LendBlockRequest.FromString,
                     response_serializer=memlease_dot_v1_dot_memory__pb2.LendBlockResponse.SerializeToString,
+            ),
+            'OpenTable': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenTable,
+                    request_deserializer=memlease_dot_v1_dot_memory__pb2.OpenTableRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_memory__pb2.OpenTableResponse.SerializeToString,
             ),
             'MarkRegion': grpc.unary_unary_rpc_method_handler(
                     servicer.MarkRegion,
@@ -791,6 +810,23 @@ class MemoryService(object):
         return grpc.experimental.unary_unary(request, target, '/memlease.v1.MemoryService/LendBlock',
             memlease_dot_v1_dot_memory__pb2.LendBlockRequest.SerializeToString,
             memlease_dot_v1_dot_memory__pb2.LendBlockResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def OpenTable(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/memlease.v1.MemoryService/OpenTable',
+            memlease_dot_v1_dot_memory__pb2.OpenTableRequest.SerializeToString,
+            memlease_dot_v1_dot_memory__pb2.OpenTableResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -14,23 +14,27 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18memlease/v1/buffer.proto\x12\x0bmemlease.v1\"\xab\x02\n\x06\x42uffer\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\'\n\x05state\x18\x05 \x01(\x0e\x32\x18.memlease.v1.BufferState\x12\x11\n\tpublished\x18\x06 \x01(\x08\x12\x12\n\npersistent\x18\x07 \x01(\x08\x12\x1d\n\x03ipc\x18\x08 \x01(\x0e\x32\x10.memlease.v1.Ipc\x12\x0e\n\x06tenant\x18\t \x01(\t\x12\x18\n\x0bttl_seconds\x18\n \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0bmoved_bytes\x18\x0b \x01(\x03\x12%\n\x07readers\x18\x0c \x01(\x0b\x32\x14.memlease.v1.ReadersB\x0e\n\x0c_ttl_seconds\"5\n\x07Readers\x12\x10\n\x03gid\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08\x65veryone\x18\x02 \x01(\x08\x42\x06\n\x04_gid\";\n\x06Layout\x12\"\n\x06\x61rrays\x18\x01 \x03(\x0b\x32\x12.memlease.v1.Array\x12\r\n\x05keyed\x18\x02 \x01(\x08\"p\n\x05\x41rray\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x17\n\x0fitem_size_bytes\x18\x03 \x01(\x03\x12\r\n\x05shape\x18\x04 \x03(\x03\x12\x14\n\x0coffset_bytes\x18\x05 \x01(\x03\x12\r\n\x05torch\x18\x06 \x01(\x08*\x92\x01\n\x0b\x42ufferState\x12\x1c\n\x18\x42UFFER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x42UFFER_STATE_RESIDENT\x10\x01\x12\x1c\n\x18\x42UFFER_STATE_PINNED_HOST\x10\x02\x12\x15\n\x11\x42UFFER_STATE_DISK\x10\x03\x12\x15\n\x11\x42UFFER_STATE_LOST\x10\x04*6\n\x03Ipc\x12\x13\n\x0fIPC_UNSPECIFIED\x10\x00\x12\n\n\x06IPC_FD\x10\x01\x12\x0e\n\nIPC_LEGACY\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18memlease/v1/buffer.proto\x12\x0bmemlease.v1\"\xbb\x03\n\x06\x42uffer\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\'\n\x05state\x18\x05 \x01(\x0e\x32\x18.memlease.v1.BufferState\x12\x11\n\tpublished\x18\x06 \x01(\x08\x12\x12\n\npersistent\x18\x07 \x01(\x08\x12\x1d\n\x03ipc\x18\x08 \x01(\x0e\x32\x10.memlease.v1.Ipc\x12\x0e\n\x06tenant\x18\t \x01(\t\x12\x18\n\x0bttl_seconds\x18\n \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0bmoved_bytes\x18\x0b \x01(\x03\x12%\n\x07readers\x18\x0c \x01(\x0b\x32\x14.memlease.v1.Readers\x12\x0f\n\x07version\x18\r \x01(\x03\x12\x0b\n\x03uid\x18\x0e \x01(\x03\x12-\n\x05parts\x18\x0f \x03(\x0b\x32\x1e.memlease.v1.Buffer.PartsEntry\x1a\x41\n\nPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.memlease.v1.Buffer:\x02\x38\x01\x42\x0e\n\x0c_ttl_seconds\"5\n\x07Readers\x12\x10\n\x03gid\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08\x65veryone\x18\x02 \x01(\x08\x42\x06\n\x04_gid\"U\n\x06Layout\x12\"\n\x06\x61rrays\x18\x01 \x03(\x0b\x32\x12.memlease.v1.Array\x12\r\n\x05keyed\x18\x02 \x01(\x08\x12\x10\n\x03tag\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x06\n\x04_tag\"\xcf\x01\n\x05\x41rray\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x17\n\x0fitem_size_bytes\x18\x03 \x01(\x03\x12\r\n\x05shape\x18\x04 \x03(\x03\x12\x14\n\x0coffset_bytes\x18\x05 \x01(\x03\x12\r\n\x05torch\x18\x06 \x01(\x08\x12\x15\n\rstrides_bytes\x18\x07 \x03(\x03\x12\x0c\n\x04part\x18\x08 \x01(\x05\x12\x1c\n\x14storage_offset_bytes\x18\t \x01(\x03\x12\x1a\n\x12storage_size_bytes\x18\n \x01(\x03*\x92\x01\n\x0b\x42ufferState\x12\x1c\n\x18\x42UFFER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x42UFFER_STATE_RESIDENT\x10\x01\x12\x1c\n\x18\x42UFFER_STATE_PINNED_HOST\x10\x02\x12\x15\n\x11\x42UFFER_STATE_DISK\x10\x03\x12\x15\n\x11\x42UFFER_STATE_LOST\x10\x04*6\n\x03Ipc\x12\x13\n\x0fIPC_UNSPECIFIED\x10\x00\x12\n\n\x06IPC_FD\x10\x01\x12\x0e\n\nIPC_LEGACY\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'memlease.v1.buffer_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_BUFFERSTATE']._serialized_start=574
-  _globals['_BUFFERSTATE']._serialized_end=720
-  _globals['_IPC']._serialized_start=722
-  _globals['_IPC']._serialized_end=776
+  _globals['_BUFFER_PARTSENTRY']._options = None
+  _globals['_BUFFER_PARTSENTRY']._serialized_options = b'8\001'
+  _globals['_BUFFERSTATE']._serialized_start=840
+  _globals['_BUFFERSTATE']._serialized_end=986
+  _globals['_IPC']._serialized_start=988
+  _globals['_IPC']._serialized_end=1042
   _globals['_BUFFER']._serialized_start=42
-  _globals['_BUFFER']._serialized_end=341
-  _globals['_READERS']._serialized_start=343
-  _globals['_READERS']._serialized_end=396
-  _globals['_LAYOUT']._serialized_start=398
-  _globals['_LAYOUT']._serialized_end=457
-  _globals['_ARRAY']._serialized_start=459
-  _globals['_ARRAY']._serialized_end=571
+  _globals['_BUFFER']._serialized_end=485
+  _globals['_BUFFER_PARTSENTRY']._serialized_start=404
+  _globals['_BUFFER_PARTSENTRY']._serialized_end=469
+  _globals['_READERS']._serialized_start=487
+  _globals['_READERS']._serialized_end=540
+  _globals['_LAYOUT']._serialized_start=542
+  _globals['_LAYOUT']._serialized_end=627
+  _globals['_ARRAY']._serialized_start=630
+  _globals['_ARRAY']._serialized_end=837
 # @@protoc_insertion_point(module_scope)

@@ -29,7 +29,14 @@ IPC_FD: Ipc
 IPC_LEGACY: Ipc
 
 class Buffer(_message.Message):
-    __slots__ = ("id", "name", "size_bytes", "device", "state", "published", "persistent", "ipc", "tenant", "ttl_seconds", "moved_bytes", "readers")
+    __slots__ = ("id", "name", "size_bytes", "device", "state", "published", "persistent", "ipc", "tenant", "ttl_seconds", "moved_bytes", "readers", "version", "uid", "parts")
+    class PartsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Buffer
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Buffer, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +49,9 @@ class Buffer(_message.Message):
     TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     READERS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    UID_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     size_bytes: int
@@ -54,7 +64,10 @@ class Buffer(_message.Message):
     ttl_seconds: float
     moved_bytes: int
     readers: Readers
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., size_bytes: _Optional[int] = ..., device: _Optional[str] = ..., state: _Optional[_Union[BufferState, str]] = ..., published: bool = ..., persistent: bool = ..., ipc: _Optional[_Union[Ipc, str]] = ..., tenant: _Optional[str] = ..., ttl_seconds: _Optional[float] = ..., moved_bytes: _Optional[int] = ..., readers: _Optional[_Union[Readers, _Mapping]] = ...) -> None: ...
+    version: int
+    uid: int
+    parts: _containers.MessageMap[int, Buffer]
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., size_bytes: _Optional[int] = ..., device: _Optional[str] = ..., state: _Optional[_Union[BufferState, str]] = ..., published: bool = ..., persistent: bool = ..., ipc: _Optional[_Union[Ipc, str]] = ..., tenant: _Optional[str] = ..., ttl_seconds: _Optional[float] = ..., moved_bytes: _Optional[int] = ..., readers: _Optional[_Union[Readers, _Mapping]] = ..., version: _Optional[int] = ..., uid: _Optional[int] = ..., parts: _Optional[_Mapping[int, Buffer]] = ...) -> None: ...
 
 class Readers(_message.Message):
     __slots__ = ("gid", "everyone")
@@ -65,25 +78,35 @@ class Readers(_message.Message):
     def __init__(self, gid: _Optional[int] = ..., everyone: bool = ...) -> None: ...
 
 class Layout(_message.Message):
-    __slots__ = ("arrays", "keyed")
+    __slots__ = ("arrays", "keyed", "tag")
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     KEYED_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
     arrays: _containers.RepeatedCompositeFieldContainer[Array]
     keyed: bool
-    def __init__(self, arrays: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., keyed: bool = ...) -> None: ...
+    tag: str
+    def __init__(self, arrays: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., keyed: bool = ..., tag: _Optional[str] = ...) -> None: ...
 
 class Array(_message.Message):
-    __slots__ = ("key", "dtype", "item_size_bytes", "shape", "offset_bytes", "torch")
+    __slots__ = ("key", "dtype", "item_size_bytes", "shape", "offset_bytes", "torch", "strides_bytes", "part", "storage_offset_bytes", "storage_size_bytes")
     KEY_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     ITEM_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
     TORCH_FIELD_NUMBER: _ClassVar[int]
+    STRIDES_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     key: str
     dtype: str
     item_size_bytes: int
     shape: _containers.RepeatedScalarFieldContainer[int]
     offset_bytes: int
     torch: bool
-    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[str] = ..., item_size_bytes: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., offset_bytes: _Optional[int] = ..., torch: bool = ...) -> None: ...
+    strides_bytes: _containers.RepeatedScalarFieldContainer[int]
+    part: int
+    storage_offset_bytes: int
+    storage_size_bytes: int
+    def __init__(self, key: _Optional[str] = ..., dtype: _Optional[str] = ..., item_size_bytes: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., offset_bytes: _Optional[int] = ..., torch: bool = ..., strides_bytes: _Optional[_Iterable[int]] = ..., part: _Optional[int] = ..., storage_offset_bytes: _Optional[int] = ..., storage_size_bytes: _Optional[int] = ...) -> None: ...

@@ -35,16 +35,18 @@ class Hello(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pid: _Optional[int] = ..., key: _Optional[bytes] = ..., resume: bool = ..., least_revision: _Optional[int] = ..., device_quota_bytes: _Optional[_Mapping[str, int]] = ..., wants_lock_file: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("lease_id", "lease_token", "devices", "revision")
+    __slots__ = ("lease_id", "lease_token", "devices", "revision", "uid")
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     LEASE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    UID_FIELD_NUMBER: _ClassVar[int]
     lease_id: int
     lease_token: str
     devices: _containers.RepeatedCompositeFieldContainer[Device]
     revision: int
-    def __init__(self, lease_id: _Optional[int] = ..., lease_token: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., revision: _Optional[int] = ...) -> None: ...
+    uid: int
+    def __init__(self, lease_id: _Optional[int] = ..., lease_token: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., revision: _Optional[int] = ..., uid: _Optional[int] = ...) -> None: ...
 
 class Statement(_message.Message):
     __slots__ = ("holds", "last")

@@ -95,7 +95,7 @@ class ReleaseResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class CreateBufferRequest(_message.Message):
-    __slots__ = ("name", "size_bytes", "device", "layout", "ipc", "transient", "ttl_seconds", "replace", "uninitialized", "data", "publish", "open", "claim_hold_id")
+    __slots__ = ("name", "size_bytes", "device", "layout", "ipc", "transient", "ttl_seconds", "replace", "uninitialized", "data", "publish", "open", "claim_hold_id", "timeout_seconds", "part_of", "part")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,9 @@ class CreateBufferRequest(_message.Message):
     PUBLISH_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     CLAIM_HOLD_ID_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PART_OF_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
     name: str
     size_bytes: int
     device: str
@@ -122,17 +125,22 @@ class CreateBufferRequest(_message.Message):
     publish: bool
     open: bool
     claim_hold_id: int
-    def __init__(self, name: _Optional[str] = ..., size_bytes: _Optional[int] = ..., device: _Optional[str] = ..., layout: _Optional[_Union[_buffer_pb2.Layout, _Mapping]] = ..., ipc: _Optional[_Union[_buffer_pb2.Ipc, str]] = ..., transient: bool = ..., ttl_seconds: _Optional[float] = ..., replace: bool = ..., uninitialized: bool = ..., data: _Optional[bytes] = ..., publish: bool = ..., open: bool = ..., claim_hold_id: _Optional[int] = ...) -> None: ...
+    timeout_seconds: float
+    part_of: int
+    part: int
+    def __init__(self, name: _Optional[str] = ..., size_bytes: _Optional[int] = ..., device: _Optional[str] = ..., layout: _Optional[_Union[_buffer_pb2.Layout, _Mapping]] = ..., ipc: _Optional[_Union[_buffer_pb2.Ipc, str]] = ..., transient: bool = ..., ttl_seconds: _Optional[float] = ..., replace: bool = ..., uninitialized: bool = ..., data: _Optional[bytes] = ..., publish: bool = ..., open: bool = ..., claim_hold_id: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., part_of: _Optional[int] = ..., part: _Optional[int] = ...) -> None: ...
 
 class CreateBufferResponse(_message.Message):
-    __slots__ = ("buffer", "view", "descriptor_ticket")
+    __slots__ = ("buffer", "view", "descriptor_ticket", "has_table")
     BUFFER_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTOR_TICKET_FIELD_NUMBER: _ClassVar[int]
+    HAS_TABLE_FIELD_NUMBER: _ClassVar[int]
     buffer: _buffer_pb2.Buffer
     view: View
     descriptor_ticket: str
-    def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., descriptor_ticket: _Optional[str] = ...) -> None: ...
+    has_table: bool
+    def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., descriptor_ticket: _Optional[str] = ..., has_table: bool = ...) -> None: ...
 
 class View(_message.Message):
     __slots__ = ("hold_id", "segment", "offset_bytes")
@@ -155,10 +163,12 @@ class PublishBufferRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., release: _Optional[_Iterable[_Union[_lease_pb2.ReleasedHold, _Mapping]]] = ...) -> None: ...
 
 class PublishBufferResponse(_message.Message):
-    __slots__ = ("buffer",)
+    __slots__ = ("buffer", "has_table")
     BUFFER_FIELD_NUMBER: _ClassVar[int]
+    HAS_TABLE_FIELD_NUMBER: _ClassVar[int]
     buffer: _buffer_pb2.Buffer
-    def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ...) -> None: ...
+    has_table: bool
+    def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ..., has_table: bool = ...) -> None: ...
 
 class GetBufferRequest(_message.Message):
     __slots__ = ("name", "id", "keep", "only_published", "owner", "writable")
@@ -187,7 +197,7 @@ class GetBufferResponse(_message.Message):
     def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ..., layout: _Optional[_Union[_buffer_pb2.Layout, _Mapping]] = ..., hold_id: _Optional[int] = ...) -> None: ...
 
 class OpenBufferRequest(_message.Message):
-    __slots__ = ("name", "id", "writable", "timeout_seconds", "need_descriptor", "claim", "owner")
+    __slots__ = ("name", "id", "writable", "timeout_seconds", "need_descriptor", "claim", "owner", "seen_version")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     WRITABLE_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +205,7 @@ class OpenBufferRequest(_message.Message):
     NEED_DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
+    SEEN_VERSION_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: int
     writable: bool
@@ -202,21 +213,24 @@ class OpenBufferRequest(_message.Message):
     need_descriptor: bool
     claim: bool
     owner: str
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., writable: bool = ..., timeout_seconds: _Optional[float] = ..., need_descriptor: bool = ..., claim: bool = ..., owner: _Optional[str] = ...) -> None: ...
+    seen_version: int
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., writable: bool = ..., timeout_seconds: _Optional[float] = ..., need_descriptor: bool = ..., claim: bool = ..., owner: _Optional[str] = ..., seen_version: _Optional[int] = ...) -> None: ...
 
 class OpenBufferResponse(_message.Message):
-    __slots__ = ("buffer", "layout", "view", "claim_hold_id", "descriptor_ticket")
+    __slots__ = ("buffer", "layout", "view", "claim_hold_id", "descriptor_ticket", "has_table")
     BUFFER_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     CLAIM_HOLD_ID_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTOR_TICKET_FIELD_NUMBER: _ClassVar[int]
+    HAS_TABLE_FIELD_NUMBER: _ClassVar[int]
     buffer: _buffer_pb2.Buffer
     layout: _buffer_pb2.Layout
     view: View
     claim_hold_id: int
     descriptor_ticket: str
-    def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ..., layout: _Optional[_Union[_buffer_pb2.Layout, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., claim_hold_id: _Optional[int] = ..., descriptor_ticket: _Optional[str] = ...) -> None: ...
+    has_table: bool
+    def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ..., layout: _Optional[_Union[_buffer_pb2.Layout, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., claim_hold_id: _Optional[int] = ..., descriptor_ticket: _Optional[str] = ..., has_table: bool = ...) -> None: ...
 
 class ShareBufferRequest(_message.Message):
     __slots__ = ("name", "id", "readers")
@@ -265,10 +279,12 @@ class DeleteBufferRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., only_unpublished: bool = ..., only_name: bool = ...) -> None: ...
 
 class DeleteBufferResponse(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "has_table")
     ID_FIELD_NUMBER: _ClassVar[int]
+    HAS_TABLE_FIELD_NUMBER: _ClassVar[int]
     id: int
-    def __init__(self, id: _Optional[int] = ...) -> None: ...
+    has_table: bool
+    def __init__(self, id: _Optional[int] = ..., has_table: bool = ...) -> None: ...
 
 class WriteBufferRequest(_message.Message):
     __slots__ = ("name", "id", "offset_bytes", "data")
@@ -377,6 +393,26 @@ class LendBlockResponse(_message.Message):
     buffer_id: int
     hold_id: int
     def __init__(self, buffer_id: _Optional[int] = ..., hold_id: _Optional[int] = ...) -> None: ...
+
+class OpenTableRequest(_message.Message):
+    __slots__ = ("size_bytes",)
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    size_bytes: int
+    def __init__(self, size_bytes: _Optional[int] = ...) -> None: ...
+
+class OpenTableResponse(_message.Message):
+    __slots__ = ("directory_id", "slab_id", "max_size_bytes", "lease_mark", "uid")
+    DIRECTORY_ID_FIELD_NUMBER: _ClassVar[int]
+    SLAB_ID_FIELD_NUMBER: _ClassVar[int]
+    MAX_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LEASE_MARK_FIELD_NUMBER: _ClassVar[int]
+    UID_FIELD_NUMBER: _ClassVar[int]
+    directory_id: int
+    slab_id: int
+    max_size_bytes: int
+    lease_mark: int
+    uid: int
+    def __init__(self, directory_id: _Optional[int] = ..., slab_id: _Optional[int] = ..., max_size_bytes: _Optional[int] = ..., lease_mark: _Optional[int] = ..., uid: _Optional[int] = ...) -> None: ...
 
 class MarkRegionRequest(_message.Message):
     __slots__ = ("device", "size_bytes", "use", "replaces_hold_id")

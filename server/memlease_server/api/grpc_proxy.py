@@ -9,7 +9,7 @@ import contextlib
 from collections import Counter
 
 from memlease_server.api.access import AccessRules
-from memlease_server.core.model import Node
+from memlease_server.core.node import Node
 from memlease_server.core.segments import tally
 
 _CHUNK = 1 << 16

@@ -15,14 +15,8 @@ from memlease_server.api.service import Reply, Service, as_error
 from memlease_server.backends.host import check_memfd, create_memfd
 from memlease_server.core import holds, leases, reclaim
 from memlease_server.core.actions import SendReclaim
-from memlease_server.core.model import (
-    MISSING,
-    Lease,
-    Node,
-    Peer,
-    ReferenceHold,
-    SegmentHold,
-)
+from memlease_server.core.model import MISSING, Lease, Peer, ReferenceHold, SegmentHold
+from memlease_server.core.node import Node
 from memlease_server.core.scheduler import Operation
 from memlease_server.restart.exits import ExitWatch, birth_of
 from memlease_server.restart.recovered_leases import RecoveredLeases
@@ -207,6 +201,8 @@ class LeaseStream:
         response = OpenLeaseResponse()
         welcome = response.welcome
         welcome.lease_id, welcome.lease_token, welcome.revision = lease.id, self.token, REVISION
+        if self._node.shared:
+            welcome.uid = self.peer.uid
         for pool in self._node.devices.values():
             welcome.devices.add(
                 id=pool.id, capacity_bytes=pool.capacity, granule_bytes=pool.granule

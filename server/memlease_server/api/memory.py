@@ -1,5 +1,7 @@
 """The handlers of MemoryService for heaps and buffers."""
 
+import contextlib
+from collections.abc import AsyncIterator, Container
 from typing import Any, TypeVar
 
 from memlease_common.devices import HOST
@@ -18,16 +20,22 @@ from memlease_server.core.model import (
     Caller,
     ClaimHold,
     HeapHold,
-    Node,
+    Name,
     PoolKind,
     Readers,
+    Role,
     Tenant,
+    ViewHold,
 )
+from memlease_server.core.node import Node
 from memlease_server.restart import receivers
+from memlease_server.tables import slabs
+from memlease_server.tables.registry import Tables
 
 R = TypeVar("R", bound=Any)
 
 _MAX_PAGE = 1000
+_WITH_PARTS = (Role.VALUE, Role.PART)
 _BACKINGS = {
     buffer_pb2.IPC_UNSPECIFIED: Backing.SHARED,
     buffer_pb2.IPC_FD: Backing.SHARED,
@@ -42,8 +50,8 @@ _TIER_STATES = {
 class MemoryHandlers:
     """Converts requests to calls of the core. `lease_stream` handles OpenLease."""
 
-    def __init__(self, node: Node, access: AccessRules) -> None:
-        self._node, self._access = node, access
+    def __init__(self, node: Node, access: AccessRules, tables: Tables) -> None:
+        self._node, self._access, self._tables = node, access, tables
 
     async def CloseLease(self, caller: Caller, _: pb.CloseLeaseRequest) -> pb.CloseLeaseResponse:
         leases.close(self._node, caller.lease or caller.require_lease())
@@ -90,39 +98,48 @@ class MemoryHandlers:
         self, caller: Caller, request: pb.CreateBufferRequest
     ) -> pb.CreateBufferResponse:
         draft = self._draft(caller, request)
-        view = await buffers.create(
-            self._node,
-            caller,
-            draft,
-            claim_id=request.claim_hold_id,
-            zero=not request.uninitialized,
-            data=request.data,
-            publish=request.publish,
-            view=request.open,
-        )
-        response = pb.CreateBufferResponse()
-        self._describe(draft, response.buffer)
+        async with self._tables.using(draft.tenant, draft.name):
+            draft.version = self._tables.least_version(draft.tenant)
+            view = await buffers.create(
+                self._node,
+                caller,
+                draft,
+                claim_id=request.claim_hold_id,
+                zero=not request.uninitialized,
+                data=request.data,
+                publish=request.publish,
+                view=request.open,
+                timeout=parse_seconds(request.timeout_seconds),
+                part=request.part,
+            )
+        if request.publish:
+            self._tables.note_put(caller, draft)
+        response = pb.CreateBufferResponse(has_table=self._tables.is_open(caller.tenant))
         if view:
             _describe_view(view, response.view)
-        return response
+        return self._with_buffer(response, caller, draft)
 
     async def PublishBuffer(
         self, caller: Caller, request: pb.PublishBufferRequest
     ) -> pb.PublishBufferResponse:
         if request.release:
             holds.release(self._node, caller.require_lease(), request.release)
-        buffer = self._find(caller, request)
-        await buffers.publish(self._node, buffer)
-        return self._with_buffer(pb.PublishBufferResponse(), buffer)
+        async with self._found(caller, request) as buffer:
+            if buffer.state is BufferState.DRAFT:
+                buffer.version = self._tables.least_version(buffer.tenant)
+            await buffers.publish(self._node, buffer)
+        self._tables.note_put(caller, buffer)
+        response = pb.PublishBufferResponse(has_table=self._tables.is_open(caller.tenant))
+        return self._with_buffer(response, caller, buffer)
 
     async def GetBuffer(self, caller: Caller, request: pb.GetBufferRequest) -> pb.GetBufferResponse:
-        buffer = self._find(caller, request, request.writable)
-        if request.only_published and buffer.state is not BufferState.PUBLISHED:
-            raise names.missing_error(self._node, buffer.key)
-        response = self._with_buffer(pb.GetBufferResponse(), buffer)
-        response.layout.MergeFromString(buffer.layout)
-        if request.keep:
-            response.hold_id = buffers.keep(self._node, caller, buffer).id
+        async with self._found(caller, request, request.writable, _WITH_PARTS) as buffer:
+            if request.only_published and buffer.state is not BufferState.PUBLISHED:
+                raise names.missing_error(self._node, buffer.key)
+            response = self._with_buffer(pb.GetBufferResponse(), caller, buffer)
+            response.layout.MergeFromString(buffer.layout)
+            if request.keep:
+                response.hold_id = buffers.keep(self._node, caller, buffer).id
         return response
 
     async def OpenBuffer(
@@ -132,38 +149,52 @@ class MemoryHandlers:
         how = {"writable": request.writable, "need_descriptor": request.need_descriptor}
         view: buffers.View | ClaimHold
         if request.id:
-            buffer = self._find(caller, request, request.writable)
-            view = await buffers.open_buffer(node, caller, buffer, **how)
+            async with self._found(caller, request, request.writable, Role) as buffer:
+                view = await buffers.open_buffer(node, caller, buffer, **how)
         else:
             deadline = node.scheduler.now + parse_seconds(request.timeout_seconds)
             key = self._owner(caller, request), request.name
-            view = await buffers.open_named(node, caller, key, deadline, claim=request.claim, **how)
+            async with self._tables.using(*key):
+                view = await buffers.open_named(
+                    node,
+                    caller,
+                    key,
+                    deadline,
+                    claim=request.claim,
+                    seen=request.seen_version,
+                    **how,
+                )
         if isinstance(view, ClaimHold):
             return pb.OpenBufferResponse(claim_hold_id=view.id)
-        response = self._with_buffer(pb.OpenBufferResponse(), view.buffer)
+        response = pb.OpenBufferResponse(has_table=self._tables.is_open(caller.tenant))
         response.layout.MergeFromString(view.buffer.layout)
         _describe_view(view, response.view)
-        return response
+        return self._with_buffer(response, caller, view.buffer)
 
     async def ShareBuffer(
         self, caller: Caller, request: pb.ShareBufferRequest
     ) -> pb.ShareBufferResponse:
-        buffer, given = self._find(caller, request), request.readers
-        gid = given.gid if given.HasField("gid") else None
-        names.share(self._node, buffer, Readers(gid, given.everyone))
-        return self._with_buffer(pb.ShareBufferResponse(), buffer)
+        given = request.readers
+        readers = Readers(given.gid if given.HasField("gid") else None, given.everyone)
+        async with self._found(caller, request) as buffer:
+            if readers != PRIVATE:  # Another user must never map a slab.
+                buffer = await self._tables.separate(caller, buffer, to_move=False)
+            names.share(self._node, buffer, readers)
+        return self._with_buffer(pb.ShareBufferResponse(), caller, buffer)
 
     async def ListBuffers(
         self, caller: Caller, request: pb.ListBuffersRequest
     ) -> pb.ListBuffersResponse:
         if request.page_size < 0:
             raise InvalidArgumentError(f"a page size is 0 to {_MAX_PAGE}")
-        count = min(request.page_size or _MAX_PAGE, _MAX_PAGE)
+        count, after = min(request.page_size or _MAX_PAGE, _MAX_PAGE), request.page_token
+        page = [] if request.lost else await self._tables.page(caller.tenant, after, count + 1)
         named = self._node.lost if request.lost else self._node.published
-        page = names.page(named, caller, request.page_token, count + 1)
+        page += names.page(named, caller, after, count + 1)
+        page.sort(key=lambda buffer: buffer.name)
         response = pb.ListBuffersResponse()
         for buffer in page[:count]:
-            self._describe(buffer, response.buffers.add())
+            self._describe(caller, buffer, response.buffers.add())
         if len(page) > count:
             response.next_page_token = page[count - 1].name
         return response
@@ -175,72 +206,98 @@ class MemoryHandlers:
             lost := names.forget_loss(self._node, (caller.tenant, request.name))
         ):
             return pb.DeleteBufferResponse(id=lost.original_id)
-        buffer = self._find(caller, request)
-        if buffer.state is BufferState.DRAFT and request.only_name:
-            names.release_name(self._node, buffer)
-        elif buffer.state is BufferState.DRAFT or not request.only_unpublished:
-            names.delete(self._node, buffer)
-        return pb.DeleteBufferResponse(id=buffer.id)
+        async with self._found(caller, request) as buffer:
+            if buffer.state is BufferState.DRAFT and request.only_name:
+                names.release_name(self._node, buffer)
+            elif buffer.state is BufferState.DRAFT or not request.only_unpublished:
+                names.delete(self._node, buffer)
+        has_table = self._tables.is_open(caller.tenant)
+        return pb.DeleteBufferResponse(id=buffer.alias or buffer.id, has_table=has_table)
 
     async def WriteBuffer(
         self, caller: Caller, request: pb.WriteBufferRequest
     ) -> pb.WriteBufferResponse:
-        buffer = self._find(caller, request)
-        await buffers.write(self._node, caller, buffer, request.offset_bytes, request.data)
+        async with self._found(caller, request, roles=_WITH_PARTS) as buffer:
+            await buffers.write(self._node, caller, buffer, request.offset_bytes, request.data)
         return pb.WriteBufferResponse()
 
     async def ReadBuffer(
         self, caller: Caller, request: pb.ReadBufferRequest
     ) -> pb.ReadBufferResponse:
-        buffer = self._find(caller, request, writable=False)
         offset, size = request.offset_bytes, request.size_bytes
-        data = await buffers.read(self._node, caller, buffer, offset, size)
+        async with self._found(caller, request, False, _WITH_PARTS) as buffer:
+            data = await buffers.read(self._node, caller, buffer, offset, size)
         return pb.ReadBufferResponse(data=data)
 
     async def SwapOutBuffer(
         self, caller: Caller, request: pb.SwapOutBufferRequest
     ) -> pb.SwapOutBufferResponse:
-        buffer = self._find(caller, request)
-        await buffers.swap_out(self._node, buffer)
-        return self._with_buffer(pb.SwapOutBufferResponse(), buffer)
+        async with self._found(caller, request) as buffer:
+            if buffer.resident:
+                buffer = await self._tables.separate(caller, buffer, to_move=True)
+            for each in [] if buffer.slab else [buffer, *buffer.parts.values()]:
+                await buffers.swap_out(self._node, each)
+        return self._with_buffer(pb.SwapOutBufferResponse(), caller, buffer)
 
     async def SwapInBuffer(
         self, caller: Caller, request: pb.SwapInBufferRequest
     ) -> pb.SwapInBufferResponse:
-        buffer = self._find(caller, request, writable=False)
-        if request.background:
-            self._node.scheduler.spawn(buffers.prefetch(self._node, caller, buffer))
-        else:
-            await buffers.swap_in(self._node, caller, buffer)
-        return self._with_buffer(pb.SwapInBufferResponse(), buffer)
+        async with self._found(caller, request, writable=False) as buffer:
+            for each in [buffer.slab or buffer, *buffer.parts.values()]:
+                if request.background:
+                    self._node.scheduler.spawn(buffers.prefetch(self._node, caller, each))
+                else:
+                    await buffers.swap_in(self._node, caller, each)
+        return self._with_buffer(pb.SwapInBufferResponse(), caller, buffer)
 
     async def ExportIpcHandle(
         self, caller: Caller, request: pb.ExportIpcHandleRequest
     ) -> pb.ExportIpcHandleResponse:
-        buffer = self._find(caller, request)
-        return pb.ExportIpcHandleResponse(
-            handle=await buffers.ipc_handle(self._node, buffer),
-            offset_bytes=buffer.offset,
-            size_bytes=buffer.size,
-            device_uuid=buffer.device.uuid,
-        )
+        async with self._found(caller, request) as buffer:
+            return pb.ExportIpcHandleResponse(
+                handle=await buffers.ipc_handle(self._node, buffer),
+                offset_bytes=buffer.offset,
+                size_bytes=buffer.size,
+                device_uuid=buffer.device.uuid,
+            )
 
     async def LendBlock(self, caller: Caller, request: pb.LendBlockRequest) -> pb.LendBlockResponse:
-        node = self._node
-        whom = receivers.parse(request.receivers, holds.check_hold_limit(caller).pid)
+        node, lease = self._node, holds.check_hold_limit(caller)
+        whom = receivers.parse(request.receivers, lease.pid)
         if request.buffer_id:
-            transit.send(node, caller, names.find(node, caller, "", request.buffer_id), whom)
+            async with self._found(caller, pb.GetBufferRequest(id=request.buffer_id)) as buffer:
+                transit.send(node, caller, buffer, whom)
             return pb.LendBlockResponse(buffer_id=request.buffer_id)
-        buffer, loan = buffers.lend(
-            node, caller, request.hold_id, request.offset_bytes, request.size_bytes, whom
-        )
+        held, place = holds.find(lease, request.hold_id), (request.offset_bytes, request.size_bytes)
+        if isinstance(held, ViewHold) and held.buffer.role is Role.SLAB:
+            transit.send(node, caller, lent := slabs.lend(node, held.buffer, *place), whom)
+            return pb.LendBlockResponse(buffer_id=lent.id)
+        buffer, loan = buffers.lend(node, caller, request.hold_id, *place, whom)
         return pb.LendBlockResponse(buffer_id=buffer.id, hold_id=loan.id if loan else 0)
 
-    def _find(self, caller: Caller, request: Any, writable: bool = True) -> Buffer:
+    @contextlib.asynccontextmanager
+    async def _found(
+        self,
+        caller: Caller,
+        request: Any,
+        writable: bool = True,
+        roles: Container[Role] = (Role.VALUE,),
+    ) -> AsyncIterator[Buffer]:
+        """Find the buffer that a request names, and keep it out of its table during the block."""
         owner = self._owner(caller, request)
-        return names.find(
-            self._node, caller, request.name, request.id, owner=owner, writable=writable
-        )
+        key: Name | None = (owner, request.name)
+        if request.id:
+            key = await self._tables.name_of(caller, request.name, request.id)
+        async with self._tables.using(*key) if key else contextlib.nullcontext():
+            yield names.find(
+                self._node,
+                caller,
+                request.name,
+                request.id,
+                owner=owner,
+                writable=writable,
+                roles=roles,
+            )
 
     def _owner(self, caller: Caller, request: Any) -> Tenant:
         text = getattr(request, "owner", "")
@@ -251,13 +308,19 @@ class MemoryHandlers:
         check_layout(request.layout, size)
         if request.ipc not in _BACKINGS:
             raise InvalidArgumentError(f"ipc is IPC_FD or IPC_LEGACY, not {request.ipc}")
+        device, new_id = self._node.device(request.device or HOST), next(self._node.ids)
+        if request.part_of:
+            whole = names.find(self._node, caller, request.name, request.part_of)
+            part = Buffer(new_id, whole.tenant, whole.name, size, device, role=Role.PART)
+            part.whole, part.persistent, part.priority = whole, whole.persistent, whole.priority
+            return part
         has_ttl = request.HasField("ttl_seconds")
         return Buffer(
-            next(self._node.ids),
+            new_id,
             caller.tenant,
             request.name,
             size,
-            self._node.device(request.device or HOST),
+            device,
             request.layout.SerializeToString(),
             _BACKINGS[request.ipc],
             persistent=not request.transient,
@@ -266,12 +329,16 @@ class MemoryHandlers:
             priority=caller.lease.priority if caller.lease else 0,
         )
 
-    def _with_buffer(self, response: R, buffer: Buffer) -> R:
-        self._describe(buffer, response.buffer)
+    def _with_buffer(self, response: R, caller: Caller, buffer: Buffer) -> R:
+        self._describe(caller, buffer, response.buffer)
         return response
 
-    def _describe(self, buffer: Buffer, into: buffer_pb2.Buffer) -> None:
-        into.id = buffer.id
+    def _describe(self, caller: Caller, buffer: Buffer, into: buffer_pb2.Buffer) -> None:
+        # A client chose the alias, so it is neither shown to other users nor accepted from them.
+        into.id = buffer.alias if buffer.alias and caller.owns(buffer) else buffer.id
+        into.version, into.uid = buffer.version, buffer.tenant.uid
+        for number, part in buffer.parts.items():
+            self._describe(caller, part, into.parts[number])
         into.name = buffer.name
         into.size_bytes = buffer.size
         into.device = buffer.device.id

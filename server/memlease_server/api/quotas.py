@@ -8,7 +8,8 @@ from memlease_common.units import parse_size
 from memlease_common.v1.memory_pb2 import SetQuotaRequest, SetQuotaResponse
 from memlease_server.api.access import AccessRules, require_admin
 from memlease_server.core import pressure, quotas
-from memlease_server.core.model import Caller, Node, Rules
+from memlease_server.core.model import Caller, Rules
+from memlease_server.core.node import Node
 from memlease_server.tenants import Rule, matches, parse_tenant
 
 log = logging.getLogger("memlease")

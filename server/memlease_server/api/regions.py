@@ -6,7 +6,8 @@ from memlease_common.errors import InvalidArgumentError
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1.region_pb2 import REGION_USE_IN_TURN, REGION_USE_PARKED
 from memlease_server.core import regions
-from memlease_server.core.model import Caller, Node, PoolKind
+from memlease_server.core.model import Caller, PoolKind
+from memlease_server.core.node import Node
 
 
 class RegionHandlers:

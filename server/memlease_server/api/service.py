@@ -10,7 +10,8 @@ from memlease_common.errors import DaemonUnavailableError, Error, InvalidArgumen
 from memlease_common.wire import METHODS, close_all
 from memlease_server.api.access import AccessRules
 from memlease_server.core import leases
-from memlease_server.core.model import NOBODY, Caller, Lease, Node, Peer, Tenant
+from memlease_server.core.model import NOBODY, Caller, Lease, Peer, Tenant
+from memlease_server.core.node import Node
 from memlease_server.core.scheduler import Cancelled, Task
 from memlease_server.engine import Engine
 
@@ -34,6 +35,7 @@ class Service:
         self.engine, self.access = engine, access or AccessRules()
         self.leases: dict[str, Lease] = {}  # By token.
         self.requests = 0
+        self.before_reply: Callable[[], None] = lambda: None  # Runs after each call's commit.
         self._handlers: dict[str, Any] = {}
 
     def add(self, *groups: object) -> None:
@@ -79,6 +81,7 @@ class Service:
 
         def done(response: Message, error: Exception | None) -> None:
             self.engine.commit()
+            self.before_reply()
             if error is None:
                 reply(response, descriptors)
             else:

@@ -8,7 +8,8 @@ from typing import Any
 from memlease_common.units import MAX_SIZE
 from memlease_common.v1 import stats_pb2
 from memlease_common.v1.group_pb2 import GroupStats
-from memlease_server.core.model import Caller, Node, Pool
+from memlease_server.core.model import Caller, Pool
+from memlease_server.core.node import Node
 from memlease_server.engine import epoch
 from memlease_server.tenants import show_tenant
 
@@ -67,7 +68,6 @@ class StatsHandlers:
         response = stats_pb2.GetStatsResponse(
             daemon_pid=os.getpid(),
             shared=node.shared,
-            buffer_count=len(node.buffers),
             request_count=self._requests() - self._stats_requests,
             groups=self._groups(caller),
             version=_release(),

@@ -37,7 +37,8 @@ class Memfd(NamedTuple):
 
     def export(self, *, writable: bool) -> int:
         with explained("share a segment"):
-            return os.dup(self.fd) if writable else _reopen(self.fd, os.O_RDONLY)
+            # A duplicate would share its locks, by which a slab tells its clients apart.
+            return _reopen(self.fd, os.O_RDWR if writable else os.O_RDONLY)
 
 
 def _reopen(fd: int, mode: int) -> int:

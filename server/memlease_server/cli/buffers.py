@@ -40,7 +40,7 @@ def ls(
         (
             (
                 b.name,
-                b.size_bytes,
+                b.size_bytes + sum(part.size_bytes for part in b.parts.values()),
                 names.get(b.device, b.device),
                 BUFFER_STATES[b.state],
                 _lifetime(b),
@@ -103,7 +103,7 @@ def put(
 ) -> None:
     """Load a file into a new buffer."""
     from memlease import Client
-    from memlease._internal.buffers import sharing
+    from memlease._internal.buffers import writing
     from memlease_server.cli import files
 
     value = files.load(file)
@@ -112,9 +112,8 @@ def put(
         progress_bar(name, files.size_of(value)) as advance,
     ):
         try:
-            buffer = sharing.put(
-                client._connector, name, value, device=device, replace=replace, progress=advance
-            )
+            options = writing.Options(device, replace=replace, progress=advance)
+            buffer = writing.put(client._connector, name, value, options)
         except AlreadyExistsError as error:
             raise AlreadyExistsError(f"{error}. To replace a buffer, use --replace") from None
     print(f"put {format_size(buffer.size)} on {buffer.device} as {printable(name)}")
@@ -133,11 +132,11 @@ def get(
     A single array can be saved as .safetensors or .npy. A dict of arrays needs .safetensors.
     """
     from memlease import Client
-    from memlease._internal.buffers import sharing
+    from memlease._internal.buffers import reading
     from memlease_server.cli import files
 
     files.check_suffix(file)
     with Client(Daemon(runtime_dir).directory, tenant=tenant) as client:
-        value = sharing.get_on_host(client._connector, name)
+        value = reading.get_on_host(client._connector, name)
         files.save(file, name, value)
     print(f"wrote {format_size(files.size_of(value))} to {printable(str(file))}")

@@ -3,7 +3,8 @@
 import contextlib
 from dataclasses import dataclass
 
-from memlease_common.errors import Error, InvalidArgumentError, OutOfMemoryError
+from memlease_common.errors import Error, InvalidArgumentError, NotFoundError, OutOfMemoryError
+from memlease_common.layout import MAX_PARTS
 from memlease_common.units import format_size
 from memlease_common.wire import MAX_DATA, check_name
 from memlease_server.core import holds, moves, names, pressure, segments, snapshots, tiers, transit
@@ -19,13 +20,13 @@ from memlease_server.core.model import (
     LoanHold,
     MappingHold,
     Name,
-    Node,
     PoolKind,
     Receivers,
     ReferenceHold,
     Segment,
     ViewHold,
 )
+from memlease_server.core.node import Node
 from memlease_server.core.requests import Request
 from memlease_server.core.scheduler import Cancelled
 
@@ -51,8 +52,13 @@ async def create(
     data: bytes = b"",
     publish: bool = False,
     view: bool = False,
+    timeout: float = 0.0,
+    part: int = 0,
 ) -> View | None:
+    """Create a draft's memory. If the draft has a `whole`, `part` is its number there."""
     check_name(draft.name)
+    if whole := draft.whole:
+        _check_part(caller, whole, part, publish)
     _check_range(draft, 0, len(data))
     if view and publish:
         raise InvalidArgumentError("a buffer that is opened for writing is published afterwards")
@@ -60,15 +66,21 @@ async def create(
         caller.require_lease()
     if draft.backing is Backing.LEGACY and draft.device.kind is not PoolKind.GPU:
         raise InvalidArgumentError("legacy IPC is for GPUs: create a host buffer without it")
-    _check_buffer_limits(node, draft.tenant.uid, len(draft.layout))
+    check_limits(node, draft.tenant.uid, len(draft.layout))
     _check_overdraft(node, draft)
     caller.check()
 
     draft.locked = True
     draft.creator, draft.request_id = caller.lease, caller.request_id
     names.register_draft(node, caller, draft, claim_id)
+    if whole:
+        whole.parts[part] = draft
+    request = request_for(node, caller, draft)
+    request.deadline += timeout
+    request.will_retry = draft.is_table  # Without a table, a value gets memory of its own.
+    request.replaces = (whole or draft).key if (whole or draft).replace else None
     try:
-        (segment,) = await pressure.obtain(node, _request(node, caller, draft))
+        (segment,) = await pressure.obtain(node, request)
         moves.place(node, draft, segment)
         segments.charge_to(segment, draft.creator)  # Its creator may have gone meanwhile.
         is_zero = not segment.recycled and segment.pool.kind is PoolKind.HOST
@@ -94,7 +106,17 @@ async def create(
     return opened
 
 
+def _check_part(caller: Caller, whole: Buffer, number: int, publish: bool) -> None:
+    if whole.state is not BufferState.DRAFT or whole.creator is not caller.lease or publish:
+        raise InvalidArgumentError("add parts to your own unpublished buffer, and then publish it")
+    if not 1 <= number <= MAX_PARTS or number in whole.parts:
+        raise InvalidArgumentError(f"give each part a number of its own, from 1 to {MAX_PARTS}")
+
+
 async def publish(node: Node, buffer: Buffer) -> None:
+    for part in list(buffer.parts.values()):
+        async with _LockOrRaise(node, part):
+            await _snapshot_if_needed(node, part)
     if buffer.memory.stored and not buffer.locked:
         names.publish(node, buffer)
         return
@@ -115,14 +137,28 @@ async def _snapshot_if_needed(node: Node, draft: Buffer) -> None:
 
 
 async def open_named(
-    node: Node, caller: Caller, key: Name, deadline: float, *, claim: bool, **how: bool
+    node: Node,
+    caller: Caller,
+    key: Name,
+    deadline: float,
+    *,
+    claim: bool,
+    seen: int = 0,
+    **how: bool,
 ) -> View | ClaimHold:
-    """Open a buffer once it is published. With `claim`, reserve the name if nobody has it."""
+    """Open a buffer once it is published, with another version than `seen`.
+
+    With `claim`, reserve the name if nobody has it.
+    """
     check_name(key[1])
     while True:
         holds.check_hold_limit(caller)
         buffer, late = node.published.get(key), node.scheduler.now >= deadline
-        if buffer and (late or caller.may_read(buffer)):
+        if buffer and buffer.version == seen:
+            if late:
+                raise NotFoundError(f"{buffer} has no newer version yet: wait longer for one")
+            await node.scheduler.wait(key, deadline)
+        elif buffer and (late or caller.may_read(buffer)):
             names.check_access(caller, buffer, how["writable"])
             if view := await _open_published(node, caller, buffer, deadline, **how):
                 return view
@@ -143,7 +179,7 @@ async def _open_published(
         try:
             if buffer.state is not BufferState.PUBLISHED:
                 return None
-            await _make_resident(node, caller, buffer, will_retry=may_wait)
+            await make_resident(node, caller, buffer, will_retry=may_wait)
             return await _view(node, caller, buffer, **how)
         except OutOfMemoryError:
             if buffer.resident or not may_wait:
@@ -160,18 +196,17 @@ async def _open_after_waiting(
     """
 
     def obsolete() -> bool:
-        return (
-            buffer.state is not BufferState.PUBLISHED or buffer.resident or buffer.move is not None
-        )
+        return buffer.state is not BufferState.PUBLISHED or moved.resident or moved.move is not None
 
-    request = _request(node, caller, buffer)
+    moved = buffer.slab or buffer
+    request = request_for(node, caller, moved)
     request.deadline, request.obsolete = deadline, obsolete
     room = await pressure.obtain(node, request)
     try:
         async with moves.Lock(node, buffer):
             if not room or obsolete():
                 return None
-            await moves.move(node, buffer, room.pop())
+            await moves.move(node, moved, room.pop())
             return await _view(node, caller, buffer, **how)
     finally:
         for unused in room:
@@ -186,7 +221,7 @@ def _should_report_loss(node: Node, caller: Caller, key: Name) -> bool:
 async def open_buffer(node: Node, caller: Caller, buffer: Buffer, **how: bool) -> View:
     holds.check_hold_limit(caller)
     async with _LockOrRaise(node, buffer):
-        await _make_resident(node, caller, buffer)
+        await make_resident(node, caller, buffer)
         return await _view(node, caller, buffer, **how)
 
 
@@ -202,7 +237,7 @@ def lend(
 ) -> tuple[Buffer, Hold | None]:
     """Lend a block. Return the buffer that stands for it, and the loan if it is a new one."""
     held = holds.find(holds.check_hold_limit(caller), hold_id)
-    if isinstance(held, ViewHold) and not held.buffer.name:
+    if isinstance(held, ViewHold) and not held.buffer.is_table:
         buffer, loan = held.buffer, None
     else:
         buffer = _lent_buffer(node, holds.heap_segment(held.lease, hold_id), offset, size)
@@ -214,7 +249,7 @@ def lend(
 def _lent_buffer(node: Node, segment: Segment, offset: int, size: int) -> Buffer:
     if not 0 <= offset <= offset + size <= segment.size:
         raise InvalidArgumentError(f"the block lies outside its segment of {segment.size} bytes")
-    _check_buffer_limits(node, segment.tenant.uid, 0)
+    check_limits(node, segment.tenant.uid, 0)
     buffer = Buffer(next(node.ids), segment.tenant, "", size, segment.pool, persistent=False)
     buffer.state, buffer.offset = BufferState.UNLINKED, offset
     moves.place(node, buffer, segment)
@@ -228,14 +263,14 @@ async def read(node: Node, caller: Caller, buffer: Buffer, offset: int, size: in
     size = size or max(buffer.size - offset, 0)
     _check_range(buffer, offset, size)
     async with _LockOrRaise(node, buffer):
-        await _make_resident(node, caller, buffer)
+        await make_resident(node, caller, buffer)
         return await Read(buffer.memory, buffer.offset + offset, size)
 
 
 async def write(node: Node, caller: Caller, buffer: Buffer, offset: int, data: bytes) -> None:
     _check_range(buffer, offset, len(data))
     async with _LockOrRaise(node, buffer):
-        await _make_resident(node, caller, buffer)
+        await make_resident(node, caller, buffer)
         snapshots.invalidate(node, buffer)
         await Write(buffer.memory, buffer.offset + offset, data)
         await moves.ensure_snapshot(node, buffer, buffer.memory)
@@ -249,7 +284,28 @@ async def swap_out(node: Node, buffer: Buffer) -> None:
 
 async def swap_in(node: Node, caller: Caller, buffer: Buffer) -> None:
     async with _LockOrRaise(node, buffer):
-        await _make_resident(node, caller, buffer)
+        await make_resident(node, caller, buffer)
+
+
+async def copy_out_of_slot(node: Node, caller: Caller, buffer: Buffer) -> Buffer:
+    """Replace a locked, resident buffer in a slot by one with its own memory, and return that."""
+    (segment,) = await pressure.obtain(node, request_for(node, caller, buffer))
+    try:
+        await Write(segment, 0, await Read(buffer.memory, buffer.offset, buffer.size))
+        if buffer.state is not BufferState.PUBLISHED:
+            raise names.gone_error(buffer.name)
+    except BaseException:
+        segments.free(node, segment)
+        raise
+    copy = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, buffer.device)
+    for field in "layout", "persistent", "priority", "version", "alias", "creator", "expires_at":
+        setattr(copy, field, getattr(buffer, field))
+    names.unlink(node, buffer, None)
+    names.install(node, copy)
+    moves.place(node, copy, segment)
+    segments.charge_to(segment, copy.creator)
+    moves.schedule_snapshot(node, copy)
+    return copy
 
 
 async def save(node: Node, buffer: Buffer, *, overdraw: bool) -> None:
@@ -278,7 +334,7 @@ class _LockOrRaise(moves.Lock):
     async def __aenter__(self) -> None:
         await super().__aenter__()
         if self.buffer.state is BufferState.GONE:
-            moves.unlock(self.node, self.buffer)
+            await self.__aexit__()
             raise names.gone_error(self.buffer.name)
 
 
@@ -307,18 +363,20 @@ async def _view(
     return view
 
 
-async def _make_resident(
+async def make_resident(
     node: Node, caller: Caller, buffer: Buffer, will_retry: bool = False
 ) -> None:
+    """Swap in a locked buffer, or its slab."""
+    buffer = buffer.slab or buffer
     moves.mark_used(node, buffer)
     if not buffer.resident:
-        request = _request(node, caller, buffer)
+        request = request_for(node, caller, buffer)
         request.will_retry = will_retry
         (segment,) = await pressure.obtain(node, request)
         await moves.move(node, buffer, segment)
 
 
-def _request(node: Node, caller: Caller, buffer: Buffer) -> Request:
+def request_for(node: Node, caller: Caller, buffer: Buffer) -> Request:
     """Build a request for the buffer's memory on its device. The request does not wait."""
     pool, size = buffer.device, buffer.size
     return Request(
@@ -352,7 +410,7 @@ def _check_overdraft(node: Node, draft: Buffer) -> None:
         raise out_of_memory(node, pool, draft.tenant, "tier", draft.size, 0, limit)
 
 
-def _check_buffer_limits(node: Node, uid: int, layout_bytes: int) -> None:
+def check_limits(node: Node, uid: int, layout_bytes: int) -> None:
     too_many = node.room(MAX_BUFFERS, node.buffer_counts, uid) < 1
     if too_many or node.room(MAX_LAYOUT_BYTES, node.layout_bytes, uid) < layout_bytes:
         raise OutOfMemoryError(

@@ -8,7 +8,8 @@ from memlease_common.errors import Error, OutOfMemoryError
 from memlease_common.units import MAX_SIZE
 from memlease_server.core import moves, reclaim, requests, tiers
 from memlease_server.core.explain import TIER_FLAGS
-from memlease_server.core.model import Buffer, Lease, Node, Pool, RegionMark
+from memlease_server.core.model import Buffer, Lease, Pool, RegionMark
+from memlease_server.core.node import Node
 from memlease_server.core.requests import Limit, Request
 
 _PING_SECONDS = 0.1  # How often a worker that is copying a region out must show that it is alive.
@@ -124,15 +125,26 @@ def _shortage(node: Node, request: Request, limit: Limit, size: int) -> _Shortag
     ]
     room = max(tier.capacity - tier.used for tier in tiers.below(node, pool))
     room = MAX_SIZE if request.swaps_in else room
-    buffers, too_large = _idle_buffers(node, pool, limit, size, room)
+    buffers, too_large = _idle_buffers(node, pool, limit, size, room, _spared(node, request))
     candidates = [*buffers, *(mark for mark in marks if _size(mark) <= room)]
     if (too_large or len(candidates) < len(buffers) + len(marks)) and not request.refusal:
         request.refusal = OutOfMemoryError(_NO_TIER, "tier")
     return _Shortage(size, idle, sorted(candidates, key=lambda each: _rank(pool, each)))
 
 
+def _spared(node: Node, request: Request) -> Buffer | None:
+    """Return the buffer that a waiting request will replace, if readers hold older versions.
+
+    Those readers are about to move on to it, which frees the older versions without any copying.
+    """
+    current = node.published.get(request.replaces) if request.replaces else None
+    if not current or node.scheduler.now >= request.deadline:
+        return None
+    return current if any(older.holds for older in current.superseded) else None
+
+
 def _idle_buffers(
-    node: Node, pool: Pool, limit: Limit, size: int, room: int
+    node: Node, pool: Pool, limit: Limit, size: int, room: int, spared: Buffer | None
 ) -> tuple[list[Candidate], bool]:
     """Return idle buffers that total `size`, and whether any was skipped for exceeding `room`."""
     queues = [queue for payer, queue in pool.lru.items() if limit.covers(payer.tenant, payer.lease)]
@@ -141,7 +153,7 @@ def _idle_buffers(
     for buffer in heapq.merge(*queues, key=lambda each: _rank(pool, each)):
         if size <= 0 or (too_large and room < pool.granule):
             break
-        if buffer.locked:
+        if buffer.locked or (buffer.whole or buffer) is spared:
             continue
         if any(hold.wanted for hold in moves.blocking_holds(buffer)):
             in_use.append(buffer)

@@ -5,7 +5,8 @@ from itertools import islice
 
 from memlease_common.errors import Holder, OutOfMemoryError
 from memlease_common.units import format_size
-from memlease_server.core.model import Lease, Node, Pool, Tenant
+from memlease_server.core.model import Lease, Pool, Tenant
+from memlease_server.core.node import Node
 
 Covers = Callable[[Tenant, Lease | None], bool]
 

@@ -16,12 +16,12 @@ from memlease_server.core.model import (
     Lease,
     LoanHold,
     MappingHold,
-    Node,
     ReferenceHold,
     RegionMark,
     Segment,
     ViewHold,
 )
+from memlease_server.core.node import Node
 
 P = ParamSpec("P")
 H = TypeVar("H", bound=Hold)

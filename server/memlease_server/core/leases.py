@@ -19,7 +19,6 @@ from memlease_server.core.model import (
     CopyHold,
     HeapHold,
     Lease,
-    Node,
     Peer,
     Pool,
     PoolKind,
@@ -27,6 +26,7 @@ from memlease_server.core.model import (
     SavedResponse,
     Tenant,
 )
+from memlease_server.core.node import Node
 from memlease_server.core.requests import Request
 
 MAX_LEASES = 4096
@@ -97,6 +97,7 @@ def close(node: Node, lease: Lease) -> None:
         if isinstance(reservation, ClaimHold) and reservation.lease is lease:
             del node.reserved[key]
             node.scheduler.notify(key)
+    node.on_lease_closed(lease)
 
 
 def end(node: Node, lease: Lease) -> None:

@@ -1,4 +1,4 @@
-"""The daemon's state: pools, segments, leases, holds and buffers, and their legal changes.
+"""The things that the daemon tracks: pools, segments, leases, holds and buffers.
 
 A dict whose values are None is used as an ordered set, so that the core is deterministic.
 """
@@ -6,23 +6,20 @@ A dict whose values are None is used as an ordered set, so that the core is dete
 from __future__ import annotations
 
 import enum
-import itertools
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from memlease_common.errors import (
     DaemonUnavailableError,
     InvalidArgumentError,
-    NotFoundError,
     quote,
 )
 from memlease_common.policy import Policy
 from memlease_common.quota import smallest_cap
 from memlease_common.units import round_up
-from memlease_server.core.events import Events
-from memlease_server.core.scheduler import Cancelled, Scheduler
+from memlease_server.core.scheduler import Cancelled
 
 H = TypeVar("H", bound="Hold")
 
@@ -53,6 +50,13 @@ class BufferState(enum.Enum):
     UNLINKED = enum.auto()  # Has no name, and lasts while something holds it.
     GONE = enum.auto()
     LOST = enum.auto()  # Only the name remains: the memory was lost in a restart.
+
+
+class Role(enum.Enum):
+    VALUE = enum.auto()  # What users put, and the only role whose names they see.
+    PART = enum.auto()  # Holds the arrays of a value that are on another device.
+    DIRECTORY = enum.auto()  # Holds the names of a tenant's table of small values.
+    SLAB = enum.auto()  # Holds the bytes of many small values.
 
 
 TRANSITIONS: dict[enum.Enum, set[enum.Enum]] = {
@@ -221,6 +225,9 @@ class Buffer:
     ttl: float | None = None
     priority: int = 0
     readers: Readers = PRIVATE
+    role: Role = Role.VALUE
+    version: int = 0
+    alias: int = 0  # The id by which its owner knows it, if it has been in a table.
 
     state: BufferState = BufferState.DRAFT
     segment: Segment | None = None  # None only while it is being created, and when it is gone.
@@ -241,10 +248,24 @@ class Buffer:
     receivers: Receivers = UNKNOWN
     inherited_by: tuple[str, ...] = ()  # The lock files of ended leases whose children map it.
     name_released: bool = False  # A draft that no longer reserves its name.
+    superseded: tuple[Buffer, ...] = ()  # Earlier buffers of this name that readers may still hold.
+
+    whole: Buffer | None = None  # For a part, the buffer that it belongs to.
+    parts: dict[int, Buffer] = field(default_factory=dict)  # By number.
+    slab: Buffer | None = None  # Set if its memory is a slot of this slab, and moves with the slab.
+    slot_size: int = 0  # For a slab.
+    in_slots: dict[Buffer, None] = field(default_factory=dict)  # The buffers whose `slab` this is.
 
     @property
     def key(self) -> Name:
-        return self.tenant, self.name
+        if self.role is Role.VALUE:
+            return self.tenant, self.name
+        # No caller can have this label, so no caller can list or look up the name.
+        return Tenant(self.tenant.uid, f"{self.tenant.label}/"), str(self.id)
+
+    @property
+    def is_table(self) -> bool:
+        return self.role in (Role.DIRECTORY, Role.SLAB)
 
     @property
     def memory(self) -> Segment:
@@ -258,6 +279,8 @@ class Buffer:
 
     @property
     def is_held(self) -> bool:
+        if self.whole or self.in_slots:
+            return True
         return bool(self.holds or self.locked or self.orphaned_messages or self.inherited_by)
 
     @property
@@ -385,6 +408,7 @@ class Lease:
     recovered_requests: set[int] = field(default_factory=set)
 
     open: bool = True
+    small_puts: int = 0  # How many values it has published that a table could have held.
     holds: dict[int, Hold] = field(default_factory=dict)
     buffers: dict[Buffer, None] = field(default_factory=dict)  # The buffers that end with it.
     charged: Counter[Pool] = field(default_factory=Counter)
@@ -442,67 +466,3 @@ class Caller:
             )
         self.check()
         return self.lease
-
-
-class Node:
-    """Everything that the daemon knows."""
-
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        pools: Sequence[Pool],
-        *,
-        descriptor_limit: int,
-        cache_seconds: float,
-        first_id: int = 1,
-        shared: bool = False,
-    ) -> None:
-        self.scheduler = scheduler
-        self.pools = list(pools)
-        self.devices = {p.id: p for p in pools if p.kind in (PoolKind.HOST, PoolKind.GPU)}
-        self.tiers = [pool for pool in pools if pool.id not in self.devices]
-        self.cache_seconds = cache_seconds
-        self.descriptor_limit = descriptor_limit
-        self.shared = shared
-        self.descriptors: Counter[int] = Counter()  # By uid.
-        self.layout_bytes: Counter[int] = Counter()  # By uid.
-        self.buffer_counts: Counter[int] = Counter()  # By uid.
-
-        self.leases: dict[int, Lease] = {}
-        self.lease_counts: Counter[int] = Counter()  # By uid.
-        self.segments: dict[int, Segment] = {}
-        self.buffers: dict[int, Buffer] = {}
-        self.published: dict[Name, Buffer] = {}
-        self.reserved: dict[Name, Buffer | ClaimHold] = {}
-        self.in_transit: dict[Buffer, None] = {}  # Some may already have been received.
-        self.configured: Rules = {}
-        self.lost: dict[Name, Buffer] = {}
-        # What has changed since the last commit to the catalogue. None stands for the quotas.
-        self.changed: dict[Recordable | None, None] = {}
-        self.reclaims_due_at: float | None = None  # The deadline of the latest reclaim request.
-        self.events = Events(scheduler)
-        self.ids: Iterator[int] = itertools.count(first_id)
-        self.lease_ids: Iterator[int] = itertools.count(1)
-
-    def device(self, device_id: str) -> Pool:
-        if device_id in self.devices:
-            return self.devices[device_id]
-        raise NotFoundError(
-            f"the daemon has no device {quote(device_id)}, only {', '.join(self.devices)}"
-        )
-
-    def mark_changed(self, item: Recordable | None) -> None:
-        self.changed[item] = None
-
-    def room(self, limit: int, taken: Counter[int], uid: int) -> int:
-        """Return how many more a user may take. On a shared daemon, at most half of the rest."""
-        left = limit - taken.total()
-        return (left - taken[uid]) // 2 if self.shared else left
-
-    def descriptors_left(self, uid: int) -> int:
-        return max(self.room(self.descriptor_limit, self.descriptors, uid), 0)
-
-    def live_heap(self, lease: Lease, pool: Pool) -> int:
-        """Return the live heap bytes that the client reports, clamped to its heap's size."""
-        claimed = lease.counters[list(self.devices).index(pool.id)] if lease.counters else 0
-        return min(max(claimed, 0), lease.heap[pool])

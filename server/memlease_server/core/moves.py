@@ -19,28 +19,35 @@ from memlease_server.core.model import (
     BufferState,
     Hold,
     LruKey,
-    Node,
     PoolKind,
+    Role,
     Segment,
+    ViewHold,
     advance,
 )
+from memlease_server.core.node import Node
 from memlease_server.core.scheduler import Cancelled
 
 
 @dataclass(slots=True)
 class Lock:
-    """Locks a buffer for an `async with` block. The buffer may be freed while this waits."""
+    """Locks a buffer and its slab for an `async with` block. The buffer may be freed meanwhile."""
 
     node: Node
     buffer: Buffer
 
     async def __aenter__(self) -> None:
-        while self.buffer.locked:
-            await self.node.scheduler.wait(self.buffer)
-        self.buffer.locked = True
+        buffer, slab = self.buffer, self.buffer.slab
+        while buffer.locked or (slab and slab.locked):
+            await self.node.scheduler.wait(slab or buffer)
+        buffer.locked = True
+        if slab:
+            slab.locked = True
 
     async def __aexit__(self, *_: object) -> None:
         unlock(self.node, self.buffer)
+        if self.buffer.slab:
+            unlock(self.node, self.buffer.slab)
 
 
 def unlock(node: Node, buffer: Buffer) -> None:
@@ -52,9 +59,15 @@ def unlock(node: Node, buffer: Buffer) -> None:
 def register(node: Node, buffer: Buffer) -> None:
     node.buffers[buffer.id] = buffer
     _count(node, buffer, 1)
+    if buffer.alias:
+        node.aliases[buffer.tenant.uid, buffer.alias] = buffer
+    if buffer.slab:
+        buffer.slab.in_slots[buffer] = None
+        buffer.segment = buffer.slab.segment
 
 
 def _count(node: Node, buffer: Buffer, sign: int) -> None:
+    node.value_count += sign * (buffer.role is Role.VALUE)
     segments.tally(node.buffer_counts, buffer.tenant.uid, sign)
     segments.tally(node.layout_bytes, buffer.tenant.uid, sign * len(buffer.layout))
 
@@ -67,8 +80,18 @@ def free_if_unused(node: Node, buffer: Buffer) -> None:
     del node.buffers[buffer.id]
     _count(node, buffer, -1)
     node.mark_changed(buffer)
-    if old := place(node, buffer, None):
+    if node.aliases.get(alias := (buffer.tenant.uid, buffer.alias)) is buffer:
+        del node.aliases[alias]
+    if slab := buffer.slab:
+        buffer.segment = None
+        del slab.in_slots[buffer]
+        free_if_unused(node, slab)
+    elif old := place(node, buffer, None):
         segments.free(node, old)
+    for part in buffer.parts.values():
+        part.whole = None
+        node.mark_changed(part)
+        free_if_unused(node, part)
     if buffer.loan:
         reclaim.request_holds(node, [buffer.loan])
 
@@ -76,23 +99,35 @@ def free_if_unused(node: Node, buffer: Buffer) -> None:
 def why_unmovable(buffer: Buffer) -> str | None:
     if buffer.backing is Backing.LEGACY:
         return "the daemon cannot see who has opened its legacy IPC handle"
+    if buffer.role is Role.DIRECTORY:
+        return "the daemon needs it to find names"
     return None if buffer.name else "it is part of its lender's heap"
 
 
 def is_in_use(buffer: Buffer) -> bool:
     """Return whether a client has kept a view of the buffer after a reclaim request."""
-    return any(view.wanted for view in buffer.views)
+    return any(view.wanted for view in _views_into(buffer))
 
 
 def blocking_holds(buffer: Buffer) -> list[Hold]:
     """Return the holds that must be released before the buffer can move."""
-    return [*buffer.views, *buffer.memory.mappings]
+    return [*_views_into(buffer), *buffer.memory.mappings]
+
+
+def _views_into(buffer: Buffer) -> list[ViewHold]:
+    return [view for each in (buffer, *buffer.in_slots) for view in each.views]
 
 
 async def reclaim_holds(node: Node, buffers: Iterable[Buffer]) -> None:
     holds = [hold for buffer in buffers for hold in blocking_holds(buffer)]
     reclaim.request_holds(node, holds)
     await reclaim.await_answers(node, [hold.lease for hold in holds])
+
+
+async def reclaim_views(node: Node, buffer: Buffer) -> None:
+    views = buffer.views
+    reclaim.request_holds(node, views)
+    await reclaim.await_answers(node, [view.lease for view in views])
 
 
 async def swap_out(node: Node, buffer: Buffer) -> None:
@@ -171,7 +206,8 @@ def place(node: Node, buffer: Buffer, segment: Segment | None) -> Segment | None
             del old.pool.by_size[size]
     if segment:
         segment.pool.by_size.setdefault(segment.pool.exact(buffer.size), {})[buffer] = None
-    buffer.segment = segment
+    for each in buffer, *buffer.in_slots:
+        each.segment = segment
     if not buffer.resident:
         buffer.device.swapped += buffer.device.exact(buffer.size)
     mark_used(node, buffer)
@@ -180,6 +216,7 @@ def place(node: Node, buffer: Buffer, segment: Segment | None) -> Segment | None
 
 def mark_used(node: Node, buffer: Buffer) -> None:
     """Make a buffer the last to be evicted. Also call this when its memory or lease changes."""
+    buffer = buffer.slab or buffer
     lru, buffer.used_at = buffer.device.lru, node.scheduler.now
     if key := buffer.lru_key:
         del lru[key][buffer]

@@ -1,6 +1,7 @@
 """Finding, publishing and deleting buffers. A name behaves like a file's: deleting is unlinking."""
 
 import heapq
+from collections.abc import Container
 
 from memlease_common.errors import (
     AlreadyExistsError,
@@ -8,6 +9,7 @@ from memlease_common.errors import (
     InvalidArgumentError,
     NotFoundError,
     PermissionDeniedError,
+    PossibleLossError,
     quote,
 )
 from memlease_common.wire import check_name
@@ -20,13 +22,17 @@ from memlease_server.core.model import (
     Caller,
     ClaimHold,
     Name,
-    Node,
     Readers,
+    Role,
     Tenant,
     advance,
 )
+from memlease_server.core.node import Node
 
 UNOWNED_DRAFT_SECONDS = 600.0  # How long a caller with no lease has to publish.
+LOSS_SECONDS = 7 * 24 * 3600.0  # How long a lost name is remembered.
+# What a table's buffers are called in messages. The loss of any of them is listed under this name.
+TABLE_NAME = "(small values)"
 
 
 def find(
@@ -37,11 +43,12 @@ def find(
     *,
     owner: Tenant | None = None,
     writable: bool = True,
+    roles: Container[Role] = (Role.VALUE,),
 ) -> Buffer:
     """Find a published buffer or the caller's draft by name, or any readable buffer by id."""
     if buffer_id:
-        buffer = node.buffers.get(buffer_id)
-        if not (buffer and buffer.segment):
+        buffer = by_id(node, caller, buffer_id)
+        if not (buffer and buffer.segment and buffer.role in roles):
             lost = node.lost.get((owner or caller.tenant, name))
             if lost and lost.original_id == buffer_id:
                 raise missing_error(node, lost.key)
@@ -59,6 +66,10 @@ def find(
     raise missing_error(node, key)
 
 
+def by_id(node: Node, caller: Caller, buffer_id: int) -> Buffer | None:
+    return node.aliases.get((caller.tenant.uid, buffer_id)) or node.buffers.get(buffer_id)
+
+
 def check_access(caller: Caller, buffer: Buffer, writable: bool) -> None:
     if not caller.may_read(buffer):
         raise PermissionDeniedError(
@@ -74,8 +85,9 @@ def check_access(caller: Caller, buffer: Buffer, writable: bool) -> None:
 def share(node: Node, buffer: Buffer, readers: Readers) -> None:
     if buffer.backing is Backing.LEGACY or not buffer.name:
         raise InvalidArgumentError(f"{buffer} cannot be made read-only: put it without legacy IPC")
-    buffer.readers = readers
-    node.mark_changed(buffer)
+    for each in buffer, *buffer.parts.values():
+        each.readers = readers
+        node.mark_changed(each)
     node.scheduler.notify(buffer.key)
 
 
@@ -90,6 +102,11 @@ def missing_error(node: Node, key: Name) -> NotFoundError | DataLossError:
         return DataLossError(
             f"buffer {quote(name)} was lost when the daemon stopped: put it again, or delete it. "
             "The daemon's log says why"
+        )
+    if (tenant, TABLE_NAME) in node.lost and key not in node.reserved:
+        return PossibleLossError(
+            f"tenant {tenant} has no buffer {quote(name)}. If it had one, that was among the small "
+            "values that were lost with their names: put it again. The daemon's log says why"
         )
     hint = "it is not published yet" if key in node.reserved else "`memlease ls` lists its buffers"
     return NotFoundError(f"tenant {tenant} has no buffer {quote(name)}: {hint}")
@@ -119,8 +136,18 @@ def publish(node: Node, buffer: Buffer) -> None:
     published_meanwhile = buffer.name_released and key in node.published
     if published_meanwhile or node.reserved.get(key, buffer) is not buffer:
         raise _name_taken_error(node, buffer)
-    if key in node.published:
-        unlink(node, node.published[key])
+    if not all(part.segment for part in buffer.parts.values()):
+        raise InvalidArgumentError(f"a part of {buffer} is being created: publish it afterwards")
+    for part in buffer.parts.values():
+        publish(node, part)
+    # Versions come from the clock, so that they go on rising after a name or a catalogue is gone.
+    node.last_version = max(node.last_version + 1, int((node.scheduler.now + node.epoch) * 1e6))
+    buffer.version = max(node.last_version, buffer.version)
+    if old := node.published.get(key):
+        buffer.version = max(buffer.version, old.version + 1)
+        unlink(node, old)
+        earlier, old.superseded = (old, *old.superseded), ()
+        buffer.superseded = tuple(each for each in earlier if each.state is not BufferState.GONE)
     node.reserved.pop(key, None)
     buffer.claim = None
     forget_loss(node, key)
@@ -133,6 +160,17 @@ def publish(node: Node, buffer: Buffer) -> None:
     moves.mark_used(node, buffer)
     expire_after(node, buffer, buffer.ttl)
     node.scheduler.notify(key)
+
+
+def install(node: Node, buffer: Buffer) -> None:
+    """Give the name to a buffer that stands for a value which was published earlier."""
+    buffer.state, node.published[buffer.key] = BufferState.PUBLISHED, buffer
+    moves.register(node, buffer)
+    node.mark_changed(buffer)
+    if buffer.creator:
+        buffer.creator.buffers[buffer] = None
+    if buffer.expires_at is not None:
+        expire_after(node, buffer, buffer.expires_at - node.scheduler.now)
 
 
 def delete(node: Node, buffer: Buffer) -> None:
@@ -149,6 +187,20 @@ def release_name(node: Node, draft: Buffer) -> None:
         node.scheduler.notify(draft.key)
 
 
+def record_loss(node: Node, buffer: Buffer) -> Buffer:
+    """Remember that a published buffer's name was lost. The caller unlinks the buffer."""
+    lost = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, buffer.device)
+    lost.state, lost.original_id = BufferState.LOST, buffer.alias or buffer.id
+    if node.published.get(lost.key, buffer) is buffer:
+        forget_loss(node, lost.key)
+        node.lost[lost.key] = lost
+        node.mark_changed(lost)
+        left = LOSS_SECONDS if buffer.expires_at is None else buffer.expires_at - node.scheduler.now
+        expire_after(node, lost, min(left, LOSS_SECONDS))
+        node.scheduler.notify(lost.key)
+    return lost
+
+
 def forget_loss(node: Node, key: Name) -> Buffer | None:
     if lost := node.lost.pop(key, None):
         node.mark_changed(lost)
@@ -156,12 +208,21 @@ def forget_loss(node: Node, key: Name) -> Buffer | None:
     return lost
 
 
-def unlink(node: Node, buffer: Buffer, why: Kind = Kind.BUFFER_DELETED) -> None:
+def unlink(node: Node, buffer: Buffer, why: Kind | None = Kind.BUFFER_DELETED) -> None:
+    """Remove a buffer's name, together with its parts'. `why` is the event to record."""
+    if buffer.state not in (BufferState.DRAFT, BufferState.PUBLISHED):
+        return
+    if (whole := buffer.whole) and whole.state is BufferState.DRAFT:
+        whole.parts = {number: each for number, each in whole.parts.items() if each is not buffer}
+        buffer.whole = None
     key = buffer.key
     node.mark_changed(buffer)
     if buffer.state is BufferState.PUBLISHED:
         del node.published[key]
-        _record_event(node, why, buffer)
+        if why:
+            _record_event(node, why, buffer)
+        if not buffer.resident:  # A reader may be waiting for room to swap it in.
+            node.scheduler.notify(buffer.device)
     elif node.reserved.get(key) is buffer:
         claim = buffer.claim
         if claim and claim.lease.open and claim.id in claim.lease.holds:
@@ -171,6 +232,8 @@ def unlink(node: Node, buffer: Buffer, why: Kind = Kind.BUFFER_DELETED) -> None:
             del node.reserved[key]
             node.scheduler.notify(key)
     advance(buffer, BufferState.UNLINKED)
+    for part in buffer.parts.values():
+        unlink(node, part)
     snapshots.discard(node, buffer)
     if buffer.creator:
         _transfer_to_tenant(buffer)
@@ -211,6 +274,8 @@ async def _expire(node: Node, buffer: Buffer, deadline: float) -> None:
 
 
 def _record_event(node: Node, kind: Kind, buffer: Buffer) -> None:
+    if buffer.role is not Role.VALUE:
+        return
     what = {"name": buffer.name, "device": buffer.device.name, "size": buffer.size}
     node.events.note(kind, buffer.tenant, pid=buffer.creator.pid if buffer.creator else 0, **what)
 

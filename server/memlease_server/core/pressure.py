@@ -12,7 +12,8 @@ from memlease_common.units import format_size
 from memlease_server.core import eviction, reclaim, requests, segments
 from memlease_server.core.events import Kind
 from memlease_server.core.explain import out_of_memory
-from memlease_server.core.model import Backing, Caller, Lease, Node, Pool, PoolKind, Segment, Tenant
+from memlease_server.core.model import Backing, Caller, Lease, Pool, PoolKind, Segment, Tenant
+from memlease_server.core.node import Node
 from memlease_server.core.requests import Request
 
 _POLL = 0.05  # Seconds. Waiters poll, because a heap becomes idle without a message.
@@ -46,6 +47,7 @@ async def set_quota(node: Node, pool: Pool, tenant: Tenant, quota: int | None) -
     node.mark_changed(None)
     node.events.note(Kind.QUOTA_CHANGED, tenant, device=pool.name, size=quota or 0)
     node.scheduler.notify(pool)
+    node.on_shortage(pool)
     empty_request = Request(Caller(tenant), pool, Backing.BUDGET, tenant, None, [], [], 0, 0.0)
     for _ in range(_MAX_ROUNDS):
         if not await _free_memory(node, empty_request):
@@ -74,6 +76,8 @@ async def _try(node: Node, request: Request) -> list[Segment] | None:
     """Make room and take the segments. Return None if no more room can be made now."""
     pool = request.pool
     request.ceiling, request.refusal = pool.capacity, None
+    if not request.only_if_free:
+        node.on_shortage(pool)
     for _ in range(_MAX_ROUNDS):
         if not request.only_if_free:
             await segments.shrink_cache(

@@ -3,7 +3,8 @@
 from typing import Any
 
 from memlease_server.core import pressure
-from memlease_server.core.model import Node, Rules, Tenant
+from memlease_server.core.model import Rules, Tenant
+from memlease_server.core.node import Node
 
 
 def configure(node: Node, wanted: Rules, *, reapply: bool) -> None:

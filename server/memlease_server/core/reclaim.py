@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 
 from memlease_common.errors import InvalidArgumentError
 from memlease_server.core.actions import SendReclaim
-from memlease_server.core.model import Hold, Lease, Node, PendingReclaim, Pool
+from memlease_server.core.model import Hold, Lease, PendingReclaim, Pool
+from memlease_server.core.node import Node
 
 ANSWER_SECONDS = 1.0  # One call that holds the client's GIL can delay its answer this long.
 _TICK = 0.1

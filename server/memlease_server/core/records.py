@@ -1,4 +1,4 @@
-"""Converts the daemon's state to the catalogue's records, in format 1.
+"""Converts the daemon's state to the catalogue's records, in format 2.
 
 There is a record for each lease, buffer, hold and saved response. A field may be added if it has a
 default. A segment is described inside the record that uses it. A cached or half-created segment
@@ -21,16 +21,17 @@ from memlease_server.core.model import (
     Lease,
     LoanHold,
     MappingHold,
-    Node,
     PoolKind,
     Recordable,
     ReferenceHold,
     RegionMark,
+    Role,
     SavedResponse,
     Segment,
     SegmentHold,
     ViewHold,
 )
+from memlease_server.core.node import Node
 
 # Returns the text by which a back end identifies a segment.
 Describe = Callable[[Segment], str]
@@ -84,7 +85,7 @@ def on_disk(buffer: Record) -> Record | None:
     if fields["state"] != BufferState.PUBLISHED.name or not fields["persistent"]:
         return None
     file = fields.get("snapshot") or fields["segment"]
-    if file[1] != PoolKind.DISK.value:
+    if not file or file[1] != PoolKind.DISK.value:
         return None
     rest = {key: value for key, value in fields.items() if key != "snapshot"}
     return buffer._replace(fields=rest | {"segment": file})
@@ -118,13 +119,22 @@ def _buffer(buffer: Buffer, describe: Describe, epoch: float) -> Record:
         "expires": None if buffer.expires_at is None else buffer.expires_at + epoch,
         "priority": buffer.priority,
         "readers": buffer.readers,
-        "segment": buffer.segment and _segment(buffer.segment, describe),
+        "segment": None if buffer.slab else buffer.segment and _segment(buffer.segment, describe),
         "offset": buffer.offset,
         "creator": buffer.creator and buffer.creator.id,
         "request": buffer.request_id,
         "awaited": buffer.orphaned_messages,
         "was": buffer.original_id,
+        "version": buffer.version,
     }
+    if buffer.role is not Role.VALUE:
+        fields["role"], fields["slot_size"] = buffer.role.name, buffer.slot_size
+    if whole := buffer.whole:
+        fields["whole"] = whole.id, next(n for n, part in whole.parts.items() if part is buffer)
+    if buffer.slab:
+        fields["slab"] = buffer.slab.id
+    if buffer.alias:
+        fields["alias"] = buffer.alias
     if buffer.snapshot:
         fields["snapshot"] = _segment(buffer.snapshot, describe)
     if buffer.receivers != UNKNOWN:

@@ -23,22 +23,22 @@ from memlease_server.core.model import (
     Lease,
     LoanHold,
     MappingHold,
-    Node,
     Peer,
     Pool,
     Readers,
     Receivers,
     ReferenceHold,
     RegionMark,
+    Role,
     SavedResponse,
     Segment,
     SegmentHold,
     Tenant,
     ViewHold,
 )
+from memlease_server.core.node import Node
 from memlease_server.core.records import Record, on_disk
 
-LOSS_SECONDS = 7 * 24 * 3600.0  # How long a lost name is remembered.
 _UNRECORDED_IDS = 1 << 36  # More ids than a daemon can use after its last record.
 
 
@@ -96,7 +96,15 @@ class Restorer:
 
     def _buffer(self, buffer_id: int, fields: dict[str, Any], layout: bytes) -> None:
         node, state = self._node, BufferState[fields["state"]]
-        if fields["device"] not in node.devices:
+        whole_id, number = fields.get("whole", (0, 0))
+        whole, slab = node.buffers.get(whole_id), node.buffers.get(fields.get("slab", 0))
+        if whole_id and not (whole or any(each.id == whole_id for each in self.dormant)):
+            return
+        if "slab" in fields and not slab:
+            if state is not BufferState.PUBLISHED:
+                return
+            state = BufferState.LOST
+        if fields["device"] not in node.devices or (whole_id and not whole):
             if dormant := on_disk(Record(buffer_id, "buffer", fields, layout)):
                 self.dormant.append(dormant)
             return
@@ -122,9 +130,17 @@ class Restorer:
             receivers=_receivers(*fields.get("receivers", UNKNOWN)),
             inherited_by=tuple(fields.get("inherited_by", ())),
             name_released=fields.get("yielded", False),
+            role=Role[fields.get("role", "VALUE")],
+            version=fields.get("version", buffer_id),
+            alias=fields.get("alias", 0),
+            whole=whole,
+            slab=slab,
+            slot_size=fields.get("slot_size", 0),
         )
+        if whole:
+            whole.parts[number] = buffer
         if state is not BufferState.LOST:
-            self._give_memory(buffer, self._segment(fields["segment"]))
+            self._give_memory(buffer, fields["segment"])
         if described := fields.get("snapshot"):
             buffer.snapshot = self._segment(described)
             buffer.snapshot.users += 1
@@ -144,15 +160,19 @@ class Restorer:
         if fields["expires"] is not None:
             names.expire_after(node, buffer, fields["expires"] - self._epoch - node.scheduler.now)
 
-    def _give_memory(self, buffer: Buffer, segment: Segment) -> None:
+    def _give_memory(self, buffer: Buffer, described: list[Any]) -> None:
         moves.register(self._node, buffer)
+        if buffer.creator:
+            buffer.creator.buffers[buffer] = None
+            buffer.creator.recovered_requests.add(buffer.request_id)
+        if buffer.slab:
+            return
+        segment = self._segment(described)
         if segment.backing is Backing.LEGACY:
             buffer.backing = segment.backing
         moves.place(self._node, buffer, segment)
         segment.users += 1
         if buffer.creator:
-            buffer.creator.buffers[buffer] = None
-            buffer.creator.recovered_requests.add(buffer.request_id)
             segments.charge_to(segment, buffer.creator)
 
     def _hold(self, hold_id: int, fields: dict[str, Any], _: bytes) -> None:
@@ -238,11 +258,11 @@ def resolve_missing(node: Node) -> list[Buffer]:
     """Restore buffers with missing memory from their snapshots. Return those that are lost."""
     disconnected = [lease for lease in node.leases.values() if lease.disconnected]
     may_return = {hold.segment for lease in disconnected for hold in lease.holds_of(SegmentHold)}
-    written = {
-        view.buffer for lease in disconnected for view in lease.holds_of(ViewHold) if view.writable
-    }
+    # A table has snapshots only if it was frozen, and then its clients can change no value.
+    views = (view for lease in disconnected for view in lease.holds_of(ViewHold))
+    written = {v.buffer.slab or v.buffer for v in views if v.writable and not v.buffer.is_table}
     may_change = {buffer for buffer in written if buffer.segment in may_return}
-    named = []
+    named = {}
     for buffer in list(node.buffers.values()):
         segment = buffer.segment
         if not segment or segment.handle is not MISSING:
@@ -251,12 +271,13 @@ def resolve_missing(node: Node) -> list[Buffer]:
         if file and file.handle is not MISSING and buffer not in may_change:
             _restore_from_snapshot(node, buffer, file)
         elif segment not in may_return:
-            if buffer.state is BufferState.PUBLISHED:
-                named.append(_record_loss(node, buffer))
-            if buffer.state is not BufferState.UNLINKED:
-                names.unlink(node, buffer, Kind.BUFFER_LOST)
+            whole = buffer.whole or buffer
+            if whole.state is BufferState.PUBLISHED:
+                lost = names.record_loss(node, whole)
+                named[lost.key] = lost
+            names.unlink(node, whole, Kind.BUFFER_LOST)
     review_snapshots(node)
-    return named
+    return list(named.values())
 
 
 def review_snapshots(node: Node) -> None:
@@ -284,17 +305,6 @@ def _restore_from_snapshot(node: Node, buffer: Buffer, snapshot: Segment) -> Non
         node.mark_changed(hold)
     names.request_views(node, old)
     moves.free_if_unused(node, old)
-
-
-def _record_loss(node: Node, buffer: Buffer) -> Buffer:
-    lost = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, buffer.device)
-    lost.state, lost.original_id = BufferState.LOST, buffer.id
-    node.lost[lost.key] = lost
-    node.mark_changed(lost)
-    left = LOSS_SECONDS if buffer.expires_at is None else buffer.expires_at - node.scheduler.now
-    names.expire_after(node, lost, min(left, LOSS_SECONDS))
-    node.scheduler.notify(lost.key)
-    return lost
 
 
 def _receivers(channels: list[str], processes: list[list[int]], *rest: Any) -> Receivers:

@@ -9,16 +9,8 @@ from memlease_common.wire import MAX_EXTENTS
 from memlease_server.core import holds, requests, segments, tiers
 from memlease_server.core.actions import Copy, Export
 from memlease_server.core.events import Kind
-from memlease_server.core.model import (
-    Caller,
-    CopyHold,
-    Extent,
-    Lease,
-    Node,
-    Pool,
-    PoolKind,
-    RegionMark,
-)
+from memlease_server.core.model import Caller, CopyHold, Extent, Lease, Pool, PoolKind, RegionMark
+from memlease_server.core.node import Node
 
 
 class Part(Protocol):

@@ -20,12 +20,13 @@ from memlease_server.core.model import (
     Caller,
     Hold,
     Lease,
-    Node,
+    Name,
     Pool,
     RegionMark,
     Tenant,
     ViewHold,
 )
+from memlease_server.core.node import Node
 
 
 class Limit(NamedTuple):
@@ -56,6 +57,7 @@ class Request:
     will_retry: bool = False
     turn: Hold | None = None  # A region's mark. It waits only while other regions are in use.
     swaps_in: bool = False  # A swap-in frees room in a tier, so it may overfill one first.
+    replaces: Name | None = None  # The name whose buffer the new memory will replace.
     obsolete: Callable[[], bool] = lambda: False  # If true, the request ends with no memory.
 
     ceiling: int = 0  # The capacity, or less if the driver turns out to have less.

@@ -14,7 +14,6 @@ from memlease_server.core.actions import CheckRoom, Create, Destroy
 from memlease_server.core.model import (
     Backing,
     Lease,
-    Node,
     Pool,
     PoolKind,
     Segment,
@@ -22,6 +21,7 @@ from memlease_server.core.model import (
     Tenant,
     advance,
 )
+from memlease_server.core.node import Node
 
 _DESTROY_TIMEOUT = 30.0  # Seconds to wait for a driver that is slow to free.
 

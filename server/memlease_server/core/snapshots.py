@@ -6,27 +6,20 @@ descriptor store is full. The next daemon uses the snapshot if the memory is not
 
 from memlease_server.core import segments, tiers
 from memlease_server.core.actions import Copy
-from memlease_server.core.model import (
-    MISSING,
-    Backing,
-    Buffer,
-    BufferState,
-    Node,
-    PoolKind,
-    Segment,
-)
+from memlease_server.core.model import MISSING, Backing, Buffer, BufferState, PoolKind, Segment
+from memlease_server.core.node import Node
 
 
 def lacks_disk_copy(buffer: Buffer) -> bool:
     """Return whether the buffer is published and has no copy on disk."""
-    if buffer.state is not BufferState.PUBLISHED or buffer.snapshot:
+    if buffer.state is not BufferState.PUBLISHED or buffer.snapshot or buffer.slab:
         return False
     return buffer.memory.pool.kind is not PoolKind.DISK
 
 
 def is_needed(buffer: Buffer, memory: Segment) -> bool:
     """Return whether a running daemon keeps a snapshot. A writable buffer cannot have one."""
-    if memory.stored or buffer.state is BufferState.UNLINKED:
+    if memory.stored or buffer.state is BufferState.UNLINKED or buffer.is_table or buffer.slab:
         return False
     writers = any(view.writable for view in buffer.views)
     return not writers and buffer.backing is not Backing.LEGACY
@@ -59,4 +52,4 @@ def discard(node: Node, buffer: Buffer) -> None:
 def invalidate(node: Node, buffer: Buffer) -> None:
     """Discard a snapshot that may be stale, unless it is the buffer's only remaining copy."""
     if buffer.memory.handle is not MISSING:
-        discard(node, buffer)
+        discard(node, buffer.slab or buffer)

@@ -9,7 +9,8 @@ from memlease_server.core import segments
 from memlease_server.core.actions import Pin
 from memlease_server.core.events import Kind
 from memlease_server.core.explain import out_of_memory
-from memlease_server.core.model import Backing, Node, Pool, PoolKind, Segment, Tenant
+from memlease_server.core.model import Backing, Pool, PoolKind, Segment, Tenant
+from memlease_server.core.node import Node
 
 
 def below(node: Node, device: Pool) -> list[Pool]:

@@ -5,15 +5,8 @@ The core cannot see processes. It records which they may be, and is told when th
 
 from memlease_common.wire import MAX_RECEIVERS
 from memlease_server.core import holds, moves
-from memlease_server.core.model import (
-    Buffer,
-    Caller,
-    Lease,
-    Node,
-    Receivers,
-    ReferenceHold,
-    ViewHold,
-)
+from memlease_server.core.model import Buffer, Caller, Lease, Receivers, ReferenceHold, ViewHold
+from memlease_server.core.node import Node
 
 
 def send(node: Node, caller: Caller, buffer: Buffer, receivers: Receivers) -> None:
@@ -71,9 +64,9 @@ def abandon(node: Node, buffer: Buffer) -> None:
 
 
 def borrowed_blocks(lease: Lease) -> list[Buffer]:
-    """Return the blocks that a lease has borrowed, which its forked children may still map."""
+    """Return the blocks and slots that a lease views, which its forked children may still map."""
     viewed = (view.buffer for view in lease.holds_of(ViewHold))
-    return list(dict.fromkeys(buffer for buffer in viewed if buffer.loan))
+    return list(dict.fromkeys(buffer for buffer in viewed if buffer.loan or buffer.slab))
 
 
 def keep_for_children(node: Node, blocks: list[Buffer], lock_file: str) -> None:

@@ -26,7 +26,7 @@ from memlease_server.core.records import Record
 
 log = logging.getLogger("memlease")
 
-FORMAT = 1
+FORMAT = 2
 _APPLICATION = int.from_bytes(b"MLSE")
 _SCHEMA = f"""
     PRAGMA synchronous = OFF;
@@ -179,6 +179,9 @@ class Catalogue:
             self._check_format()
             db.execute("PRAGMA synchronous = OFF")
             self._read()
+            # Format 2 only adds fields, so a file of format 1 needs no other change.
+            if db.execute("PRAGMA user_version").fetchone() != (FORMAT,):
+                db.execute(f"PRAGMA user_version = {FORMAT}")
             db.execute("PRAGMA journal_mode = WAL")
             # Frequent checkpoints keep the log small, so that it seldom needs more disk space.
             db.execute("PRAGMA wal_autocheckpoint = 100")

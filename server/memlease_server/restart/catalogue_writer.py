@@ -18,7 +18,8 @@ from memlease_common.groups.page_files import boot_id
 from memlease_common.units import format_size
 from memlease_server.backends.disk import DiskBackend
 from memlease_server.core import leases, quotas, records
-from memlease_server.core.model import MISSING, Node, PoolKind, Recordable, Segment
+from memlease_server.core.model import MISSING, PoolKind, Recordable, Segment
+from memlease_server.core.node import Node
 from memlease_server.core.records import Record
 from memlease_server.core.recovery import Restorer, raise_limits
 from memlease_server.descriptor_store import DescriptorStore

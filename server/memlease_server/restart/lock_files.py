@@ -14,7 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from memlease_server.core import transit
-from memlease_server.core.model import Buffer, Lease, Node
+from memlease_server.core.model import Buffer, Lease
+from memlease_server.core.node import Node
 from memlease_server.engine import Engine
 
 _POLL_SECONDS = 0.05
@@ -79,7 +80,9 @@ class LockFiles:
         A block cannot be reused after its lender's lease has ended, so it then needs no protection.
         """
         node = self._node
-        while any(b.loan for b in blocks) and self._is_locked(name, fcntl.flock) is not False:
+        while any(b.loan or b.slab for b in blocks):
+            if self._is_locked(name, fcntl.flock) is False:
+                break
             await node.scheduler.wait(None, node.scheduler.now + _POLL_SECONDS)
         for block in blocks:
             transit.release_from_children(node, block, name)

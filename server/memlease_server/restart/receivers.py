@@ -14,7 +14,8 @@ from memlease_common.errors import InvalidArgumentError
 from memlease_common.v1 import lease_pb2
 from memlease_common.wire import MAX_RECEIVERS
 from memlease_server.core import transit
-from memlease_server.core.model import MISSING, Buffer, Node, Receivers
+from memlease_server.core.model import MISSING, Buffer, Receivers
+from memlease_server.core.node import Node
 from memlease_server.engine import Engine
 from memlease_server.restart.exits import birth_of, has_exited
 

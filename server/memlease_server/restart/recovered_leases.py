@@ -4,13 +4,8 @@ import logging
 
 from memlease_common.errors import quote
 from memlease_server.core import leases, recovery
-from memlease_server.core.model import (
-    Lease,
-    Node,
-    Peer,
-    SegmentHold,
-    SegmentState,
-)
+from memlease_server.core.model import Lease, Peer, SegmentHold, SegmentState
+from memlease_server.core.node import Node
 from memlease_server.engine import Engine
 from memlease_server.restart.catalogue_writer import CatalogueWriter
 from memlease_server.restart.exits import ExitWatch, has_exited

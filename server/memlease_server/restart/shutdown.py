@@ -10,7 +10,8 @@ from memlease_common.errors import Error, PermissionDeniedError, quote
 from memlease_common.units import format_size
 from memlease_common.v1.memory_pb2 import StopRequest, StopResponse
 from memlease_server.core import buffers, recovery, snapshots
-from memlease_server.core.model import Backing, Buffer, Caller, Node
+from memlease_server.core.model import Backing, Buffer, Caller
+from memlease_server.core.node import Node
 from memlease_server.descriptor_store import DescriptorStore
 from memlease_server.engine import Engine
 
@@ -45,6 +46,7 @@ class Shutdown:
         """`on_call` receives each Stop call. `overdraw` lets saving exceed the swap capacity."""
         self._engine, self._node, self._store = engine, node, store
         self._on_call, self._overdraw = on_call, overdraw
+        self.before_saving: Callable[[], None] = lambda: None
         self._total = self._saved = 0
         self._copying: set[Buffer] = set()
         self._failed: dict[Buffer, str] = {}
@@ -78,6 +80,7 @@ class Shutdown:
         """
         await self._engine.outcome(self._engine.until_recovered())
         self._engine.stopping, self._total, self._saved, self._failed = True, 0, 0, {}
+        self.before_saving()
         while todo := [
             each
             for each in self._node.published.values()

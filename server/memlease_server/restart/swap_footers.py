@@ -98,7 +98,8 @@ def _has_buffer(footer: dict[str, Any] | None) -> bool:
 
 
 def _name(record: Record) -> tuple[Any, ...]:
-    return *record.fields["tenant"], record.fields["name"]
+    fields = record.fields
+    return *fields["tenant"], record.id if "role" in fields else fields["name"]
 
 
 def _encode(record: Record) -> dict[str, Any]:

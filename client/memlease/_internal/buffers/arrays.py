@@ -1,6 +1,5 @@
 """Making a NumPy, CuPy or PyTorch array that uses a block's memory and keeps the block alive."""
 
-import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -8,13 +7,14 @@ from typing import Any
 import numpy
 
 from memlease._internal import native, streams
-from memlease._internal.buffers import lending
+from memlease._internal.buffers.sources import Shape, strides_for
 from memlease._internal.heap.block import Block
 from memlease_common.drivers.cuda import INSTALL_ADVICE, Gpu
 from memlease_common.errors import InvalidArgumentError, quote
-from memlease_common.layout import MAX_DIMENSIONS
+from memlease_common.layout import MAX_DIMENSIONS, extent
+from memlease_common.registry import Registry
 
-Shape = tuple[int, ...]
+_blocks: Registry[Block] = Registry()  # By the address of each range that was made from them.
 
 
 def check_like(like: str | None) -> None:
@@ -42,37 +42,75 @@ def parse_shape(shape: int | Iterable[int]) -> Shape:
     return sizes
 
 
-def from_block(block: Block, like: str, dtype: Any, shape: Shape, offset: int = 0) -> Any:
-    """Return an array of the framework `like`. `dtype` must belong to that framework."""
-    size = math.prod(shape) * dtype.itemsize
-    if offset + size > block.size:  # CuPy and DLPack do not check this.
-        raise InvalidArgumentError(
-            f"an array of {size} bytes at offset {offset} overruns its buffer of {block.size} "
-            "bytes: store the value again with a correct layout"
-        )
+def from_block(
+    block: Block, like: str, dtype: Any, shape: Shape, offset: int = 0, strides: Shape = ()
+) -> Any:
+    """Return an array of the framework `like`. `dtype` must belong to that framework.
+
+    `strides` are in bytes. Without them, the array is in C order.
+    """
+    low, high = extent(shape, strides, dtype.itemsize)
+    _check_bounds(block.size, offset + low, high - low)
     if like == "numpy":
-        return numpy.ndarray(shape, dtype, block, offset)
-    gpu = block._owner.gpu
+        return numpy.ndarray(shape, dtype, block, offset, strides or None)
     if like == "cupy":
         cupy = import_cupy()
         streams.watch_captures()
-        memory = cupy.cuda.UnownedMemory(block._export() + offset, size, block, gpu.ordinal)
-        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+        start, ordinal = block._export() + offset + low, block._owner.gpu.ordinal
+        memory = cupy.cuda.UnownedMemory(start, high - low, block, ordinal)
+        _blocks[start] = block
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, -low), strides or None)
+    # Each tensor gets its own storage, so that saving it does not save the rest of the block.
+    return tensor_in(storage_over(block, offset + low, high - low), dtype, shape, -low, strides)
 
+
+def storage_over(block: Block, offset: int, size: int) -> Any:
+    """Return a PyTorch storage that is a range of a block."""
     import torch
 
+    _check_bounds(block.size, offset, size)
+    gpu = block._owner.gpu
     if not size:
-        return torch.empty(shape, dtype=dtype, device=f"cuda:{gpu.ordinal}" if gpu else "cpu")
-    # Each tensor gets its own storage, so that saving it does not save the rest of the block.
+        return torch.empty(0, device=f"cuda:{gpu.ordinal}" if gpu else "cpu").untyped_storage()
+    _blocks[block._address + offset] = block
     if gpu:
         streams.watch_captures()
         capsule = native.cuda_capsule(block, block._export() + offset, size, gpu.ordinal)
-        flat = torch.from_dlpack(capsule)
-    else:
-        flat = torch.frombuffer(block, dtype=torch.uint8, count=size, offset=offset)
-        if block.device == "cpu_shared":
-            lending.register_tensor(block, offset)
-    return flat.view(dtype).view(shape).detach()
+        return torch.from_dlpack(capsule).untyped_storage()
+    return torch.frombuffer(block, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
+
+
+def tensor_in(storage: Any, dtype: Any, shape: Shape, offset: int, strides: Shape) -> Any:
+    """Return a tensor in a storage. The offset and the strides are in bytes."""
+    import torch
+
+    if min(strides, default=0) < 0:
+        raise InvalidArgumentError("PyTorch has no reversed arrays: get this value without `like`")
+    low, high = extent(shape, strides, dtype.itemsize)
+    _check_bounds(storage.nbytes(), offset + low, high - low)
+    steps = [stride // dtype.itemsize for stride in strides or strides_for(shape, dtype.itemsize)]
+    empty = torch.empty(0, dtype=dtype, device=storage.device)
+    return empty.set_(storage, offset // dtype.itemsize, shape, steps)
+
+
+def bytes_over(block: Block, offset: int, size: int) -> memoryview:
+    _check_bounds(block.size, offset, size)
+    if size:
+        _blocks[block._address + offset] = block
+    return memoryview(block)[offset : offset + size]
+
+
+def block_at(address: int) -> Block | None:
+    """Return the block behind a storage or other memory that starts here, and hides its owner."""
+    return _blocks.get(address)
+
+
+def _check_bounds(room: int, offset: int, size: int) -> None:
+    if offset < 0 or size < 0 or offset + size > room:  # CuPy and DLPack do not check this.
+        raise InvalidArgumentError(
+            f"an array of {size} bytes at offset {offset} overruns its buffer of {room} "
+            "bytes: store the value again with a correct layout"
+        )
 
 
 def import_cupy() -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import copyreg
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, Self
 
 from memlease._internal import default, streams
@@ -23,6 +24,7 @@ from memlease_common.errors import (
     NotFoundError,
     PermissionDeniedError,
 )
+from memlease_common.table import Entry
 from memlease_common.v1 import buffer_pb2
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.wire import BUFFER_STATES
@@ -34,6 +36,8 @@ class Buffer:
     The daemon may swap the buffer out while a handle exists, but not while a view exists. Pickling
     a handle sends a reference to the buffer, and not its contents.
     """
+
+    _checked_view: Callable[[], object] = staticmethod(lambda: None)  # What `view` last used.
 
     def __init__(self, connector: Connector, info: buffer_pb2.Buffer, writable: bool) -> None:
         self._connector, self._info, self._writable = connector, info, writable
@@ -50,6 +54,14 @@ class Buffer:
     def size(self) -> int:
         """The buffer's size in bytes."""
         return self._info.size_bytes
+
+    @property
+    def version(self) -> int:
+        """A number that is greater than that of every earlier buffer of this name.
+
+        It is 0 until the buffer is published.
+        """
+        return self._info.version
 
     @property
     def device(self) -> str:
@@ -77,11 +89,18 @@ class Buffer:
         session = self._connector.current_session()
         reusable = not private and not session.inherited
         view = session.views.get((self._info.id, self._writable)) if reusable else None
+        if view is not None and view is not self._checked_view() and view.may_differ():
+            view = None
+        if view is None and session.table and not self._writable:
+            found = session.table.get(self.name, lambda _: private)
+            if found and found[0].id == self._info.id:
+                return values.flat(found[1], like)
         if view is None:
             request = pb.OpenBufferRequest(
                 name=self.name, id=self._info.id, writable=self._writable
             )
             view = open_view(self._connector.session(), request, lambda _: access, cache=True)[1]
+        self._checked_view = weakref.ref(view)
         return values.flat(view.block(), like)
 
     def publish(self) -> None:
@@ -156,6 +175,19 @@ class Buffer:
         self._check_open()
         request = request_type(name=self._info.name, id=self._info.id, **fields)
         return self._connector.session().call(method, request)
+
+
+def describe_entry(name: str, entry: Entry) -> buffer_pb2.Buffer:
+    """Describe a value in a table, as far as a handle needs."""
+    return buffer_pb2.Buffer(
+        id=entry.id,
+        name=name,
+        size_bytes=entry.size,
+        device=HOST,
+        published=True,
+        persistent=not entry.lease_mark,
+        version=entry.version,
+    )
 
 
 class Draft:

@@ -46,6 +46,14 @@ def sending_connection() -> Any:
     return None
 
 
+def may_be_elsewhere() -> bool:
+    """Return whether the message is going over TCP, and so perhaps to another machine."""
+    connection = sending_connection()
+    if not (connection and (channel := _link_of(connection.fileno())).startswith("socket:")):
+        return False
+    return not _other_end(channel, connection.fileno())[0]
+
+
 def find() -> Receivers:
     """Return the pipes, sockets and processes through which the message may be received."""
     channel = _link_of(connection.fileno()) if (connection := sending_connection()) else ""

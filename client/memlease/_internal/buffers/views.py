@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from memlease._internal import native
 from memlease._internal.heap.block import Block
 from memlease._internal.lease.hold import Hold
 from memlease._internal.lease.session import Session
@@ -15,12 +16,16 @@ from memlease_common.drivers.cuda import Gpu
 from memlease_common.v1 import buffer_pb2, lease_pb2
 from memlease_common.v1 import memory_pb2 as pb
 
+_MAX_CHECKED = 1 << 30  # Beyond this size, a new mapping costs less than checking an old one.
+
 
 class Access(enum.Enum):
+    # On the host this is copy-on-write too, so that a library that ignores NumPy's read-only flag
+    # neither crashes nor changes the buffer. The mapping is reused only while it is unchanged.
     READ = enum.auto()
     WRITE = enum.auto()
     FILL = enum.auto()  # Like WRITE, but every page is about to be written, so all are populated.
-    PRIVATE = enum.auto()  # A copy-on-write mapping of host memory.
+    PRIVATE = enum.auto()  # A copy-on-write mapping of host memory, for one value's arrays.
 
     def __init__(self, _: int) -> None:
         self.writes = self.name in ("WRITE", "FILL")
@@ -39,11 +44,11 @@ class Mapping(Hold):
     ) -> None:
         size = segment.size_bytes
         if gpu is None:
-            if access is Access.PRIVATE:
-                address = pages.map_copy_on_write(fds[0], size)
+            if access.writes:
+                fill = access is Access.FILL
+                address = pages.map_shared(fds[0], size, writable=True, populate=fill)
             else:
-                writable, fill = access is not Access.READ, access is Access.FILL
-                address = pages.map_shared(fds[0], size, writable=writable, populate=fill)
+                address = pages.map_copy_on_write(fds[0], size)
             undo = functools.partial(pages.unmap, address, size)
         elif segment.ipc_handle:
             address = gpu.open_legacy(segment.ipc_handle)
@@ -82,12 +87,21 @@ class View(Hold):
         access: Access,
     ) -> None:
         super().__init__(session, granted.hold_id, mapping.gpu)
-        self.mapping = mapping
-        self.is_lent = not buffer.name
+        self.mapping, self.access = mapping, access
+        self.is_borrowed = not buffer.name and access.writes  # It is a block of another's heap.
+        # Whether the daemon could let another value have this memory while it is still mapped.
+        self.is_reusable = not buffer.name or bool(granted.offset_bytes)
         self.device = mapping.gpu.name if mapping.gpu else "cpu_shared"
         self._address, self._size = mapping.address + granted.offset_bytes, buffer.size_bytes
-        self._readonly = access is Access.READ
         self._block: weakref.ref[Block] | None = None
+
+    def is_at(self, mapping: Mapping, offset: int) -> bool:
+        return mapping is self.mapping and self._address == mapping.address + offset
+
+    def may_differ(self) -> bool:
+        """Return whether this process is known to have its own copy of some of the pages."""
+        is_private = self.access is Access.READ and not self.gpu
+        return is_private and _has_private_pages(self._address, self._size) is True
 
     def live_block(self) -> Block | None:
         return self._block() if self._block else None
@@ -96,9 +110,20 @@ class View(Hold):
         """Return the block that arrays refer to, which keeps this view alive."""
         block = self.live_block()
         if block is None or block._freed:
-            block = Block._over(self, self._address, self._size, not self.gpu, self._readonly)
+            readonly = self.access is Access.READ
+            block = Block._over(self, self._address, self._size, not self.gpu, readonly)
             self._block = weakref.ref(block)
         return block
+
+
+def _has_private_pages(address: int, size: int) -> bool | None:
+    return native.has_private_pages(address, size) if size <= _MAX_CHECKED else None
+
+
+@functools.cache
+def can_reuse_mappings() -> bool:
+    """Return whether the kernel tells if a read-only mapping is unchanged. gVisor does not."""
+    return native.has_private_pages(id(None), 1) is not None
 
 
 def view_from_grant(
@@ -115,6 +140,12 @@ def view_from_grant(
     """
     segment, shared = granted.segment, access is not Access.PRIVATE
     mapping = session.mappings.get((segment.id, access.writes)) if shared else None
+    if mapping and access is Access.READ and not mapping.gpu:
+        start = mapping.address + granted.offset_bytes
+        if _has_private_pages(start, buffer.size_bytes) is not False:
+            session.mappings.pop((segment.id, False), None)
+            session.cached.pop(mapping.hold_id, None)
+            mapping = None
     if mapping is None:
         if not segment.hold_id:
             return None
@@ -130,6 +161,8 @@ def view_from_grant(
     reusable = access in (Access.READ, Access.WRITE)
     key = (buffer.id, access.writes) if reusable else granted.hold_id
     view: View | None = session.views.get(key)
+    if view and not view.is_at(mapping, granted.offset_bytes):
+        session.views[view.hold_id], view = view, None  # A fork must still find it.
     if view is None:
         view = session.views[key] = View(session, buffer, granted, mapping, access)
     else:

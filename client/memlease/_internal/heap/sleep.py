@@ -20,14 +20,16 @@ from memlease_common.v1.region_pb2 import Extent
 from memlease_common.wire import MAX_DESCRIPTORS, MAX_EXTENTS
 
 Segments = list[tuple[int, int, int]]  # (address, size, hold id)
+Ranges = list[tuple[int, int]]  # (address, size), sorted by address
 Parts = list[tuple[int, int, int]]  # (index of a segment, offset in it, size)
 
 
 class SleepingHeap:
     """A suspended heap. The constructor copies its live blocks, and `free_device` unmaps them."""
 
-    def __init__(self, heap: Heap, name: str, *, discard: bool) -> None:
-        self._heap, self._session = heap, heap.session
+    def __init__(self, heap: Heap, name: str, kept: Ranges, *, discard: bool) -> None:
+        """`kept` lists the pages that are saved even if the contents are discarded."""
+        self._heap, self._session, self._kept = heap, heap.session, kept
         for gpu in heap.backing.gpus_with_access():
             streams.synchronize(gpu)
         heap.release_idle()
@@ -37,8 +39,11 @@ class SleepingHeap:
         self._segments, live = heap.suspend(pages.PAGE)
         heap.update_backing()
         try:
-            self._parts = _locate_in_segments(_merge_ranges(live), self._segments)
-            if self._parts and not discard:
+            self._parts = _locate_in_segments(
+                _merge_ranges(kept if discard else live), self._segments
+            )
+            self._copy_is_whole = not discard
+            if self._parts:
                 self._copy = self._store()
         except BaseException:
             heap.resume([hold for _, _, hold in self._segments])
@@ -62,7 +67,8 @@ class SleepingHeap:
 
     def discard(self) -> None:
         self.discarded = True
-        self.drop_copy()
+        if not self._kept:
+            self.drop_copy()
 
     def wake(self, timeout: float, turn_id: int) -> None:
         """Obtain new segments, fill them from the copy, and resume the heap."""
@@ -115,6 +121,8 @@ class SleepingHeap:
             pages.map_private(staging, self.size)
             if isinstance(self._copy, HostCopy):
                 self._copy.load(_ScatteredPages(self._runs(bases)))
+                for index, offset, size in self._discarded_parts() if self._copy_is_whole else ():
+                    ctypes.memset(bases[index] + offset, 0, size)
             for segment in self._segments:
                 address, size, _hold = segment
                 self._mapped.append(segment)
@@ -144,12 +152,21 @@ class SleepingHeap:
                 self._session.call("ExportSegments", batch, map_next)
             if self.discarded and (gpu := self._heap.gpu):
                 with gpu.own_stream() as stream:
-                    for address, size, _hold in self._segments:
-                        gpu.clear(address, size, stream)
+                    for index, offset, size in self._discarded_parts():
+                        gpu.clear(self._segments[index][0] + offset, size, stream)
         except BaseException:
             self.free_device()
             raise
         return holds
+
+    def _discarded_parts(self) -> Parts:
+        """Return what must be zeros after waking, which is everything between the kept pages."""
+        starts = [0, *(start + size for start, size in self._kept)]
+        ends = [*(start for start, _ in self._kept), 1 << 64]
+        gaps = [
+            (start, end - start) for start, end in zip(starts, ends, strict=True) if start < end
+        ]
+        return _locate_in_segments(gaps, self._segments) if self.discarded else []
 
     def _extents(self, holds: list[int]) -> Iterator[Extent]:
         for index, offset, size in self._parts:
@@ -176,7 +193,7 @@ class _ScatteredPages:
             ctypes.memmove(address, pages.address_of(data) + done, size)
 
 
-def _merge_ranges(live: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def _merge_ranges(live: Ranges) -> Ranges:
     """Merge adjacent ranges, with the gaps between them, until they fit into one message."""
     while len(live) > MAX_EXTENTS // 2:
         pairs = zip(live[::2], live[1::2], strict=False)
@@ -185,7 +202,7 @@ def _merge_ranges(live: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return live
 
 
-def _locate_in_segments(live: list[tuple[int, int]], segments: Segments) -> Parts:
+def _locate_in_segments(live: Ranges, segments: Segments) -> Parts:
     """Return where each live range lies in the segments. Both lists are sorted by address."""
     parts, first = [], 0
     for start, length in live:

@@ -29,7 +29,7 @@ from memlease_common.wire import close_all
 # Turns a response and its descriptors into the call's result. It pops any descriptor that it keeps.
 Accept = Callable[[Any, list[int]], Any]
 
-_WAITING = ("Allocate", "OpenBuffer")  # The calls that have a timeout.
+_WAITING = ("Allocate", "CreateBuffer", "OpenBuffer")  # The calls that have a timeout.
 _RELEASE_BATCH = 1000  # This many holds fit into one packet.
 
 

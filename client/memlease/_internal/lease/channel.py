@@ -72,6 +72,11 @@ class LeaseChannel:
         self._hello.resume = True
         self._make_ready(self.latest)
 
+    @property
+    def ready(self) -> Connection | None:
+        """The connection, if calls can use it now."""
+        return self._ready if self.usable else None
+
     def listen(self, on_reclaim: Callable[[Reclaim, Stream], object]) -> None:
         """Start the thread that reads the stream. `on_reclaim` must not block."""
         spawn(lambda: self._listen(on_reclaim))

@@ -1,5 +1,6 @@
 """The client's object for one lease: its heaps, its cached holds, and its answers to the daemon."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -13,6 +14,7 @@ from memlease._internal.lease.jobs import JobQueue, RetryLater
 from memlease_common import fork
 from memlease_common.devices import HOST
 from memlease_common.drivers import pages
+from memlease_common.errors import explained
 from memlease_common.quota import smallest_cap
 from memlease_common.registry import Registry
 from memlease_common.tasks import deferring_cancellation
@@ -51,6 +53,7 @@ class Session:
         self.successors: list[Session] = []  # The first one replaces this session if it is lost.
         self.heaps: dict[object, Any] = {}
         self.framework_cache: FrameworkCache | None = None
+        self.table: Any = None  # The tenant's table of small values, once it is known to have one.
         self.mappings: Registry[Any] = Registry()
         self.views: Registry[Any] = Registry()
         self.handles: Registry[object] = Registry()  # What keeps each unpublished buffer alive.
@@ -75,6 +78,11 @@ class Session:
     @property
     def usable(self) -> bool:
         return self.channel.usable
+
+    @functools.cached_property
+    def daemon_uid(self) -> int:
+        with explained("find out whose the daemon is"):
+            return self.address.stat().st_uid
 
     def counter(self, device_id: str) -> int:
         """Return the address from which the daemon reads the live bytes on this device."""
@@ -243,7 +251,7 @@ def _shared(session: Session) -> list[object]:
     for block in blocks:
         if not block._freed:
             block._export()  # From now on `free` waits for the last reference to the block.
-    if any(view.is_lent for view in views):
+    if any(view.is_reusable for view in views):
         session.channel.lock_file.lock_for_children()  # This process may end before they do.
     return [*views, *blocks, *session.handles.alive()]
 

@@ -1,0 +1,193 @@
+"""Putting values into buffers.
+
+A small host value goes into the tenant's table if there is one, and otherwise inside a CreateBuffer
+call. For any other value, `put` creates a draft, maps it, copies the value in, and publishes it.
+"""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+
+from memlease._internal.buffers import values, views
+from memlease._internal.buffers.buffer import Buffer, Draft, describe_entry
+from memlease._internal.buffers.packing import Own, Packed, Part
+from memlease._internal.buffers.pickling import Pickler
+from memlease._internal.buffers.table import note_table
+from memlease._internal.buffers.views import Access, View, open_view
+from memlease._internal.connector import Connector
+from memlease._internal.lease.session import Session
+from memlease_common.deadline import within
+from memlease_common.drivers.cuda import Gpu, device_id
+from memlease_common.errors import InvalidArgumentError, quote
+from memlease_common.table import MAX_VALUE
+from memlease_common.units import MAX_SIZE, parse_seconds
+from memlease_common.v1 import buffer_pb2
+from memlease_common.v1 import memory_pb2 as pb
+from memlease_common.wire import check_name
+
+_MAX_INLINE_BYTES = 32 << 10  # Up to this size, sending the bytes costs less than a second call.
+_IPC = {"fd": buffer_pb2.IPC_FD, "legacy": buffer_pb2.IPC_LEGACY}
+
+
+@dataclass(slots=True)
+class Options:
+    """How to put a value. The first six are the arguments of `Client.put`."""
+
+    device: object = None
+    persistent: bool = True
+    ttl: float | None = None
+    replace: bool = False
+    ipc: str = "fd"
+    timeout: float = 0
+    tag: str | None = None
+    pickler: type[Pickler] = Pickler
+    progress: Callable[[int], None] | None = None
+
+    def __post_init__(self) -> None:
+        if self.ttl is not None:
+            self.ttl = parse_seconds(self.ttl, "ttl")
+        if self.timeout != 0:
+            self.timeout = parse_seconds(self.timeout)
+
+
+def create(connector: Connector, name: str, size: int, device: object, ipc: str) -> Buffer:
+    session = connector.session()
+    request = _create_request(name, size, connector.place(device)[1], ipc)
+    info = session.call("CreateBuffer", request, lambda response, _: response.buffer)
+    buffer = Buffer(connector, info, writable=True)
+    buffer._draft = Draft(session, info.id)
+    return buffer
+
+
+def put(connector: Connector, name: str, value: object, options: Options, claim: int = 0) -> Buffer:
+    """Put a value. With a `claim` on the name, the handle keeps the buffer from being freed."""
+    check_name(name)
+    return within(options.timeout, lambda: _put(connector, name, value, options, claim))
+
+
+def _put(connector: Connector, name: str, value: Any, options: Options, claim: int) -> Buffer:
+    to_table = connector.current_session().table and options.ipc == "fd" and not claim
+    if to_table and options.device is None and (layout := _layout_if_contiguous(value)) is not None:
+        size = len(value) if type(value) is bytes else value.nbytes
+        if buffer := _put_in_table(connector, name, layout, size, value, options):
+            return buffer
+        to_table = False
+    target = Own.DEVICE if options.device is None else connector.place(options.device)[1]
+    packed = values.pack(value, target, options.pickler)
+    if options.tag is not None:
+        packed.layout.tag = options.tag
+    for gpu in [part.gpu for part in packed.parts if part.gpu]:
+        connector.place(gpu.uuid)  # This raises if the daemon does not serve the GPU.
+    first = packed.parts[0]
+    if to_table and len(packed.parts) == 1 and not first.gpu and first.size <= MAX_VALUE:
+        layout = packed.layout.SerializeToString()
+        if buffer := _put_in_table(connector, name, layout, first.size, first.copy_to, options):
+            return buffer
+    return _put_through_daemon(connector, name, packed, options, claim)
+
+
+def _layout_if_contiguous(value: Any) -> bytes | None:
+    """Return the layout of a value whose own bytes are its buffer's, without packing it."""
+    if type(value) is numpy.ndarray and value.flags.c_contiguous and not value.dtype.metadata:
+        return values.layout_of_array(value.dtype, value.shape)
+    return b"" if type(value) is bytes else None
+
+
+def _put_in_table(
+    connector: Connector, name: str, layout: bytes, size: int, data: Any, options: Options
+) -> Buffer | None:
+    table = connector.current_session().table
+    entry = table.put(name, layout, size, data, options.persistent, options.ttl, options.replace)
+    return Buffer(connector, describe_entry(name, entry), False) if entry else None
+
+
+def _put_through_daemon(
+    connector: Connector, name: str, packed: Packed, options: Options, claim: int
+) -> Buffer:
+    first, *others = packed.parts
+    request = _create_request(name, first.size, first.gpu, options.ipc)
+    request.layout.CopyFrom(packed.layout)
+    request.transient, request.replace = not options.persistent, options.replace
+    request.claim_hold_id, request.timeout_seconds = claim, options.timeout
+    request.uninitialized = True
+    if options.ttl is not None:
+        request.ttl_seconds = options.ttl
+    session, deadline, references = connector.session(), time.monotonic() + options.timeout, []
+
+    def fill_and_publish(response: pb.CreateBufferResponse, fds: list[int]) -> Any:
+        draft, filled = response.buffer, [_view_of_draft(session, response, fds)]
+        try:
+            first.copy_to(filled[0].block().ptr, options.progress)
+            for number, part in enumerate(others, 1):
+                filled.append(_create_part(session, draft, number, part, deadline))
+                part.copy_to(filled[-1].block().ptr, options.progress)
+            if claim:
+                references.append(views.take_reference(session, draft.id))
+            publish = pb.PublishBufferRequest(name=name, id=draft.id)
+            for view in filled:
+                publish.release.add(id=view.hold_id, direct=view.was_forked)
+            published = session.call("PublishBuffer", publish)
+        except BaseException:
+            for hold in filled + references:
+                hold.release()  # The traceback would otherwise keep the holds alive.
+            raise
+        for view in filled:
+            view.detach()
+        return published
+
+    if not (first.gpu or others or claim) and first.size <= _MAX_INLINE_BYTES:
+        request.data, request.publish = first.as_bytes(), True
+        response = session.call("CreateBuffer", request)
+    else:
+        request.open = True
+        response = session.call("CreateBuffer", request, fill_and_publish)
+    note_table(session, response.has_table)
+    buffer = Buffer(connector, response.buffer, writable=False)
+    buffer._reference = references.pop() if references else None
+    return buffer
+
+
+def _create_part(
+    session: Session, whole: buffer_pb2.Buffer, number: int, part: Part, deadline: float
+) -> View:
+    request = _create_request(whole.name, part.size, part.gpu, "fd")
+    request.part_of, request.part = whole.id, number
+    request.uninitialized = request.open = True
+    request.timeout_seconds = max(deadline - time.monotonic(), 0)
+    view: View = session.call("CreateBuffer", request, functools.partial(_view_of_draft, session))
+    return view
+
+
+def _view_of_draft(session: Session, response: pb.CreateBufferResponse, fds: list[int]) -> View:
+    view = views.view_from_grant(session, response.buffer, response.view, fds, Access.FILL)
+    if view is None:
+        session.release_soon(response.view.hold_id)
+        request = pb.OpenBufferRequest(id=response.buffer.id, writable=True, need_descriptor=True)
+        reopened: View = open_view(session, request, lambda _: Access.FILL)[1]
+        return reopened
+    return view
+
+
+def _create_request(name: str, size: int, gpu: Gpu | None, ipc: str) -> pb.CreateBufferRequest:
+    if ipc not in _IPC:
+        raise InvalidArgumentError(f"ipc must be 'fd' or 'legacy', not {quote(ipc)}")
+    return pb.CreateBufferRequest(
+        name=check_name(name),
+        size_bytes=min(size, MAX_SIZE),
+        device=device_id(gpu),
+        ipc=_IPC[ipc],
+    )
+
+
+def delete(connector: Connector, name: str) -> None:
+    check_name(name)
+    table = connector.current_session().table
+    if not (table and table.delete(name)):
+        session = connector.session()
+        deleted = session.call("DeleteBuffer", pb.DeleteBufferRequest(name=name))
+        views.uncache_views(session, deleted.id)
+        note_table(session, deleted.has_table)

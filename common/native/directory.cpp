@@ -1,0 +1,305 @@
+#include "directory.hpp"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+#include <cstring>
+#include <ctime>
+#include <stdexcept>
+
+#include "slab.hpp"
+
+namespace memlease {
+namespace {
+
+constexpr std::size_t kHeaderBytes = 64;
+constexpr std::size_t kBytesPerBucket = 64;  // Of the whole directory.
+constexpr std::size_t kBytesPerName = 112;   // So that at most four buckets in seven are taken.
+constexpr std::size_t kMaxProbes = 512;
+constexpr int kMaxAttempts = 64;
+
+// From its highest bits down, a bucket's word has 16 bits of the name's hash, three flags, and the
+// offset of the record. The offset is 0 while the bucket is empty.
+constexpr std::uint64_t kTag = 0xFFFFULL << 48;
+constexpr std::uint64_t kFrozen = 1ULL << 47;
+constexpr std::uint64_t kGuarded = 1ULL << 46;
+constexpr std::uint64_t kDeleted = 1ULL << 45;
+constexpr std::uint64_t kOffset = kDeleted - 1;
+
+// Ids of the table's values start here, far above those that the daemon gives out.
+constexpr std::uint64_t kFirstId = 1ULL << 62;
+constexpr std::uint64_t kMaxVersion = 1ULL << 62;
+
+// FNV-1a with a final mix. It is part of the stored format, so it must not change.
+std::uint64_t hash_of(std::string_view name) {
+  std::uint64_t hash = 0xCBF29CE484222325;
+  for (const unsigned char byte : name) hash = (hash ^ byte) * 0x100000001B3;
+  hash = (hash ^ hash >> 32) * 0x9E3779B97F4A7C15;
+  return hash ^ hash >> 29;
+}
+
+double unix_time() {
+  timespec time;
+  clock_gettime(CLOCK_REALTIME, &time);
+  return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+std::size_t size_of(const Record& record) {
+  return (sizeof(Record) + record.name_size + record.layout_size + 7) / 8 * 8;
+}
+
+bool has_value(std::uint64_t word) { return word & kOffset && !(word & kDeleted); }
+
+Entry entry_of(AtomicWord& bucket, std::uint64_t word, const Record& record,
+               std::string_view text) {
+  const std::string name(text.substr(0, record.name_size)), layout(text.substr(record.name_size));
+  return {record, name, layout, &bucket, word};
+}
+
+}  // namespace
+
+bool Entry::is_live() const {
+  return has_value(word) && (std::isinf(record.expires) || unix_time() < record.expires);
+}
+
+bool Entry::is_open() const { return bucket && !(word & (kFrozen | kGuarded)); }
+
+Directory::Directory(int fd, std::size_t size)
+    : memory_(fd, size),
+      header_(*memory_.at<Header>(0)),
+      buckets_(memory_.at<AtomicWord>(kHeaderBytes)),
+      bucket_count_(size / kBytesPerBucket),
+      first_record_(kHeaderBytes + bucket_count_ * sizeof(AtomicWord)) {
+  static_assert(sizeof(Header) <= kHeaderBytes && sizeof(Record) == 56);
+  if (size < 4096) throw std::invalid_argument("a directory is at least a page");
+}
+
+template <typename Visit>
+void Directory::for_each(Visit visit) const {
+  constexpr std::size_t kAhead = 16;
+  for (std::size_t index = 0; index < bucket_count_; ++index) {
+    if (index + kAhead < bucket_count_) {
+      const std::size_t soon = buckets_[index + kAhead].load(std::memory_order_relaxed) & kOffset;
+      if (soon < memory_.size()) __builtin_prefetch(memory_.at<char>(soon));
+    }
+    if (const std::uint64_t word = buckets_[index]; has_value(word)) {
+      Record record;
+      const auto text = read(word, record);
+      visit(buckets_[index], word, record, text);
+    }
+  }
+}
+
+Entry Directory::find(std::string_view name) const {
+  if (name.empty() || name.size() > kMaxName) return {};
+  const std::uint64_t hash = hash_of(name);
+  std::size_t index = (hash & ~kTag) % bucket_count_;
+  for (std::size_t probe = 0; probe < std::min(kMaxProbes, bucket_count_); ++probe) {
+    const std::uint64_t word = buckets_[index];
+    if (!(word & kOffset)) return {{}, std::string(name), {}, &buckets_[index], word};
+    if ((word & kTag) == (hash & kTag)) {
+      Record record;
+      const auto text = read(word, record);
+      if (text && text->substr(0, record.name_size) == name) {
+        return {record, std::string(name), std::string(text->substr(record.name_size)),
+                &buckets_[index], word};
+      }
+    }
+    if (++index == bucket_count_) index = 0;
+  }
+  return {};
+}
+
+bool Directory::is_current(const Entry& entry) const {
+  return entry.bucket && *entry.bucket == entry.word;
+}
+
+bool Directory::publish(Entry& entry, Record record, std::string_view layout) {
+  if (!record.id) record.id = kFirstId | (++header_.last_id & (kFirstId - 1));
+  if (!record.version) record.version = next_version(unix_time() * 1e6);
+  if (record.lease_mark && !header_.has_lease_marks) header_.has_lease_marks = 1;
+  return append(entry, record, layout, entry.word & (kFrozen | kGuarded));
+}
+
+bool Directory::remove(const Entry& entry) {
+  std::uint64_t seen = entry.word;
+  return entry.bucket && entry.bucket->compare_exchange_strong(seen, seen | kDeleted);
+}
+
+void Directory::wait(const Entry& entry, double seconds) const {
+  const timespec timeout = {0, static_cast<long>(std::min(seconds, 0.9) * 1e9)};
+  header_.waiting = 1;
+  if (is_current(entry)) syscall(SYS_futex, &header_.waiting, FUTEX_WAIT, 1, &timeout, nullptr, 0);
+}
+
+bool Directory::guard(std::string_view name) {
+  for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
+    Entry entry = find(name);
+    if (entry.word & kOffset) {
+      *entry.bucket |= kGuarded;
+      wake();
+      return true;
+    }
+    if (append(entry, {}, {}, kGuarded | kDeleted)) return true;
+  }
+  return false;
+}
+
+void Directory::unguard(std::string_view name) {
+  if (const Entry entry = find(name); entry.bucket) *entry.bucket &= ~kGuarded;
+}
+
+void Directory::erase(std::string_view name) {
+  if (const Entry entry = find(name); has_value(entry.word)) *entry.bucket |= kDeleted;
+}
+
+void Directory::freeze() {
+  header_.frozen = 1;
+  for (std::size_t index = 0; index < bucket_count_; ++index) buckets_[index] |= kFrozen;
+  wake();
+}
+
+bool Directory::is_frozen() const { return header_.frozen; }
+
+std::vector<std::string> Directory::guarded_names() const {
+  std::vector<std::string> names;
+  for (std::size_t index = 0; index < bucket_count_; ++index) {
+    const std::uint64_t word = buckets_[index];
+    Record record;
+    if (const auto text = word & kGuarded ? read(word, record) : std::nullopt) {
+      names.emplace_back(text->substr(0, record.name_size));
+    }
+  }
+  return names;
+}
+
+bool Directory::copy_from(const Directory& old) {
+  header_.last_version = old.header_.last_version.load();
+  bool fits = true;
+  old.for_each([&](AtomicWord&, std::uint64_t, const Record& record, auto text) {
+    if (!text || !fits) return;
+    Entry entry = find(text->substr(0, record.name_size));
+    if (record.lease_mark) header_.has_lease_marks = 1;
+    fits = append(entry, record, text->substr(record.name_size), 0);
+  });
+  return fits;
+}
+
+Census Directory::sweep(const std::map<std::uint64_t, std::pair<std::size_t, std::size_t>>& slabs,
+                        const std::set<std::uint64_t>& lease_marks) {
+  Census census;
+  for (const auto& [id, slots] : slabs) census.referenced[id].resize(slots.second);
+  const double now = unix_time();
+  std::size_t record_bytes = 0;
+  for_each([&](AtomicWord& bucket, std::uint64_t word, const Record& record, auto text) {
+    const auto slab = text ? slabs.find(record.slab) : slabs.end();
+    const bool damaged = slab == slabs.end() || record.slot >= slab->second.second ||
+                         Slab::slot_size_for(record.size) != slab->second.first;
+    if (damaged || record.expires <= now ||
+        (record.lease_mark && !lease_marks.count(record.lease_mark))) {
+      // If this fails, a client has replaced or deleted the record, or the daemon has guarded it.
+      census.damaged += bucket.compare_exchange_strong(word, word | kDeleted) && damaged;
+    } else {
+      census.referenced[record.slab][record.slot] = 1;
+      ++census.values;
+      record_bytes += size_of(record);
+    }
+  });
+  const std::size_t with_buckets = record_bytes + record_bytes / 7 + kHeaderBytes;
+  census.needed_size = std::max(census.values * kBytesPerName, with_buckets);
+  return census;
+}
+
+std::vector<Entry> Directory::page(std::string_view after, std::size_t count) const {
+  std::map<std::string, Entry, std::less<>> first;
+  for_each([&](AtomicWord& bucket, std::uint64_t word, const Record& record, auto text) {
+    const std::string_view name = text ? text->substr(0, record.name_size) : "";
+    if (!count || name <= after || (first.size() == count && name >= first.rbegin()->first)) return;
+    if (Entry entry = entry_of(bucket, word, record, *text); entry.is_live()) {
+      first.emplace(entry.name, entry);
+      if (first.size() > count) first.erase(std::prev(first.end()));
+    }
+  });
+  std::vector<Entry> entries;
+  for (auto& [name, entry] : first) entries.push_back(std::move(entry));
+  return entries;
+}
+
+std::optional<std::string> Directory::name_of(std::uint64_t id) const {
+  std::optional<std::string> name;
+  for_each([&](AtomicWord&, std::uint64_t, const Record& record, auto text) {
+    if (text && record.id == id) name = text->substr(0, record.name_size);
+  });
+  return name;
+}
+
+std::size_t Directory::count() const {
+  return std::count_if(buckets_, buckets_ + bucket_count_,
+                       [](const AtomicWord& bucket) { return has_value(bucket); });
+}
+
+bool Directory::has_lease_marks() const { return header_.has_lease_marks; }
+
+std::uint64_t Directory::next_version(std::uint64_t least) {
+  std::uint64_t last = header_.last_version, next = least;
+  for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
+    next = last < kMaxVersion - 1 ? std::max(least, last + 1) : least;
+    if (header_.last_version.compare_exchange_strong(last, next)) break;
+  }
+  return next;
+}
+
+void Directory::seed_ids(std::uint64_t random) { header_.last_id = random; }
+
+std::uint64_t Directory::appended() const { return header_.appended; }
+
+std::optional<std::string_view> Directory::read(std::uint64_t word, Record& record) const {
+  const std::size_t offset = word & kOffset;
+  if (offset < first_record_ || offset + sizeof(Record) > memory_.size()) return std::nullopt;
+  std::memcpy(&record, memory_.at<char>(offset), sizeof(Record));
+  // This stops the compiler from reading the shared bytes again after they have been checked.
+  asm volatile("" : : "r"(&record) : "memory");
+  const bool is_sane = record.name_size && record.name_size <= kMaxName &&
+                       record.layout_size <= kMaxLayout && record.size <= kMaxValue &&
+                       record.id <= LLONG_MAX && record.version < kMaxVersion &&
+                       record.expires >= 0 && offset + size_of(record) <= memory_.size();
+  if (!is_sane) return std::nullopt;
+  const char* text = memory_.at<char>(offset + sizeof(Record));
+  return std::string_view(text, record.name_size + record.layout_size);
+}
+
+bool Directory::append(Entry& entry, Record record, std::string_view layout, std::uint64_t flags) {
+  if (!entry.bucket || layout.size() > kMaxLayout) return false;
+  record.name_size = entry.name.size();
+  record.layout_size = layout.size();
+  const std::size_t size = size_of(record), room = memory_.size() - first_record_;
+  if (!(entry.word & kOffset) && header_.names++ >= memory_.size() / kBytesPerName) return false;
+  const std::size_t start = header_.appended.fetch_add(size) / 8 * 8;
+  if (start > room || size > room - start) return false;
+
+  const std::size_t offset = first_record_ + start;
+  char* target = memory_.at<char>(offset);
+  std::memcpy(target, &record, sizeof(Record));
+  entry.name.copy(target + sizeof(Record), entry.name.size());
+  layout.copy(target + sizeof(Record) + entry.name.size(), layout.size());
+  const std::uint64_t word = (hash_of(entry.name) & kTag) | flags | offset;
+  if (std::uint64_t seen = entry.word; !entry.bucket->compare_exchange_strong(seen, word)) {
+    return false;
+  }
+  entry.record = record;
+  entry.word = word;
+  wake();
+  return true;
+}
+
+void Directory::wake() const {
+  if (header_.waiting && header_.waiting.exchange(0)) {
+    syscall(SYS_futex, &header_.waiting, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+}
+
+}  // namespace memlease

@@ -1,0 +1,244 @@
+"""The tenants' tables: when each is created and tidied, and what the RPC handlers need of them."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+
+from memlease_common import table as native
+from memlease_common.devices import HOST
+from memlease_common.errors import Error, InUseError, InvalidArgumentError
+from memlease_common.v1 import memory_pb2 as pb
+from memlease_common.wire import check_name
+from memlease_server.core import buffers, moves, names, segments
+from memlease_server.core.model import (
+    Buffer,
+    BufferState,
+    Caller,
+    Lease,
+    Name,
+    Pool,
+    PoolKind,
+    Role,
+    Tenant,
+)
+from memlease_server.core.node import Node
+from memlease_server.engine import Engine, epoch
+from memlease_server.tables import slabs
+from memlease_server.tables.table import Table, could_hold, mark_of
+
+# A table costs memory and several calls to set up, so a tenant gets one only when one of its leases
+# has put this many small values, or when its user has many buffers.
+_PUTS_BEFORE_A_TABLE = 16
+_MANY_BUFFERS = 1024
+_MIN_LIMIT = 16 << 20  # A tenant whose host memory is limited to less than this gets no table.
+
+# The time between two rounds of tidying, which grows with the work that a round takes.
+_TIDY_SECONDS = 0.25
+_SECONDS_PER_VALUE = 2e-6
+_SECONDS_PER_GUARD = 1e-4
+
+
+class Tables:
+    def __init__(self, engine: Engine, node: Node) -> None:
+        """Take over the tables that were restored from the catalogue."""
+        self._engine, self._node = engine, node
+        self._tables: dict[Tenant, Table] = {}
+        self._calls: Counter[Name] = Counter()  # How many calls are using each name.
+        self._finished: set[Name] = set()  # The names whose last call is about to be answered.
+        node.on_lease_closed, node.on_shortage = self._on_lease_closed, self._on_shortage
+        for buffer in [each for each in node.buffers.values() if each.is_table]:
+            if buffer.state is not BufferState.PUBLISHED:
+                names.unlink(node, buffer)
+            elif buffer.role is Role.SLAB:
+                self._table_of(buffer.tenant).slabs.add(buffer)
+            else:
+                self._table_of(buffer.tenant).buffer = buffer
+        for table in self._tables.values():
+            if not table.buffer:
+                table.report_loss("the catalogue does not list their directory")
+
+    # For the handlers
+
+    @contextlib.asynccontextmanager
+    async def using(self, tenant: Tenant, name: str) -> AsyncIterator[None]:
+        """Make the core the authority on a name, for the length of a call."""
+        key = tenant, check_name(name)
+        self._calls[key] += 1
+        try:
+            if table := self._tables.get(tenant):
+                await table.load()
+                await self._engine.until_resumed()
+                table.take(name)
+            yield
+        finally:
+            segments.tally(self._calls, key, -1)
+            if tenant in self._tables:
+                self._finished.add(key)
+
+    def settle(self) -> None:
+        """Give back the names of calls that have finished. Call it after their commit."""
+        while self._finished:
+            tenant, name = self._finished.pop()
+            with contextlib.suppress(Error):  # The next round of tidying tries again.
+                if (table := self._tables.get(tenant)) and self._give_back(table, name):
+                    self._node.scheduler.spawn(self._give_back_with_room(table, name))
+
+    async def name_of(self, caller: Caller, name: str, buffer_id: int) -> Name | None:
+        """Return the name that the buffer with this id has, or would have, if it has one."""
+        if buffer := names.by_id(self._node, caller, buffer_id):
+            return buffer.key if buffer.name and buffer.role is Role.VALUE else None
+        for table in [
+            each for each in self._tables.values() if each.tenant.uid == caller.tenant.uid
+        ]:
+            await table.load()
+            if directory := table.directory:
+                found = name or directory.name_of(buffer_id).decode(errors="replace")
+                if (entry := directory.find(found)).is_live and entry.id == buffer_id:
+                    return table.tenant, found
+        return None
+
+    def least_version(self, tenant: Tenant) -> int:
+        """Return a version that is above those of the tenant's small values."""
+        self._node.epoch = epoch()
+        table = self._tables.get(tenant)
+        return table.directory.next_version(0) if table and table.directory else 0
+
+    def note_put(self, caller: Caller, buffer: Buffer) -> None:
+        """Count a publication, and start a table if its tenant has a use for one."""
+        node, lease = self._node, caller.lease
+        if buffer.tenant in self._tables or not could_hold(buffer):
+            return
+        if lease:
+            lease.small_puts = (lease.small_puts + 1) % _PUTS_BEFORE_A_TABLE
+        has_many = node.buffer_counts[buffer.tenant.uid] >= min(
+            _MANY_BUFFERS, node.descriptor_limit // 8
+        )
+        wanted = has_many or (lease and not lease.small_puts)
+        if wanted and slabs.host_limit(node, buffer.tenant) >= _MIN_LIMIT:
+            self._table_of(buffer.tenant)
+
+    def is_open(self, tenant: Tenant) -> bool:
+        return tenant in self._tables and not self._tables[tenant].frozen
+
+    async def page(self, tenant: Tenant, after: str, count: int) -> list[Buffer]:
+        """Return unregistered buffers for the first values whose names come after `after`."""
+        if table := self._tables.get(tenant):
+            await table.load()
+        if not (table and table.directory):
+            return []
+        entries = table.directory.page(after, count)
+        if not all(map(table.slabs.holding, entries)):  # A short page would seem to be the last.
+            table.sweep()
+            entries = table.directory.page(after, count)
+        found = [table.describe(each, each.name.decode(errors="replace")) for each in entries]
+        return [each for each in found if each]
+
+    def count(self) -> int:
+        return sum(table.directory.count() for table in self._tables.values() if table.directory)
+
+    async def separate(self, caller: Caller, buffer: Buffer, *, to_move: bool) -> Buffer:
+        """Return a buffer with memory of its own, which replaces `buffer` if that is in a slot.
+
+        Read-only views stay on the slot. They are refused only if the buffer is about `to_move`.
+        """
+        if not (slab := buffer.slab):
+            return buffer
+        async with moves.Lock(self._node, buffer):
+            if buffer.state is not BufferState.PUBLISHED:
+                raise names.gone_error(buffer.name)
+            await buffers.make_resident(self._node, caller, buffer)
+            await moves.reclaim_views(self._node, buffer)
+            if to_move:
+                slabs.require_unpinned(buffer, slab)
+            elif writer := next((view for view in buffer.views if view.writable), None):
+                raise InUseError(
+                    f"{buffer} must move to be shared, and pid {writer.lease.pid} has a writable "
+                    "view of it: share the buffer before opening it for writing"
+                )
+            return await buffers.copy_out_of_slot(self._node, caller, buffer)
+
+    async def OpenTable(self, caller: Caller, request: pb.OpenTableRequest) -> pb.OpenTableResponse:
+        lease, tenant = caller.require_lease(), caller.tenant
+        if not 0 <= request.size_bytes <= native.MAX_VALUE:
+            raise InvalidArgumentError(f"a table holds values of 0 to {native.MAX_VALUE} bytes")
+        quota = lease.quota_on(self._node.devices[HOST])
+        response = pb.OpenTableResponse(
+            max_size_bytes=native.MAX_VALUE if quota is None else min(quota, native.MAX_VALUE),
+            lease_mark=mark_of(lease),
+            uid=tenant.uid,
+        )
+        if table := self._tables.get(tenant):
+            with contextlib.suppress(Error):
+                await table.load()
+                await table.rebuild()
+                if request.HasField("size_bytes") and self._tables.get(tenant) is table:
+                    slab = await table.slab_with_room(request.size_bytes, lease.priority)
+                    response.slab_id = slab.id
+            if table.buffer and not table.frozen:
+                response.directory_id = table.buffer.id
+        return response
+
+    def freeze(self) -> None:
+        """Stop clients from changing any table, so that the tables can be saved."""
+        for table in self._tables.values():
+            table.freeze()
+
+    # Tidying
+
+    def _table_of(self, tenant: Tenant) -> Table:
+        if tenant not in self._tables:
+            in_use = functools.partial(self._names_in_use, tenant)
+            table = self._tables[tenant] = Table(self._engine, self._node, tenant, in_use)
+            self._node.scheduler.spawn(self._maintain(table))
+        return self._tables[tenant]
+
+    def _names_in_use(self, tenant: Tenant) -> Iterator[str]:
+        node = self._node
+        for keys in node.published, node.reserved, node.lost, self._calls:
+            yield from [name for owner, name in keys if owner == tenant]
+
+    async def _maintain(self, table: Table) -> None:
+        engine, scheduler = self._engine, self._node.scheduler
+        while True:
+            await engine.until_recovered()
+            await engine.until_resumed()
+            with contextlib.suppress(Error):
+                await table.load()
+                table.sweep()
+                with contextlib.suppress(Error):
+                    await table.rebuild()
+                for name in list(table.guarded):
+                    if self._give_back(table, name):
+                        await self._give_back_with_room(table, name)
+                if table.close_if_empty():
+                    del self._tables[table.tenant]
+                    engine.commit()
+                    return
+            engine.commit()
+            work = table.values * _SECONDS_PER_VALUE + len(table.guarded) * _SECONDS_PER_GUARD
+            await scheduler.wait(None, scheduler.now + _TIDY_SECONDS + work)
+
+    def _give_back(self, table: Table, name: str) -> Buffer | None:
+        in_use = (table.tenant, name) in self._calls or self._engine.stopping
+        return None if in_use else table.give_back(name)
+
+    async def _give_back_with_room(self, table: Table, name: str) -> None:
+        with contextlib.suppress(Error):
+            if buffer := self._give_back(table, name):
+                await table.slab_with_room(buffer.size, buffer.priority)
+                self._give_back(table, name)
+
+    def _on_lease_closed(self, lease: Lease) -> None:
+        table = self._tables.get(lease.tenant)
+        if table and table.directory and table.directory.has_lease_marks():
+            self._sweep(table.sweep)
+
+    def _on_shortage(self, pool: Pool) -> None:
+        for table in self._tables.values() if pool.kind is PoolKind.HOST else ():
+            self._sweep(functools.partial(table.sweep_if_due, urgent=True))
+
+    def _sweep(self, sweep: Callable[[], None]) -> None:
+        if not self._engine.stopping:
+            with contextlib.suppress(Error):
+                sweep()

@@ -1,0 +1,178 @@
+"""The slabs of one table. common/native/slab.hpp describes a slab's contents."""
+
+import os
+from collections.abc import Set
+
+from memlease_common import table as native
+from memlease_common.devices import HOST
+from memlease_common.errors import (
+    InUseError,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    explained,
+)
+from memlease_server.core import buffers, moves, names, snapshots
+from memlease_server.core.model import MISSING, Buffer, BufferState, Caller, Role, Tenant
+from memlease_server.core.node import Node
+
+_MIN_SLAB = 64 << 10
+_MAX_SLAB = 64 << 20
+IDLE_SECONDS = 0.5  # How long an empty slab or table is kept for the next value.
+
+
+def host_limit(node: Node, tenant: Tenant) -> int:
+    """Return the most host memory that a tenant may have."""
+    host = node.devices[HOST]
+    return min(host.capacity, *(host.quotas.get(each, host.capacity) for each in tenant.lineage()))
+
+
+async def create_draft(node: Node, tenant: Tenant, role: Role, size: int, priority: int) -> Buffer:
+    """Create an unpublished directory or slab of at least `size` bytes, filled with zeros."""
+    host = node.devices[HOST]
+    draft = Buffer(
+        next(node.ids), tenant, names.TABLE_NAME, host.rounded(size), host, priority=priority
+    )
+    draft.role = role
+    await buffers.create(node, Caller(tenant), draft)
+    if not draft.memory.stored:  # Its values would not survive a crash.
+        names.unlink(node, draft)
+        raise OutOfMemoryError("the descriptor store is full", "descriptors")
+    return draft
+
+
+def slot_count(slab: Buffer) -> int:
+    return native.slots_in(slab.size, slab.slot_size)
+
+
+def offset_of(slab: Buffer, slot: int) -> int:
+    return native.slab_size_for(0, slot_count(slab)) + slot * slab.slot_size
+
+
+def slot_at(slab: Buffer, offset: int) -> int:
+    return (offset - offset_of(slab, 0)) // slab.slot_size
+
+
+def lend(node: Node, slab: Buffer, offset: int, size: int) -> Buffer:
+    """Return an unnamed buffer that keeps a slot, which the caller has pinned."""
+    slot = slot_at(slab, offset)
+    is_slot = 0 <= slot < slot_count(slab) and offset == offset_of(slab, slot)
+    if not (is_slot and 0 <= size <= slab.slot_size and _is_in_memory(slab)):
+        raise InvalidArgumentError(f"{size} bytes at offset {offset} are not a slot of this slab")
+    buffers.check_limits(node, slab.tenant.uid, 0)
+    _map(slab).keep(slot)
+    lent = Buffer(next(node.ids), slab.tenant, "", size, slab.device, persistent=False)
+    lent.state, lent.slab, lent.offset = BufferState.UNLINKED, slab, offset
+    moves.register(node, lent)
+    node.mark_changed(lent)
+    return lent
+
+
+def require_unpinned(buffer: Buffer, slab: Buffer) -> None:
+    """Raise if a client has a view of a buffer's slot. The slab must be on its device."""
+    slots = _map(slab)
+    slots.drop_stale_pins(slab.memory.handle.fd)
+    views = [view for each in slab.in_slots if each.offset == buffer.offset for view in each.views]
+    if views or slots.is_pinned(slot_at(slab, buffer.offset)):
+        # A pin does not say whose it is, so every client of the slab is a candidate.
+        pids = sorted({view.lease.pid for view in views or slab.views})[:10]
+        who = " or ".join(f"pid {pid}" for pid in pids) or "a forked process"
+        raise InUseError(
+            f"{buffer} cannot move: {who} has a live view. Drop the views and try again"
+        )
+
+
+class Slabs:
+    def __init__(self, node: Node, tenant: Tenant) -> None:
+        self._node, self._tenant = node, tenant
+        self._by_id: dict[int, Buffer] = {}
+        self._latest: dict[tuple[int, int], Buffer] = {}  # By slot size and priority.
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def add(self, slab: Buffer) -> None:
+        self._by_id[slab.id] = slab
+
+    def holding(self, entry: native.Entry) -> Buffer | None:
+        """Return the slab that an entry refers to, or None if it has no such slot."""
+        slab = self._by_id.get(entry.slab)
+        if not slab or slab.state is not BufferState.PUBLISHED:
+            return None
+        fits = entry.slot < slot_count(slab) and native.slot_size_for(entry.size) == slab.slot_size
+        return slab if fits else None
+
+    def store(self, buffer: Buffer) -> tuple[Buffer, int] | None:
+        """Copy a buffer into a free slot, and return the slab and the slot."""
+        slab = self._latest.get((native.slot_size_for(buffer.size), buffer.priority))
+        if not (slab and _is_usable(slab)):
+            return None
+        slot = _map(slab).store(os.pread(buffer.memory.handle.fd, buffer.size, 0))
+        snapshots.invalidate(self._node, slab)
+        return None if slot is None else (slab, slot)
+
+    async def with_room(self, size: int, priority: int) -> Buffer:
+        """Return a slab with free slots for values of this size. `store` then uses it too."""
+        key = slot_size, _ = native.slot_size_for(size), priority
+        similar = [each for each in self._by_id.values() if (each.slot_size, each.priority) == key]
+        for slab in reversed(similar):
+            if _is_usable(slab) and 8 * _map(slab).free_slots() >= slot_count(slab):
+                break
+        else:
+            # A slab is swapped as a whole, so it stays a small share of the tenant's memory.
+            largest = min(host_limit(self._node, self._tenant) // 64, _MAX_SLAB)
+            wanted = max(min(sum(each.size for each in similar) // 4, largest), _MIN_SLAB)
+            count = min(max(wanted // slot_size, 1), native.MAX_SLOTS)
+            wanted = native.slab_size_for(slot_size, count)
+            slab = await create_draft(self._node, self._tenant, Role.SLAB, wanted, priority)
+            slab.slot_size = slot_size
+            names.publish(self._node, slab)
+            self.add(slab)
+        moves.mark_used(self._node, slab)
+        self._latest[key] = slab
+        return slab
+
+    def sweep(
+        self, directory: native.Directory, lease_marks: Set[int], *, urgent: bool
+    ) -> native.Census:
+        """Sweep the directory, and free the slots and the slabs that nothing refers to.
+
+        Unless memory is `urgent`, an empty slab is kept for a moment.
+        """
+        node = self._node
+        slabs = [each for each in self._by_id.values() if each.state is BufferState.PUBLISHED]
+        self._by_id = {slab.id: slab for slab in slabs}
+        mapped = {slab: _map(slab) for slab in slabs if _is_usable(slab)}
+        for slab, slots in mapped.items():
+            slots.drop_stale_pins(slab.memory.handle.fd)
+            slots.mark()
+        shapes = {slab.id: (slab.slot_size, slot_count(slab)) for slab in slabs}
+        census = directory.sweep(shapes, lease_marks)
+        for slab in slabs:
+            referenced = census.referenced(slab.id)
+            is_empty = b"\1" not in referenced and not (slab.in_slots or slab.locked)
+            if slab in mapped:
+                slots = mapped.pop(slab)
+                slots.collect(referenced, [slot_at(slab, each.offset) for each in slab.in_slots])
+                if slots.reset_used():
+                    moves.mark_used(node, slab)
+                is_idle = urgent or node.scheduler.now >= slab.used_at + IDLE_SECONDS
+                is_empty = is_empty and is_idle and slots.close()
+            if is_empty and slab.memory.handle is not MISSING:
+                del self._by_id[slab.id]
+                names.unlink(node, slab)
+        return census
+
+
+def _is_in_memory(slab: Buffer) -> bool:
+    return slab.resident and slab.memory.handle is not MISSING
+
+
+def _is_usable(slab: Buffer) -> bool:
+    """Return whether the daemon may change a slab now. A locked slab may be on its way to disk."""
+    return slab.state is BufferState.PUBLISHED and not slab.locked and _is_in_memory(slab)
+
+
+def _map(slab: Buffer) -> native.Slab:
+    """Map a slab. Drop the result before the next await, so that the slab can be freed."""
+    with explained("map a slab"):
+        return native.Slab(slab.memory.handle.fd, slab.size, slab.slot_size, False)
