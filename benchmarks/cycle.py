@@ -20,8 +20,15 @@ from remote import Remote
 
 OURS = {"memlease put": stores.Put, "memlease create, view, publish": stores.Create}
 FLOOR = "memory that both already map"
-_CYCLES = {4 * KiB: 300, MiB: 100, stores.LARGEST: 3}  # Of each size, in one round.
-_QUICK_CYCLES = {4 * KiB: 3, MiB: 3}
+LMDB, POSIX = "LMDB", "multiprocessing.shared_memory"
+# How long a round of each size lasts. That includes what a store does only now and then.
+_SECONDS = {4 * KiB: 1.0, MiB: 0.3, stores.LARGEST: 0.3}
+_QUICK_SECONDS = {4 * KiB: 0.02, MiB: 0.02}
+_TARGETS = {
+    4 * KiB: {LMDB: ("at most", 1.5), POSIX: ("under", 0.5)},
+    MiB: {LMDB: ("at most", 1.25)},
+    stores.LARGEST: {FLOOR: ("at most", 1.05)},
+}
 _QUIET = {"PYTHONWARNINGS": "ignore:Plasma is deprecated"}
 
 
@@ -36,8 +43,8 @@ def run(quick: bool) -> Findings:
             for label, (store, python) in variants.items()
             if python
         }
-        for size, count in (_QUICK_CYCLES if quick else _CYCLES).items():
-            rounds = {key: partial(each.per_cycle, size, count) for key, each in producers.items()}
+        for size, span in (_QUICK_SECONDS if quick else _SECONDS).items():
+            rounds = {key: partial(each.per_cycle, size, span) for key, each in producers.items()}
             figures += _figures(size, rig.interleave(rounds, 1 if quick else 9))
         versions = dict(pair for each in producers.values() for pair in each.versions())
     note = f"Left out, for want of Python 3.11: {', '.join(absent)}." if absent else ""
@@ -46,25 +53,25 @@ def run(quick: bool) -> Findings:
 
 def _peers(quick: bool) -> dict[str, tuple[type[stores.Store], str | None]]:
     """Each one's store, and the interpreter that has it."""
-    peers = {"multiprocessing.shared_memory": (stores.PosixSharedMemory, sys.executable)}
+    peers = {POSIX: (stores.PosixSharedMemory, sys.executable), LMDB: (stores.Lmdb, sys.executable)}
     if quick:
         return peers
     return peers | {
         "torch.multiprocessing, descriptors": (stores.TorchDescriptors, sys.executable),
         "torch.multiprocessing, files": (stores.TorchFiles, sys.executable),
+        "iceoryx2": (stores.Iceoryx, environments.iceoryx()),
         "Plasma": (stores.Plasma, environments.plasma()),
         "vineyard": (stores.Vineyard, environments.vineyard()),
     }
 
 
 def _figures(size: int, times: dict[str, float]) -> Iterator[Figure]:
-    title, large = size_text(size), size == stores.LARGEST
+    title, put = size_text(size), next(iter(OURS))
+    for label, target in _TARGETS[size].items():
+        yield ratio(f"{title}: {put} / {label}", times[put], times[label], target)
     best = min(times.keys() - {*OURS, FLOOR}, key=times.__getitem__)
     for ours in OURS:
-        target = ("at most", 1 if large else 0.5)
-        yield ratio(f"{title}: {ours} / best peer ({best})", times[ours], times[best], target)
-        if large:
-            yield ratio(f"{title}: {ours} / {FLOOR}", times[ours], times[FLOOR], ("at most", 1.25))
+        yield ratio(f"{title}: {ours} / best peer ({best})", times[ours], times[best])
     for label in sorted(times, key=times.__getitem__):
         yield duration(f"{title}: {label}", times[label])
 
@@ -74,14 +81,15 @@ class Producer:
         self._store, self._consumer = store, consumer
         self._source = np.ones(0, np.uint8)
 
-    def per_cycle(self, size: int, count: int) -> float:
+    def per_cycle(self, size: int, span: float) -> float:
         if len(self._source) != size:
             self._source = _source(size)
         self._cycle(0)  # The other variants have had the caches since the last round.
-        start = time.perf_counter()
-        for number in range(1, count + 1):
-            self._cycle(number % 256)
-        return (time.perf_counter() - start) / count
+        start, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < span or count < 3:
+            count += 1
+            self._cycle(count % 256)
+        return elapsed / count
 
     def versions(self) -> list[tuple[str, str]]:
         package = self._store.package

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 from rig import ROOT
 
@@ -15,6 +16,18 @@ def plasma() -> str | None:
 
 def vineyard() -> str:
     return _python("vineyard", sys.executable, ["vineyard==0.24.2"])
+
+
+def iceoryx() -> str:
+    return _python("iceoryx2", sys.executable, ["iceoryx2==0.10.0", "numpy"])
+
+
+def ray() -> str:
+    """It also sees this environment's packages, so both sides have the same PyTorch and pandas."""
+    python = _python("ray", sys.executable, ["ray==2.61.0"])
+    site = next((ROOT / "build" / "peers" / "ray").glob("lib/*/site-packages"))
+    (site / "ours.pth").write_text(sysconfig.get_path("purelib"))
+    return python
 
 
 def _python(name: str, base: str, requirements: list[str]) -> str:

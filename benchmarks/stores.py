@@ -4,8 +4,12 @@ Each imports its library late, since no one environment has them all.
 """
 
 import contextlib
+import ctypes
 import importlib.metadata
 import itertools
+import multiprocessing
+import os
+import tempfile
 from collections.abc import Iterator
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
@@ -145,6 +149,70 @@ class Vineyard(Store):
 
     def delete(self, handle: int) -> None:
         self._client.delete(self._object_id(handle))
+
+
+class Lmdb(Store):
+    """On tmpfs, written through its mapping and never synced. A reader copies nothing."""
+
+    package = "lmdb"
+
+    def __init__(self, address: Any) -> None:
+        import lmdb
+
+        self._store = lmdb.open(address, _CAPACITY, sync=False, metasync=False, writemap=True)
+
+    @staticmethod
+    def serve() -> contextlib.AbstractContextManager[Any]:
+        return tempfile.TemporaryDirectory(prefix="ml-bench-", dir="/dev/shm")
+
+    def publish(self, source: np.ndarray) -> bytes:
+        with self._store.begin(write=True) as transaction:
+            transaction.put(b"array", source.data)
+        return b"array"
+
+    def read(self, handle: bytes) -> int:
+        with self._store.begin(buffers=True) as transaction:
+            return touch(transaction.get(handle))
+
+    def delete(self, handle: bytes) -> None:
+        with self._store.begin(write=True) as transaction:
+            transaction.delete(handle)
+
+
+class Iceoryx(Store):
+    """Publish and subscribe, from a pool that is large enough from the start. It has no names."""
+
+    package = "iceoryx2"
+
+    def __init__(self, address: Any) -> None:
+        import iceoryx2
+
+        iceoryx2.set_log_level(iceoryx2.LogLevel.Error)
+        self._node = iceoryx2.NodeBuilder.new().create(iceoryx2.ServiceType.Ipc)
+        builder = self._node.service_builder(iceoryx2.ServiceName.new(address))
+        builder = builder.publish_subscribe(iceoryx2.Slice[ctypes.c_uint8]).history_size(0)
+        builder = builder.max_subscribers(1).subscriber_max_buffer_size(1)
+        self._service = builder.subscriber_max_borrowed_samples(1).open_or_create()
+        is_consumer = multiprocessing.parent_process() is not None
+        self._port = (
+            self._service.subscriber_builder().create()
+            if is_consumer
+            else self._service.publisher_builder().initial_max_slice_len(LARGEST).create()
+        )
+
+    @staticmethod
+    def serve() -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext(f"ml-bench-{os.getpid()}")
+
+    def publish(self, source: np.ndarray) -> int:
+        sample = self._port.loan_slice_uninit(len(source))
+        _fill((ctypes.c_uint8 * len(source)).from_address(sample.payload_ptr), source)
+        sample.assume_init().send()
+        return len(source)
+
+    def read(self, handle: int) -> int:
+        sample = self._port.receive()
+        return touch((ctypes.c_uint8 * handle).from_address(sample.payload_ptr))
 
 
 class PosixSharedMemory(Store):

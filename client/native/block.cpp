@@ -50,13 +50,8 @@ PyObject* block_over(PyObject* type, PyObject* args) {
   if (!PyArg_ParseTuple(args, "OKKpp", &owner, &address, &size, &on_host, &readonly)) {
     return nullptr;
   }
-  PyObject* self = wrap_chunk(reinterpret_cast<PyTypeObject*>(type), owner, nullptr, nullptr, size,
-                              kIdle, on_host);
-  if (self) {
-    as_block(self)->address = address;
-    as_block(self)->readonly = readonly;
-  }
-  return self;
+  return wrap_memory(reinterpret_cast<PyTypeObject*>(type), owner, address, size, on_host,
+                     readonly);
 }
 
 void block_dealloc(PyObject* self) {
@@ -180,6 +175,16 @@ PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Chu
   block->on_host = on_host;
   block->expects_copies = heap && heap->expects_copies;
   if (chunk) chunk->owner = self;
+  return self;
+}
+
+PyObject* wrap_memory(PyTypeObject* type, PyObject* owner, Address address, Size size, bool on_host,
+                      bool readonly) {
+  PyObject* self = wrap_chunk(type, owner, nullptr, nullptr, size, kIdle, on_host);
+  if (self) {
+    as_block(self)->address = address;
+    as_block(self)->readonly = readonly;
+  }
   return self;
 }
 

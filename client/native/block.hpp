@@ -42,6 +42,10 @@ void untrack_blocks(PyTypeObject* type);
 PyObject* wrap_chunk(PyTypeObject* type, PyObject* owner, ProcessHeap* heap, Chunk* chunk,
                      Size size, Stream stream, bool on_host);
 
+// Wraps memory that `owner` keeps alive in a new instance of `type`.
+PyObject* wrap_memory(PyTypeObject* type, PyObject* owner, Address address, Size size, bool on_host,
+                      bool readonly);
+
 Address address_of_block(PyObject* block);
 
 // Lets a pinned block be reused as soon as it is freed, without waiting for any stream. The caller

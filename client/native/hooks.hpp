@@ -1,6 +1,8 @@
 // Declarations shared by the allocator hooks that frameworks call. Each hook has its own file.
 #pragma once
 
+#include <optional>
+
 #include "python_heap.hpp"
 
 namespace memlease {
@@ -15,7 +17,13 @@ void bind_torch_memory(nb::module_& module);
 void bind_step_heap(nb::module_& module);
 void bind_lease(nb::module_& module);
 void bind_faults(nb::module_& module);
+void bind_copying(nb::module_& module);
 void bind_pagemap(nb::module_& module);
+void bind_table(nb::module_& module);
+
+// Returns whether this process has written to any page of a range in a copy-on-write mapping, or
+// nothing if the kernel does not say.
+std::optional<bool> has_private_pages(std::uintptr_t address, std::size_t size);
 
 // Redirects the mutex calls of PyTorch's CUDA allocator, as torch_lock.cpp explains.
 void hook_allocator_lock(const std::string& c10_cuda);

@@ -256,7 +256,9 @@ NB_MODULE(native, m) {
   m.def("set_log_scope", [](int scope) { Log::scope = scope; });
   bind_streams(m);
   bind_faults(m);
+  bind_copying(m);
   bind_pagemap(m);
+  bind_table(m);
   bind_cupy_hook(m);
   bind_numpy_hook(m);
   bind_lease(m);

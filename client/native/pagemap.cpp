@@ -1,5 +1,6 @@
 // Finds out whether this process has written to a copy-on-write mapping of shared memory.
 #include <fcntl.h>
+#include <nanobind/stl/optional.h>
 #include <pthread.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -16,7 +17,7 @@ namespace {
 // The bits of an entry of /proc/self/pagemap.
 constexpr std::uint64_t kPresent = 1ULL << 63;
 constexpr std::uint64_t kSwapped = 1ULL << 62;
-constexpr std::uint64_t kShared = 1ULL << 61;
+constexpr std::uint64_t kFileBacked = 1ULL << 61;
 
 // The GIL guards these. Opening the file costs more than reading it, so it stays open.
 int pagemap = -1;
@@ -34,11 +35,12 @@ void forget_parent() {
   pagemap = -1;
 }
 
-// Returns True or False, or None if the kernel does not say.
-nb::object has_private_pages(std::uintptr_t address, std::size_t size) {
+}  // namespace
+
+std::optional<bool> has_private_pages(std::uintptr_t address, std::size_t size) {
   if (!is_open()) {
     pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
-    if (pagemap < 0 || fstat(pagemap, &identity) < 0) return nb::none();
+    if (pagemap < 0 || fstat(pagemap, &identity) < 0) return std::nullopt;
   }
   static const std::size_t page = sysconf(_SC_PAGESIZE);
   std::uint64_t entries[1024];
@@ -46,16 +48,14 @@ nb::object has_private_pages(std::uintptr_t address, std::size_t size) {
   for (std::size_t first = address / page; first < end; first += std::size(entries)) {
     const std::size_t count = std::min(end - first, std::size(entries));
     const ssize_t bytes = count * sizeof *entries;
-    if (pread(pagemap, entries, bytes, first * sizeof *entries) != bytes) return nb::none();
+    if (pread(pagemap, entries, bytes, first * sizeof *entries) != bytes) return std::nullopt;
     const auto is_private = [](std::uint64_t entry) {
-      return entry & (kPresent | kSwapped) && !(entry & kShared);
+      return entry & (kPresent | kSwapped) && !(entry & kFileBacked);
     };
-    if (std::any_of(entries, entries + count, is_private)) return nb::bool_(true);
+    if (std::any_of(entries, entries + count, is_private)) return true;
   }
-  return nb::bool_(false);
+  return false;
 }
-
-}  // namespace
 
 void bind_pagemap(nb::module_& module) {
   pthread_atfork(nullptr, nullptr, forget_parent);

@@ -29,6 +29,7 @@ class Slab {
 
   Slab(int fd, std::size_t size, std::size_t slot_size, bool populate);
 
+  std::size_t count() const { return count_; }
   std::size_t slot_size() const { return slot_size_; }
   std::size_t offset_of(std::size_t slot) const { return first_offset_ + slot * slot_size_; }
   char* address_of(std::size_t slot) const { return memory_.at<char>(offset_of(slot)); }

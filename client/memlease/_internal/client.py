@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 from memlease._internal import default, native, streams
 from memlease._internal.buffers import arrays, dtypes, reading, sending, writing
-from memlease._internal.buffers.buffer import Buffer, describe_entry
+from memlease._internal.buffers.buffer import Buffer, in_table
 from memlease._internal.buffers.reading import Query
 from memlease._internal.buffers.watching import Update, Watch
 from memlease._internal.buffers.writing import Options
@@ -223,6 +223,11 @@ class Client:
         after that many seconds. `replace` atomically replaces any buffer of this name. It waits up
         to `timeout` seconds for room. `ipc="legacy"` allows `export_ipc_handle`.
         """
+        is_usual = device is None and ttl is None and ipc == "fd" and timeout == 0
+        if is_usual and (
+            buffer := writing.put_at_once(self._connector, name, value, persistent, replace)
+        ):
+            return buffer
         options = Options(device, persistent, ttl, replace, ipc, timeout)
         return writing.put(self._connector, name, value, options)
 
@@ -244,8 +249,10 @@ class Client:
         has shared, set `owner` to that user, or to "USER/LABEL". Such a value is unpickled only
         with `allow_pickle`, which lets that user run code in this process.
         """
-        if timeout == 0 and like is None and owner is None and not (writable or allow_pickle):
-            return reading.get(self._connector, name)
+        table = self._connector.current_session().table
+        is_usual = table and timeout == 0 and like is None and owner is None and not writable
+        if is_usual and (value := table.client.get(name)) is not None:
+            return value
         query = Query(name, timeout, writable, like, _owner(owner), allow_pickle)
         return reading.read(self._connector, query)
 
@@ -300,8 +307,8 @@ class Client:
     def open(self, name: str, *, writable: bool = False, owner: int | str | None = None) -> Buffer:
         """Return a handle on a published buffer. `owner` has the same meaning as in `get`."""
         table = self._connector.current_session().table
-        if table and owner is None and (entry := table.find(check_name(name))):
-            return Buffer(self._connector, describe_entry(name, entry), writable)
+        if table and owner is None and (described := table.find(check_name(name))):
+            return in_table(self._connector, name, described, writable)
         request = pb.GetBufferRequest(
             name=check_name(name), only_published=True, owner=_owner(owner), writable=writable
         )

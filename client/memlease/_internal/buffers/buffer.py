@@ -24,7 +24,6 @@ from memlease_common.errors import (
     NotFoundError,
     PermissionDeniedError,
 )
-from memlease_common.table import Entry
 from memlease_common.v1 import buffer_pb2
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.wire import BUFFER_STATES
@@ -39,16 +38,27 @@ class Buffer:
 
     _checked_view: Callable[[], object] = staticmethod(lambda: None)  # What `view` last used.
 
+    _in_table: tuple[int, int, int, bool]
+    _closed = False
+    _draft: "Draft | None" = None
+    _reference: Hold | None = None
+
     def __init__(self, connector: Connector, info: buffer_pb2.Buffer, writable: bool) -> None:
         self._connector, self._info, self._writable = connector, info, writable
-        self._closed = False
-        self._draft: Draft | None = None
-        self._reference: Hold | None = None
+        self._name = info.name
+
+    @functools.cached_property
+    def _info(self) -> buffer_pb2.Buffer:
+        """Describe a value in a table. Most handles are never used, so this is put off."""
+        buffer_id, version, size, persistent = self._in_table
+        info = buffer_pb2.Buffer(id=buffer_id, name=self._name, size_bytes=size, device=HOST)
+        info.published, info.persistent, info.version = True, persistent, version
+        return info
 
     @property
     def name(self) -> str:
         """The buffer's name, which is unique within its tenant."""
-        return self._info.name
+        return self._name
 
     @property
     def size(self) -> int:
@@ -177,17 +187,14 @@ class Buffer:
         return self._connector.session().call(method, request)
 
 
-def describe_entry(name: str, entry: Entry) -> buffer_pb2.Buffer:
-    """Describe a value in a table, as far as a handle needs."""
-    return buffer_pb2.Buffer(
-        id=entry.id,
-        name=name,
-        size_bytes=entry.size,
-        device=HOST,
-        published=True,
-        persistent=not entry.lease_mark,
-        version=entry.version,
-    )
+def in_table(
+    connector: Connector, name: str, described: tuple[int, int, int, bool], writable: bool = False
+) -> Buffer:
+    """Return a handle on a value in a table, from its id, version, size and persistence."""
+    buffer = Buffer.__new__(Buffer)
+    buffer._connector, buffer._name = connector, name
+    buffer._in_table, buffer._writable = described, writable
+    return buffer
 
 
 class Draft:

@@ -3,9 +3,8 @@
 import copyreg
 from typing import Any
 
-from memlease._internal import default, streams
+from memlease._internal import default, native, streams
 from memlease._internal.buffers import receivers
-from memlease._internal.buffers.table import SlotView
 from memlease._internal.buffers.views import Access, View, open_view, take_reference
 from memlease._internal.heap.block import Block
 from memlease._internal.lease.hold import Hold
@@ -13,14 +12,19 @@ from memlease_common.registry import Registry
 from memlease_common.v1 import memory_pb2 as pb
 
 
-def view_of(block: Block) -> View | SlotView | None:
-    """Return the view that a block belongs to, or None if it is from a heap."""
-    return block._owner if isinstance(block._owner, View | SlotView) else None
+def access_to(block: Block) -> Access | None:
+    """Return how a buffer's block is mapped, or None if the block is from a heap."""
+    if isinstance(owner := block._owner, native.Pin):
+        return Access.PRIVATE if owner.is_private else Access.READ
+    return owner.access if isinstance(owner, View) and not owner.is_borrowed else None
+
+
+def is_shared(block: Block) -> bool:
+    return access_to(block) is not None or block.device == "cpu_shared"
 
 
 def can_send(block: Block) -> bool:
-    is_shared = view_of(block) is not None or block.device == "cpu_shared"
-    return is_shared and bool(block.size) and block._owner.session.usable
+    return is_shared(block) and bool(block.size) and block._owner.session.usable
 
 
 def _send_block(block: Block) -> tuple[Any, ...]:
@@ -41,8 +45,8 @@ def _lend(block: Block) -> tuple[Any, ...]:
         request = pb.LendBlockRequest(hold_id=owner.hold_id)
         if owner.gpu and owner.access.writes:  # The receiver's streams cannot wait for ours.
             streams.synchronize(owner.gpu)
-    elif isinstance(owner, SlotView):
-        hold, offset = owner.slab.hold_id, owner.pin.offset
+    elif isinstance(owner, native.Pin):
+        hold, offset = owner.holds.hold_id, owner.offset
         request = pb.LendBlockRequest(hold_id=hold, offset_bytes=offset, size_bytes=block.size)
     else:
         start, _, hold = owner.segment_at(block._address)
@@ -56,7 +60,7 @@ def _lend(block: Block) -> tuple[Any, ...]:
             session.when_reclaimed(response.hold_id, loan.clear)
         return response.buffer_id
 
-    access = view.access if (view := view_of(block)) else Access.WRITE
+    access = access_to(block) or Access.WRITE
     return _borrow, (str(session.address), session.call("LendBlock", request, accept), access)
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from memlease._internal import native
 from memlease._internal.buffers import dtypes, sources
 from memlease._internal.buffers.sources import Source, is_c_order, source_of, strides_for
 from memlease_common.drivers.cuda import Gpu
@@ -28,7 +29,8 @@ JSON, PICKLE, PICKLE_BUFFER, LAYOUT = '"json"', '"pickle"', '"pickle buffer"', '
 _STRUCTURE_KEY = "__memlease_structure__"
 
 _ALIGNMENT = 256
-_PROGRESS_STEP = 64 << 20
+_STEP = 256 << 20  # Ctrl-C and progress are seen after this many bytes.
+_ZEROS = source_of(numpy.zeros(_ALIGNMENT, "u1"))
 _MAX_LAYOUT_BYTES = MAX_MESSAGE - (1 << 20)
 
 
@@ -71,20 +73,34 @@ class Part:
 
     def copy_to(self, address: int, progress: Callable[[int], None] | None = None) -> None:
         """Copy each array after the GPU work that produces it, and wait for the copies."""
-        end, zeros = 0, source_of(numpy.zeros(_ALIGNMENT, "u1"))
+        pieces: list[tuple[int, int, int]] = []  # Copies within the host, which are made together.
+        pending = 0
+        for source, target, start, size, is_temporary in self._copies(address):
+            if source.gpu or self.gpu:
+                sources.copy(target, self.gpu, source, start, size)
+            else:
+                pieces.append((target, start, size))
+            pending += size
+            if is_temporary or pending >= _STEP:
+                native.copy_all(pieces)
+                pieces, pending = [], 0
+            if progress and source is not _ZEROS:
+                progress(size)
+        native.copy_all(pieces)
+
+    def _copies(self, address: int) -> Iterator[tuple[Source, int, int, int, bool]]:
+        """Yield each copy's source, addresses and size, and whether the source is temporary."""
+        end = 0
         for offset, each in self.ranges:
             if offset > end:  # Clear the padding, so that old contents cannot reach another user.
-                sources.copy(address + end, self.gpu, zeros, zeros.address, offset - end)
+                yield _ZEROS, address + end, _ZEROS.address, offset - end, False
             source, start, size = each.items[0].source, each.start, each.end - each.start
-            if each.order is not None:  # This is done late, so that one copy exists at a time.
+            if each.order is not None:  # This is done late, so that few copies exist at a time.
                 source = source.in_order(each.order)
                 start = source.address
-            step = _PROGRESS_STEP if progress else size
-            for done in range(0, size, step):
-                count = min(step, size - done)
-                sources.copy(address + offset + done, self.gpu, source, start + done, count)
-                if progress:
-                    progress(count)
+            for done in range(0, size, _STEP):
+                count = min(_STEP, size - done)
+                yield source, address + offset + done, start + done, count, each.order is not None
             end = offset + size
 
 

@@ -61,11 +61,7 @@ class Pickler(pickle.Pickler):
             return self.reduce_tensor(value, store)
         if reducers.is_storage(value) and reducers.bytes_of(value).device.type in ("cpu", "cuda"):
             return reducers.reduce_storage(value, store)
-        if (arrow := sys.modules.get("pyarrow")) and isinstance(value, arrow.Array):
-            # A slice would otherwise store all of the array that it was cut from.
-            is_slice = value.offset or 2 * value.nbytes < value.get_total_buffer_size()
-            return arrow.concat_arrays([value]).__reduce__() if is_slice else NotImplemented
-        return NotImplemented
+        return reducers.reduce_arrow(value) or NotImplemented
 
     def reduce_tensor(self, tensor: Any, store: reducers.Wrap) -> Any:
         if reduced := reducers.reduce_tensor(tensor, store):

@@ -6,11 +6,8 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-import numpy
-from google.protobuf.message import DecodeError
-
-from memlease._internal.buffers import arrays, dtypes, sending, values, writing
-from memlease._internal.buffers.table import note_table
+from memlease._internal.buffers import arrays, values, writing
+from memlease._internal.buffers.table import note_table, parse_layout
 from memlease._internal.buffers.views import Access, View, can_reuse_mappings, open_view
 from memlease._internal.connector import Connector
 from memlease._internal.heap.block import Block
@@ -19,13 +16,11 @@ from memlease._internal.lease.session import Session
 from memlease_common.deadline import within
 from memlease_common.devices import HOST
 from memlease_common.errors import (
-    DataLossError,
     InvalidArgumentError,
     NotFoundError,
     PermissionDeniedError,
     quote,
 )
-from memlease_common.layout import ITEM_SIZES
 from memlease_common.units import parse_seconds
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1.buffer_pb2 import Layout
@@ -75,20 +70,6 @@ class Opened(NamedTuple):
         return self.session.daemon_uid == os.geteuid()
 
 
-def get(connector: Connector, name: str) -> Any:
-    """Do what `read` does with the default arguments, and more quickly for a small array."""
-    table = connector.current_session().table
-    if table and (found := table.get(check_name(name), _is_private_by_default)):
-        entry, block = found
-        sending.enable()
-        if not (layout := entry.layout):
-            return memoryview(block)
-        if simple := _shape_and_dtype(layout):
-            return numpy.ndarray(*simple, block)
-        return _opened_in_table(connector.current_session(), entry, block).value(Query(name))
-    return read(connector, Query(name))
-
-
 def read(connector: Connector, query: Query) -> Any:
     query = query.checked()
     return open_named(connector, query).value(query)
@@ -136,7 +117,9 @@ def _open(connector: Connector, query: Query, *, claim: bool) -> Opened | Hold:
         is_private = functools.partial(_is_private, like=query.like)
         timeout = 0 if claim else query.timeout
         if found := session.table.get(query.name, is_private, timeout, query.seen_version):
-            return _opened_in_table(session, *found)
+            pin, block = found
+            layout, uid = parse_layout(pin.layout), session.table.uid
+            return Opened(session, {0: block}, layout, pin.id, pin.version, uid)
     request = pb.OpenBufferRequest(
         name=query.name,
         timeout_seconds=query.timeout,
@@ -146,11 +129,6 @@ def _open(connector: Connector, query: Query, *, claim: bool) -> Opened | Hold:
         seen_version=query.seen_version,
     )
     return _open_through_daemon(connector.session(), request, query.like)
-
-
-def _opened_in_table(session: Session, entry: Any, block: Block) -> Opened:
-    layout, uid = _parse(entry.layout), session.table.terms.uid
-    return Opened(session, {0: block}, layout, entry.id, entry.version, uid)
 
 
 def _open_through_daemon(
@@ -178,32 +156,8 @@ def _open_through_daemon(
     return Opened(session, blocks, layout, info.id, info.version, info.uid)
 
 
-@functools.lru_cache(256)
-def _parse(layout: bytes) -> Layout:
-    try:
-        return Layout.FromString(layout)
-    except DecodeError:
-        raise DataLossError("this value's layout has been overwritten: put it again") from None
-
-
-@functools.lru_cache(256)
 def _is_private(layout: bytes, like: str | None) -> bool:
-    return values.needs_own_mapping(_parse(layout), like)
-
-
-_is_private_by_default = functools.partial(_is_private, like=None)
-
-
-@functools.lru_cache(256)
-def _shape_and_dtype(serialised: bytes) -> tuple[tuple[int, ...], Any] | None:
-    """Return what describes a value that is one NumPy array, or None for any other value."""
-    layout = _parse(serialised)
-    if layout.keyed or len(layout.arrays) != 1:
-        return None
-    (array,) = layout.arrays
-    if array.torch or array.strides_bytes or array.offset_bytes or array.dtype not in ITEM_SIZES:
-        return None
-    return tuple(array.shape), dtypes.to_numpy(array.dtype)
+    return values.needs_own_mapping(parse_layout(layout), like)
 
 
 def get_on_host(connector: Connector, name: str) -> Any:

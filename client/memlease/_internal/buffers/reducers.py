@@ -1,9 +1,10 @@
-"""Taking a subclass of an array or a tensor apart into a plain one and the rest, for a pickler.
+"""Taking special kinds of arrays and tensors apart into plain ones and the rest, for a pickler.
 
 Pickle's own way would copy the elements, and loses the class of a `Parameter`'s subclass. Stored
 pickles refer to the `rebuild_` functions by name, so those must keep their names and this module.
 """
 
+import copyreg
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -93,3 +94,19 @@ def rebuild_storage(data: Any, dtype: Any) -> Any:
     whole, start = data.untyped_storage(), data.storage_offset()
     storage = whole if whole.nbytes() == data.numel() else whole[start : start + data.numel()]
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype or torch.uint8, _internal=True)
+
+
+def reduce_arrow(value: Any) -> Reduced | None:
+    """Reduce an Arrow array, or a pandas column of one, where pickle would store or copy more."""
+    if not (arrow := sys.modules.get("pyarrow")):
+        return None
+    if isinstance(value, arrow.Array):  # A slice would store all that it was cut from.
+        is_slice = value.offset or 2 * value.nbytes < value.get_total_buffer_size()
+        return arrow.concat_arrays([value]).__reduce__() if is_slice else None
+    column = getattr(sys.modules.get("pandas.arrays"), "ArrowExtensionArray", None)
+    if column and isinstance(value, column) and type(value).__getstate__ is column.__getstate__:
+        # pandas would first copy the chunks into one, even if there is only one.
+        chunks = getattr(vars(value).get("_pa_array"), "chunks", ())
+        if len(chunks) == 1:
+            return copyreg.__newobj__, (type(value),), vars(value) | {"_pa_array": chunks[0]}  # type: ignore[attr-defined]
+    return None

@@ -92,13 +92,9 @@ def _reduce_tensor(tensor: Any) -> Reduced | None:
         is_ours = tensor.is_quantized and arrays.block_at(tensor.untyped_storage().data_ptr())
         return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL) if is_ours else None
     block = arrays.block_at(tensor.untyped_storage().data_ptr())
-    if block is None or not tensor.is_leaf:
+    if block is None or not (tensor.is_leaf and lending.is_shared(block)):
         return None
-    is_shared = lending.view_of(block) or block.device == "cpu_shared"
-    if not is_shared:
-        return None
-    view = lending.view_of(block)
-    copies = tensor.requires_grad and (view is None or view.is_borrowed)
+    copies = tensor.requires_grad and not lending.access_to(block)
 
     def wrap(data: Any) -> _Reduced:
         if copies or not _may_send(block, data):
@@ -121,17 +117,16 @@ def _may_send(block: Block, array: Any) -> bool:
     """Return whether a receiver that maps the block would find the array's contents there."""
     if not lending.can_send(block):
         return False
-    view = lending.view_of(block)
-    if view is None or view.is_borrowed:
+    if (access := lending.access_to(block)) is None:
         return True
     if receivers.may_be_elsewhere():
         return False
-    if view.gpu or view.access.writes:
+    if block._owner.gpu or access.writes:
         return True
     start, end = sources.source_of(array).bounds
     written = native.has_private_pages(start, end - start)
     # If the kernel does not say, only a read-only array is taken to be unchanged.
-    return view.access is Access.READ if written is None else not written
+    return access is Access.READ if written is None else not written
 
 
 def _geometry(block: Block, array: Any) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """The memory of a NumPy, CuPy or PyTorch array that is being put, and copying it to a buffer."""
 
-import ctypes
 import math
 import sys
 from collections.abc import Sequence
@@ -116,17 +115,16 @@ def source_of(array: Any) -> Source:
 
 
 def copy(target: int, gpu: Gpu | None, source: Source, start: int, size: int) -> None:
-    """Copy `size` bytes from the address `start`, after the GPU work that produces them."""
+    """Copy bytes to or from a GPU, after the work that produces them. `start` is their address."""
     if source.gpu and gpu and source.gpu is not gpu:
         # Copy through the host, because the two GPUs may lack peer access.
         staging = source_of(numpy.empty(size, "u1"))
         copy(staging.address, None, source, start, size)
         source, start = staging, staging.address
-    if driver := source.gpu or gpu:
-        stream = streams.current(driver, source.like)[0] if source.gpu else LEGACY_STREAM
-        try:
-            driver.copy(target, start, size, stream)
-        finally:
-            driver.wait(stream)
-    else:
-        ctypes.memmove(target, start, size)
+    driver = source.gpu or gpu
+    assert driver, "a copy within the host needs no driver"
+    stream = streams.current(driver, source.like)[0] if source.gpu else LEGACY_STREAM
+    try:
+        driver.copy(target, start, size, stream)
+    finally:
+        driver.wait(stream)

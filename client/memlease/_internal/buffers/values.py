@@ -60,10 +60,10 @@ def pack(value: Any, target: Target, pickler: type[pickling.Pickler] = pickling.
 
 
 @functools.lru_cache(256)
-def layout_of_array(dtype: "numpy.dtype[Any]", shape: sources.Shape) -> bytes | None:
-    """Return the serialised layout of one NumPy array in C order, if its dtype is a usual one."""
+def layout_of_array(dtype: "numpy.dtype[Any]", shape: sources.Shape) -> bytes:
+    """Return the serialised layout of a NumPy array in C order, or b"" if its dtype is unusual."""
     if not (dtype.isbuiltin == 1 and dtype.name in ITEM_SIZES):
-        return None
+        return b""
     return Layout(arrays=[Array(dtype=dtype.name, shape=shape)]).SerializeToString()
 
 

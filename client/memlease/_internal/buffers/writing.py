@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 
 from memlease._internal.buffers import values, views
-from memlease._internal.buffers.buffer import Buffer, Draft, describe_entry
+from memlease._internal.buffers.buffer import Buffer, Draft, in_table
 from memlease._internal.buffers.packing import Own, Packed, Part
 from memlease._internal.buffers.pickling import Pickler
 from memlease._internal.buffers.table import note_table
@@ -23,7 +23,6 @@ from memlease._internal.lease.session import Session
 from memlease_common.deadline import within
 from memlease_common.drivers.cuda import Gpu, device_id
 from memlease_common.errors import InvalidArgumentError, quote
-from memlease_common.table import MAX_VALUE
 from memlease_common.units import MAX_SIZE, parse_seconds
 from memlease_common.v1 import buffer_pb2
 from memlease_common.v1 import memory_pb2 as pb
@@ -69,40 +68,47 @@ def put(connector: Connector, name: str, value: object, options: Options, claim:
     return within(options.timeout, lambda: _put(connector, name, value, options, claim))
 
 
+def put_at_once(
+    connector: Connector, name: str, value: Any, persistent: bool, replace: bool
+) -> Buffer | None:
+    """Put bytes or a contiguous NumPy array into the table, if all that it needs is mapped."""
+    if not (table := connector.current_session().table):
+        return None
+    if type(value) is bytes:
+        layout, size = b"", len(value)
+    elif type(value) is numpy.ndarray and not (dtype := value.dtype).metadata:
+        layout, size = values.layout_of_array(dtype, value.shape), value.nbytes
+        if not layout:
+            return None
+    else:
+        return None
+    identity: tuple[int, int] | None = table.client.put(
+        name, layout, value, bool(persistent), bool(replace)
+    )
+    return in_table(connector, name, (*identity, size, persistent)) if identity else None
+
+
 def _put(connector: Connector, name: str, value: Any, options: Options, claim: int) -> Buffer:
-    to_table = connector.current_session().table and options.ipc == "fd" and not claim
-    if to_table and options.device is None and (layout := _layout_if_contiguous(value)) is not None:
-        size = len(value) if type(value) is bytes else value.nbytes
-        if buffer := _put_in_table(connector, name, layout, size, value, options):
-            return buffer
-        to_table = False
     target = Own.DEVICE if options.device is None else connector.place(options.device)[1]
     packed = values.pack(value, target, options.pickler)
     if options.tag is not None:
         packed.layout.tag = options.tag
     for gpu in [part.gpu for part in packed.parts if part.gpu]:
         connector.place(gpu.uuid)  # This raises if the daemon does not serve the GPU.
-    first = packed.parts[0]
-    if to_table and len(packed.parts) == 1 and not first.gpu and first.size <= MAX_VALUE:
-        layout = packed.layout.SerializeToString()
-        if buffer := _put_in_table(connector, name, layout, first.size, first.copy_to, options):
-            return buffer
+    table, (first, *others) = connector.current_session().table, packed.parts
+    if table and options.ipc == "fd" and not (claim or others or first.gpu):
+        described = table.put(
+            name,
+            packed.layout.SerializeToString(),
+            first.size,
+            first.copy_to,
+            persistent=bool(options.persistent),
+            ttl=options.ttl,
+            replace=bool(options.replace),
+        )
+        if described:
+            return in_table(connector, name, described)
     return _put_through_daemon(connector, name, packed, options, claim)
-
-
-def _layout_if_contiguous(value: Any) -> bytes | None:
-    """Return the layout of a value whose own bytes are its buffer's, without packing it."""
-    if type(value) is numpy.ndarray and value.flags.c_contiguous and not value.dtype.metadata:
-        return values.layout_of_array(value.dtype, value.shape)
-    return b"" if type(value) is bytes else None
-
-
-def _put_in_table(
-    connector: Connector, name: str, layout: bytes, size: int, data: Any, options: Options
-) -> Buffer | None:
-    table = connector.current_session().table
-    entry = table.put(name, layout, size, data, options.persistent, options.ttl, options.replace)
-    return Buffer(connector, describe_entry(name, entry), False) if entry else None
 
 
 def _put_through_daemon(
@@ -184,10 +190,9 @@ def _create_request(name: str, size: int, gpu: Gpu | None, ipc: str) -> pb.Creat
 
 
 def delete(connector: Connector, name: str) -> None:
-    check_name(name)
     table = connector.current_session().table
     if not (table and table.delete(name)):
         session = connector.session()
-        deleted = session.call("DeleteBuffer", pb.DeleteBufferRequest(name=name))
+        deleted = session.call("DeleteBuffer", pb.DeleteBufferRequest(name=check_name(name)))
         views.uncache_views(session, deleted.id)
         note_table(session, deleted.has_table)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
+from memlease._internal import native
 from memlease._internal.lease import inheritance
 from memlease._internal.lease.calls import Accept, Calls
 from memlease._internal.lease.channel import LeaseChannel
@@ -201,7 +202,8 @@ class Session:
 
         def close() -> None:
             self.cached.clear()
-            if self.views or any(heap.live_bytes for heap in list(self.heaps.values())):
+            has_pins = any(pin.session is self for pin in native.live_pins())
+            if self.views or has_pins or any(heap.live_bytes for heap in list(self.heaps.values())):
                 raise RetryLater
             self.close()
 
@@ -240,7 +242,8 @@ def _count_fork() -> None:
 
 
 def _keep_for_child() -> None:
-    inheritance.keep_for_child(thing for session in sessions.alive() for thing in _shared(session))
+    shared = [thing for session in sessions.alive() for thing in _shared(session)]
+    inheritance.keep_for_child([*shared, *native.live_pins()])
 
 
 def _shared(session: Session) -> list[object]:
