@@ -67,6 +67,9 @@ sanitize:
 	    -fno-sanitize-recover=all -Iclient/native client/native/heap*.cpp client/native/usage.cpp \
 	    tests/native/heap_stress.cpp -o build/heap_stress && setarch -R build/heap_stress || exit 1; \
 	done
+	$(CXX) -std=c++17 -O1 -g -Wall -Wextra -Werror -fsanitize=address,undefined \
+	  -fno-sanitize-recover=all -Icommon/native common/native/directory.cpp common/native/slab.cpp \
+	  tests/native/table_fuzz.cpp -o build/table_fuzz && setarch -R build/table_fuzz
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check

@@ -165,3 +165,28 @@ def test_a_model_moves_into_a_gpus_region_from_either_side(box, start):
         return all(torch.equal(weights[key].cpu(), expected[key]) for key in expected)
 
     assert box.worker(fresh=True)(run)
+
+
+@pytest.mark.parametrize("was_asleep", [False, True])
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda:0", marks=pytest.mark.torch_cuda)])
+def test_discarding_keeps_what_a_state_dict_does_not_restore(box, where, was_asleep):
+    def run():
+        import torch
+
+        model = torch.nn.Linear(1024, 1024)
+        model.register_buffer("frequencies", torch.rand(7), persistent=False)
+        model.table = torch.rand(3000)
+        expected = model.frequencies.clone(), model.table.clone()
+        weights = copy.deepcopy(model.state_dict())
+        region = ml.torch.adopt(model, "model", where)
+        if was_asleep:
+            region.sleep()
+        region.sleep(discard=True)
+        assert was_asleep or sum(each["usedBytes"] for each in ml.stats()["tiers"]) <= 2 * MiB
+        region.wake()
+        assert not model.weight.cpu().any()
+        model.load_state_dict(weights)
+        kept = model.frequencies.cpu(), model.table.cpu(), model.weight.cpu()
+        return all(map(torch.equal, kept, [*expected, weights["weight"]]))
+
+    assert box.worker(fresh=where != "cpu")(run)

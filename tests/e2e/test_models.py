@@ -253,3 +253,101 @@ def test_tensors_in_lists_tuples_and_dicts_are_shared_too(box):
         return label, torch.equal(first, expected[0]), torch.equal(second, expected[1][1])
 
     assert box.worker()(run) == ("label", True, True)
+
+
+def test_with_no_skeleton_a_model_is_what_load_returned(box):
+    def load_more():
+        import torch
+
+        model = load()
+        torch.nn.utils.parametrizations.weight_norm(model.conv)
+        model.first.register_forward_hook(lambda module, inputs, output: output * 2)
+        model.settings = {"greedy": True}
+        return model
+
+    first, second = box.worker(), box.worker()
+    expected = first(lambda: output(load_more()))
+    assert first(lambda: output(ml.torch.shared_model("small", load_more))) == expected
+    assert second(lambda: output(ml.torch.shared_model("small", never))) == expected
+    assert second(lambda: ml.torch.shared_model("small", never).settings) == {"greedy": True}
+
+
+@pytest.mark.parametrize("with_skeleton", [False, True])
+def test_generation_settings_and_quantised_weights_come_from_load(box, with_skeleton):
+    def llama(seed):
+        import torch
+        import transformers as tf
+
+        torch.manual_seed(seed)
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+        model = tf.LlamaForCausalLM(tf.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes))
+        model.generation_config.max_new_tokens = 3 + seed
+        return model.eval()
+
+    def dynamic(seed):
+        import torch
+
+        return torch.ao.quantization.quantize_dynamic(llama(seed), {torch.nn.Linear}, torch.qint8)
+
+    def weights_only(seed):
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+        quantize_(model := llama(seed), Int8WeightOnlyConfig())
+        return model
+
+    def check(make):
+        import torch
+
+        skeleton, prompt = (lambda: make(2)) if with_skeleton else None, torch.arange(5)[None]
+        ours, theirs = ml.torch.shared_model(make.__name__, lambda: make(1), skeleton), make(1)
+        assert torch.equal(ours(prompt).logits, theirs(prompt).logits)
+        return ours.generate(prompt).tolist() == theirs.generate(prompt).tolist()
+
+    assert all(box.worker()(check, make) for make in (llama, dynamic, weights_only))
+
+
+def test_a_skeleton_supplies_the_callers_hooks_and_what_does_not_pickle(box):
+    def check():
+        import threading
+
+        import torch
+
+        calls = []
+
+        def build():
+            model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+            model[0].lock = threading.Lock()
+            model.register_forward_hook(lambda *_: calls.append(model[0].weight.device.type))
+            return model
+
+        with pytest.raises(TypeError, match=r"value\._modules\['0'\]\.lock"):
+            ml.torch.shared_model("locked", build)
+        model = ml.torch.shared_model("locked", build, build)
+        with model[0].lock:
+            model(torch.ones(2))
+        with pytest.raises(ValueError, match=r"'0\.lock' .* pass a skeleton"):
+            ml.torch.shared_model("locked", never)
+        return calls
+
+    assert box.worker()(check) == ["cpu"]
+
+
+def test_a_new_version_or_an_expiry_loads_afresh(box):
+    def check():
+        import torch
+
+        loads = []
+
+        def attach(name, **options):
+            def numbered():
+                loads.append(model := torch.nn.Linear(1, 1))
+                model.bias.data.fill_(len(loads))
+                return model
+
+            return ml.torch.shared_model(name, numbered, **options)
+
+        models = [attach("versioned", version=each) for each in ("a", "a", "b", None, "b", "a")]
+        models += [attach("brief", ttl=0) for _ in range(2)]
+        return [model.bias.item() for model in models]
+
+    assert box.worker()(check) == [1, 1, 2, 2, 2, 3, 4, 5]

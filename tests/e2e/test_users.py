@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import memlease as ml
-from harness import MiB, wait_until
+from harness import MiB, tables, wait_until
 from harness.daemon import MEMLEASE
 from harness.inside import drop, fill, has_pattern, held, hold, on_host, pattern
 from memlease._internal import default
@@ -252,7 +252,8 @@ def test_grpc_gives_stats_to_the_group_and_the_rest_for_a_token(shared, need):
 def test_one_users_flood_leaves_room_for_another(box, need):
     need("root", os.geteuid() == 0)
     daemon = box.serve(prefix=["prlimit", "--nofile=600"], group=MEMBERS, gpu_capacity=0)
-    anna, address = box.worker(prefix=becoming(ANNA)), daemon.address
+    # With a quota, each of a lease's own values has a descriptor.
+    anna, address = box.worker(prefix=becoming(ANNA), quota="1GiB"), daemon.address
 
     def flood():
         buffers = []
@@ -370,3 +371,41 @@ def test_an_awaited_get_takes_an_owner(shared):
     anna, ben = map(shared.user, (ANNA, BEN))
     put_and_share(anna, "cpu", group=TEAM)
     assert ben(lambda: has_pattern(asyncio.run(ml.aio.get("weights", owner=ANNA))))
+
+
+def test_another_users_pickle_is_loaded_only_on_request(shared):
+    anna, ben, root = shared.user(ANNA), shared.user(BEN), shared.worker(tenant=f"{ANNA}/")
+    anna(lambda: ml.put("plain", {"a": [np.ones(1), "text"]}).share(everyone=True))
+    anna(lambda: ml.put("pickled", range(3)).share(everyone=True))
+    assert ben(lambda: ml.get("plain", owner=ANNA)["a"][1]) == "text"
+    for worker, read in [
+        (ben, lambda **how: ml.get("pickled", owner=ANNA, **how)),
+        (ben, lambda **how: next(ml.watch("pickled", owner=ANNA, **how)).value),
+        (root, lambda **how: ml.get_or_create("pickled", list, **how)),
+    ]:
+        with pytest.raises(ml.PermissionDeniedError, match="allow_pickle"):
+            worker(read)
+        assert worker(lambda read=read: read(allow_pickle=True)) == range(3)
+    assert anna(lambda: ml.get("pickled")) == range(3)
+    anna(lambda: ml.delete("plain") or ml.delete("pickled"))
+
+
+def test_no_other_user_can_map_a_table_even_when_a_value_in_it_is_shared(shared):
+    anna, ben = shared.user(ANNA), shared.user(BEN)
+    anna(tables.open_table)
+    anna(lambda: [ml.put(name, name.encode() * 16) for name in ("secret", "public")] and None)
+    assert anna(tables.is_in_table, "public")
+    table = anna(tables.call, None, "OpenTable", pb.OpenTableRequest(size_bytes=96))
+    for buffer_id in table.directory_id, table.slab_id:
+        with pytest.raises(ml.PermissionDeniedError):
+            ben(tables.call, None, "OpenBuffer", pb.OpenBufferRequest(id=buffer_id))
+    with pytest.raises(ml.PermissionDeniedError):
+        ben(lambda: ml.get("secret", owner=ANNA))
+    anna(lambda: ml.open("public").share(everyone=True))
+
+    def read_whole_segment():
+        request = pb.OpenBufferRequest(name="public", owner=f"{ANNA}/", need_descriptor=True)
+        return tables.call(None, "OpenBuffer", request, lambda _, fds: os.pread(fds[0], MiB, 0))
+
+    assert ben(read_whole_segment).rstrip(b"\0") == b"public" * 16
+    anna(lambda: [ml.delete(each.name) for each in ml.list_buffers()])

@@ -13,7 +13,6 @@ from hypothesis.extra import numpy as hnp
 import memlease as ml
 from harness import MiB
 from harness.inside import drop, fill, has_pattern, held, hold, on_host, pattern
-from harness.worker import WorkerDied
 from memlease.v1.buffer_pb2 import Array, Layout
 from memlease.v1.memory_pb2 import CreateBufferRequest
 
@@ -106,37 +105,19 @@ def test_scalars_and_other_mappings_are_values(box):
     assert client.get("ordered") == {"z": 1, "": 0}
 
 
-@pytest.mark.parametrize(
-    "value",
-    [
-        np.array([None]),
-        np.zeros(1, [("a", "u1"), ("b", object)]),
-        np.ma.masked_array([1], [True]),
-        {"nested": {"a": np.ones(1)}},
-        {1: np.ones(1)},
-        [1, 2],
-        "text",
-    ],
-    ids=["objects", "an object field", "masked", "nested", "an int key", "a list", "a str"],
-)
-def test_what_is_not_a_value_is_a_type_error(box, value):
-    client = box.client()
-    with pytest.raises(TypeError):
-        client.put("name", value)
-    assert client.list_buffers() == []
-
-
 def test_aliases_are_stored_once_and_stay_aliases(box, device):
     def check():
         array = pattern(2 * MiB).reshape(2048, 1024)
         value = {"a": array, "b": array, "wide": array.view("uint16"), "turned": array.T}
         size = ml.put("name", value, device=device).size
         got = ml.get("name", writable=True)
-        equal = all(np.array_equal(on_host(got[key]), value[key]) for key in value)
+        equal = all(np.array_equal(on_host(got[key]), value[key]) for key in ("a", "b", "wide"))
+        equal &= got["turned"].strides == array.T.strides
+        equal &= np.array_equal(on_host(got["turned"].T), array)
         fill(got["a"], seed=1)
-        return size, equal, got["a"] is got["b"], has_pattern(got["wide"], seed=1)
+        return size < 2 * MiB + 1024, equal, got["a"] is got["b"], has_pattern(got["wide"], seed=1)
 
-    assert box.worker()(check) == (4 * MiB, True, True, True)
+    assert box.worker()(check) == (True, True, True, True)
 
 
 def test_one_array_of_a_dict_keeps_the_mapping_alive(box, device):
@@ -160,29 +141,34 @@ def test_a_numpy_array_cannot_be_made_writable(box):
 
 
 @pytest.mark.gpu_first
-def test_a_readers_mapping_is_read_only(box, device):
+def test_a_write_through_a_readers_mapping_reaches_nobody_else(box, device):
     reader, writer = box.worker(), box.worker(fresh=True)
     reader(lambda: ml.put("name", pattern(MiB), device=device) and None)
 
     def write():
         import ctypes
-        import resource
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         array = ml.get("name")
         if device == "cpu":
-            return ctypes.memset(array.ctypes.data, 0, 8)
+            ctypes.memset(array.ctypes.data, 0, 8)
+            later = ml.open("name").view(), ml.get("name")
+            return not array[:8].any() and all(map(has_pattern, later))
         from cuda.bindings import driver
 
         status, *_ = driver.cuMemsetD8(array.data.ptr, 0, 8)
         return bool(status or driver.cuCtxSynchronize()[0])
 
-    if device == "cpu":
-        with pytest.raises(WorkerDied, match="-11"):
-            writer(write)
-    else:
-        assert writer(write)
+    assert writer(write)
     assert reader(lambda: has_pattern(ml.get("name")))
+
+
+def test_a_stray_write_does_not_reach_the_next_value_in_the_same_memory(box):
+    client = box.client()
+    for seed in range(3):
+        client.put("name", pattern(2 * MiB, seed))
+        assert has_pattern(client.get("name"), seed)
+        np.add.at(client.get("name"), [0, MiB], 1)
+        client.delete("name")
 
 
 # Layouts come from peers
@@ -203,8 +189,15 @@ def create(box, array, size=8):
         Array(dtype="float32", shape=[2**62, 4, 2]),
         Array(dtype="float32", shape=[3], offset_bytes=-4),
         Array(dtype="object", shape=[1]),
+        Array(dtype="float32", shape=[2], strides_bytes=[8]),
+        Array(dtype="float32", shape=[2], strides_bytes=[-4]),
+        Array(dtype="float32", shape=[2], strides_bytes=[4, 4]),
+        Array(dtype="float32", shape=[2], part=1),
     ],
-    ids=["too long", "too short", "negative", "overflowing", "before the start", "unknown"],
+    ids=[
+        *("too long", "too short", "negative", "overflowing", "before the start", "unknown"),
+        *("striding past the end", "striding backwards", "too many strides", "in a part"),
+    ],
 )
 def test_a_layout_that_does_not_match_the_size_is_refused(box, array):
     with pytest.raises(ValueError, match="layout"):
@@ -276,13 +269,8 @@ def test_tensors_that_are_not_plain_memory_come_back_equal(box):
 
 
 @pytest.mark.pytorch
-def test_tensors_with_no_dense_memory_and_dtypes_that_torch_lacks_are_refused(box):
+def test_dtypes_that_torch_lacks_are_refused(box):
     def check():
-        import torch
-
-        for tensor in torch.eye(2).to_sparse(), torch.empty(2, device="meta"):
-            with pytest.raises(TypeError, match="dense"):
-                ml.put("name", tensor)
         ml.put("name", np.zeros(2, ">f4"))
         with pytest.raises(ValueError, match="PyTorch has no dtype"):
             ml.get("name", like="torch")
@@ -398,8 +386,6 @@ def test_a_value_stays_on_its_own_gpu_unless_it_is_sent_to_another(box):
         with cupy.cuda.Device(1):
             there = fill(cupy.empty(1000, "uint8"))
         ml.put("there", there)
-        with pytest.raises(ValueError, match="several GPUs"):
-            ml.put("both", {"here": here, "there": there})
         ml.put("both", {"here": here, "there": there}, device="gpu1")
         got = [ml.get("there"), *ml.get("both").values()]
         return [(array.device.id, has_pattern(array)) for array in got]

@@ -122,21 +122,22 @@ def put(
 def get(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The name of the buffer to save.")],
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="The .safetensors or .npy file to write.")
+        Path, typer.Argument(metavar="FILE", help="The .safetensors, .npy or .json file to write.")
     ],
     runtime_dir: RuntimeDirOption = None,
     tenant: TenantOption = None,
 ) -> None:
     """Save a buffer to a file.
 
-    A single array can be saved as .safetensors or .npy. A dict of arrays needs .safetensors.
+    A .npy file holds a single array. A .safetensors file also holds nested containers of arrays,
+    with any numbers and text in its metadata. A .json file holds each array as a list.
     """
     from memlease import Client
     from memlease._internal.buffers import reading
     from memlease_server.cli import files
 
-    files.check_suffix(file)
+    files.check_suffix(file, files.WRITABLE)
     with Client(Daemon(runtime_dir).directory, tenant=tenant) as client:
         value = reading.get_on_host(client._connector, name)
         files.save(file, name, value)
-    print(f"wrote {format_size(files.size_of(value))} to {printable(str(file))}")
+    print(f"wrote {format_size(file.stat().st_size)} to {printable(str(file))}")

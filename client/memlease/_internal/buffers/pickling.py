@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import operator
 import pickle
 import sys
 import types
@@ -52,7 +53,9 @@ class Pickler(pickle.Pickler):
         is_own = id(value) in self._own
         if isinstance(value, Block):
             raise TypeError("a block has no dtype or shape: share an array of it")
-        if sources.is_array(value) or (is_own and structure.is_bare(value)):
+        if sources.is_array(value) or (
+            is_own and structure.is_bare(value) and not structure.is_lazy(value)
+        ):
             return self._store(value, convert=is_own, is_own=is_own).__reduce__()
         store = functools.partial(self._store, convert=False, is_own=is_own)
         if isinstance(value, numpy.ndarray):
@@ -66,6 +69,8 @@ class Pickler(pickle.Pickler):
     def reduce_tensor(self, tensor: Any, store: reducers.Wrap) -> Any:
         if reduced := reducers.reduce_tensor(tensor, store):
             return reduced
+        if tensor.is_mkldnn:  # Its layout is private to that library, so each reader converts it.
+            return operator.methodcaller("to_mkldnn"), (tensor.to_dense(),)
         target, device = self._packer.target, tensor.device
         here = device.index if device.type == "cuda" else None
         if (
@@ -80,8 +85,7 @@ class Pickler(pickle.Pickler):
         if sources.is_array(array):
             index = self._packer.add(array, move=convert)
             return _Stored(index, convert, not is_own and getattr(array.flags, "writeable", True))
-        data = array.detach().resolve_conj().resolve_neg()
-        return _Stored(self._packer.add(data), convert, False)
+        return _Stored(self._packer.add(array.detach()), convert, False)
 
 
 def _store_buffer(packer: Packer, buffer: pickle.PickleBuffer) -> None:

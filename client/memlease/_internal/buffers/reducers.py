@@ -106,7 +106,8 @@ def reduce_arrow(value: Any) -> Reduced | None:
     column = getattr(sys.modules.get("pandas.arrays"), "ArrowExtensionArray", None)
     if column and isinstance(value, column) and type(value).__getstate__ is column.__getstate__:
         # pandas would first copy the chunks into one, even if there is only one.
-        chunks = getattr(vars(value).get("_pa_array"), "chunks", ())
+        chunks: list[Any] = getattr(vars(value).get("_pa_array"), "chunks", [])
         if len(chunks) == 1:
-            return copyreg.__newobj__, (type(value),), vars(value) | {"_pa_array": chunks[0]}  # type: ignore[attr-defined]
+            state = vars(value) | {"_pa_array": chunks[0], "_cache": {}}
+            return copyreg.__newobj__, (type(value),), state  # type: ignore[attr-defined]
     return None

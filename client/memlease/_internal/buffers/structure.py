@@ -36,6 +36,11 @@ def is_bare(value: Any) -> bool:
     return is_tensor and _is_plain_tensor(value) and not (value.requires_grad and value.is_leaf)
 
 
+def is_lazy(tensor: Any) -> bool:
+    """Return whether a tensor's values are the conjugates or the negatives of its memory."""
+    return bool(tensor.is_conj() or tensor.is_neg())
+
+
 def _is_plain_tensor(value: Any) -> bool:
     if not sources.is_dense_tensor(value):
         return False
@@ -54,8 +59,9 @@ class Encoder:
     of the same object refers to that number.
     """
 
-    def __init__(self, packer: Packer, *, c_order: bool) -> None:
-        self._packer, self._c_order = packer, c_order
+    def __init__(self, packer: Packer, *, is_flat: bool) -> None:
+        """A flat value is one array or a dict of arrays, which are stored as plainly as can be."""
+        self._packer, self._is_flat = packer, is_flat
         self._numbers: dict[int, int] = {}
         self._nested_tuples: set[int] = set()
 
@@ -120,8 +126,7 @@ class Encoder:
         if kind is bytes:
             return {"bytes": self._bytes(value, path)}
         is_scalar = isinstance(value, numpy.generic) and kind is value.dtype.type
-        # NumPy strips the trailing zeros of a string that it reads from an array.
-        if is_scalar and sources.is_plain_dtype(value.dtype) and value.dtype.kind not in "SU":
+        if is_scalar and sources.is_plain_dtype(value.dtype):
             return {"scalar": self._packer.add(value, _key(path), move=False)}
         return None
 
@@ -132,7 +137,9 @@ class Encoder:
 
     def _array(self, value: Any, path: Path) -> dict[str, Any]:
         if sources.is_array(value):
-            return {"array": self._packer.add(value, _key(path), c_order=self._c_order)}
+            return {"array": self._packer.add(value, _key(path), c_order=self._is_flat)}
+        if is_lazy(value) and not self._is_flat:  # Resolving it would cut it off from its aliases.
+            raise NotPlain
         data = value.detach().resolve_conj().resolve_neg()
         node = {"array": self._packer.add(data, _key(path))}
         if type(value) is not type(data):

@@ -45,8 +45,10 @@ def pack(value: Any, target: Target, pickler: type[pickling.Pickler] = pickling.
     keyed = type(value) is dict
     is_flat = all(map(structure.is_bare, value.values())) if keyed else structure.is_bare(value)
     try:
-        tree = structure.Encoder(packer, c_order=is_flat).encode(value)
+        tree = structure.Encoder(packer, is_flat=is_flat).encode(value)
     except structure.NotPlain:
+        tree = NotImplemented
+    if tree is NotImplemented:
         packer = Packer(target)
         pickled = pickling.dumps(value, packer, pickler)
         packer.add_structure(packed := packer.place(), packing.PICKLE, pickled)

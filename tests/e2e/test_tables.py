@@ -1,0 +1,383 @@
+"""Small values in a tenant's table mean what any other buffer means."""
+
+import math
+import os
+import signal
+import time
+from multiprocessing.reduction import ForkingPickler
+
+import numpy as np
+import pytest
+
+import memlease as ml
+from harness import MiB, wait_until
+from harness.inside import drop, has_pattern, held, hold, in_child, pattern
+from harness.tables import KEEPER, is_in_table, open_table, stamp_of, stamped, sweep
+from memlease.v1 import memory_pb2 as pb
+from memlease_common.wire import list_all
+
+
+def with_table(box, size=100, **options):
+    open_table(client := box.client(**options), size)
+    return client
+
+
+def names(client):
+    return [buffer.name for buffer in client.list_buffers() if buffer.name != KEEPER]
+
+
+@pytest.mark.parametrize("size", [0, 4096, MiB])
+def test_a_cycle_needs_no_daemon(box, transport, size):
+    daemon = box.serve()
+    writer, reader = with_table(box, size), box.client()
+
+    def cycle(seed):
+        writer.put("frame", pattern(size, seed))
+        assert has_pattern(reader.get("frame"), seed)
+        writer.delete("frame")
+
+    def is_warm():
+        before = daemon.stats()["requestCount"]
+        cycle(0)
+        return daemon.stats()["requestCount"] == before
+
+    wait_until(is_warm)
+    daemon.pause()
+    try:
+        for seed in range(50):
+            cycle(seed)
+    finally:
+        daemon.resume()
+
+
+def test_any_small_value_takes_the_same_path(box):
+    client = with_table(box)
+    value = {"step": 3, "loss": [0.5], "weights": np.arange(3), "when": np.datetime64("2027")}
+    for each in value, range(5), "text":
+        client.put("name", each, replace=True, ttl=100)
+        assert is_in_table("name", client)
+        assert repr(client.get("name")) == repr(each)
+
+
+def test_more_values_than_descriptors_are_listed_in_order_and_freed(box):
+    daemon = box.serve(prefix=["prlimit", "--nofile=400"])
+    client, expected = box.client(), [f"{index:05}" for index in range(20_000)]
+    for name in reversed(expected):
+        client.put(name, name.encode())
+    client.put("10000 large", pattern(2 * MiB))
+    assert names(client) == sorted([*expected, "10000 large"])
+    assert daemon.stats()["bufferCount"] == 20_001
+    assert box.used() < 2 * MiB + 400 * len(expected)
+    values = [client.get(name) for name in expected]
+    for name in names(client):
+        client.delete(name)
+    assert [bytes(each).decode() for each in values] == expected
+    del values
+    box.wait_for_used(0)
+
+
+def test_callers_with_no_table_of_their_own_take_no_descriptor_for_each_value(box):
+    daemon, client = box.serve(prefix=["prlimit", "--nofile=400"]), box.client()
+    for index in range(300):
+        create = pb.CreateBufferRequest(name=f"a{index}", size_bytes=1, data=b"x", publish=True)
+        daemon.call("CreateBuffer", create)
+        assert client.get_or_create(f"b{index}", lambda index=index: index) == index
+    assert len(names(client)) == 600
+
+
+def test_there_is_one_set_of_names(box):
+    client, other, large = with_table(box), box.client(), pattern(2 * MiB)
+    client.put("small", b"1")
+    other.put("large", large)
+    draft = other.create("draft", 1, "cpu")
+    for name in "small", "large", "draft":
+        for attempt in (client, b"2"), (other, large):
+            with pytest.raises(ml.AlreadyExistsError):
+                attempt[0].put(name, attempt[1])
+    versions = [client.open("small").version]
+    for value in large, b"3", b"4", large, b"5":
+        versions.append(client.put("small", value, replace=True).version)
+        assert bytes(other.get("small")) == bytes(client.get("small")) == bytes(value)
+        assert other.open("small").version == versions[-1]
+    client.delete("small")
+    versions.append(other.put("small", large).version)
+    assert versions == sorted(set(versions))
+    draft.close()
+    assert names(client) == ["large", "small"]
+
+
+def test_other_languages_read_write_and_delete_by_name_and_by_id(box):
+    client, call = with_table(box), box.daemon.call
+    client.put("name", np.arange(3, dtype="u1"))
+    view = client.get("name")
+    got = call("GetBuffer", pb.GetBufferRequest(name="name"))
+    assert [each for each in list_all(call) if each.name == "name"] == [got.buffer]
+    assert (got.buffer.size_bytes, list(got.layout.arrays[0].shape)) == (3, [3])
+    call("WriteBuffer", pb.WriteBufferRequest(id=got.buffer.id, offset_bytes=1, data=b"\7"))
+    assert call("ReadBuffer", pb.ReadBufferRequest(name="name")).data == bytes(view) == b"\0\7\2"
+    assert is_in_table("name", client)
+    call("DeleteBuffer", pb.DeleteBufferRequest(id=got.buffer.id))
+    with pytest.raises(ml.NotFoundError):
+        client.get("name")
+    assert box.cli("rm", KEEPER).returncode == 0
+    assert client.list_buffers() == []
+
+
+def test_a_tables_own_buffers_are_not_values(box):
+    client = with_table(box)
+    session = client._connector.session()
+    table = session.call("OpenTable", pb.OpenTableRequest(size_bytes=1))
+    for buffer_id in table.directory_id, table.slab_id:
+        for method in "Delete", "Share", "SwapOut", "Publish":
+            with pytest.raises(ml.NotFoundError):
+                session.call(f"{method}Buffer", getattr(pb, f"{method}BufferRequest")(id=buffer_id))
+
+
+def test_a_view_outlasts_its_name_and_sees_a_writers_changes(box):
+    client, writer = with_table(box, 4096), box.client()
+    handle = client.put("name", stamped(1))
+    view = client.get("name")
+    writer.get("name", writable=True)[:] = 2
+    assert stamp_of(view) == stamp_of(handle.view().view("int64")) == 2
+    for number in range(100):
+        client.put("name", stamped(number), replace=True)
+        sweep(client)
+    assert stamp_of(view) == 2
+    with pytest.raises(ml.NotFoundError, match="deleted or replaced"):
+        handle.view()
+
+
+@pytest.mark.parametrize("size", [4096, MiB])
+def test_a_stray_write_reaches_no_later_value(box, size):
+    client = with_table(box, size)
+    for number in range(1, 5):
+        client.put("name", stamped(number, size))
+        np.add.at(client.get("name"), [0], 100)
+        assert stamp_of(client.get("name")) == number
+        client.delete("name")
+
+
+def test_a_waiting_reader_gets_a_value_that_needed_no_daemon(box):
+    client, reader = with_table(box), box.worker()
+    reader(open_table)
+    before = box.daemon.stats()["requestCount"]
+    reader.start(lambda: bytes(ml.get("late", timeout=math.inf)))
+    wait_until(lambda: box.daemon.stats()["requestCount"] > before)
+    client.put("late", b"here")
+    assert reader.result() == b"here"
+    wait_until(lambda: is_in_table("late", client))
+
+
+def test_values_expire_and_end_with_their_lease(box):
+    client, creator, killed = with_table(box), with_table(box), box.worker(fresh=True)
+    killed(open_table)
+    start = time.monotonic()
+    client.put("brief", b"x", ttl=0.3)
+    client.put("lasting", b"x", ttl=3600)
+    creator.put("closed", b"x", persistent=False)
+    killed(lambda: ml.put("killed", b"x", persistent=False) and None)
+    assert all(is_in_table(name, client) for name in ("lasting", "closed", "killed"))
+    assert client.open("closed").state == "resident"  # It goes to the daemon and back.
+    creator.close()
+    with pytest.raises(ml.NotFoundError):
+        client.get("closed")
+    killed.kill()
+    wait_until(lambda: names(client) == ["lasting"])
+    assert time.monotonic() - start >= 0.3
+    assert next(b for b in list_all(box.daemon.call) if b.name == "lasting").ttl_seconds > 3500
+
+
+def test_a_value_is_swapped_on_request_unless_it_is_viewed(box):
+    client, reader = with_table(box), box.worker()
+    reader(open_table)
+    buffer, version = client.put("name", pattern(100)), client.open("name").version
+    reader(lambda: hold("view", ml.get("name")))
+    with pytest.raises(ml.InUseError, match=f"pid {reader.pid}"):
+        buffer.swap_out()
+    reader(drop)
+    buffer.swap_out()
+    assert (buffer.state, client.open("name").version) == ("disk", version)
+    assert has_pattern(buffer.view()) and buffer.state == "resident"
+
+
+def test_values_that_do_not_fit_go_to_disk_and_come_back(box):
+    daemon, size = box.serve(cpu_capacity="16MiB"), 8192
+    client = with_table(box, size)
+    for number in range(4000):
+        client.put(str(number), stamped(number, size))
+    assert 0 < len(daemon.swap_files()) < 400
+    assert client.open("0").state == "disk"
+    block = client.alloc(12 * MiB, "cpu")
+    client.delete("1")
+    box.cli("rm", "2")
+    del block
+    assert all(stamp_of(client.get(str(number))) == number for number in [0, *range(3, 4000)])
+    assert len(names(client)) == 3998
+
+
+def test_a_quota_holds_and_deleting_makes_room(box):
+    box.serve(swap_capacity=0)
+    box.cli("quota", "blue", "cpu", "16MiB")
+    client, count = with_table(box, tenant="blue"), 0
+    with pytest.raises(ml.OutOfMemoryError) as caught:
+        while True:
+            client.put(str(count), stamped(count, 64 << 10), persistent=False)
+            count += 1
+    assert caught.value.cause == "quota" and 230 < count < 256
+    assert box.used() <= 16 * MiB
+    for number in range(count):
+        client.delete(str(number))
+    client.put("large", pattern(14 * MiB), persistent=False)
+    client.delete(KEEPER)
+
+
+def test_a_leases_quota_holds_for_its_own_values(box):
+    box.serve(swap_capacity=0)
+    with_table(box)
+    client = with_table(box, quota="64KiB")
+    with pytest.raises(ml.OutOfMemoryError, match="quota"):
+        client.put("large", pattern(MiB))
+    with pytest.raises(ml.OutOfMemoryError, match="quota"):
+        for number in range(100):
+            client.put(str(number), stamped(number), persistent=False)
+
+
+def test_a_forked_child_keeps_what_it_inherited_whatever_its_parent_does(box):
+    client, parent = with_table(box, 4096), box.worker(fresh=True)
+    go, result = box.folder / "go", box.folder / "result"
+
+    def fork():
+        open_table(size=4096)
+        ml.put("name", stamped(7))
+        value = ml.get("name")
+        if not os.fork():
+            wait_until(go.exists)
+            result.with_suffix(".new").write_text(str(value.tolist() == stamped(7).tolist()))
+            result.with_suffix(".new").rename(result)
+            os._exit(0)
+
+    def churn():
+        for number in range(50):
+            client.put("name", stamped(number + 10), replace=True)
+            client.put(f"more {number}", stamped(0), replace=True)
+            sweep(client)
+
+    parent(fork)
+    churn()
+    parent.kill()
+    churn()
+    go.touch()
+    wait_until(result.exists)
+    assert result.read_text() == "True"
+
+
+def test_a_child_uses_the_table_with_a_lease_of_its_own(box):
+    def check():
+        open_table()
+        ml.put("name", b"parent")
+        status = in_child(lambda: ml.get("name") == b"parent" and ml.put("child", b"x"))
+        return status, bytes(ml.get("child"))
+
+    assert box.worker(fresh=True)(check) == (0, b"x")
+
+
+def test_a_view_that_was_sent_outlasts_its_name_and_its_sender(box):
+    sender, receiver = box.worker(), box.worker()
+
+    def send():
+        open_table(size=4096)
+        ml.put("name", stamped(5))
+        message = bytes(ForkingPickler.dumps(ml.get("name")[3:]))
+        for number in range(50):
+            ml.put("name", stamped(number + 10), replace=True)
+            sweep()
+        return message
+
+    message = sender(send)
+    assert len(message) < 1000
+    assert receiver(lambda: stamp_of(ForkingPickler.loads(message))) == 5
+
+
+def test_more_clients_than_a_slab_has_pins_for_all_read(box):
+    with_table(box).put("name", stamped(3, 96))
+    clients = [box.client() for _ in range(70)]
+    for client in clients:
+        client.get(KEEPER)
+    wait_until(lambda: is_in_table(KEEPER, clients[0]))
+    assert {stamp_of(view) for view in [client.get("name") for client in clients]} == {3}
+
+
+# Restarts
+
+
+@pytest.mark.operations
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGUSR2, signal.SIGTERM])
+@pytest.mark.parametrize("stays", [True, False], ids=["with a client", "with none"])
+def test_values_survive_a_restart(box, number, stays):
+    daemon = box.serve(supervise=True)
+    client = with_table(box, 4096)
+    for index in range(500):
+        client.put(str(index), stamped(index))
+    client.delete("0")
+    client.put("own", b"x", persistent=False)
+    flag, view, version = client.get("1", writable=True), client.get("2"), client.open("3").version
+    if not stays:
+        del flag, view
+        client.close()
+    for _ in range(2):
+        daemon.restart(number)
+        reader = box.client()
+        assert len(names(reader)) == 499 + stays
+        assert all(stamp_of(reader.get(str(index))) == index for index in range(1, 500))
+        assert reader.open("3").version == version
+        reader.close()
+    if stays:
+        flag[:] = -1
+        open_table(client, 4096)
+        for index in range(2, 500):
+            client.put(str(index), stamped(0), replace=True)
+        assert (stamp_of(box.client().get("1")), stamp_of(view)) == (-1, 2)
+    assert "lost" not in daemon.log
+
+
+@pytest.mark.operations
+def test_a_table_that_is_lost_is_reported_for_any_name_that_it_may_have_had(box, transport):
+    daemon = box.serve(supervise=False)
+    with with_table(box) as client:
+        client.put("name", b"x")
+    wait_until(lambda: not daemon.stats()["leases"])
+    daemon.restart()
+    client = box.client()
+    with pytest.raises(ml.DataLossError, match="small values") as caught:
+        client.get("name")
+    assert isinstance(caught.value, ml.NotFoundError)
+    assert "(small values)" in box.cli("ls", "--lost").stdout
+    assert client.get_or_create("name", lambda: 1) == 1
+    client.delete("(small values)")
+    with pytest.raises(ml.NotFoundError) as caught:
+        client.get("another")
+    assert not isinstance(caught.value, ml.DataLossError)
+
+
+@pytest.mark.operations
+def test_a_client_hands_a_table_back_to_a_daemon_with_no_supervisor(box):
+    daemon = box.serve(supervise=False)
+    client = with_table(box)
+    client.put("name", b"x")
+    daemon.restart()
+    assert box.client().get("name") == client.get("name") == b"x"
+
+
+@pytest.mark.operations
+def test_a_client_that_slept_through_a_stop_blocks_nobody_and_then_sees_the_truth(box):
+    daemon, sleeper = box.serve(), box.worker(fresh=True)
+    sleeper(lambda: open_table() or (ml.put("name", b"old") and hold("view", ml.get("name"))))
+    sleeper.pause()
+    daemon.restart(signal.SIGTERM)
+    client = with_table(box)
+    assert client.get("name") == b"old"
+    client.put("name", b"new", replace=True)
+    sleeper.resume()
+    assert sleeper(lambda: (bytes(held("view")), bytes(ml.get("name")))) == (b"old", b"new")
+    sleeper(lambda: ml.put("name", b"newer", replace=True) and None)
+    assert client.get("name") == b"newer"
