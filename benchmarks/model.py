@@ -64,7 +64,7 @@ def _ways(original: Path, converted: Path, daemon: rig.Daemon) -> dict[str, Call
 
     def shared() -> Any:
         ml.connect(daemon.address)
-        return memlease.torch.shared_model(_NAME, load, skeleton)
+        return memlease.torch.shared_model(_NAME, load)
 
     def attach_then_delete() -> Outcome:
         outcome = workers(shared)
@@ -97,7 +97,7 @@ def _finish_imports(skeleton: Callable[[], Any], daemon: rig.Daemon) -> None:
         skeleton()
     small = partial(torch.nn.Linear, 1, 1, dtype=torch.bfloat16)
     with ml.Client(daemon.address) as client:
-        memlease.torch.shared_model("warm-up", small, small, client=client)
+        memlease.torch.shared_model("warm-up", small, client=client)
 
 
 def _median(outcomes: list[Outcome]) -> Outcome:

@@ -9,7 +9,7 @@ import multiprocessing
 import sys
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import memlease as ml
 
@@ -23,12 +23,8 @@ def load() -> PreTrainedModel:
     return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).to(DEVICE)
 
 
-def skeleton() -> PreTrainedModel:
-    return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
-
-
 def serve(requests):
-    model = ml.torch.shared_model(NAME, load, skeleton)  # Only the first worker calls `load`.
+    model = ml.torch.shared_model(NAME, load)  # Only the first worker calls `load`.
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     while True:
         prompt = tokenizer(requests.recv(), return_tensors="pt").to(DEVICE)

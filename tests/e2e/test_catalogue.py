@@ -136,9 +136,9 @@ def test_a_catalogue_of_a_newer_release_is_left_alone(box):
     box.client().put("x", pattern(MiB)).swap_out()
     daemon.stop()
     with contextlib.closing(sqlite3.connect(catalogue_of(daemon))) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 99")
     before = {path: path.read_bytes() for path in daemon.swap_dir.iterdir()}
-    assert "format 2, from a newer release" in start_and_fail(daemon)
+    assert "format 99, from a newer release" in start_and_fail(daemon)
     assert {path: path.read_bytes() for path in daemon.swap_dir.iterdir()} == before
 
 

@@ -180,7 +180,7 @@ def scribble(seed):
     with contextlib.suppress(*errors):
         for memory in map_table(200):
             words, damaged = np.frombuffer(memory, "uint64"), damaged + 1
-            used = np.flatnonzero(words)
+            used = np.flatnonzero(words.copy())
             for _ in range(chance.choice([1, 10, 300])):
                 at = chance.choice([chance.randrange(8), chance.randrange(len(words)), *used[:1]])
                 at = (
