@@ -12,7 +12,7 @@ import memlease as ml
 import rig
 from figures import Figure, Findings, GiB, MiB, ratio, size_text
 
-_FEW = 10
+_FEW = 50  # Enough for a table, as the many have.
 
 
 class Case(NamedTuple):
@@ -25,8 +25,8 @@ def run(quick: bool) -> Findings:
     with rig.daemon(cpu_capacity=2 * large) as few, rig.daemon() as crowd:
         crowded, sparse = _publish(crowd, "name", many, 1024), _publish(few, "name", _FEW, 1024)
         figures = [*_compare(f"among {many:,} names / among {_FEW}", crowded, sparse, rounds)]
-        big, small = _publish(few, "big", 1, large), _publish(few, "small", 1, MiB)
-        figures += _compare(f"{size_text(large)} / 1 MiB", big, small, rounds)
+        big, small = _publish(few, "big", 1, large), _publish(few, "small", 1, 2 * MiB)
+        figures += _compare(f"{size_text(large)} / 2 MiB", big, small, rounds)
     note = "A client's first get of an array maps it. Later ones find that mapping."
     return Findings("get a published array", figures, note)
 

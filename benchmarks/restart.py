@@ -90,14 +90,14 @@ def _recovery(buffers: int, rounds: int) -> Figure:
 @contextlib.contextmanager
 def recovery(buffers: int) -> Iterator[Callable[[], float]]:
     """Yields what kills the daemon, and times a worker's next put."""
-    with rig.daemon() as daemon, ml.Client(daemon.address) as client:
+    with rig.daemon() as daemon, ml.Client(daemon.address, quota=rig.QUOTA) as client:
         for number in range(buffers):
-            client.put(str(number), np.full(1024, number))
+            client.put(str(number), np.full(1024, number), persistent=False)
 
         def once() -> float:
             start = time.perf_counter()
             _kill(daemon)
-            client.put("after", b"1", replace=True)
+            client.put("after", b"1", replace=True, persistent=False)
             return time.perf_counter() - start
 
         yield once

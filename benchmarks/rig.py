@@ -21,6 +21,10 @@ ROOT = Path(__file__).resolve().parents[1]
 MEMLEASE = [sys.executable, "-m", "memlease_server"]
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
+# A client with a quota keeps each value that ends with its lease in a buffer of its own, however
+# small. That is how a benchmark gives the daemon many buffers, and not one table.
+QUOTA = "1TiB"
+
 _UNROLLED = 10
 _TIMEOUT = 60
 

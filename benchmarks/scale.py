@@ -17,7 +17,7 @@ from memlease_common.transport.local import LocalTransport
 from memlease_common.wire import close_all
 
 _REQUESTS = {
-    "put and delete": "client.put('x', b'1'); client.delete('x')",
+    "put and delete": "client.put('x', b'1', persistent=False); client.delete('x')",
     "get": "client.get('0')",
     "grow a heap and give it back": "client.alloc(1 << 20, 'cpu').free(direct=True)",
 }
@@ -29,7 +29,10 @@ def run(quick: bool) -> Findings:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
     with contextlib.ExitStack() as stack:
         empty, full = (stack.enter_context(rig.daemon()) for _ in range(2))
-        clients = {each: stack.enter_context(ml.Client(each.address)) for each in (empty, full)}
+        clients = {
+            each: stack.enter_context(ml.Client(each.address, quota=rig.QUOTA))
+            for each in (empty, full)
+        }
         link, process = LocalTransport(full.address), psutil.Process(full.pid)
         for _ in range(leases):
             stream = stack.enter_context(contextlib.closing(link.open_stream()))
@@ -38,11 +41,11 @@ def run(quick: bool) -> Findings:
             stream.receive(fds, forever=True)
             close_all(fds)
 
-        clients[empty].put("0", b"1")
+        clients[empty].put("0", b"1", persistent=False)
         buffers = min(wanted, clients[full].stats()["descriptorsLeft"] - 10)
         before = process.memory_info().rss
         for number in range(buffers):
-            clients[full].put(str(number), b"1")
+            clients[full].put(str(number), b"1", persistent=False)
         each = (process.memory_info().rss - before) / buffers / KiB
 
         figures = [Figure("the daemon's memory for each buffer", each, "KiB", ("under", 2))]
@@ -64,12 +67,13 @@ def _full_device(few: int, many: int, count: int, rounds: int, *, refused: bool)
         variants, views = {}, list[object]()
         for resident in few, many:
             daemon = stack.enter_context(rig.daemon(cpu_capacity=f"{resident * rig.PAGE}B"))
-            client, names = stack.enter_context(ml.Client(daemon.address)), itertools.count()
+            client = stack.enter_context(ml.Client(daemon.address, quota=rig.QUOTA))
+            names = itertools.count()
             for _ in range(resident):
-                client.put(str(next(names)), b"1")
+                client.put(str(next(names)), b"1", persistent=False)
             views += [client.get(str(each)) for each in range(resident * refused)]
             put = partial(_put_in_vain if refused else ml.Client.put, client)
-            statement = "put(str(next(names)), b'1')"
+            statement = "put(str(next(names)), b'1', persistent=False)"
             variants[resident] = rig.repeated(statement, count, put=put, names=names)
         times = rig.interleave(variants, rounds)
     what = f"{'refused ' * refused}put on a full device: among {many:,} buffers / among {few:,}"
@@ -77,7 +81,7 @@ def _full_device(few: int, many: int, count: int, rounds: int, *, refused: bool)
     return ratio(what, times[many], times[few], None if refused else ("at most", 2))
 
 
-def _put_in_vain(client: ml.Client, name: str, value: bytes) -> None:
+def _put_in_vain(client: ml.Client, name: str, value: bytes, persistent: bool) -> None:
     with contextlib.suppress(ml.OutOfMemoryError):
-        client.put(name, value)
+        client.put(name, value, persistent=persistent)
         raise AssertionError("the device was not full")

@@ -360,6 +360,11 @@ void bind_pin(nb::module_& module) {
                    [](const Pin& pin) {
                      return reinterpret_cast<std::uintptr_t>(pin.slab.slots.address_of(pin.slot));
                    })
+      .def("contains",
+           [](const Pin& pin, Address address) {
+             const auto start = reinterpret_cast<Address>(pin.mapping->at(pin.offset()));
+             return start <= address && address < start + pin.entry.record.size;
+           })
       .def_rw("is_private", &Pin::is_private)
       .def("is_unchanged", &Pin::is_unchanged)
       .def("remap", [](Pin& pin, int fd, bool whole_slab) {

@@ -24,6 +24,7 @@ MAX_DATA = 2 << 20  # In one read or write.
 MAX_DESCRIPTORS = 64  # In one response.
 MAX_EXTENTS = 262_144
 MAX_NAME = 255
+MAX_PAGE = 5000  # Buffers in one response of ListBuffers.
 MAX_RECEIVERS = 64  # Channels, and pids, that one send names.
 MAX_RANKS = 65_536
 BARRIER_SECONDS = 300.0
@@ -80,7 +81,7 @@ METHODS = {
 
 def list_all(call: Callable[[str, Any], Any], lost: bool = False) -> Iterator[buffer_pb2.Buffer]:
     """Yield the buffers on every page of ListBuffers."""
-    request = memory_pb2.ListBuffersRequest(lost=lost)
+    request = memory_pb2.ListBuffersRequest(lost=lost, page_size=MAX_PAGE)
     while True:
         page = call("ListBuffers", request)
         yield from page.buffers

@@ -388,3 +388,21 @@ def test_pandas_arrow_scipy_and_scikit_learn(box):
 
     assert box.worker()(lambda: ml.put("name", make()).size) < MiB
     box.worker()(check)
+
+
+@pytest.mark.pytorch
+def test_frames_that_lazily_share_memory_stay_independent(box):
+    def check():
+        import pandas as pd
+
+        raw = pd.DataFrame({"x": [1.0, 2.0], "y": [3.0, 4.0]})
+        ml.put("name", [raw, raw.rename(columns=str.upper), raw["y"], raw.set_index("y")])
+        first, renamed, column, indexed = ml.get("name")
+        renamed.loc[0, "Y"] = column[1] = -1
+        assert first.equals(raw) and indexed.equals(raw.set_index("y")) and column[0] == 3
+        ml.put("name", raw, replace=True)
+        shared = ml.get("name", writable=True)
+        shared.loc[0, "x"] = 9
+        return ml.get("name").loc[0, "x"]
+
+    assert box.worker()(check) == 9

@@ -351,3 +351,76 @@ def test_a_new_version_or_an_expiry_loads_afresh(box):
         return [model.bias.item() for model in models]
 
     assert box.worker()(check) == [1, 1, 2, 2, 2, 3, 4, 5]
+
+
+def test_a_process_that_only_attaches_gets_hidden_states_and_keeps_the_stored_hooks(box):
+    def load_hooked():
+        import torch
+        import transformers as tf
+
+        torch.manual_seed(0)
+        model = tf.GPT2Model(tf.GPT2Config(n_layer=2, n_embd=8, n_head=1, vocab_size=9)).eval()
+        model.ln_f.register_forward_hook(lambda module, inputs, output: output * 100)
+        return model
+
+    def run(load):
+        import torch
+
+        model = ml.torch.shared_model("gpt2", load)
+        model.ln_f.register_forward_hook(lambda *_: None)
+        outputs = model(torch.arange(3)[None], output_hidden_states=True)
+        return [each.tolist() for each in (outputs.last_hidden_state, *outputs.hidden_states)]
+
+    assert box.worker(fresh=True)(run, load_hooked) == box.worker(fresh=True)(run, never)
+
+
+def test_a_skeleton_replaces_nothing_that_load_made_differently(box):
+    def check():
+        import functools
+        import threading
+
+        import torch
+
+        def build(scale=1):
+            model = torch.nn.Linear(2, 1)
+            weight, model.settings = model.weight, {"lock": threading.Lock(), "scale": scale}
+            model.project = lambda inputs: inputs @ weight.T
+            model.activation = functools.partial(torch.mul, other=scale)
+            model.register_forward_hook(lambda module, inputs, output: output * scale)
+            return model
+
+        def with_own_hook():
+            model = build()
+            model.register_forward_pre_hook(lambda *_, **__: calls.append(1), with_kwargs=True)
+            return model
+
+        def facts(model):
+            results = model(inputs), model.project(inputs), model.activation(inputs)
+            return [each.tolist() for each in results], model.settings["scale"]
+
+        calls, loaded, inputs = [], build(5), torch.ones(2)
+        loaded.register_forward_hook(lambda module, inputs, output: output + 7)
+        assert facts(ml.torch.shared_model("m", lambda: loaded, with_own_hook)) == facts(loaded)
+        return calls
+
+    assert box.worker()(check) == [1]
+
+
+def test_traced_and_parametrised_recurrent_models(box):
+    def check():
+        import torch
+        from torch import nn
+
+        def traced():
+            return torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4)))
+
+        def recurrent():
+            return nn.utils.parametrizations.weight_norm(nn.LSTM(4, 4), "weight_hh_l0")
+
+        for make, skeleton in (traced, None), (traced, traced), (recurrent, None):
+            loaded, inputs = make(), torch.ones(2, 4)
+            model = ml.torch.shared_model("m", lambda each=loaded: each, skeleton)
+            assert torch.equal(model(inputs)[0], loaded(inputs)[0])
+            ml.delete("m")
+
+    box.worker()(check)

@@ -15,6 +15,7 @@ import pytest
 import memlease as ml
 from harness import TIMEOUT, MiB
 from harness.inside import has_pattern, held, hold, on_host, pattern
+from harness.tables import open_table
 
 PRELUDE = """
 import multiprocessing, sys
@@ -199,3 +200,24 @@ def test_other_arrays_are_sent_as_before(box):
         return has_pattern(copy) and copy.flags.writeable, objects.tolist(), masked.tolist()
 
     assert box.worker()(check) == (True, [None], [None, 2])
+
+
+@pytest.mark.pytorch
+@pytest.mark.parametrize("rows", [5000, 500_000], ids=["in a table", "large"])
+def test_views_that_other_libraries_made_and_text_columns_are_sent_by_reference(box, rows):
+    def check():
+        import pandas as pd
+        import pyarrow as pa
+        import torch
+
+        open_table()
+        numbers, frame = np.arange(rows), pd.DataFrame({"text": ["some text"] * rows})
+        ml.put("name", [torch.arange(rows), numbers, pa.array(numbers + 0), frame])
+        tensor, array, column, text = ml.get("name")
+        views = [tensor.numpy()[5:], torch.from_numpy(array[5:]), column.to_numpy()[5:]]
+        message = send([*views, text])
+        assert len(message) < 3000
+        *got, text = pickle.loads(message)
+        return all(np.array_equal(each, numbers[5:]) for each in got) and text.equals(frame)
+
+    assert box.worker()(check)

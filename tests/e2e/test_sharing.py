@@ -233,7 +233,7 @@ def test_bad_arguments_publish_nothing(box):
 
 def test_a_long_list_comes_whole_and_in_order(box, transport):
     client = box.client()
-    expected = [f"{index:04}".ljust(255, "x") for index in range(1010)]
+    expected = [f"{index:04}".ljust(255, "x") for index in range(5010)]
     with ml.Client(box.daemon.address) as local:
         for name in reversed(expected):
             local.put(name, b"", persistent=False)

@@ -200,6 +200,65 @@ def test_a_value_is_swapped_on_request_unless_it_is_viewed(box):
     assert has_pattern(buffer.view()) and buffer.state == "resident"
 
 
+def test_a_value_can_be_swapped_out_of_a_full_device(box):
+    box.serve(cpu_capacity="32MiB")
+    client = with_table(box, MiB)
+    buffer, kept = client.put("name", pattern(MiB)), [client.get(KEEPER)]
+    while block := client.alloc(MiB // 4, "cpu_shared", failsafe=True):
+        kept += [block, client.get("name")]
+    kept = [each for each in kept if not isinstance(each, np.ndarray)]
+    buffer.swap_out()
+    assert buffer.state == "disk"
+
+
+def test_a_handle_gives_views_for_as_long_as_it_has_one(box):
+    client = with_table(box)
+    buffer = client.put("name", pattern(100))
+    view = buffer.view()
+    client.delete("name")
+    assert has_pattern(buffer.view()) and has_pattern(view)
+
+
+def test_calls_that_wait_while_a_value_leaves_its_slot_follow_it(box):
+    client, sleeper = with_table(box), box.worker(fresh=True)
+    sharer, writer = box.worker(), box.worker()
+    client.put("name", b"old")
+    sleeper(
+        lambda: hold("view", ml.get("name"))
+    )  # The daemon grants this view, and must ask for it.
+    sleeper.pause()
+    before = box.daemon.stats()["requestCount"]
+    sharer.start(lambda: ml.open("name").share(everyone=True))
+    wait_until(lambda: box.daemon.stats()["requestCount"] >= before + 2)
+    writer(lambda: ml.get("name", writable=True).__setitem__(slice(None), b"new"))
+    sharer.result()
+    sleeper.resume()
+    assert client.get("name") == sleeper(lambda: ml.open("name").view().tobytes()) == b"new"
+
+
+def test_filled_drafts_give_up_their_descriptors(box):
+    daemon, client = box.serve(prefix=["prlimit", "--nofile=1000"]), box.client()
+    for index in range(200):
+        buffer = client.create(str(index), 100, "cpu")
+        buffer.view()[:] = index
+        buffer.publish()
+    wait_until(lambda: box.used() < 150 * 4096)
+    assert [client.get(str(index))[0] for index in range(200)] == list(range(200))
+    assert daemon.stats()["bufferCount"] == 200
+
+
+def test_a_table_that_cannot_grow_goes_on_through_the_daemon(box):
+    box.serve(cpu_capacity="16MiB")
+    client, count = with_table(box), 0
+    while count < 100 or is_in_table(KEEPER, client):
+        client.put(f"{count:0200}", b"x")
+        count += 1
+    assert client.put("more", b"y") and client.get("0" * 200) == b"x"
+    client.put("large", pattern(8 * MiB), persistent=False)
+    assert len(names(client)) == count + 2
+    box.daemon.stop(signal.SIGKILL)  # Deleting so many names through the daemon would be slow.
+
+
 def test_values_that_do_not_fit_go_to_disk_and_come_back(box):
     daemon, size = box.serve(cpu_capacity="16MiB"), 8192
     client = with_table(box, size)
@@ -381,3 +440,22 @@ def test_a_client_that_slept_through_a_stop_blocks_nobody_and_then_sees_the_trut
     assert sleeper(lambda: (bytes(held("view")), bytes(ml.get("name")))) == (b"old", b"new")
     sleeper(lambda: ml.put("name", b"newer", replace=True) and None)
     assert client.get("name") == b"newer"
+
+
+@pytest.mark.operations
+def test_a_stopped_client_that_has_the_only_copy_of_a_table_blocks_nobody(box):
+    daemon, sleeper = box.serve(supervise=False), box.worker(fresh=True)
+    sleeper(lambda: open_table() or ([ml.put(name, b"old") for name in "abc"] and None))
+    sleeper.pause()
+    daemon.restart()
+    client = box.client()
+    with pytest.raises(ml.DataLossError):
+        client.get("a")
+    for name in "bc":
+        client.put(name, b"new", replace=True)
+    client.delete("c")
+    assert names(client) == ["b"]
+    sleeper.resume()
+    wait_until(lambda: names(client) == ["a", "b"])
+    assert (client.get("a"), client.get("b")) == (b"old", b"new")
+    assert not daemon.stats()["lostBufferCount"]

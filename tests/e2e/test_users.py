@@ -399,8 +399,12 @@ def test_no_other_user_can_map_a_table_even_when_a_value_in_it_is_shared(shared)
     for buffer_id in table.directory_id, table.slab_id:
         with pytest.raises(ml.PermissionDeniedError):
             ben(tables.call, None, "OpenBuffer", pb.OpenBufferRequest(id=buffer_id))
+    before = shared.daemon.stats()["requestCount"]
+    ben.start(lambda: ml.get("secret", owner=ANNA, timeout=0.5))
+    wait_until(lambda: shared.daemon.stats()["requestCount"] > before)
+    assert anna(tables.is_in_table, "secret")  # So the wait does not slow its owner down.
     with pytest.raises(ml.PermissionDeniedError):
-        ben(lambda: ml.get("secret", owner=ANNA))
+        ben.result()
     anna(lambda: ml.open("public").share(everyone=True))
 
     def read_whole_segment():

@@ -3,6 +3,8 @@
 `format1` is the state directory of a daemon of uid 0 with no GPU. It was stopped with three buffers
 on disk, a quota, and a worker that had a heap, a view, a draft and a sleeping region.
 
+`format2` is such a directory too, as `write_format2.py` left it.
+
 `0.1.0` is that release's default directory, as `write_files.py` left it.
 """
 
@@ -27,12 +29,16 @@ def test_todays_formats_have_files_here():
     assert list(HERE.glob(f"format{swapfile._VERSION}/*.swap"))
 
 
-def test_a_daemon_opens_format_1(box):
-    state = shutil.copytree(HERE / "format1", box.folder / "state")
+def serve_copy_of(box, folder):
+    state = shutil.copytree(HERE / folder, box.folder / "state")
     address = box.folder.resolve() / "run"
     digest = hashlib.sha256(bytes(address)).hexdigest()[:12]
     (state / "catalogue.db").rename(state / f"catalogue-{digest}.db")
-    daemon = box.serve(runtime_dir=address, swap_dir=state)
+    return box.serve(runtime_dir=address, swap_dir=state)
+
+
+def test_a_daemon_opens_format_1(box):
+    address = (daemon := serve_copy_of(box, "format1")).address
 
     with ml.Client(address, tenant="0/blue") as blue, ml.Client(address, tenant="0/red") as red:
         on_disk = [each.name for each in blue.list_buffers() if each.state == "disk"]
@@ -51,6 +57,36 @@ def test_a_daemon_opens_format_1(box):
         for client in blue, red:
             for buffer in client.list_buffers():
                 client.delete(buffer.name)
+
+
+@pytest.mark.pytorch
+def test_a_daemon_opens_format_2(box):
+    def read():
+        import torch
+
+        assert [bytes(ml.get(f"small {n}")) for n in range(1, 40)] == [
+            b"%d" % n for n in range(1, 40)
+        ]
+        assert len(ml.list_buffers()) == 43 and ml.get("viewed").tolist() == [7]
+        plain, pickled = ml.get("plain"), ml.get("pickled")
+        assert plain[("key", 1)] is plain["again"] and plain["again"][0].tolist() == [
+            [0, 1],
+            [2, 3],
+        ]
+        assert plain["again"][1].tolist() == [[0, 2], [1, 3]] and plain["rest"] == [
+            b"x",
+            1j,
+            {2**70},
+        ]
+        assert pickled["masked"].tolist() == [None, 7] and pickled["range"] == range(3)
+        assert pickled["quantised"].dequantize().tolist() == [0.5]
+        model = ml.torch.shared_model("model", None, version=3)
+        assert model(torch.ones(2)).tolist() == [3] and model.bias.grad.tolist() == [1]
+        for each in ml.list_buffers():
+            ml.delete(each.name)
+
+    serve_copy_of(box, "format2")
+    box.worker(tenant="0/blue")(read)
 
 
 @pytest.mark.pytorch

@@ -10,6 +10,7 @@ from memlease_common.layout import check_layout
 from memlease_common.units import parse_seconds, parse_size
 from memlease_common.v1 import buffer_pb2
 from memlease_common.v1 import memory_pb2 as pb
+from memlease_common.wire import MAX_PAGE
 from memlease_server.api.access import AccessRules
 from memlease_server.core import buffers, holds, leases, names, segments, transit
 from memlease_server.core.model import (
@@ -34,7 +35,7 @@ from memlease_server.tables.registry import Tables
 
 R = TypeVar("R", bound=Any)
 
-_MAX_PAGE = 1000
+_USUAL_PAGE = 1000
 _WITH_PARTS = (Role.VALUE, Role.PART)
 _BACKINGS = {
     buffer_pb2.IPC_UNSPECIFIED: Backing.SHARED,
@@ -98,7 +99,7 @@ class MemoryHandlers:
         self, caller: Caller, request: pb.CreateBufferRequest
     ) -> pb.CreateBufferResponse:
         draft = self._draft(caller, request)
-        async with self._tables.using(draft.tenant, draft.name):
+        async with self._tables.using(caller, draft.tenant, draft.name):
             draft.version = self._tables.least_version(draft.tenant)
             view = await buffers.create(
                 self._node,
@@ -154,7 +155,7 @@ class MemoryHandlers:
         else:
             deadline = node.scheduler.now + parse_seconds(request.timeout_seconds)
             key = self._owner(caller, request), request.name
-            async with self._tables.using(*key):
+            async with self._tables.using(caller, *key):
                 view = await buffers.open_named(
                     node,
                     caller,
@@ -178,7 +179,7 @@ class MemoryHandlers:
         readers = Readers(given.gid if given.HasField("gid") else None, given.everyone)
         async with self._found(caller, request) as buffer:
             if readers != PRIVATE:  # Another user must never map a slab.
-                buffer = await self._tables.separate(caller, buffer, to_move=False)
+                await self._tables.separate(caller, buffer, to_move=False)
             names.share(self._node, buffer, readers)
         return self._with_buffer(pb.ShareBufferResponse(), caller, buffer)
 
@@ -186,8 +187,8 @@ class MemoryHandlers:
         self, caller: Caller, request: pb.ListBuffersRequest
     ) -> pb.ListBuffersResponse:
         if request.page_size < 0:
-            raise InvalidArgumentError(f"a page size is 0 to {_MAX_PAGE}")
-        count, after = min(request.page_size or _MAX_PAGE, _MAX_PAGE), request.page_token
+            raise InvalidArgumentError(f"a page size is 0 to {MAX_PAGE}")
+        count, after = min(request.page_size or _USUAL_PAGE, MAX_PAGE), request.page_token
         page = [] if request.lost else await self._tables.page(caller.tenant, after, count + 1)
         named = self._node.lost if request.lost else self._node.published
         page += names.page(named, caller, after, count + 1)
@@ -234,7 +235,7 @@ class MemoryHandlers:
     ) -> pb.SwapOutBufferResponse:
         async with self._found(caller, request) as buffer:
             if buffer.resident:
-                buffer = await self._tables.separate(caller, buffer, to_move=True)
+                await self._tables.separate(caller, buffer, to_move=True)
             for each in [] if buffer.slab else [buffer, *buffer.parts.values()]:
                 await buffers.swap_out(self._node, each)
         return self._with_buffer(pb.SwapOutBufferResponse(), caller, buffer)
@@ -288,7 +289,7 @@ class MemoryHandlers:
         key: Name | None = (owner, request.name)
         if request.id:
             key = await self._tables.name_of(caller, request.name, request.id)
-        async with self._tables.using(*key) if key else contextlib.nullcontext():
+        async with self._tables.using(caller, *key) if key else contextlib.nullcontext():
             yield names.find(
                 self._node,
                 caller,

@@ -287,25 +287,31 @@ async def swap_in(node: Node, caller: Caller, buffer: Buffer) -> None:
         await make_resident(node, caller, buffer)
 
 
-async def copy_out_of_slot(node: Node, caller: Caller, buffer: Buffer) -> Buffer:
-    """Replace a locked, resident buffer in a slot by one with its own memory, and return that."""
-    (segment,) = await pressure.obtain(node, request_for(node, caller, buffer))
+async def copy_out_of_slot(node: Node, caller: Caller, buffer: Buffer, *, to_move: bool) -> None:
+    """Give a locked, resident buffer in a slot memory of its own. Its views stay on the slot."""
+    host, slab, size = buffer.device, buffer.slab, buffer.device.exact(buffer.size)
+    assert slab, "only a buffer in a slot can leave it"
+    if to_move and tiers.have_room(node, host, [size]) and node.descriptors_left(slab.tenant.uid):
+        host.overdrawn |= (
+            host.free < size
+        )  # It is about to go to disk, so nothing is evicted for it.
+        (segment,) = await segments.take(node, host, [size], Backing.SHARED, slab.tenant, None)
+    else:
+        (segment,) = await pressure.obtain(node, request_for(node, caller, buffer))
     try:
         await Write(segment, 0, await Read(buffer.memory, buffer.offset, buffer.size))
-        if buffer.state is not BufferState.PUBLISHED:
-            raise names.gone_error(buffer.name)
     except BaseException:
         segments.free(node, segment)
         raise
-    copy = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, buffer.device)
-    for field in "layout", "persistent", "priority", "version", "alias", "creator", "expires_at":
-        setattr(copy, field, getattr(buffer, field))
-    names.unlink(node, buffer, None)
-    names.install(node, copy)
-    moves.place(node, copy, segment)
-    segments.charge_to(segment, copy.creator)
-    moves.schedule_snapshot(node, copy)
-    return copy
+    old = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, host)
+    old.state, old.slab, old.offset = BufferState.UNLINKED, slab, buffer.offset
+    moves.register(node, old)
+    del slab.in_slots[buffer]
+    buffer.slab, buffer.segment, buffer.offset = None, None, 0
+    moves.place(node, buffer, segment)
+    segments.charge_to(segment, buffer.creator)
+    moves.hand_over_views(node, buffer, old)
+    moves.schedule_snapshot(node, buffer)
 
 
 async def save(node: Node, buffer: Buffer, *, overdraw: bool) -> None:

@@ -35,19 +35,20 @@ class Lock:
 
     node: Node
     buffer: Buffer
+    slab: Buffer | None = None  # The buffer may leave its slab while it is locked.
 
     async def __aenter__(self) -> None:
-        buffer, slab = self.buffer, self.buffer.slab
-        while buffer.locked or (slab and slab.locked):
-            await self.node.scheduler.wait(slab or buffer)
-        buffer.locked = True
-        if slab:
-            slab.locked = True
+        buffer = self.buffer
+        while buffer.locked or (buffer.slab and buffer.slab.locked):
+            await self.node.scheduler.wait(buffer.slab or buffer)
+        buffer.locked, self.slab = True, buffer.slab
+        if self.slab:
+            self.slab.locked = True
 
     async def __aexit__(self, *_: object) -> None:
         unlock(self.node, self.buffer)
-        if self.buffer.slab:
-            unlock(self.node, self.buffer.slab)
+        if self.slab:
+            unlock(self.node, self.slab)
 
 
 def unlock(node: Node, buffer: Buffer) -> None:
@@ -212,6 +213,18 @@ def place(node: Node, buffer: Buffer, segment: Segment | None) -> Segment | None
         buffer.device.swapped += buffer.device.exact(buffer.size)
     mark_used(node, buffer)
     return old
+
+
+def hand_over_views(node: Node, buffer: Buffer, old: Buffer) -> None:
+    """Leave a buffer's views with `old`, an unnamed buffer that has taken over their memory."""
+    for hold in buffer.views:
+        del buffer.holds[hold]
+        hold.buffer, old.holds[hold] = old, None
+        node.mark_changed(hold)
+    node.mark_changed(buffer)
+    node.mark_changed(old)
+    reclaim.request_holds(node, old.views)
+    free_if_unused(node, old)
 
 
 def mark_used(node: Node, buffer: Buffer) -> None:

@@ -72,10 +72,7 @@ def by_id(node: Node, caller: Caller, buffer_id: int) -> Buffer | None:
 
 def check_access(caller: Caller, buffer: Buffer, writable: bool) -> None:
     if not caller.may_read(buffer):
-        raise PermissionDeniedError(
-            f"uid {buffer.tenant.uid} has not shared this buffer with uid {caller.tenant.uid}: "
-            "ask its owner to share it"
-        )
+        raise unshared_error(caller, buffer.tenant)
     if writable and not caller.owns(buffer):
         raise PermissionDeniedError(
             f"{buffer} is shared read-only: only uid {buffer.tenant.uid} may change it"
@@ -89,6 +86,13 @@ def share(node: Node, buffer: Buffer, readers: Readers) -> None:
         each.readers = readers
         node.mark_changed(each)
     node.scheduler.notify(buffer.key)
+
+
+def unshared_error(caller: Caller, owner: Tenant) -> PermissionDeniedError:
+    return PermissionDeniedError(
+        f"uid {owner.uid} has not shared this buffer with uid {caller.tenant.uid}: "
+        "ask its owner to share it"
+    )
 
 
 def gone_error(name: str) -> NotFoundError:

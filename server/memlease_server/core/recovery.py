@@ -297,14 +297,7 @@ def _restore_from_snapshot(node: Node, buffer: Buffer, snapshot: Segment) -> Non
     moves.place(node, old, moves.place(node, buffer, snapshot))
     segments.charge_to(old.memory, None)
     segments.charge_to(snapshot, buffer.creator)
-    node.mark_changed(buffer)
-    node.mark_changed(old)
-    for hold in buffer.views:
-        del buffer.holds[hold]
-        hold.buffer, old.holds[hold] = old, None
-        node.mark_changed(hold)
-    names.request_views(node, old)
-    moves.free_if_unused(node, old)
+    moves.hand_over_views(node, buffer, old)
 
 
 def _receivers(channels: list[str], processes: list[list[int]], *rest: Any) -> Receivers:

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Callable, Iterator
 
 from memlease_common import table as native
 from memlease_common.devices import HOST
-from memlease_common.errors import Error, InUseError, InvalidArgumentError
+from memlease_common.errors import Error, InUseError, InvalidArgumentError, NotFoundError
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.wire import check_name
-from memlease_server.core import buffers, moves, names, segments
+from memlease_server.core import buffers, moves, names, reclaim, segments
 from memlease_server.core.model import (
     Buffer,
     BufferState,
@@ -61,9 +61,18 @@ class Tables:
     # For the handlers
 
     @contextlib.asynccontextmanager
-    async def using(self, tenant: Tenant, name: str) -> AsyncIterator[None]:
+    async def using(self, caller: Caller, tenant: Tenant, name: str) -> AsyncIterator[None]:
         """Make the core the authority on a name, for the length of a call."""
         key = tenant, check_name(name)
+        if tenant.uid != caller.tenant.uid:
+            # A table's values are all private, and another user must not slow their owner down.
+            try:
+                yield
+            except NotFoundError:
+                if (table := self._tables.get(tenant)) and table.has(name):
+                    raise names.unshared_error(caller, tenant) from None
+                raise
+            return
         self._calls[key] += 1
         try:
             if table := self._tables.get(tenant):
@@ -111,10 +120,7 @@ class Tables:
             return
         if lease:
             lease.small_puts = (lease.small_puts + 1) % _PUTS_BEFORE_A_TABLE
-        has_many = node.buffer_counts[buffer.tenant.uid] >= min(
-            _MANY_BUFFERS, node.descriptor_limit // 8
-        )
-        wanted = has_many or (lease and not lease.small_puts)
+        wanted = self._has_many_buffers(buffer.tenant) or (lease and not lease.small_puts)
         if wanted and slabs.host_limit(node, buffer.tenant) >= _MIN_LIMIT:
             self._table_of(buffer.tenant)
 
@@ -131,32 +137,37 @@ class Tables:
         if not all(map(table.slabs.holding, entries)):  # A short page would seem to be the last.
             table.sweep()
             entries = table.directory.page(after, count)
-        found = [table.describe(each, each.name.decode(errors="replace")) for each in entries]
+        # A name that is not UTF-8 is damaged, and would not say where the next page starts.
+        named = [(each, each.name.decode(errors="replace")) for each in entries]
+        found = [table.describe(each, name) for each, name in named if name.encode() == each.name]
         return [each for each in found if each]
 
     def count(self) -> int:
         return sum(table.directory.count() for table in self._tables.values() if table.directory)
 
-    async def separate(self, caller: Caller, buffer: Buffer, *, to_move: bool) -> Buffer:
-        """Return a buffer with memory of its own, which replaces `buffer` if that is in a slot.
+    async def separate(self, caller: Caller, buffer: Buffer, *, to_move: bool) -> None:
+        """Give a buffer memory of its own, if it is in a slot.
 
         Read-only views stay on the slot. They are refused only if the buffer is about `to_move`.
         """
-        if not (slab := buffer.slab):
-            return buffer
+        if not buffer.slab:
+            return
         async with moves.Lock(self._node, buffer):
             if buffer.state is not BufferState.PUBLISHED:
                 raise names.gone_error(buffer.name)
+            if not (slab := buffer.slab):  # Another call was first.
+                return
             await buffers.make_resident(self._node, caller, buffer)
             await moves.reclaim_views(self._node, buffer)
             if to_move:
                 slabs.require_unpinned(buffer, slab)
-            elif writer := next((view for view in buffer.views if view.writable), None):
+            # A forked child's view may be writable, for all that the daemon knows.
+            elif buffer.inherited_by or any(view.writable for view in buffer.views):
                 raise InUseError(
-                    f"{buffer} must move to be shared, and pid {writer.lease.pid} has a writable "
-                    "view of it: share the buffer before opening it for writing"
+                    f"{buffer} must move to be shared, and a process has a writable view of it: "
+                    "share the buffer before opening it for writing"
                 )
-            return await buffers.copy_out_of_slot(self._node, caller, buffer)
+            await buffers.copy_out_of_slot(self._node, caller, buffer, to_move=to_move)
 
     async def OpenTable(self, caller: Caller, request: pb.OpenTableRequest) -> pb.OpenTableResponse:
         lease, tenant = caller.require_lease(), caller.tenant
@@ -193,6 +204,17 @@ class Tables:
             self._node.scheduler.spawn(self._maintain(table))
         return self._tables[tenant]
 
+    def _has_many_buffers(self, tenant: Tenant) -> bool:
+        node = self._node
+        return node.buffer_counts[tenant.uid] >= min(_MANY_BUFFERS, node.descriptor_limit // 8)
+
+    def _reclaim_views(self, table: Table) -> None:
+        """Ask for the cached views that keep small values from giving up their descriptors."""
+        published = (self._node.published.get((table.tenant, name)) for name in table.guarded)
+        small = [each for each in published if each and could_hold(each) and not each.slab]
+        views = [view for each in small for view in each.views if not view.wanted]
+        reclaim.request_holds(self._node, views)
+
     def _names_in_use(self, tenant: Tenant) -> Iterator[str]:
         node = self._node
         for keys in node.published, node.reserved, node.lost, self._calls:
@@ -208,6 +230,8 @@ class Tables:
                 table.sweep()
                 with contextlib.suppress(Error):
                     await table.rebuild()
+                if self._has_many_buffers(table.tenant):
+                    self._reclaim_views(table)
                 for name in list(table.guarded):
                     if self._give_back(table, name):
                         await self._give_back_with_room(table, name)

@@ -6,7 +6,8 @@ as an ordinary buffer, whose memory is still the slot. The core's rules then app
 the buffer is idle again, the daemon gives it back. If the daemon dies while a value is in both
 places, the catalogue's buffer wins.
 
-A frozen directory leaves every name to the daemon, so a table that cannot grow is only slower.
+A frozen directory leaves every name to the daemon. It stays frozen while there is no room for a new
+one, and new values are then ordinary buffers.
 """
 
 import contextlib
@@ -87,6 +88,8 @@ class Table:
         self.values = self._needed_size = 0  # As of the last sweep.
         self._swept_at = self._changed_at = -math.inf
         self._appended = 0
+        # While the directory's memory is missing, the names that have had a value in the core.
+        self._overridden: set[str] | None = None
         self._locked = self._closed = False
 
     # The directory
@@ -95,6 +98,11 @@ class Table:
         """Map a directory that an earlier daemon left, and make its guards match the core."""
         if self.directory or not self.buffer:
             return
+        if self._is_missing():
+            # A stopped client may yet hand it back. The tenant's other buffers must not wait.
+            self._overridden = self._overridden or set()
+            self.report_loss("a stopped process has their names, and has not handed them back")
+            return
         async with self._lock():
             if self.directory or not (buffer := await self._directory_in_memory()):
                 return
@@ -102,6 +110,11 @@ class Table:
             self.frozen = False
             if directory.is_frozen():
                 self.freeze()
+            if self._overridden is not None:
+                names.forget_loss(self._node, (self.tenant, names.TABLE_NAME))
+            for name in self._overridden or ():
+                directory.erase(name)
+            self._overridden = None
             for name in self._names_in_use():
                 self.guard(name)
                 if (key := (self.tenant, name)) in self._node.published or key in self._node.lost:
@@ -120,23 +133,32 @@ class Table:
         """Replace the directory if it is frozen or far too large. A failure leaves it frozen."""
         async with self._lock():
             old, node = self.buffer, self._node
+            if old and not self.directory:  # It has not been loaded.
+                return
             is_open = self.directory and not (self.frozen or self.directory.is_frozen())
             if old and is_open and old.size <= 4 * max(self._needed_size, _BUSY_DIRECTORY):
                 return
             self.freeze()
             self.sweep()
             guards = len(self.guarded if self.directory else set(self._names_in_use()))
-            size = (self._needed_size + guards * _BYTES_PER_GUARD) * 3 // 2
+            needed = self._needed_size + guards * _BYTES_PER_GUARD
             busy = min(slabs.host_limit(node, self.tenant) // 128, _BUSY_DIRECTORY)
-            size = max(size, min(4 * old.size, busy) if old else 0, _FIRST_DIRECTORY)
-            if size > _MAX_DIRECTORY:
-                raise OutOfMemoryError("the table has as many names as it can hold")
-            draft = await slabs.create_draft(node, self.tenant, Role.DIRECTORY, size, 0)
+            least = max(min(4 * old.size, busy) if old else 0, _FIRST_DIRECTORY)
+            try:
+                draft = await self._draft(max(needed * 3 // 2, least))
+            except OutOfMemoryError:
+                draft = await self._draft(max(needed * 9 // 8, _FIRST_DIRECTORY))
             try:
                 self._fill(draft)
             except BaseException:
                 names.unlink(node, draft)
                 raise
+
+    async def _draft(self, size: int) -> Buffer:
+        # A directory is never swapped out, so it must leave most of the tenant's memory alone.
+        if size > min(slabs.host_limit(self._node, self.tenant) // 3, _MAX_DIRECTORY):
+            raise OutOfMemoryError("the table has as many names as it can hold")
+        return await slabs.create_draft(self._node, self.tenant, Role.DIRECTORY, size, 0)
 
     def _fill(self, draft: Buffer) -> None:
         """Copy the frozen directory into a draft, and make the draft the directory."""
@@ -152,15 +174,15 @@ class Table:
         self._changed_at = self._node.scheduler.now
         self._engine.commit()
 
+    def _is_missing(self) -> bool:
+        if not (buffer := self.buffer) or buffer.state is not BufferState.PUBLISHED:
+            return False
+        return buffer.memory.handle is MISSING
+
     async def _directory_in_memory(self) -> Buffer | None:
         """Swap the directory in, or return None if it has been lost."""
         node, buffer = self._node, self.buffer
         if buffer and buffer.state is BufferState.PUBLISHED:
-            if buffer.memory.handle is MISSING:
-                raise DataLossError(
-                    f"the names of tenant {self.tenant} were not kept when the daemon restarted, "
-                    "and no process has handed them back: resume or end the stopped process"
-                )
             try:
                 async with moves.Lock(node, buffer):
                     await _swap_in(node, buffer)
@@ -173,13 +195,13 @@ class Table:
     def _drop_directory(self) -> None:
         if self.buffer:
             names.unlink(self._node, self.buffer)
-        self.buffer = self.directory = None
+        self.buffer = self.directory = self._overridden = None
 
     def close_if_empty(self) -> bool:
         """Free the directory if it has had no value for a moment, and return whether it did."""
         is_idle = self._node.scheduler.now >= self._changed_at + slabs.IDLE_SECONDS
         # Without a slab, no client can publish anything.
-        if self._locked or self.slabs or not is_idle:
+        if self._locked or self.slabs or self._is_missing() or not is_idle:
             return False
         self.freeze()
         self._drop_directory()
@@ -215,7 +237,11 @@ class Table:
 
     # Names
 
+    def has(self, name: str) -> bool:
+        return self.directory is not None and self.directory.find(name).is_live
+
     def guard(self, name: str) -> None:
+        self._note_if_overridden(name)
         if self.directory and name not in self.guarded:
             self.guarded.add(name)
             if not self.frozen and not self.directory.guard(name):
@@ -268,6 +294,7 @@ class Table:
         Returns the name's buffer if only the want of a free slot keeps it out of the table.
         """
         node, key = self._node, (self.tenant, name)
+        self._note_if_overridden(name)
         if not self.directory or name not in self.guarded:
             return None
         buffer = node.published.get(key)
@@ -291,6 +318,10 @@ class Table:
             self.directory.unguard(name)
             self.guarded.remove(name)
         return None
+
+    def _note_if_overridden(self, name: str) -> None:
+        if self._overridden is not None and (self.tenant, name) in self._node.published:
+            self._overridden.add(name)
 
     def _leases(self) -> dict[int, Lease]:
         leases = self._node.leases.values()

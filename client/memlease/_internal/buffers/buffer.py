@@ -11,6 +11,7 @@ from memlease._internal import default, streams
 from memlease._internal.buffers import arrays, receivers, values, views
 from memlease._internal.buffers.views import Access, open_view, uncache_views
 from memlease._internal.connector import Connector
+from memlease._internal.heap.block import Block
 from memlease._internal.lease import inheritance
 from memlease._internal.lease.hold import Hold
 from memlease._internal.lease.jobs import RetryLater
@@ -36,7 +37,7 @@ class Buffer:
     a handle sends a reference to the buffer, and not its contents.
     """
 
-    _checked_view: Callable[[], object] = staticmethod(lambda: None)  # What `view` last used.
+    _last: Callable[[], object] = staticmethod(lambda: None)  # The view or block that `view` used.
 
     _in_table: tuple[int, int, int, bool]
     _closed = False
@@ -99,18 +100,26 @@ class Buffer:
         session = self._connector.current_session()
         reusable = not private and not session.inherited
         view = session.views.get((self._info.id, self._writable)) if reusable else None
-        if view is not None and view is not self._checked_view() and view.may_differ():
-            view = None
+        if (
+            view is not None
+            and view is not self._last()
+            and (view.is_reusable or view.may_differ())
+        ):
+            view = None  # Only the daemon knows whether a value is still in that slot.
         if view is None and session.table and not self._writable:
+            last = self._last()
+            if reusable and isinstance(last, Block):
+                return values.flat(last, like)
             found = session.table.get(self.name, lambda _: private)
             if found and found[0].id == self._info.id:
+                self._last = self._last if private else weakref.ref(found[1])
                 return values.flat(found[1], like)
         if view is None:
             request = pb.OpenBufferRequest(
                 name=self.name, id=self._info.id, writable=self._writable
             )
             view = open_view(self._connector.session(), request, lambda _: access, cache=True)[1]
-        self._checked_view = weakref.ref(view)
+        self._last = weakref.ref(view)
         return values.flat(view.block(), like)
 
     def publish(self) -> None:

@@ -8,6 +8,7 @@ from memlease._internal.buffers import receivers
 from memlease._internal.buffers.views import Access, View, open_view, take_reference
 from memlease._internal.heap.block import Block
 from memlease._internal.lease.hold import Hold
+from memlease._internal.lease.session import sessions
 from memlease_common.registry import Registry
 from memlease_common.v1 import memory_pb2 as pb
 
@@ -17,6 +18,17 @@ def access_to(block: Block) -> Access | None:
     if isinstance(owner := block._owner, native.Pin):
         return Access.PRIVATE if owner.is_private else Access.READ
     return owner.access if isinstance(owner, View) and not owner.is_borrowed else None
+
+
+def block_around(address: int) -> Block | None:
+    """Search the live views for the host block that has this address in it."""
+    for session in sessions.alive():
+        for view in session.views.alive():
+            block: Block | None = None if view.gpu else view.live_block()
+            if block is not None and block._address <= address < block._address + block.size:
+                return block
+    pin = next((pin for pin in native.live_pins() if pin.contains(address)), None)
+    return pin.session.table.client.block_of(pin) if pin else None
 
 
 def is_shared(block: Block) -> bool:

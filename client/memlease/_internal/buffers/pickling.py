@@ -64,7 +64,7 @@ class Pickler(pickle.Pickler):
             return self.reduce_tensor(value, store)
         if reducers.is_storage(value) and reducers.bytes_of(value).device.type in ("cpu", "cuda"):
             return reducers.reduce_storage(value, store)
-        return reducers.reduce_arrow(value) or NotImplemented
+        return reducers.reduce_frame(value) or reducers.reduce_arrow(value) or NotImplemented
 
     def reduce_tensor(self, tensor: Any, store: reducers.Wrap) -> Any:
         if reduced := reducers.reduce_tensor(tensor, store):
@@ -112,10 +112,13 @@ def loads(
     data: Any,
     array: Callable[[int, bool, bool], Any],
     buffers: Iterable[Any],
-    classes: dict[tuple[str, str], type] | None = None,
+    classes: dict[tuple[str, str], type] | None,
+    writable: bool,
 ) -> Any:
     """Load a pickle. `classes` are used, by module and name, in place of importing them."""
     known: dict[tuple[str, str], Any] = {**(classes or {}), (__name__, "stored_array"): array}
+    if writable:
+        known[reducers.__name__, "rebuild_frame"] = reducers.rebuild_writable_frame
     unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
     unpickler.known = known
     try:

@@ -103,11 +103,38 @@ def reduce_arrow(value: Any) -> Reduced | None:
     if isinstance(value, arrow.Array):  # A slice would store all that it was cut from.
         is_slice = value.offset or 2 * value.nbytes < value.get_total_buffer_size()
         return arrow.concat_arrays([value]).__reduce__() if is_slice else None
+    if (chunk := only_chunk_of(value)) is None:
+        return None
+    # pandas would first copy the chunks into one, even though there is only one.
+    state = vars(value) | {"_pa_array": chunk, "_cache": {}}
+    return copyreg.__newobj__, (type(value),), state  # type: ignore[attr-defined]
+
+
+def only_chunk_of(value: Any) -> Any:
+    """Return the Arrow array that is all of a pandas column, or None for any other value."""
     column = getattr(sys.modules.get("pandas.arrays"), "ArrowExtensionArray", None)
     if column and isinstance(value, column) and type(value).__getstate__ is column.__getstate__:
-        # pandas would first copy the chunks into one, even if there is only one.
         chunks: list[Any] = getattr(vars(value).get("_pa_array"), "chunks", [])
-        if len(chunks) == 1:
-            state = vars(value) | {"_pa_array": chunks[0], "_cache": {}}
-            return copyreg.__newobj__, (type(value),), state  # type: ignore[attr-defined]
+        return chunks[0] if len(chunks) == 1 else None
     return None
+
+
+def reduce_frame(value: Any) -> Reduced | None:
+    """Reduce a DataFrame or a Series, whose memory other pandas objects may lazily share."""
+    frame = getattr(sys.modules.get("pandas.core.generic"), "NDFrame", None)
+    if not (frame and isinstance(value, frame)):
+        return None
+    reduced = value.__reduce_ex__(5)
+    return (*reduced[:3], None, None, rebuild_frame) if len(reduced) > 2 else None
+
+
+def rebuild_frame(frame: Any, state: Any) -> None:
+    """Restore a frame, and tell pandas that its columns are shared, so that a write copies them."""
+    frame.__setstate__(state)
+    for block in frame._mgr.blocks:
+        if references := getattr(block, "refs", None):
+            references.add_index_reference(rebuild_frame)  # Any object that never dies will do.
+
+
+def rebuild_writable_frame(frame: Any, state: Any) -> None:
+    frame.__setstate__(state)

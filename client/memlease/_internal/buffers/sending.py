@@ -49,13 +49,22 @@ def _reduce(value: Any) -> Reduced | None:
     if sources.is_array(value):  # It is CuPy's.
         if (block := arrays.block_at(value.data.mem.ptr)) and _may_send(block, value):
             return _receive_array, (lending.lent(block), "cupy", *_geometry(block, value), True)
-    elif type(value) is getattr(sys.modules.get("pyarrow"), "Buffer", None):
-        block, data = arrays.block_at(value.address), memoryview(value) if value.is_cpu else None
-        if block and data and _may_send(block, array := numpy.frombuffer(data, "u1")):
-            geometry = _geometry(block, array)
-            sent = _Reduced(_receive_bytes, (lending.lent(block), geometry[2], value.size, True))
-            return sys.modules["pyarrow"].py_buffer, (sent,)
+    elif arrow := sys.modules.get("pyarrow"):
+        return _reduce_arrow(arrow, value)
     return None
+
+
+def _reduce_arrow(arrow: Any, value: Any) -> Reduced | None:
+    if type(value) is not arrow.Buffer:
+        chunk = reducers.only_chunk_of(value)
+        buffers = filter(None, chunk.buffers()) if chunk is not None else ()
+        is_ours = any(arrays.block_at(each.address) for each in buffers)
+        return reducers.reduce_arrow(value) if is_ours else None
+    block = arrays.block_at(value.address) if value.is_cpu and value.size else None
+    if block is None or not _may_send(block, numpy.frombuffer(value, "u1")):
+        return None
+    place = value.address - block._address, value.size
+    return arrow.py_buffer, (_Reduced(_receive_bytes, (lending.lent(block), *place, True)),)
 
 
 class _Reduced:
@@ -68,12 +77,21 @@ class _Reduced:
         return self._reduced
 
 
+def _block_under(value: Any) -> Block | None:
+    """Return the block that an array or a memoryview is a view of, if it is one of a block."""
+    owner = value
+    while isinstance(owner, numpy.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if owner is None or isinstance(owner, bytes | bytearray):
+        return None
+    if isinstance(owner, Block):
+        return owner
+    # Another library made the array, as `Tensor.numpy` does, and hides where its memory is from.
+    return lending.block_around(numpy.asarray(value).ctypes.data)
+
+
 def _reduce_on_host(value: Any) -> Reduced | None:
-    block = value
-    while block is not None and not isinstance(block, Block):
-        block = block.obj if isinstance(block, memoryview) else getattr(block, "base", None)
-        if isinstance(block, numpy.generic):
-            return None
+    block = _block_under(value)
     if block is None or not _may_send(block, array := numpy.asarray(value)):
         return None
     reference, geometry = lending.lent(block), _geometry(block, array)
@@ -91,7 +109,10 @@ def _reduce_tensor(tensor: Any) -> Reduced | None:
         # PyTorch cannot send a quantised tensor without moving its storage, but pickle can.
         is_ours = tensor.is_quantized and arrays.block_at(tensor.untyped_storage().data_ptr())
         return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL) if is_ours else None
-    block = arrays.block_at(tensor.untyped_storage().data_ptr())
+    storage = tensor.untyped_storage()
+    block = arrays.block_at(storage.data_ptr())
+    if block is None and tensor.is_cpu and not storage.resizable():  # As from `torch.from_numpy`.
+        block = lending.block_around(storage.data_ptr())
     if block is None or not (tensor.is_leaf and lending.is_shared(block)):
         return None
     copies = tensor.requires_grad and not lending.access_to(block)
@@ -99,7 +120,6 @@ def _reduce_tensor(tensor: Any) -> Reduced | None:
     def wrap(data: Any) -> _Reduced:
         if copies or not _may_send(block, data):
             return _Reduced(pickle.loads, (pickle.dumps(data.clone()),))
-        storage = data.untyped_storage()
         whole = _Reduced(
             _receive_storage,
             (lending.lent(block), storage.data_ptr() - block._address, storage.nbytes()),

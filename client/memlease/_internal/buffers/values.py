@@ -110,7 +110,7 @@ def unpack(
             f"the value's structure is not valid ({error}): store the value again"
         ) from None
     buffers = [reader.raw(each) for each in reader.arrays if each.dtype == packing.PICKLE_BUFFER]
-    return pickling.loads(data, reader.array, buffers, classes)
+    return pickling.loads(data, reader.array, buffers, classes, writable)
 
 
 class _Reader:

@@ -1,39 +1,33 @@
 """Storing a whole model as a value, and attaching to it.
 
-The stored model is a pickle, so it has everything that `load` returned. A skeleton supplies only
-what belongs to the caller's own process: its classes, its hooks and functions, and any attribute
-that cannot be pickled.
+The stored model is a pickle, so it has everything that `load` returned.
 """
 
 import copyreg
-import enum
-import functools
 import io
 import operator
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 import torch
 from torch.nn.utils import parametrize
+from torch.utils.hooks import RemovableHandle
 
 from memlease._internal.buffers import pickling, reading, reducers, writing
 from memlease._internal.buffers.packing import Own, Packer
 from memlease._internal.connector import Connector
-from memlease._internal.models import format1
-from memlease._internal.models.format1 import require_same
+from memlease._internal.models import format1, skeletons
+from memlease._internal.models.skeletons import Unpicklable, is_hooks
 from memlease._internal.models.tensors import find_tensors
 from memlease_common.errors import InvalidArgumentError, quote
 from memlease_common.signals import raise_if_from_handler
 from memlease_common.v1.buffer_pb2 import Layout
 
 _TAG = "model:"  # The version follows it.
-
-
-class Unpicklable(enum.Enum):
-    ATTRIBUTE = enum.auto()  # Stands for an attribute that the skeleton must supply.
 
 
 def shared_model(
@@ -58,7 +52,7 @@ def shared_model(
     pickler = _SkippingPickler if skeleton else _ModelPickler
     options = writing.Options(ttl=ttl, tag=tag, pickler=pickler)
     opened = reading.open_or_create(connector, query, lambda: _checked(load()), options, is_stale)
-    empty: Any = _build(skeleton) if skeleton else None
+    empty: Any = skeletons.build(skeleton) if skeleton else None
     if format1.describes(opened.layout):
         return format1.fill(empty, opened.value(query._replace(like="torch")), name)
     kinds = map(parametrize.type_before_parametrizations, empty.modules() if skeleton else ())
@@ -69,9 +63,10 @@ def shared_model(
             f"cannot rebuild the shared model {quote(name)} here: {error}. Make its classes "
             "importable, pass a skeleton, or pass a new version if the code has changed"
         ) from error
+    _settle_in(model)
     if skeleton:
-        _merge(empty, model, name)
-    _require_complete(model, name)
+        skeletons.merge(empty, model, name)
+    skeletons.require_complete(model, name)
     return model
 
 
@@ -93,7 +88,7 @@ def _checked(model: Any) -> Any:
     return model
 
 
-# Pickling. Stored pickles refer to `Unpicklable` and the `rebuild_` functions by name.
+# Pickling. Stored pickles refer to the `rebuild_` functions by name.
 
 
 class _ModelPickler(pickling.Pickler, cloudpickle.Pickler):  # type: ignore[misc]
@@ -108,7 +103,7 @@ class _ModelPickler(pickling.Pickler, cloudpickle.Pickler):  # type: ignore[misc
             )
         if isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):
             kind = parametrize.type_before_parametrizations(value)
-            state = self.state_of(value, dict(vars(value)))
+            state = self.state_of(value, dict(kind.__getstate__(value)))
             return rebuild_module, (kind,), state, None, None, rebuild_parametrized
         return super().reducer_override(value)
 
@@ -139,10 +134,7 @@ class _SkippingPickler(_ModelPickler):
         return function, arguments, self.state_of(value, rest[0]), *rest[1:]
 
     def state_of(self, module: Any, state: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: each if key in _STRUCTURE or _pickles(each) else Unpicklable.ATTRIBUTE
-            for key, each in state.items()
-        }
+        return {key: each if key in _STRUCTURE else _picklable(each) for key, each in state.items()}
 
 
 _STRUCTURE = "_modules", "_parameters", "_buffers"
@@ -151,6 +143,15 @@ _STRUCTURE = "_modules", "_parameters", "_buffers"
 class _Trial(_ModelPickler):
     def persistent_id(self, value: object) -> int | None:
         return 0 if isinstance(value, torch.nn.Module | torch.Tensor) else None
+
+
+def _picklable(value: Any) -> Any:
+    """Return the value with a mark in place of what does not pickle, leaving out little."""
+    if _pickles(value):
+        return value
+    if type(value) in (dict, OrderedDict):
+        return type(value)({k: v if _pickles(v) else Unpicklable.VALUE for k, v in value.items()})
+    return Unpicklable.VALUE
 
 
 def _pickles(value: object) -> bool:
@@ -176,10 +177,12 @@ def rebuild_module(kind: Any) -> Any:
 
 
 def rebuild_parametrized(module: Any, state: dict[str, Any]) -> None:
+    kind = type(module)
     vars(module).update(state)
     parametrize._inject_new_class(module)
     for name in module.parametrizations:
         parametrize._inject_property(module, name)
+    kind.__setstate__(module, state)
 
 
 def rebuild_autograd_state(tensor: Any, saved: tuple[Any, ...]) -> None:
@@ -192,56 +195,15 @@ def rebuild_autograd_state(tensor: Any, saved: tuple[Any, ...]) -> None:
         tensor.register_post_accumulate_grad_hook(hook)
 
 
-# Skeletons
-
-
-def _build(skeleton: Callable[[], Any]) -> Any:
-    try:
-        with torch.device("meta"):
-            return skeleton()
-    except RuntimeError:  # It needs real values, as quantising does.
-        raise_if_from_handler()
-    with torch.random.fork_rng(devices=[]):
-        return skeleton()
-
-
-def _merge(skeleton: Any, model: Any, name: str) -> None:
-    """Check a skeleton against the model, and give the model what belongs to this process."""
-    loaded = {path: container[key] for path, container, key in find_tensors(model)}
-    built = {path: container[key] for path, container, key in find_tensors(skeleton, loaded)}
-    require_same(name, "is in only one of them", loaded.keys() ^ built.keys())
-    for path, each in built.items():
-        is_sized = isinstance(each, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(each)
-        if is_sized and each.shape != loaded[path].shape:
-            require_same(name, "has another shape", {path})
-    ours, theirs = (dict(each.named_modules(remove_duplicate=False)) for each in (skeleton, model))
-    require_same(name, "is in only one of them", ours.keys() ^ theirs.keys())
-    other = {path for path in ours if type(ours[path]).__name__ != type(theirs[path]).__name__}
-    require_same(name, "has another class", other)
-
-    for path, module in theirs.items():
-        state = vars(module)
-        for key, each in list(vars(ours[path]).items()):
-            if state.get(key, Unpicklable.ATTRIBUTE) is Unpicklable.ATTRIBUTE or _is_code(
-                key, each
-            ):
-                state[key] = each
-        module.__class__ = type(ours[path])
-        # The skeleton's hooks and bound methods may refer to its modules, so those become aliases.
-        ours[path].__dict__ = state
-
-
-def _is_code(key: str, value: object) -> bool:
-    if key.startswith("_") and "_hooks" in key:
-        return bool(value)
-    return isinstance(value, types.FunctionType | types.MethodType | functools.partial)
-
-
-def _require_complete(model: Any, name: str) -> None:
-    for path, module in model.named_modules():
-        for key, each in vars(module).items():
-            if each is Unpicklable.ATTRIBUTE:
-                raise InvalidArgumentError(
-                    f"{quote(f'{path}.{key}'.lstrip('.'))} of the shared model {quote(name)} "
-                    "cannot be pickled: pass a skeleton that has this attribute"
-                )
+def _settle_in(model: Any) -> None:
+    """Bring this process's global state into line with a model that it did not construct."""
+    capturing = sys.modules.get("transformers.modeling_utils")
+    registry = getattr(capturing, "_CAN_RECORD_REGISTRY", None)
+    for module in model.modules():
+        # A new hook would otherwise get the id of a stored hook, and replace it.
+        ids = [i for key, hooks in vars(module).items() if is_hooks(key) for i in hooks]
+        RemovableHandle.next_id = max([RemovableHandle.next_id - 1, *ids]) + 1
+        # transformers returns no hidden states for a class that its constructor has not registered.
+        if registry is not None and hasattr(module, "_can_record_outputs"):
+            key = str(type(module)) if type(registry) is dict else module
+            registry[key] = module._can_record_outputs
