@@ -409,6 +409,7 @@ class Lease:
 
     open: bool = True
     small_puts: int = 0  # How many values it has published that a table could have held.
+    small_put_at: float = 0.0
     holds: dict[int, Hold] = field(default_factory=dict)
     buffers: dict[Buffer, None] = field(default_factory=dict)  # The buffers that end with it.
     charged: Counter[Pool] = field(default_factory=Counter)

@@ -31,6 +31,7 @@ from memlease_server.tables.table import Table, could_hold, mark_of
 # has put this many small values, or when its user has many buffers.
 _PUTS_BEFORE_A_TABLE = 16
 _MANY_BUFFERS = 1024
+_BURST_SECONDS = 0.02  # A lease that has had a table gets another after two puts within this time.
 _MIN_LIMIT = 16 << 20  # A tenant whose host memory is limited to less than this gets no table.
 
 # The time between two rounds of tidying, which grows with the work that a round takes.
@@ -118,9 +119,12 @@ class Tables:
         node, lease = self._node, caller.lease
         if buffer.tenant in self._tables or not could_hold(buffer):
             return
+        wanted = self._has_many_buffers(buffer.tenant)
         if lease:
-            lease.small_puts = (lease.small_puts + 1) % _PUTS_BEFORE_A_TABLE
-        wanted = self._has_many_buffers(buffer.tenant) or (lease and not lease.small_puts)
+            in_a_burst = node.scheduler.now < lease.small_put_at + _BURST_SECONDS
+            lease.small_puts, lease.small_put_at = lease.small_puts + 1, node.scheduler.now
+            wanted |= lease.small_puts % _PUTS_BEFORE_A_TABLE == 0
+            wanted |= lease.small_puts > _PUTS_BEFORE_A_TABLE and in_a_burst
         if wanted and slabs.host_limit(node, buffer.tenant) >= _MIN_LIMIT:
             self._table_of(buffer.tenant)
 
