@@ -186,7 +186,8 @@ def test_a_model_on_a_gpu_is_loaded_once(box):
     first(lambda: hold("model", ml.torch.shared_model("model", load, skeleton)))
     second(lambda: hold("model", ml.torch.shared_model("model", pytest.fail, skeleton)))
     assert second(lambda: weights(held("model"))) == first(lambda: weights(load()))
-    assert (box.used("gpu0"), box.used("cpu")) == (2 * MiB, 0)
+    # The host has the model's pickle, and the tensor that `load` left there.
+    assert (box.used("gpu0"), box.used("cpu")) == (2 * MiB, 4096)
 
 
 @pytest.mark.real_gpu
