@@ -29,12 +29,10 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-def _mmap(
-    address: int | None, size: int, protection: int, flags: int, fd: int = -1, offset: int = 0
-) -> int:
+def _mmap(address: int | None, size: int, protection: int, flags: int, fd: int = -1) -> int:
     if address is not None:
         flags |= _MAP_FIXED
-    return _checked(_libc.mmap(address, size, protection, flags, fd, offset), size)
+    return _checked(_libc.mmap(address, size, protection, flags, fd, 0), size)
 
 
 def _checked(result: int, size: int) -> int:
@@ -79,8 +77,8 @@ def map_shared(
     return _mmap(address, size, _READ_WRITE if writable else mmap.PROT_READ, flags, fd)
 
 
-def map_copy_on_write(fd: int, size: int, offset: int = 0) -> int:
-    return _mmap(None, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd, offset)
+def map_copy_on_write(fd: int, size: int) -> int:
+    return _mmap(None, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd)
 
 
 def back_with_huge_pages(fd: int, size: int) -> None:

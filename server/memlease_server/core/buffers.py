@@ -292,9 +292,8 @@ async def copy_out_of_slot(node: Node, caller: Caller, buffer: Buffer, *, to_mov
     host, slab, size = buffer.device, buffer.slab, buffer.device.exact(buffer.size)
     assert slab, "only a buffer in a slot can leave it"
     if to_move and tiers.have_room(node, host, [size]) and node.descriptors_left(slab.tenant.uid):
-        host.overdrawn |= (
-            host.free < size
-        )  # It is about to go to disk, so nothing is evicted for it.
+        # It is about to go to disk, so nothing is evicted for it.
+        host.overdrawn |= host.free < size
         (segment,) = await segments.take(node, host, [size], Backing.SHARED, slab.tenant, None)
     else:
         (segment,) = await pressure.obtain(node, request_for(node, caller, buffer))

@@ -6,7 +6,7 @@ into a new segment before it frees the old one, so it either completes or change
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from memlease_common.errors import Error, InUseError
@@ -120,15 +120,13 @@ def _views_into(buffer: Buffer) -> list[ViewHold]:
 
 
 async def reclaim_holds(node: Node, buffers: Iterable[Buffer]) -> None:
-    holds = [hold for buffer in buffers for hold in blocking_holds(buffer)]
+    await ask_for_holds(node, [hold for buffer in buffers for hold in blocking_holds(buffer)])
+
+
+async def ask_for_holds(node: Node, holds: Sequence[Hold]) -> None:
+    """Ask the holders to let go, and wait for their answers."""
     reclaim.request_holds(node, holds)
     await reclaim.await_answers(node, [hold.lease for hold in holds])
-
-
-async def reclaim_views(node: Node, buffer: Buffer) -> None:
-    views = buffer.views
-    reclaim.request_holds(node, views)
-    await reclaim.await_answers(node, [view.lease for view in views])
 
 
 async def swap_out(node: Node, buffer: Buffer) -> None:
@@ -216,7 +214,7 @@ def place(node: Node, buffer: Buffer, segment: Segment | None) -> Segment | None
 
 
 def hand_over_views(node: Node, buffer: Buffer, old: Buffer) -> None:
-    """Leave a buffer's views with `old`, an unnamed buffer that has taken over their memory."""
+    """Leave a buffer's views with `old`, an unlinked buffer that has taken over their memory."""
     for hold in buffer.views:
         del buffer.holds[hold]
         hold.buffer, old.holds[hold] = old, None

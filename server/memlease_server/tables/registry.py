@@ -162,7 +162,7 @@ class Tables:
             if not (slab := buffer.slab):  # Another call was first.
                 return
             await buffers.make_resident(self._node, caller, buffer)
-            await moves.reclaim_views(self._node, buffer)
+            await moves.ask_for_holds(self._node, buffer.views)
             if to_move:
                 slabs.require_unpinned(buffer, slab)
             # A forked child's view may be writable, for all that the daemon knows.
