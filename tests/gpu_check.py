@@ -30,6 +30,7 @@ SITE = WORK / "site"
 ALSO_NEEDED = [
     *["cloudpickle", "cuda-bindings", "cupy", "googleapis-common-protos", "hypothesis"],
     *["pip", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist>=3.2"],
+    *["hpack", "hyperframe"],  # For h2.
 ]
 OPTIONAL = ["accelerate", "torch", "transformers"]  # A test that lacks one is skipped.
 # These say little or nothing about a GPU, and need time, programs and packages of their own.

@@ -11,12 +11,12 @@ from memlease._internal.buffers.reading import Query
 from memlease._internal.buffers.structure import is_bare
 from memlease._internal.client import Client, default_client
 from memlease._internal.hooks import torch_cuda, torch_host, torch_pools
-from memlease._internal.models import adopting, shared
+from memlease._internal.models import adopting, shared, weights
 from memlease._internal.regions import Region
 from memlease_common.errors import DataLossError, InvalidArgumentError, quote
 from memlease_common.units import parse_seconds
 
-__all__ = ["adopt", "collate", "install", "mem_pool", "shared_model"]
+__all__ = ["adopt", "collate", "install", "mem_pool", "shared_model", "sleep", "wake"]
 __dir__ = __all__.copy
 
 _Model = TypeVar("_Model", bound="torch.nn.Module")
@@ -60,14 +60,19 @@ def shared_model(
     ttl: float | None = None,
     timeout: float = 3600,
     allow_pickle: bool = False,
+    swappable: bool = True,
+    copy_on_write: bool = False,
     client: Client | None = None,
 ) -> _Model:
     """Return the model that `load` returns, with weights that every caller of `name` shares.
 
     The first caller runs `load`, and the others wait up to `timeout` seconds for it. `load` runs
     again if `version` differs from the stored one, or `ttl` seconds after it last ran. The tensors
-    are on the devices where `load` put them. On the host they are copied on write, and on a GPU a
-    write to them is a fatal CUDA error.
+    are on the devices where `load` put them. On the host they are copied on write. On a GPU a
+    write to them is a fatal CUDA error, unless you pass `copy_on_write`.
+
+    While the model is not being called, the daemon may swap it out, and its next use brings it
+    back. With `swappable=False` it stays on its device, and gets no hooks.
 
     `skeleton` builds the same model, on the meta device. It is needed only to supply hooks that
     belong to the caller, and attributes that cannot be pickled. `allow_pickle` is as in `get`.
@@ -75,7 +80,27 @@ def shared_model(
     connector = (client or default_client())._connector
     query = Query(name, timeout, allow_pickle=allow_pickle).checked()
     model: _Model = shared.shared_model(connector, query, load, skeleton, version, ttl)
+    weights.manage(model, connector, name, swappable=swappable, copy_on_write=copy_on_write)
     return model
+
+
+def sleep(model: "torch.nn.Module") -> None:
+    """Unmap a shared model's weights, and swap them out unless another process is using them.
+
+    The weights keep their addresses. The model's own tensors wake it when they are used, but call
+    `wake` before you use another view of them, or replay a CUDA graph that does.
+    """
+    for part in weights.parts_of(model):
+        part.sleep()
+
+
+def wake(model: "torch.nn.Module", *, timeout: float = 0) -> None:
+    """Map a shared model's weights again, and wait up to `timeout` seconds for room.
+
+    If there is no room, this raises `OutOfMemoryError`, and you can call it again.
+    """
+    for part in weights.parts_of(model):
+        part.wake(parse_seconds(timeout))
 
 
 def collate(batch: list[Any]) -> Any:

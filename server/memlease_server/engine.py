@@ -26,6 +26,7 @@ from memlease_server.core.actions import (
     Pin,
     Read,
     SendReclaim,
+    Verify,
     Write,
 )
 from memlease_server.core.model import MISSING, Backing, Extent, Lease, Pool, PoolKind, Segment
@@ -232,6 +233,9 @@ class Engine:
                 return segment.pool, segment.size - start, lambda: clear(segment.handle, start)
             case Pin(segment):
                 return segment.pool, math.inf, lambda: backends[segment.pool].pin(segment.handle)
+            case Verify(segment, size):
+                verify = backends[segment.pool].verify
+                return segment.pool, math.inf, lambda: verify(segment.handle, size)
             case Copy(source):
                 return _locate(source)[0], math.inf, lambda: self._copy(action)
         raise TypeError(f"{action} is not an action")

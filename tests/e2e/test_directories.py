@@ -81,6 +81,7 @@ def test_a_stopped_daemons_files_are_where_nothing_ages(machine):
     assert machine.worker()(lambda: has_pattern(ml.get("x")))
 
 
+@pytest.mark.standin  # It needs four GPUs.
 def test_each_batch_job_has_its_own_daemon(machine):
     jobs = [{}, {"SLURM_JOB_ID": "1"}, {"SLURM_JOB_ID": "2"}, {"PBS_JOBID": "1.server"}]
     workers = [machine.worker(**job, CUDA_VISIBLE_DEVICES=str(n)) for n, job in enumerate(jobs)]

@@ -89,6 +89,11 @@ def _pool(node: Node, pool: Pool, segments: list[Segment]) -> None:
     _expect(sized == {(pool.exact(b.size), b) for b in placed}, "buffers by size")
     charges = _totals((tenant, s.size) for s in used for tenant in s.tenant.lineage())
     _expect(pool.by_tenant == charges, "tenants' charges")
+    for buffer, file in pool.clean.items():
+        writers = any(view.writable for view in buffer.views)
+        _expect(buffer.state is BufferState.PUBLISHED and not writers, "a clean copy's buffer")
+        _expect(file in cached, "a clean copy")
+    cached -= set(pool.clean.values())
     _expect(set(pool.oldest_first) == cached and set(pool.retiring) == retiring, "the cache")
     indexed = {(key, segment) for key, bucket in pool.cache.items() for segment in bucket}
     _expect(indexed == {((s.tenant.uid, s.size), s) for s in cached}, "the cache's index")

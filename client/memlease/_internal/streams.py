@@ -33,6 +33,7 @@ torch_streams: dict[int, dict[int, None]] = collections.defaultdict(dict)
 _waits: dict[object, tuple[int, set[int]]] = {}  # The thread and the GPUs of each wait.
 _capture_changes: dict[object, int] = {}  # The GPUs on which a capture is beginning or ending.
 _captures: dict[tuple[int, int], object] = {}  # The capturing streams, by GPU and handle.
+captured_on: set[int] = set()  # The GPUs on which this process has ever captured a graph.
 fork.register(fork.InChild.FORGET_GPU_WAITS, _waits.clear)
 
 _POLL_SECONDS = 0.001
@@ -168,6 +169,7 @@ def _wrap_capture_method(
         (ordinal, handle, stream), key = place, object()
         try:
             _capture_changes[key] = ordinal
+            captured_on.add(ordinal)
             while _another_thread_waits(ordinal):
                 time.sleep(_POLL_SECONDS)
             result = method(self, *arguments, **keywords)

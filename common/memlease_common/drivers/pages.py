@@ -77,8 +77,8 @@ def map_shared(
     return _mmap(address, size, _READ_WRITE if writable else mmap.PROT_READ, flags, fd)
 
 
-def map_copy_on_write(fd: int, size: int) -> int:
-    return _mmap(None, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd)
+def map_copy_on_write(fd: int, size: int, address: int | None = None) -> int:
+    return _mmap(address, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd)
 
 
 def back_with_huge_pages(fd: int, size: int) -> None:

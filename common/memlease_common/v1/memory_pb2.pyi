@@ -79,16 +79,18 @@ class AllocateResponse(_message.Message):
     def __init__(self, segments: _Optional[_Iterable[_Union[_lease_pb2.Segment, _Mapping]]] = ..., descriptor_ticket: _Optional[str] = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
-    __slots__ = ("holds", "abandoned_request_id", "spared_hold_ids", "if_held")
+    __slots__ = ("holds", "abandoned_request_id", "spared_hold_ids", "if_held", "used_hold_ids")
     HOLDS_FIELD_NUMBER: _ClassVar[int]
     ABANDONED_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SPARED_HOLD_IDS_FIELD_NUMBER: _ClassVar[int]
     IF_HELD_FIELD_NUMBER: _ClassVar[int]
+    USED_HOLD_IDS_FIELD_NUMBER: _ClassVar[int]
     holds: _containers.RepeatedCompositeFieldContainer[_lease_pb2.ReleasedHold]
     abandoned_request_id: int
     spared_hold_ids: _containers.RepeatedScalarFieldContainer[int]
     if_held: bool
-    def __init__(self, holds: _Optional[_Iterable[_Union[_lease_pb2.ReleasedHold, _Mapping]]] = ..., abandoned_request_id: _Optional[int] = ..., spared_hold_ids: _Optional[_Iterable[int]] = ..., if_held: bool = ...) -> None: ...
+    used_hold_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, holds: _Optional[_Iterable[_Union[_lease_pb2.ReleasedHold, _Mapping]]] = ..., abandoned_request_id: _Optional[int] = ..., spared_hold_ids: _Optional[_Iterable[int]] = ..., if_held: bool = ..., used_hold_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReleaseResponse(_message.Message):
     __slots__ = ()

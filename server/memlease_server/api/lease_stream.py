@@ -114,6 +114,7 @@ class LeaseStream:
         elif kind == "release" and lease:
             release = request.release
             holds.release(self._node, lease, release.holds, if_held=True)
+            holds.note_use(self._node, lease, release.used_hold_ids)
             leases.cancel(
                 self._node, lease, release.abandoned_request_id, {*release.spared_hold_ids}
             )

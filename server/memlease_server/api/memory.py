@@ -83,6 +83,7 @@ class MemoryHandlers:
         lease = caller.lease or caller.require_lease()  # A closed lease may still release.
         direct = [lease.holds[e.id] for e in request.holds if e.direct and e.id in lease.holds]
         holds.release(self._node, lease, request.holds, request.if_held)
+        holds.note_use(self._node, lease, request.used_hold_ids)
         leases.cancel(self._node, lease, request.abandoned_request_id, {*request.spared_hold_ids})
         await segments.wait_until_destroyed(
             self._node, [h.segment for h in direct if isinstance(h, HeapHold)]
@@ -149,11 +150,11 @@ class MemoryHandlers:
         node = self._node
         how = {"writable": request.writable, "need_descriptor": request.need_descriptor}
         view: buffers.View | ClaimHold
+        deadline = node.scheduler.now + parse_seconds(request.timeout_seconds)
         if request.id:
             async with self._found(caller, request, request.writable, Role) as buffer:
-                view = await buffers.open_buffer(node, caller, buffer, **how)
+                view = await buffers.open_buffer(node, caller, buffer, deadline, **how)
         else:
-            deadline = node.scheduler.now + parse_seconds(request.timeout_seconds)
             key = self._owner(caller, request), request.name
             async with self._tables.using(caller, *key):
                 view = await buffers.open_named(
@@ -233,7 +234,7 @@ class MemoryHandlers:
     async def SwapOutBuffer(
         self, caller: Caller, request: pb.SwapOutBufferRequest
     ) -> pb.SwapOutBufferResponse:
-        async with self._found(caller, request) as buffer:
+        async with self._found(caller, request, roles=_WITH_PARTS) as buffer:
             if buffer.resident:
                 await self._tables.separate(caller, buffer, to_move=True)
             for each in [] if buffer.slab else [buffer, *buffer.parts.values()]:

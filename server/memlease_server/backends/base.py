@@ -35,7 +35,7 @@ class Backend(abc.ABC, Generic[H]):
 
     @abc.abstractmethod
     def export(self, handle: H, *, writable: bool) -> int | bytes:
-        """Return a target_handle descriptor of the memory, or its legacy CUDA IPC handle."""
+        """Return a new descriptor of the memory, or its legacy CUDA IPC handle."""
 
     @abc.abstractmethod
     def describe(self, handle: H) -> str:
@@ -57,6 +57,11 @@ class Backend(abc.ABC, Generic[H]):
                 undo.callback(self.destroy, handles[-1])
             undo.pop_all()
         return handles
+
+    def verify(self, handle: H, size: int) -> None:
+        """Raise if `size` bytes that were copied here can no longer be opened."""
+        with self.open(handle, round_up(size, PAGE), writable=False):
+            pass
 
     def close(self) -> None:
         """Stop any background work, because the daemon is stopping."""

@@ -64,6 +64,14 @@ class Copy(Action[None]):
 
 
 @dataclass
+class Verify(Action[None]):
+    """Raise unless a swap file is still there, with the header for `size` bytes."""
+
+    segment: Segment
+    size: int
+
+
+@dataclass
 class Write(Action[None]):
     segment: Segment
     offset: int

@@ -160,7 +160,7 @@ async def open_named(
             await node.scheduler.wait(key, deadline)
         elif buffer and (late or caller.may_read(buffer)):
             names.check_access(caller, buffer, how["writable"])
-            if view := await _open_published(node, caller, buffer, deadline, **how):
+            if view := await _open_unless_deleted(node, caller, buffer, deadline, **how):
                 return view
         elif claim and key[0] == caller.tenant and key not in node.reserved:
             return holds.grant(node, caller, ClaimHold, key)
@@ -170,25 +170,25 @@ async def open_named(
             raise names.missing_error(node, key)
 
 
-async def _open_published(
+async def _open_unless_deleted(
     node: Node, caller: Caller, buffer: Buffer, deadline: float, **how: bool
 ) -> View | None:
-    """Open a published buffer. Return None if the name must be looked up again."""
-    may_wait = node.scheduler.now < deadline
+    """Open a buffer. Return None if it must be looked up again, as when its state has changed."""
+    may_wait, state = node.scheduler.now < deadline, buffer.state
     async with moves.Lock(node, buffer):
         try:
-            if buffer.state is not BufferState.PUBLISHED:
+            if buffer.state is not state:
                 return None
             await make_resident(node, caller, buffer, will_retry=may_wait)
             return await _view(node, caller, buffer, **how)
         except OutOfMemoryError:
             if buffer.resident or not may_wait:
                 raise
-    return await _open_after_waiting(node, caller, buffer, deadline, **how)
+    return await _open_after_waiting(node, caller, buffer, state, deadline, **how)
 
 
 async def _open_after_waiting(
-    node: Node, caller: Caller, buffer: Buffer, deadline: float, **how: bool
+    node: Node, caller: Caller, buffer: Buffer, state: BufferState, deadline: float, **how: bool
 ) -> View | None:
     """Wait for room on the device, and then swap the buffer in and open it.
 
@@ -196,7 +196,7 @@ async def _open_after_waiting(
     """
 
     def obsolete() -> bool:
-        return buffer.state is not BufferState.PUBLISHED or moved.resident or moved.move is not None
+        return buffer.state is not state or moved.resident or moved.move is not None
 
     moved = buffer.slab or buffer
     request = request_for(node, caller, moved)
@@ -218,11 +218,14 @@ def _should_report_loss(node: Node, caller: Caller, key: Name) -> bool:
     return key in node.lost and key not in node.reserved and caller.require_lease().recovered
 
 
-async def open_buffer(node: Node, caller: Caller, buffer: Buffer, **how: bool) -> View:
-    holds.check_hold_limit(caller)
-    async with _LockOrRaise(node, buffer):
-        await make_resident(node, caller, buffer)
-        return await _view(node, caller, buffer, **how)
+async def open_buffer(
+    node: Node, caller: Caller, buffer: Buffer, deadline: float = 0, **how: bool
+) -> View:
+    while buffer.state is not BufferState.GONE:
+        holds.check_hold_limit(caller)
+        if view := await _open_unless_deleted(node, caller, buffer, deadline, **how):
+            return view
+    raise names.gone_error(buffer.name)
 
 
 def keep(node: Node, caller: Caller, buffer: Buffer) -> Hold:

@@ -125,6 +125,12 @@ def release(node: Node, lease: Lease, released: Sequence[Released], if_held: boo
             drop(node, hold, clean=hold not in direct)
 
 
+def note_use(node: Node, lease: Lease, hold_ids: Sequence[int]) -> None:
+    for hold_id in hold_ids:
+        if isinstance(hold := lease.holds.get(hold_id), ViewHold):
+            moves.mark_used(node, hold.buffer)
+
+
 def drop(node: Node, hold: Hold, *, clean: bool) -> None:
     """Remove a hold. Unless `clean`, its memory may still be mapped and is never reused."""
     lease = hold.lease

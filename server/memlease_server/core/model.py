@@ -152,6 +152,8 @@ class Pool:
     by_tenant: Counter[Tenant] = field(default_factory=Counter)  # A user's total includes labels.
     cache: dict[tuple[int, int], dict[Segment, None]] = field(default_factory=dict)  # uid, size
     oldest_first: dict[Segment, None] = field(default_factory=dict)  # The cached segments.
+    # Swap files that still equal their resident buffer. They count as cached, and go last.
+    clean: dict[Buffer, Segment] = field(default_factory=dict)
     retiring: dict[Segment, None] = field(default_factory=dict)
     quotas: dict[Tenant, int] = field(default_factory=dict)
     priorities: dict[Tenant, int] = field(default_factory=dict)

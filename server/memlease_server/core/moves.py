@@ -138,17 +138,21 @@ async def swap_out(node: Node, buffer: Buffer) -> None:
         raise _in_use(buffer, holds)
     source = buffer.memory
     with tiers.swapping_out(node, buffer.device):
-        target = await tiers.obtain(node, buffer.device, buffer.tenant, buffer.size, str(buffer))
-        await move(node, buffer, target)
+        device, size = buffer.device, buffer.size
+        faster = any(t.used + t.exact(size) <= t.capacity for t in tiers.below(node, device)[:-1])
+        clean = None if faster else await tiers.take_clean_copy(node, buffer)
+        target = clean or await tiers.obtain(node, device, buffer.tenant, size, str(buffer))
+        await move(node, buffer, target, is_copied=bool(clean))
     with contextlib.suppress(Cancelled):
         await segments.wait_until_destroyed(node, [source])
 
 
-async def move(node: Node, buffer: Buffer, target: Segment) -> None:
+async def move(node: Node, buffer: Buffer, target: Segment, *, is_copied: bool = False) -> None:
     source, start = buffer.memory, node.scheduler.now
     buffer.move = Copy(source, target, buffer.size)
     try:
-        await buffer.move
+        if not is_copied:
+            await buffer.move
         if source.pool.kind is not PoolKind.DISK:
             await ensure_snapshot(node, buffer, target)
     except BaseException:
@@ -173,6 +177,13 @@ async def move(node: Node, buffer: Buffer, target: Segment) -> None:
     elif source.pool.kind is PoolKind.DISK and buffer.state is BufferState.PUBLISHED:
         buffer.snapshot = source
         segments.charge_to(source, None)
+        return
+    is_named = buffer.state is BufferState.PUBLISHED
+    if target.pool.kind is PoolKind.DISK:
+        segments.drop_clean(node, buffer)
+    # A table changes without the daemon's knowledge.
+    elif source.pool.kind is PoolKind.DISK and is_named and buffer.size and not buffer.is_table:
+        segments.keep_clean(node, buffer, source)
         return
     # Bypass the cache when leaving a device, so that the memory is really free.
     segments.free(node, source, direct=source.pool is buffer.device)

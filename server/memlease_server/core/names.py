@@ -239,6 +239,7 @@ def unlink(node: Node, buffer: Buffer, why: Kind | None = Kind.BUFFER_DELETED) -
     for part in buffer.parts.values():
         unlink(node, part)
     snapshots.discard(node, buffer)
+    segments.drop_clean(node, buffer)
     if buffer.creator:
         _transfer_to_tenant(buffer)
         moves.mark_used(node, buffer)

@@ -13,6 +13,7 @@ from memlease_server.core import reclaim
 from memlease_server.core.actions import CheckRoom, Create, Destroy
 from memlease_server.core.model import (
     Backing,
+    Buffer,
     Lease,
     Pool,
     PoolKind,
@@ -87,6 +88,26 @@ def free(node: Node, segment: Segment, *, direct: bool = False) -> None:
         _retire(node, segment)
 
 
+def keep_clean(node: Node, buffer: Buffer, file: Segment) -> None:
+    """Free the swap file that a buffer came from, but keep its contents until room is needed."""
+    _discharge(node, file, file.size)
+    advance(file, SegmentState.CACHED)
+    file.lease, file.users = None, 0
+    file.pool.cached += file.size
+    file.pool.clean[buffer] = file
+
+
+def take_clean(buffer: Buffer, disk: Pool) -> Segment | None:
+    if file := disk.clean.pop(buffer, None):
+        _reuse(file, buffer.tenant, None)
+    return file
+
+
+def drop_clean(node: Node, buffer: Buffer) -> None:
+    if file := node.tiers[-1].clean.pop(buffer, None):
+        _retire(node, file)
+
+
 @contextlib.contextmanager
 def retained(node: Node, segments: Iterable[Segment]) -> Iterator[None]:
     """Keep segments alive while an action uses them, even if their holders release them."""
@@ -123,7 +144,7 @@ def on_unmapped(node: Node, segment: Segment, *, clean: bool) -> None:
 
 
 def empty_cache(node: Node, pool: Pool) -> None:
-    while pool.oldest_first:
+    while pool.oldest_first or pool.clean:
         _retire_oldest(node, pool)
 
 
@@ -131,7 +152,7 @@ async def shrink_cache(node: Node, pool: Pool, shortfall: Callable[[], int]) -> 
     """Destroy cached segments, oldest first, until there is no shortfall or none is left."""
     for _ in range(2):  # The first choice may be mapped by an unresponsive client.
         leaving = sum(segment.size for segment in pool.retiring if not _is_stuck(node, segment))
-        while pool.oldest_first and leaving < shortfall():
+        while (pool.oldest_first or pool.clean) and leaving < shortfall():
             leaving += _retire_oldest(node, pool).size
         await _wait_for_destruction(node, pool, list(pool.retiring), lambda: shortfall() <= 0)
 
@@ -181,14 +202,18 @@ def _reserve(
     if cached:
         segment = next(reversed(cached))  # The most recent is likeliest to be mapped and warm.
         _uncache(segment)
-        advance(segment, SegmentState.USED)
-        pool.cached -= size
-        segment.tenant, segment.lease, segment.users, segment.recycled = tenant, lease, 1, True
-        _charge(segment, size)
+        _reuse(segment, tenant, lease)
     else:
         segment = Segment(next(node.ids), pool, size, backing, tenant, lease)
         register(node, segment)
     return segment
+
+
+def _reuse(segment: Segment, tenant: Tenant, lease: Lease | None) -> None:
+    advance(segment, SegmentState.USED)
+    segment.pool.cached -= segment.size
+    segment.tenant, segment.lease, segment.users, segment.recycled = tenant, lease, 1, True
+    _charge(segment, segment.size)
 
 
 def register(node: Node, segment: Segment) -> None:
@@ -248,8 +273,10 @@ async def _expire_cache(node: Node, pool: Pool) -> None:
 
 
 def _retire_oldest(node: Node, pool: Pool) -> Segment:
-    segment = next(iter(pool.oldest_first))
-    _uncache(segment)
+    if pool.oldest_first:
+        _uncache(segment := next(iter(pool.oldest_first)))
+    else:
+        segment = pool.clean.pop(next(iter(pool.clean)))
     _retire(node, segment)
     return segment
 

@@ -27,10 +27,12 @@ def is_needed(buffer: Buffer, memory: Segment) -> bool:
 
 async def take(node: Node, buffer: Buffer, *, overdraw: bool = False) -> None:
     """Take a snapshot of a locked buffer."""
-    file = await tiers.take(node, node.tiers[-1], buffer.tenant, buffer.size, overdraw=overdraw)
+    disk, clean = node.tiers[-1], await tiers.take_clean_copy(node, buffer)
+    file = clean or await tiers.take(node, disk, buffer.tenant, buffer.size, overdraw=overdraw)
     buffer.move = Copy(buffer.memory, file, buffer.size)
     try:
-        await buffer.move
+        if not clean:
+            await buffer.move
     except BaseException:
         segments.free(node, file)
         raise
@@ -51,5 +53,6 @@ def discard(node: Node, buffer: Buffer) -> None:
 
 def invalidate(node: Node, buffer: Buffer) -> None:
     """Discard a snapshot that may be stale, unless it is the buffer's only remaining copy."""
+    segments.drop_clean(node, buffer)
     if buffer.memory.handle is not MISSING:
         discard(node, buffer.slab or buffer)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from memlease_common.errors import Error, OutOfMemoryError
 from memlease_common.units import format_size
 from memlease_server.core import segments
-from memlease_server.core.actions import Pin
+from memlease_server.core.actions import Pin, Verify
 from memlease_server.core.events import Kind
 from memlease_server.core.explain import out_of_memory
-from memlease_server.core.model import Backing, Pool, PoolKind, Segment, Tenant
+from memlease_server.core.model import Backing, Buffer, Pool, PoolKind, Segment, Tenant
 from memlease_server.core.node import Node
 
 
@@ -62,6 +62,20 @@ async def obtain(node: Node, device: Pool, tenant: Tenant, size: int, what: str)
     raise out_of_memory(node, tiers[-1], tenant, "tier", size, free, limit)
 
 
+async def take_clean_copy(node: Node, buffer: Buffer) -> Segment | None:
+    """Take the swap file that a locked buffer came from, if neither has changed since."""
+    if not (file := segments.take_clean(buffer, node.tiers[-1])):
+        return None
+    try:
+        await Verify(file, buffer.size)
+    except BaseException as error:
+        segments.free(node, file)
+        if isinstance(error, Error):
+            return None
+        raise
+    return file
+
+
 async def warm(node: Node, device: Pool, tenant: Tenant, size: int) -> None:
     """Pin memory for a likely move, and leave it in the cache."""
     tier = below(node, device)[0]
@@ -92,5 +106,11 @@ async def take(
         free = format_size(max(tier.free, 0))
         raise OutOfMemoryError(f"{free} of {format_size(tier.capacity)} is free")
     tier.overdrawn |= overdraw
-    (segment,) = await segments.take(node, tier, [size], Backing.SHARED, tenant, None)
+    try:
+        (segment,) = await segments.take(node, tier, [size], Backing.SHARED, tenant, None)
+    except OutOfMemoryError:
+        if not tier.clean:
+            raise
+        await segments.shrink_cache(node, tier, lambda: tier.cached)  # The disk itself is full.
+        return await take(node, tier, tenant, wanted, overdraw=overdraw)
     return segment

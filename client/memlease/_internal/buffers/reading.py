@@ -26,6 +26,8 @@ from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1.buffer_pb2 import Layout
 from memlease_common.wire import check_name
 
+MODEL_TAG = "model:"  # A shared model's version follows it.
+
 
 class Query(NamedTuple):
     """What to get, and how. The first six are the arguments of `Client.get`."""
@@ -137,7 +139,8 @@ def _open_through_daemon(
     def access_to(device: str, layout: Layout) -> Access:
         if request.writable:
             return Access.WRITE
-        is_private = device == HOST and values.needs_own_mapping(layout, like)
+        is_model = layout.tag.startswith(MODEL_TAG)  # It may be unmapped while it is idle.
+        is_private = is_model or (device == HOST and values.needs_own_mapping(layout, like))
         return Access.PRIVATE if is_private else Access.READ
 
     request.need_descriptor = like == "torch" or not (request.writable or can_reuse_mappings())

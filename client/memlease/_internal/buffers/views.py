@@ -13,6 +13,7 @@ from memlease._internal.lease.session import Session
 from memlease_common.devices import HOST
 from memlease_common.drivers import cuda, pages
 from memlease_common.drivers.cuda import Gpu
+from memlease_common.units import round_up
 from memlease_common.v1 import buffer_pb2, lease_pb2
 from memlease_common.v1 import memory_pb2 as pb
 
@@ -25,10 +26,30 @@ class Access(enum.Enum):
     READ = enum.auto()
     WRITE = enum.auto()
     FILL = enum.auto()  # Like WRITE, but every page is about to be written, so all are populated.
-    PRIVATE = enum.auto()  # A copy-on-write mapping of host memory, for one value's arrays.
+    PRIVATE = enum.auto()  # One value's own mapping: copy-on-write, or read-only on a GPU.
 
     def __init__(self, _: int) -> None:
         self.writes = self.name in ("WRITE", "FILL")
+
+
+class Addresses:
+    """A reserved range in which one segment after another can be mapped."""
+
+    def __init__(self, gpu: Gpu | None, size: int) -> None:
+        # A buffer's next segment may be rounded up further than its first.
+        self.gpu, self.size = gpu, 2 * size
+        room = self.size + (0 if gpu else pages.HUGE_PAGE)
+        first = gpu.reserve(room) if gpu else pages.reserve(room)
+        self.start = first if gpu else round_up(first, pages.HUGE_PAGE)
+        weakref.finalize(self, gpu.unreserve if gpu else pages.unmap, first, room).atexit = False
+
+    def map(self, fd: int, size: int, writable: bool) -> Callable[[], Any]:
+        """Map a segment, and return the function that unmaps it."""
+        if not self.gpu:
+            pages.map_copy_on_write(fd, size := min(size, self.size), self.start)
+            return lambda: pages.reserve(size, self.start)
+        (gpu := self.gpu).map_fd(self.start, size, fd, writable=writable)
+        return lambda: gpu.unmap(self.start, size)
 
 
 class Mapping(Hold):
@@ -41,9 +62,14 @@ class Mapping(Hold):
         fds: list[int],
         gpu: Gpu | None,
         access: Access,
+        addresses: Addresses | None = None,
     ) -> None:
         size = segment.size_bytes
-        if gpu is None:
+        if access is Access.PRIVATE and not (addresses or segment.ipc_handle):
+            addresses = Addresses(gpu, size)
+        if addresses:
+            address, undo = addresses.start, addresses.map(fds[0], size, access.writes)
+        elif gpu is None:
             if access.writes:
                 fill = access is Access.FILL
                 address = pages.map_shared(fds[0], size, writable=True, populate=fill)
@@ -57,7 +83,7 @@ class Mapping(Hold):
             address = _map_on_gpu(gpu, fds[0], size, access.writes)
             undo = functools.partial(_unmap_on_gpu, gpu, address, size)
         super().__init__(session, segment.hold_id, gpu, undo)
-        self.address = address
+        self.address, self.addresses = address, addresses
 
 
 def _map_on_gpu(gpu: Gpu, fd: int, size: int, writable: bool) -> int:
@@ -87,7 +113,8 @@ class View(Hold):
         access: Access,
     ) -> None:
         super().__init__(session, granted.hold_id, mapping.gpu)
-        self.mapping, self.access = mapping, access
+        self.mapping, self.access, self.buffer_id = mapping, access, buffer.id
+        self.companion: object = None  # Something that must live for as long as the view does.
         self.is_borrowed = not buffer.name and access.writes  # It is a block of another's heap.
         # Whether the daemon could let another value have this memory while it is still mapped.
         self.is_reusable = not buffer.name or bool(granted.offset_bytes)
@@ -97,6 +124,28 @@ class View(Hold):
 
     def is_at(self, mapping: Mapping, offset: int) -> bool:
         return mapping is self.mapping and self._address == mapping.address + offset
+
+    def unmap(self) -> None:
+        """Release a private view now, but keep its addresses. No GPU may still be using them."""
+        self.session.on_reclaim.pop(self.mapping.hold_id, None)
+        self.mapping.release()
+        self.release()
+
+    def remap(self, session: Session, buffer_id: int, access: Access, timeout: float = 0) -> None:
+        """Map a buffer at this private view's addresses, in place of whatever is there."""
+
+        def on_response(response: pb.OpenBufferResponse, fds: list[int]) -> None:
+            self.unmap()
+            granted, addresses = response.view, self.mapping.addresses
+            self.mapping = Mapping(session, granted.segment, fds, self.gpu, access, addresses)
+            self.session.views.pop(self.hold_id, None)
+            Hold.__init__(self, session, granted.hold_id, self.gpu)
+            self.access, self.buffer_id, session.views[self.hold_id] = access, buffer_id, self
+
+        request = pb.OpenBufferRequest(
+            id=buffer_id, writable=access.writes, need_descriptor=True, timeout_seconds=timeout
+        )
+        session.call("OpenBuffer", request, on_response)
 
     def may_differ(self) -> bool:
         """Return whether this process is known to have its own copy of some of the pages."""

@@ -92,6 +92,9 @@ class Calls:
         for request in self._releases(holds, if_held=False):
             self._post(request)
 
+    def report_use(self, hold_id: int) -> None:
+        self._post(ReleaseRequest(used_hold_ids=[hold_id]))
+
     def _send(
         self,
         connection: Connection,

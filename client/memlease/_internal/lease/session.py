@@ -110,6 +110,10 @@ class Session:
         """Release a hold without blocking."""
         self._calls.release_soon([HoldRelease(hold_id, direct=direct)])
 
+    def report_use(self, hold_id: int) -> None:
+        """Tell the daemon that a view has just been used, without blocking."""
+        self._calls.report_use(hold_id)
+
     # Giving memory back
 
     def cache(self, hold_id: int, thing: object) -> None:

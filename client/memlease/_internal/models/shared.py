@@ -27,8 +27,6 @@ from memlease_common.errors import InvalidArgumentError, quote
 from memlease_common.signals import raise_if_from_handler
 from memlease_common.v1.buffer_pb2 import Layout
 
-_TAG = "model:"  # The version follows it.
-
 
 def shared_model(
     connector: Connector,
@@ -38,12 +36,12 @@ def shared_model(
     version: object,
     ttl: float | None,
 ) -> Any:
-    name, tag = query.name, _TAG + _version_text(version)
+    name, tag = query.name, reading.MODEL_TAG + _version_text(version)
 
     def is_stale(layout: Layout) -> bool:
         if format1.describes(layout):
             return skeleton is None or version is not None
-        if not layout.tag.startswith(_TAG):
+        if not layout.tag.startswith(reading.MODEL_TAG):
             raise InvalidArgumentError(
                 f"buffer {quote(name)} was not made by shared_model: delete it, or use another name"
             )

@@ -1,0 +1,366 @@
+"""Unmapping a shared model's weights while it is idle, and mapping them again at its next use.
+
+The weights keep their addresses throughout. The daemon asks for them as it does for any view, and
+they are unmapped only if nothing but the model's own tensors could touch them.
+"""
+
+import collections
+import contextlib
+import functools
+import gc
+import secrets
+import sys
+import threading
+import time
+import weakref
+from typing import Any
+
+import torch
+
+from memlease._internal import native, streams
+from memlease._internal.buffers import arrays, writing
+from memlease._internal.buffers.views import Access, View, take_reference
+from memlease._internal.connector import Connector
+from memlease._internal.heap.block import Block
+from memlease._internal.lease import inheritance
+from memlease._internal.lease.jobs import RetryLater
+from memlease._internal.models import guards
+from memlease._internal.models.tensors import find_tensors
+from memlease_common import fork
+from memlease_common.deadline import within
+from memlease_common.drivers.cuda import LEGACY_STREAM
+from memlease_common.errors import Error, InUseError, InvalidArgumentError, quote
+from memlease_common.registry import Registry
+from memlease_common.tasks import run_off_main_thread
+from memlease_common.v1 import memory_pb2 as pb
+
+_WAKE_SECONDS = 60.0  # How long a call waits for room.
+_PAUSE_SECONDS = 0.02  # A shorter pause, as between two tokens, does not make a model idle,
+_TURN_SECONDS = 2.0  # until the daemon has waited this long.
+_REPORT_SECONDS = 0.1  # Calls to one model are reported no more often than this.
+_SEARCH_SECONDS = 5.0  # Between two searches for what else refers to a model's tensors.
+_MAX_COPIED_BUFFER = 1 << 20
+
+_parts: "weakref.WeakKeyDictionary[Any, list[Weights]]" = weakref.WeakKeyDictionary()
+_all: "Registry[Weights]" = Registry()
+_last_report = [(0, 0.0)]  # The id of the weights, and the time.
+
+
+def manage(
+    model: Any, connector: Connector, name: str, *, swappable: bool, copy_on_write: bool
+) -> None:
+    tensors = [container[key] for _, container, key in find_tensors(model)]
+    blocks = {id(block): block for block in map(_block_of, tensors) if block is not None}
+    # A small value moves with its slab.
+    own = [b for b in blocks.values() if isinstance(b._owner, View) and not b._owner.is_reusable]
+    parts = [
+        Weights(model, b, connector, name, swappable) for b in own if b._owner.mapping.addresses
+    ]
+    _parts[model] = parts
+    for part in parts if copy_on_write else ():
+        part.protect()
+    for module in (model, *model.children()) if swappable and parts else ():
+        module.register_forward_pre_hook(_Hook(parts, begins=True), prepend=True)
+        module.register_forward_hook(_Hook(parts, begins=False), always_call=True)
+
+
+def parts_of(model: Any) -> "list[Weights]":
+    if not isinstance(model, torch.nn.Module) or model not in _parts:
+        raise InvalidArgumentError(
+            f"this {type(model).__name__} did not come from shared_model: pass the very model that "
+            "it returned, or use memlease.torch.adopt for any other"
+        )
+    return _parts[model]
+
+
+class _Hook:
+    """Keeps the weights mapped during a call. A copied or pickled model's hook has no weights."""
+
+    def __init__(self, parts: "list[Weights]", begins: bool) -> None:
+        self._parts, self._begins = parts, begins
+
+    def __call__(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            for part in self._parts:
+                part.calls.append(None) if self._begins else part.end_call()
+            for part in self._parts if self._begins else ():
+                part.wake()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ([], self._begins)
+
+
+class Weights:
+    """The part of a shared model that is on one device. It keeps no tensor alive."""
+
+    def __init__(
+        self, model: Any, block: Block, connector: Connector, name: str, swappable: bool
+    ) -> None:
+        self.calls: list[None] = []  # One item for each call that is under way.
+        self._model, self._view = weakref.ref(model), weakref.ref(block._owner)
+        self._connector, self._name, self._swappable = connector, name, swappable
+        self._range = range(block._address, block._address + block.size)
+        self._lock = threading.RLock()
+        self._is_mapped = self._is_awake = True
+        self._used_at = self._searched_at = -_SEARCH_SECONDS
+        self._asked_at: float | None = None
+        self._armed: list[weakref.ref[Any]] = []
+        _all[id(self)] = self
+        view: View = block._owner
+        view.companion = take_reference(view.session, view.buffer_id)
+        self._listen(view)
+
+    def has(self, tensor: Any) -> bool:
+        """Return whether the tensor is in this shared memory."""
+        view = self._view()
+        return bool(view and not view.access.writes) and _address_of(tensor) in self._range
+
+    def _tensors(self) -> list[Any]:
+        """Return the model's tensors in this memory, once for each place that has them."""
+        found = find_tensors(model) if (model := self._model()) is not None else ()
+        places = {(id(place), key): place[key] for _, place, key in found}
+        plain = torch.Tensor, torch.nn.Parameter, guards.Shared
+        return [each for each in places.values() if type(each) in plain and self.has(each)]
+
+    # Waking
+
+    def wake(self, timeout: float = _WAKE_SECONDS) -> None:
+        if not self._is_awake:
+            within(timeout, lambda: run_off_main_thread(lambda: self._wake(timeout)))
+
+    def _wake(self, timeout: float) -> None:
+        with self._lock:
+            if (view := self._view()) and not self._is_mapped:
+                view.remap(self._connector.session(), view.buffer_id, Access.PRIVATE, timeout)
+                self._is_mapped = True
+                self._listen(view)
+            self._disarm()
+            self._used_at = time.monotonic()
+
+    def _disarm(self) -> None:
+        while self._armed:
+            if (tensor := self._armed[-1]()) is not None:
+                guards.disarm(tensor)
+            self._armed.pop()
+        self._is_awake = True
+
+    def end_call(self) -> None:
+        if self.calls:
+            self.calls.pop()
+        if self.calls or not (view := self._view()):
+            return
+        now = self._used_at = time.monotonic()
+        if _last_report[0][0] != id(self) or now > _last_report[0][1] + _REPORT_SECONDS:
+            _last_report[0] = id(self), now
+            view.session.report_use(view.hold_id)
+        if self._asked_at is not None and now > self._asked_at + _TURN_SECONDS:
+            run_off_main_thread(self._sleep_if_idle)
+
+    # Sleeping
+
+    def _listen(self, view: View) -> None:
+        """Wait to be asked for the mapping. The view is also asked for when its name is deleted."""
+        self._asked_at = None
+        if self._swappable:
+            session, hold_id = view.session, view.mapping.hold_id
+            session.when_reclaimed(hold_id, functools.partial(_on_request, weakref.ref(self)))
+            weakref.finalize(view.mapping, session.on_reclaim.pop, hold_id, None).atexit = False
+
+    def answer(self) -> None:
+        """Sleep now if the model is idle, and otherwise as soon as it is."""
+        self._asked_at = time.monotonic()
+        used_at = self._used_at
+        time.sleep(max(used_at + _PAUSE_SECONDS - self._asked_at, 0))
+        if not (used_at == self._used_at and self._sleep_if_idle()) and (view := self._view()):
+            view.session.jobs.submit(functools.partial(_try_again, weakref.ref(self)))
+
+    def is_wanted(self) -> bool:
+        """Try again to answer the daemon, and return whether it is still waiting."""
+        has_paused = time.monotonic() > self._used_at + _PAUSE_SECONDS
+        return self._asked_at is not None and not (has_paused and self._sleep_if_idle())
+
+    def _sleep_if_idle(self) -> bool:
+        """Return False if it is worth trying again."""
+        if self.calls or not self._lock.acquire(blocking=False):
+            return False
+        try:
+            view = self._view()
+            if not (view and self._is_mapped and view.session.usable) or self._must_stay(view):
+                self._asked_at = None
+                return True
+            if not self._are_unused(self._tensors(), view):
+                return False
+            # From here on, a new use waits for the lock. The checks find the uses under way.
+            tensors = self._arm()
+            if self.calls or not self._are_unused(tensors, view):
+                return False
+            if self._has_changed(view):
+                self._asked_at = None
+                return True
+            if view.gpu and not streams.try_synchronize(view.gpu.users()):
+                return False
+            self._unmap(view)
+            return True
+        finally:
+            if self._is_mapped:
+                self._disarm()
+            self._lock.release()
+
+    def sleep(self) -> None:
+        run_off_main_thread(self._sleep)
+
+    def _sleep(self) -> None:
+        with self._lock:
+            if not (view := self._view()):
+                return
+            if self._is_mapped:
+                if self.calls or view.access.writes or self._has_changed(view):
+                    why = "it is being called" if self.calls else "its weights may have changed"
+                    raise InUseError(f"the shared model {quote(self._name)} cannot sleep: {why}")
+                if view.gpu:
+                    streams.synchronize(view.gpu)
+                self._arm()
+                self._unmap(view)
+        with contextlib.suppress(InUseError):
+            self._swap_out(view.buffer_id)
+
+    def _swap_out(self, buffer_id: int) -> None:
+        self._connector.session().call("SwapOutBuffer", pb.SwapOutBufferRequest(id=buffer_id))
+
+    def _arm(self) -> list[Any]:
+        self._is_awake, tensors = False, self._tensors()
+        for tensor in tensors:
+            if type(tensor) is not guards.Asleep:
+                self._armed.append(weakref.ref(tensor))
+                guards.arm(tensor, self)
+        return tensors
+
+    def _unmap(self, view: View) -> None:
+        self._is_mapped, self._asked_at = False, None
+        for reference in self._armed:
+            if (tensor := reference()) is not None:
+                guards.empty(tensor)
+        view.unmap()
+
+    def _must_stay(self, view: View) -> bool:
+        """Return whether the weights are private, or code may have their addresses built in."""
+        compiler = sys.modules.get("torch._dynamo.convert_frame")
+        has_compiled = vars(compiler).get("FRAME_COUNTER", 1) if compiler else 0
+        return bool(view.access.writes or has_compiled or (view.gpu and streams.captured_on))
+
+    def _has_changed(self, view: View) -> bool:
+        changed = not view.gpu and native.has_private_pages(self._range.start, len(self._range))
+        return changed is not False
+
+    def _are_unused(self, tensors: list[Any], view: View) -> bool:
+        """Return whether these tensors are all that can reach the memory, and none is in use."""
+        with torch._C.DisableTorchFunctionSubclass():
+            if not tensors or any(each._use_count() > 1 for each in tensors):
+                return False
+            unique = {id(each): each for each in tensors}.values()
+            storages = collections.Counter(each.untyped_storage()._cdata for each in unique)
+        del unique
+        # A storage is also counted for its Python object, and has a reference to the block.
+        if any(torch._C._storage_Use_Count(at) > count + 1 for at, count in storages.items()):
+            return False
+        if _references([view.live_block()])[0] > len(storages) or inheritance.is_kept(view):
+            return False
+        # A running method has no count of its own in C++, but it has one in Python.
+        places = collections.Counter(map(id, tensors))
+        counts = dict(zip(map(id, tensors), _references(tensors), strict=True))
+        if not (
+            others := [each for each in tensors if counts[id(each)] + 1 > 2 * places[id(each)]]
+        ):
+            return True
+        if time.monotonic() < self._searched_at + _SEARCH_SECONDS:
+            return False
+        stored = collections.Counter(
+            id(item)
+            for holder in gc.get_referrers(*others)
+            if holder is not others and isinstance(holder, dict | list)
+            for item in gc.get_referents(holder)
+        )
+        if all(counts[id(each)] + 1 <= stored[id(each)] for each in others):
+            return True
+        self._searched_at = time.monotonic()
+        return False
+
+    # Copying on write
+
+    def protect(self) -> None:
+        """Guard the tensors on a GPU, where a write to a read-only mapping would be fatal."""
+        if not ((view := self._view()) and view.gpu and (model := self._model()) is not None):
+            return
+        guards.watch_training()
+        # Statistics are updated by functions that do not look as if they write.
+        for buffer in model.buffers():
+            if self.has(buffer) and buffer.nbytes <= _MAX_COPIED_BUFFER:
+                buffer.data = buffer.clone()
+        for tensor in self._tensors():
+            guards.protect(tensor, self)
+
+    def make_private(self) -> None:
+        """Put a writable copy in place of the weights, so that every view of them sees it."""
+        self.calls.append(None)
+        try:
+            self.wake()
+            run_off_main_thread(self._make_private)
+        finally:
+            self.calls.pop()
+
+    def _make_private(self) -> None:
+        with self._lock:
+            if not ((view := self._view()) and (gpu := view.gpu)) or view.access.writes:
+                return
+            tensors, size = self._tensors(), len(self._range)
+            name = f"{self._name[:48]} (private copy {secrets.token_hex(4)})"
+            shared = view.buffer_id
+            with writing.create(self._connector, name, size, gpu.uuid, "fd") as copy:
+                streams.synchronize(gpu)
+                target = copy.view(like="torch")
+                gpu.copy(target.data_ptr(), self._range.start, size, LEGACY_STREAM)
+                gpu.wait(LEGACY_STREAM)
+                view.remap(self._connector.session(), copy._info.id, Access.WRITE)
+            view.companion = None
+            for tensor in tensors:
+                guards.unprotect(tensor)
+        # Training needs the room, and PyTorch's own allocator would not ask for it.
+        with contextlib.suppress(Error):
+            self._swap_out(shared)
+
+
+def _on_request(weights: "weakref.ref[Weights]") -> None:
+    if alive := weights():
+        alive.answer()
+
+
+def _try_again(weights: "weakref.ref[Weights]") -> None:
+    if (alive := weights()) and alive.is_wanted():
+        raise RetryLater
+
+
+def _address_of(tensor: Any) -> int:
+    with torch._C.DisableTorchFunctionSubclass():
+        is_plain = torch._C._has_storage(tensor) and not torch._C._dispatch_keys(tensor).has(
+            torch._C.DispatchKey.Python
+        )
+        return int(tensor.untyped_storage().data_ptr()) if is_plain else 0
+
+
+def _block_of(tensor: Any) -> Block | None:
+    return arrays.block_at(_address_of(tensor))
+
+
+def _references(things: list[Any]) -> list[int]:
+    """Return the number of references to each item, without the one in this list."""
+    baseline = max(map(sys.getrefcount, [object()]))
+    return [count - baseline for count in map(sys.getrefcount, things)]
+
+
+def _forget_calls() -> None:
+    for weights in _all.alive():
+        weights._lock = threading.RLock()
+        weights.calls.clear()
+
+
+fork.register(fork.InChild.FORGET_MODEL_CALLS, _forget_calls)
