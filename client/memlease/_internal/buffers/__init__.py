@@ -6,6 +6,7 @@ From the top down:
     reading     implements `get` and `get_or_create`
     writing     implements `put`, `create` and `delete`
     buffer      `Buffer`, the public handle on a buffer
+    staging     moves a model's arrays to a file, to free them before its buffer is made
     values      turns a value into a layout and bytes, and back
     pickling    pickles a value around its arrays
     structure   writes plain containers as JSON

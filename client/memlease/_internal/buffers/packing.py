@@ -64,6 +64,7 @@ class Part:
     gpu: Gpu | None
     size: int = 0
     ranges: list[tuple[int, _Range]] = field(default_factory=list)  # With their offsets.
+    start: int = 0  # The ranges and their padding cover the bytes from here on.
 
     def as_bytes(self) -> bytes:
         data = bytearray(self.size)
@@ -75,7 +76,7 @@ class Part:
         """Copy each array after the GPU work that produces it, and wait for the copies."""
         pieces: list[tuple[int, int, int]] = []  # Copies within the host, which are made together.
         pending = 0
-        for source, target, start, size, is_temporary in self._copies(address):
+        for source, target, start, size, is_temporary in self.copies(address):
             if source.gpu or self.gpu:
                 sources.copy(target, self.gpu, source, start, size)
             else:
@@ -88,9 +89,9 @@ class Part:
                 progress(size)
         native.copy_all(pieces)
 
-    def _copies(self, address: int) -> Iterator[tuple[Source, int, int, int, bool]]:
+    def copies(self, address: int) -> Iterator[tuple[Source, int, int, int, bool]]:
         """Yield each copy's source, addresses and size, and whether the source is temporary."""
-        end = 0
+        end = self.start
         for offset, each in self.ranges:
             if offset > end:  # Clear the padding, so that old contents cannot reach another user.
                 yield _ZEROS, address + end, _ZEROS.address, offset - end, False

@@ -100,7 +100,7 @@ def open_or_create(
         with contextlib.suppress(NotFoundError):
             connector.session().call("DeleteBuffer", stale)
     try:
-        buffer = writing.put(connector, query.name, factory(), options, found.hold_id)
+        buffer = writing.put_made(connector, query.name, factory, options, found.hold_id)
     finally:
         found.release()  # A traceback would otherwise keep the claim alive.
     # It is opened by its id, because the name may have expired or been replaced already.

@@ -6,13 +6,14 @@ call. For any other value, `put` creates a draft, maps it, copies the value in, 
 
 import functools
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
 
-from memlease._internal.buffers import values, views
+from memlease._internal.buffers import staging, values, views
 from memlease._internal.buffers.buffer import Buffer, Draft, in_table
 from memlease._internal.buffers.packing import Own, Packed, Part
 from memlease._internal.buffers.pickling import Pickler
@@ -45,6 +46,7 @@ class Options:
     tag: str | None = None
     pickler: type[Pickler] = Pickler
     progress: Callable[[int], None] | None = None
+    staged: bool = False  # Whether `put_made` frees the value before it creates the buffer.
 
     def __post_init__(self) -> None:
         if self.ttl is not None:
@@ -62,10 +64,23 @@ def create(connector: Connector, name: str, size: int, device: object, ipc: str)
     return buffer
 
 
-def put(connector: Connector, name: str, value: object, options: Options, claim: int = 0) -> Buffer:
-    """Put a value. With a `claim` on the name, the handle keeps the buffer from being freed."""
+def put(connector: Connector, name: str, value: object, options: Options) -> Buffer:
     check_name(name)
-    return within(options.timeout, lambda: _put(connector, name, value, options, claim))
+    return within(options.timeout, lambda: _put(connector, name, value, options))
+
+
+def put_made(
+    connector: Connector, name: str, factory: Callable[[], object], options: Options, claim: int
+) -> Buffer:
+    """Put a factory's value under a claimed name. The handle keeps the buffer from being freed."""
+    value = factory()
+    packed = _pack(connector, value, options)
+    if not options.staged:
+        return _put_through_daemon(connector, name, packed, options, claim)
+    reference = weakref.ref(value)
+    del value
+    with staging.staged(connector.session(), packed.parts, lambda: reference() is not None):
+        return _put_through_daemon(connector, name, packed, options, claim)
 
 
 def put_at_once(
@@ -88,15 +103,20 @@ def put_at_once(
     return in_table(connector, name, (*identity, size, persistent)) if identity else None
 
 
-def _put(connector: Connector, name: str, value: Any, options: Options, claim: int) -> Buffer:
+def _pack(connector: Connector, value: Any, options: Options) -> Packed:
     target = Own.DEVICE if options.device is None else connector.place(options.device)[1]
     packed = values.pack(value, target, options.pickler)
     if options.tag is not None:
         packed.layout.tag = options.tag
     for gpu in [part.gpu for part in packed.parts if part.gpu]:
         connector.place(gpu.uuid)  # This raises if the daemon does not serve the GPU.
+    return packed
+
+
+def _put(connector: Connector, name: str, value: Any, options: Options) -> Buffer:
+    packed = _pack(connector, value, options)
     table, (first, *others) = connector.current_session().table, packed.parts
-    if table and options.ipc == "fd" and not (claim or others or first.gpu):
+    if table and options.ipc == "fd" and not (others or first.gpu):
         described = table.put(
             name,
             packed.layout.SerializeToString(),
@@ -108,7 +128,7 @@ def _put(connector: Connector, name: str, value: Any, options: Options, claim: i
         )
         if described:
             return in_table(connector, name, described)
-    return _put_through_daemon(connector, name, packed, options, claim)
+    return _put_through_daemon(connector, name, packed, options, claim=0)
 
 
 def _put_through_daemon(

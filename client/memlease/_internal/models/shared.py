@@ -50,7 +50,7 @@ def shared_model(
         return version is not None and layout.tag != tag
 
     pickler = _SkippingPickler if skeleton else _ModelPickler
-    options = writing.Options(ttl=ttl, tag=tag, pickler=pickler)
+    options = writing.Options(ttl=ttl, tag=tag, pickler=pickler, staged=True)
     opened = reading.open_or_create(connector, query, lambda: _checked(load()), options, is_stale)
     empty: Any = skeletons.build(skeleton) if skeleton else None
     if format1.describes(opened.layout):
