@@ -66,8 +66,7 @@ def test_a_safetensors_file_goes_in_and_comes_back(box, run, device):
     assert re.fullmatch(f"put .* on {device} as weights\n", output)
     assert box.used() > 0
     assert command("get", "weights", target.name)[0] == 0
-    before, after = (dict(safetensors.deserialize(file.read_bytes())) for file in (source, target))
-    assert after == before
+    assert target.read_bytes() == source.read_bytes()
 
 
 def test_python_gets_the_tensors_of_a_file(box, run):
@@ -114,7 +113,7 @@ BAD_FILES = {
     "huge-header.safetensors": b"\xff" * 16,
     "wrong-shape.safetensors": safetensors_with(shape=[3]),
     "unknown-dtype.safetensors": safetensors_with(dtype="\x1b[2J"),
-    "half-bytes.safetensors": safetensors_with(dtype="F4", shape=[16]),
+    "half-bytes.safetensors": safetensors_with(dtype="F4", shape=[17]),
     "weights.pt": b"",
     "missing.npy": None,
 }

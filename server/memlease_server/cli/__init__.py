@@ -7,6 +7,9 @@ demo, doctor, groups, quota, run, swap, top, trace
             the command of the same name
 daemons     finds and calls the daemon, and defines the options that commands share
 files       reads and writes .safetensors and .npy files
+model_files finds a model's weights in a folder or on the Hub
+tensor_files
+            the safetensors format
 output      tables, JSON and progress bars
 help        keeps Python's type names out of --help
 

@@ -84,8 +84,13 @@ def rm(
 
 def put(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The name of the new buffer.")],
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="The .safetensors or .npy file to load.")
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="A .safetensors or .npy file, a model's folder, the index of a sharded "
+            "checkpoint, or OWNER/MODEL on the Hugging Face Hub.",
+        ),
     ],
     device: Annotated[
         str,
@@ -101,18 +106,19 @@ def put(
     runtime_dir: RuntimeDirOption = None,
     tenant: TenantOption = None,
 ) -> None:
-    """Load a file into a new buffer."""
+    """Load a file or a model's weights into a new buffer."""
     from memlease import Client
     from memlease._internal.buffers import writing
     from memlease_server.cli import files
 
-    value = files.load(file)
+    check_name(name)  # Before a long download.
+    value, tag = files.load(source)
     with (
         Client(Daemon(runtime_dir).directory, tenant=tenant) as client,
         progress_bar(name, files.size_of(value)) as advance,
     ):
         try:
-            options = writing.Options(device, replace=replace, progress=advance)
+            options = writing.Options(device, replace=replace, tag=tag, progress=advance)
             buffer = writing.put(client._connector, name, value, options)
         except AlreadyExistsError as error:
             raise AlreadyExistsError(f"{error}. To replace a buffer, use --replace") from None
@@ -138,6 +144,6 @@ def get(
 
     files.check_suffix(file, files.WRITABLE)
     with Client(Daemon(runtime_dir).directory, tenant=tenant) as client:
-        value = reading.get_on_host(client._connector, name)
-        files.save(file, name, value)
+        value, tag = reading.get_on_host(client._connector, name)
+        files.save(file, name, value, tag)
     print(f"wrote {format_size(file.stat().st_size)} to {printable(str(file))}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -10,28 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-import safetensors
-import safetensors.numpy
 
-from memlease._internal.buffers import dtypes
 from memlease_common.errors import Error, InvalidArgumentError, quote
+from memlease_server.cli import model_files, tensor_files
 
 _SAFETENSORS, _NPY, _JSON = ".safetensors", ".npy", ".json"
 _READABLE = _SAFETENSORS, _NPY
 WRITABLE = *_READABLE, _JSON
-_DTYPES = {
-    "BOOL": "bool",
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-}
+_TAG = "safetensors:"  # A JSON object follows, with what the file had beside its arrays.
+_MAX_TAG_BYTES = 6 << 20
 
 
 def check_suffix(file: Path, known: Sequence[str]) -> str:
@@ -65,48 +51,69 @@ def _as_json(value: Any) -> Any:
     return list(value)
 
 
-def _save_safetensors(file: Path, name: str, value: Any) -> None:
+def _save_safetensors(file: Path, name: str, value: Any, tag: str) -> None:
     """Write the arrays under their dotted paths, and everything else as JSON in the metadata."""
+    if tag.startswith(_TAG):
+        kept = json.loads(tag.removeprefix(_TAG))
+        tensor_files.write(file, value, kept["metadata"], kept["shapes"])
+        return
     arrays, metadata = {}, {}
     for path, each in _leaves(value, name, ()):
         if path in arrays or path in metadata:
             raise ValueError(f"two parts of the value would have the key {quote(path)}")
         if isinstance(each, numpy.ndarray):
-            arrays[path] = numpy.require(each, requirements="C")
+            arrays[path] = each
         else:
             metadata[path] = json.dumps(each, default=_as_json)
-    if "__metadata__" in arrays:
-        raise ValueError("that format reserves the key '__metadata__'")
-    safetensors.numpy.save_file(arrays, file, metadata or None)
+    tensor_files.write(file, tensor_files.aligned(arrays), metadata or None, {})
 
 
-def load(file: Path) -> Any:
-    """Return the file's array or dict of arrays. The file is mapped, not copied into memory."""
-    suffix = check_suffix(file, _READABLE)
-    with _as_memlease_error(f"read {quote(str(file))} as {suffix}"):
-        if not file.is_file():
-            raise ValueError("there is no such file")
-        if suffix == _NPY:
-            return numpy.lib.format.open_memmap(file, "r")
-        with safetensors.safe_open(file, "numpy") as reader:
-            parts = {key: reader.get_slice(key) for key in reader.offset_keys()}
-            kinds = {key: (part.get_dtype(), part.get_shape()) for key, part in parts.items()}
-        # safetensors has checked that the tensors are contiguous and end where the file ends, so
-        # their offsets can be computed backwards from there.
-        data, arrays = numpy.memmap(file, "u1", "r"), {}
-        end = len(data)
-        for key, (kind, shape) in reversed(kinds.items()):
-            if kind not in _DTYPES:
-                raise ValueError(
-                    f"{quote(key)} has the type {kind}, whose items are not whole bytes"
-                )
-            dtype = dtypes.to_numpy(_DTYPES[kind])
-            end -= math.prod(shape) * dtype.itemsize
-            arrays[key] = numpy.ndarray(shape, dtype, data, end)
-        return dict(reversed(arrays.items()))
+def load(source: str) -> tuple[Any, str | None]:
+    """Return an array or a dict of arrays, and its buffer's tag. Files are mapped, not copied."""
+    path = Path(source)
+    with _as_memlease_error(f"read {quote(source)}"):
+        if path.is_dir():
+            found = model_files.in_folder(path)
+        elif path.suffix.lower() not in WRITABLE and model_files.is_hub_id(source):
+            found = model_files.on_hub(source)
+        elif not path.is_file():
+            raise ValueError("there is no such file. A model on the Hub is written OWNER/MODEL")
+        elif path.suffix.lower() == _JSON:
+            found = model_files.in_index(path)
+        elif check_suffix(path, _READABLE) == _NPY:
+            return numpy.lib.format.open_memmap(path, "r"), None
+        else:
+            found = [("", path)]
+    return _load_safetensors(found)
 
 
-def save(file: Path, name: str, value: Any) -> None:
+def _load_safetensors(found: model_files.Found) -> tuple[tensor_files.Arrays, str]:
+    arrays: tensor_files.Arrays = {}
+    shapes: tensor_files.Shapes = {}
+    metadata: tensor_files.Metadata = None
+    for prefix, file in found:
+        with _as_memlease_error(f"read {quote(str(file))} as {_SAFETENSORS}"):
+            if not file.is_file():
+                raise ValueError("there is no such file")
+            its_arrays, its_metadata, its_shapes = tensor_files.read(file)
+            if repeated := [key for key in its_arrays if prefix + key in arrays]:
+                raise ValueError(f"another shard has the tensor {quote(repeated[0])} too")
+        arrays |= {prefix + key: array for key, array in its_arrays.items()}
+        shapes |= {prefix + key: shape for key, shape in its_shapes.items()}
+        if its_metadata is not None:
+            metadata = metadata or {}
+            for key, text in its_metadata.items():
+                if metadata.setdefault(key, text) != text:
+                    metadata[f"{prefix}{file.name}:{key}"] = text
+    tag = _TAG + json.dumps({"metadata": metadata, "shapes": shapes}, ensure_ascii=False)
+    if len(tag.encode()) > _MAX_TAG_BYTES:
+        raise InvalidArgumentError(
+            f"the metadata of {quote(str(found[0][1]))} is over 6 MiB: save the file with less"
+        )
+    return tensor_files.aligned(arrays) if len(found) > 1 else arrays, tag
+
+
+def save(file: Path, name: str, value: Any, tag: str) -> None:
     """Write `value` to `file`. An existing file is replaced only when the new one is complete."""
     suffix = check_suffix(file, WRITABLE)
     with (
@@ -115,10 +122,9 @@ def save(file: Path, name: str, value: Any) -> None:
     ):
         draft = Path(directory) / f"draft{suffix}"
         draft.touch()
-        # safetensors sets permissions of its own, so these are restored after the write.
         mode = (file if file.exists() else draft).stat().st_mode
         if suffix == _SAFETENSORS:
-            _save_safetensors(draft, name, value)
+            _save_safetensors(draft, name, value, tag)
         elif suffix == _JSON:
             text = json.dumps(value, default=_as_json, ensure_ascii=False)
             draft.write_text(text + "\n", encoding="utf-8")

@@ -10,6 +10,17 @@ from memlease_common.errors import InvalidArgumentError, quote
 from memlease_common.layout import ITEM_SIZES
 from memlease_common.signals import raise_if_from_handler
 
+# Numbers that are smaller than a byte come in groups. NumPy has no such type, so it sees a record.
+_PACKED = {
+    json.dumps(name): numpy.dtype([(name, "u1", shape)])
+    for name, shape in [
+        ("float4_e2m1fn_x2", ()),
+        ("float6_e2m3fn_x4", (3,)),
+        ("float6_e3m2fn_x4", (3,)),
+    ]
+}
+_PACKED_TEXTS = {dtype: text for text, dtype in _PACKED.items()}
+
 
 def is_torch_dtype(dtype: object) -> bool:
     return type(dtype).__module__ == "torch"
@@ -26,6 +37,8 @@ def to_text(dtype: Any) -> str:
             f"dtype {dtype} holds Python objects, which cannot be shared: convert the array to "
             "numbers or fixed-size strings"
         )
+    if dtype in _PACKED_TEXTS:
+        return _PACKED_TEXTS[dtype]
     plain = _to_json(dtype)
     return plain if isinstance(plain, str) and plain in ITEM_SIZES else json.dumps(plain)
 
@@ -50,6 +63,8 @@ def _to_json(dtype: "numpy.dtype[Any]") -> Any:
 
 @functools.lru_cache(maxsize=256)
 def to_numpy(text: str) -> "numpy.dtype[Any]":
+    if text in _PACKED:
+        return _PACKED[text]
     try:
         dtype = _from_json(json.loads(text) if text.startswith(('"', "{")) else text)
         if not dtype.hasobject:  # NumPy would treat the buffer's bytes as pointers.

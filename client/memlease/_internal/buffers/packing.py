@@ -113,9 +113,9 @@ class Packed(NamedTuple):
 class Packer:
     """Collects the arrays of one value."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, tag: str | None = None) -> None:
         self.target = target
-        self._layout = Layout()
+        self._layout = Layout(tag=tag)
         self._items: dict[Gpu | None, list[_Item]] = {}
         self._keys = {_STRUCTURE_KEY}
         self._is_strided = False

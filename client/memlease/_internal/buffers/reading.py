@@ -160,8 +160,8 @@ def _is_private(layout: bytes, like: str | None) -> bool:
     return values.needs_own_mapping(parse_layout(layout), like)
 
 
-def get_on_host(connector: Connector, name: str) -> Any:
-    """Return a value as NumPy arrays, without using CuPy or pickle. A GPU's arrays are copied."""
+def get_on_host(connector: Connector, name: str) -> tuple[Any, str]:
+    """Return a value as NumPy arrays, and its tag, without CuPy or pickle. It copies a GPU's."""
     opened = open_named(connector, Query(name, like="numpy").checked())
     if values.is_pickled(opened.layout):
         raise InvalidArgumentError(
@@ -169,4 +169,4 @@ def get_on_host(connector: Connector, name: str) -> Any:
             "memlease.get, or put plain containers of arrays, numbers and text"
         )
     blocks = {n: values.download(b) if b._owner.gpu else b for n, b in opened.blocks.items()}
-    return values.unpack(blocks, opened.layout, "numpy", writable=False)
+    return values.unpack(blocks, opened.layout, "numpy", writable=False), opened.layout.tag

@@ -36,12 +36,17 @@ from memlease_common.v1.buffer_pb2 import Array, Layout
 Classes = dict[tuple[str, str], type]
 
 
-def pack(value: Any, target: Target, pickler: type[pickling.Pickler] = pickling.Pickler) -> Packed:
-    packer = Packer(target)
+def pack(
+    value: Any,
+    target: Target,
+    pickler: type[pickling.Pickler] = pickling.Pickler,
+    tag: str | None = None,
+) -> Packed:
+    packer = Packer(target, tag)
     if type(value) in (bytes, bytearray, memoryview):
         data = memoryview(value)
         packer.add(numpy.frombuffer(data if data.c_contiguous else bytes(data), "u1"))
-        return packer.place()._replace(layout=Layout())
+        return packer.place()._replace(layout=Layout(tag=tag))
     keyed = type(value) is dict
     is_flat = all(map(structure.is_bare, value.values())) if keyed else structure.is_bare(value)
     try:
@@ -49,7 +54,7 @@ def pack(value: Any, target: Target, pickler: type[pickling.Pickler] = pickling.
     except structure.NotPlain:
         tree = NotImplemented
     if tree is NotImplemented:
-        packer = Packer(target)
+        packer = Packer(target, tag)
         pickled = pickling.dumps(value, packer, pickler)
         packer.add_structure(packed := packer.place(), packing.PICKLE, pickled)
         return packed

@@ -105,9 +105,7 @@ def put_at_once(
 
 def _pack(connector: Connector, value: Any, options: Options) -> Packed:
     target = Own.DEVICE if options.device is None else connector.place(options.device)[1]
-    packed = values.pack(value, target, options.pickler)
-    if options.tag is not None:
-        packed.layout.tag = options.tag
+    packed = values.pack(value, target, options.pickler, options.tag)
     for gpu in [part.gpu for part in packed.parts if part.gpu]:
         connector.place(gpu.uuid)  # This raises if the daemon does not serve the GPU.
     return packed
