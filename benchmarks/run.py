@@ -23,7 +23,7 @@ from rig import PAGE
 BENCHMARKS = ["allocation", "fragmentation", "footprint", "cycle", "lookup", "swap", "model", "gpu"]
 BENCHMARKS += ["entry_points", "calls", "frameworks", "barriers", "cluster", "restart", "scale"]
 BENCHMARKS += ["tenfold", "replay", "budget", "batch", "llama", "operators", "host_tensors"]
-BENCHMARKS += ["large_values", "small_values", "loader"]
+BENCHMARKS += ["large_values", "small_values", "loader", "idle_model"]
 _ON_REQUEST = ["soak"]
 _PACKAGES = re.compile(r"memlease|numpy|torch|transformers|safetensors|cupy.*|cuda.bindings")
 

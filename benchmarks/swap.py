@@ -26,7 +26,7 @@ _CHUNK = 8 * MiB
 
 def run(quick: bool) -> Findings:
     size, heap, rounds = (16 * MiB, 16 * MiB, 1) if quick else (GiB, 256 * MiB, 5)
-    data = _random_pages(size)
+    data = random_pages(size)
     with rig.daemon(cpu_capacity=2 * size) as daemon, ml.connect(daemon.address):
         buffer = ml.put("swapped", memoryview(data))
         figures = [
@@ -45,7 +45,7 @@ def run(quick: bool) -> Findings:
     return Findings("make room on the host", figures, note)
 
 
-def _random_pages(size: int) -> mmap.mmap:
+def random_pages(size: int) -> mmap.mmap:
     """Aligned, for direct I/O, and random, so that no disk can compress them."""
     data, generator = mmap.mmap(-1, size), np.random.default_rng(0)
     for _ in range(size // _CHUNK):
@@ -54,14 +54,23 @@ def _random_pages(size: int) -> mmap.mmap:
 
 
 def _against_a_file(buffer: ml.Buffer, file: "PlainFile", rounds: int) -> Iterator[Figure]:
-    steps = {"out": buffer.swap_out, "in": buffer.swap_in, "write": file.write, "read": file.read}
-    variants = {name: partial(rig.seconds, step) for name, step in steps.items()}
+    def swap_out() -> float:
+        _open_for_writing(buffer)
+        return rig.seconds(buffer.swap_out)
+
+    steps = {"in": buffer.swap_in, "write": file.write, "read": file.read}
+    variants = {"out": swap_out} | {key: partial(rig.seconds, step) for key, step in steps.items()}
     times = rig.interleave(variants | {"remove": partial(rig.seconds, file.path.unlink)}, rounds)
     ours, theirs = times["out"] + times["in"], times["write"] + times["read"]
     what = f"{size_text(buffer.size)} to disk and back: plain write and read / swap"
     yield ratio(what, theirs, ours, ("at least", 0.8))
     yield ratio("plain write / swap_out", times["write"], times["out"])
     yield ratio("plain read / swap_in", times["read"], times["in"])
+
+
+def _open_for_writing(buffer: ml.Buffer) -> None:
+    """The daemon would not write an unchanged buffer to disk again."""
+    ml.get(buffer.name, writable=True)
 
 
 class PlainFile:
@@ -105,6 +114,7 @@ def _go_direct(fd: int) -> bool:
 
 def _others_meanwhile(buffer: ml.Buffer, address: Path) -> Figure:
     with Remote(Bystander, address) as bystander:
+        _open_for_writing(buffer)
         bystander.start()
         buffer.swap_out()
         buffer.swap_in()

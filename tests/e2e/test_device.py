@@ -174,13 +174,14 @@ def test_our_own_variables_come_first_and_a_bad_one_is_named(box, worker):
 
 
 @pytest.mark.parametrize(("percent", "reserved"), [("0", 64), ("60", 48)])
-def test_a_miss_that_cuts_into_the_reserve_empties_the_pool(worker, device, percent, reserved):
+def test_a_miss_that_cuts_into_the_reserve_empties_the_pool(box, worker, device, percent, reserved):
     def miss():
         blocks = [ml.alloc(size * MiB, device) for size in (16, 8)]
         blocks[0] = None
         blocks[0] = ml.alloc(40 * MiB, device)
         return figures(device)
 
+    box.serve()  # What earlier tests left in the daemon's cache would not count as free.
     assert worker(**{f"MXNET_{device[:3].upper()}_MEM_POOL_RESERVE": percent})(miss) == (
         48,
         reserved,

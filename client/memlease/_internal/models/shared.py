@@ -27,6 +27,8 @@ from memlease_common.errors import InvalidArgumentError, quote
 from memlease_common.signals import raise_if_from_handler
 from memlease_common.v1.buffer_pb2 import Layout
 
+_ROOM_SECONDS = 5.0  # A model that is being called gives way sooner than this.
+
 
 def shared_model(
     connector: Connector,
@@ -49,6 +51,7 @@ def shared_model(
 
     pickler = _SkippingPickler if skeleton else _ModelPickler
     options = writing.Options(ttl=ttl, tag=tag, pickler=pickler, staged=True)
+    options.timeout = min(query.timeout, _ROOM_SECONDS)
     opened = reading.open_or_create(connector, query, lambda: _checked(load()), options, is_stale)
     empty: Any = skeletons.build(skeleton) if skeleton else None
     if format1.describes(opened.layout):
