@@ -95,6 +95,8 @@ class Program:
         if address:
             ml.connect(address)
             getattr(ml, name).install()
+        if name == "cupy":  # Until it has made a context current, each query of CUDA's is slow.
+            self._module.cuda.Device().synchronize()
 
     def empty(self, size: int, pairs: int) -> float:
         module = self._module

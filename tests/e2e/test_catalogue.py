@@ -116,6 +116,7 @@ def test_a_lost_catalogue_takes_only_its_own_files_from_a_shared_directory(box):
     other.start()
     with ml.Client(other.address) as client:
         assert has_pattern(client.get("other's"), 9)
+        client.delete("other's")
     check(box, expected)
 
 

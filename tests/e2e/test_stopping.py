@@ -72,7 +72,7 @@ def test_a_buffer_in_use_stays_shared_through_a_stop_and_outlasts_its_user(box, 
     leaving.kill()
     daemon.start()
     assert box.worker()(lambda: has_pattern(ml.get("x"), 1) and has_pattern(ml.get("y"), 2))
-    wait_until(lambda: not daemon.swap_files())
+    wait_until(lambda: not daemon.used("disk") and len(daemon.swap_files()) == 1)  # y's is clean.
     staying(drop)
 
 

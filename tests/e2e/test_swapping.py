@@ -376,3 +376,30 @@ def test_a_damaged_swap_file_is_an_error_and_never_wrong_bytes(box, damage):
             client.get("x")
     assert box.used() == 0
     assert has_pattern(client.get("other"), seed=1)
+
+
+@pytest.mark.parametrize("change", ["none", "write", "file removed", "room needed", "delete"])
+def test_a_buffer_is_written_to_disk_again_only_if_its_last_file_will_not_do(box, change):
+    daemon = box.serve(swap_capacity=6 * MiB)
+    client, expected = box.client(), pattern(4 * MiB).copy()
+    buffer = client.put("x", expected)
+    buffer.swap_out()
+    (first,) = daemon.swap_files()
+    buffer.swap_in()
+    assert daemon.pool_stats("disk")["cachedBytes"] == 4 * MiB and daemon.used("disk") == 0
+    if change == "write":
+        client.get("x", writable=True)[:9] = expected[:9] = 7
+    elif change == "file removed":
+        first.unlink()
+    elif change == "room needed":
+        client.put("other", expected).swap_out()
+        client.delete("other")
+    elif change == "delete":
+        client.delete("x")
+        wait_until(lambda: not daemon.swap_files())
+        return
+    buffer.swap_out()
+    wait_until(lambda: len(daemon.swap_files()) == 1)
+    assert (daemon.swap_files() == [first]) == (change == "none")
+    daemon.restart()
+    assert (client.get("x") == expected).all()
