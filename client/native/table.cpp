@@ -25,8 +25,10 @@ using Identity = std::tuple<std::uint64_t, std::uint64_t>;  // A value's id and 
 struct TableClient {
   nb::object channel, connection, block_type;
   nb::object describe;  // Takes a layout, and returns what makes the value from a block, or None.
-  std::size_t max_size = 0;
+  // These are the fields of OpenTableResponse.
+  std::size_t max_size = 0, max_transient_size = 0;
   std::uint64_t lease_mark = 0;
+  bool has_own_slabs = false;
   std::shared_ptr<Mapped> mapped = std::make_shared<Mapped>();
   std::unordered_map<std::string, nb::object> makers;
 
@@ -97,12 +99,13 @@ struct TableClient {
 
   // Returns whether the table would take this value under this name.
   bool accepts(const Entry& entry, std::size_t size, bool persistent, bool replace) const {
-    return entry.is_open() && (replace || !entry.is_live()) && size <= max_size &&
-           (persistent || lease_mark);
+    const bool fits = persistent ? size <= max_size : lease_mark && size <= max_transient_size;
+    return fits && entry.is_open() && !entry.is_saved() && (replace || !entry.is_live());
   }
 
-  std::unique_ptr<Pin> allocate(std::size_t size) const {
-    const auto& recent = mapped->with_room[Slab::slot_size_for(size)];
+  std::unique_ptr<Pin> allocate(std::size_t size, bool persistent) const {
+    const bool is_own = has_own_slabs && !persistent;
+    const auto& recent = mapped->with_room[{Slab::slot_size_for(size), is_own}];
     for (MappedSlab* slab : recent) {
       if (const auto slot = slab->slots.allocate()) {
         if (slab != recent.front()) slab->prefer();
@@ -143,7 +146,7 @@ struct TableClient {
     const std::size_t size = data.len;
     Directory* names = directory();
     if (!names || !accepts(names->find(name), size, persistent, replace)) return std::nullopt;
-    const auto pin = allocate(size);
+    const auto pin = allocate(size, persistent);
     if (!pin) return std::nullopt;
     if (size) std::memcpy(pin->slab.slots.address_of(pin->slot), data.buf, size);
     return publish(*pin, name, layout, size, INFINITY, persistent, replace);
@@ -153,7 +156,7 @@ struct TableClient {
     Directory* names = directory();
     for (int attempt = 0; names && attempt < kAttempts; ++attempt) {
       const Entry entry = names->find(name);
-      if (!entry.is_open() || !entry.is_live()) break;
+      if (!entry.is_open() || !entry.is_live() || entry.is_saved()) break;
       const auto old = pin_slot(entry);
       if (names->remove(entry)) {
         if (old) old->slab.slots.set_live(old->slot, false);
@@ -227,10 +230,12 @@ void bind_mapping(nb::class_<TableClient>& client) {
              return object;
            })
       .def("prefer",
-           [](TableClient& self, std::uint64_t id) {
+           [](TableClient& self, std::uint64_t id, bool persistent) {
              const auto found = self.mapped->slabs.find(id);
-             if (found != self.mapped->slabs.end()) found->second->prefer();
-             return found != self.mapped->slabs.end();
+             if (found == self.mapped->slabs.end()) return false;
+             found->second->is_own = self.has_own_slabs && !persistent;
+             found->second->prefer();
+             return true;
            })
       .def("is_open", [](const TableClient& self) { return self.directory() != nullptr; });
 }
@@ -291,8 +296,10 @@ void bind_writing(nb::class_<TableClient>& client) {
              Directory* names = self.directory();
              return names && self.accepts(names->find(text_of(name)), size, persistent, replace);
            })
-      .def("allocate", [](const TableClient& self,
-                          std::size_t size) { return Pin::to_python(self.allocate(size)); })
+      .def("allocate",
+           [](const TableClient& self, std::size_t size, bool persistent) {
+             return Pin::to_python(self.allocate(size, persistent));
+           })
       .def("publish",
            [](const TableClient& self, Pin& pin, nb::handle name, nb::bytes layout,
               std::uint32_t size, double expires, bool persistent, bool replace) {
@@ -332,6 +339,8 @@ void bind_table(nb::module_& module) {
            })
       .def_ro("connection", &TableClient::connection)
       .def_rw("max_size", &TableClient::max_size)
+      .def_rw("max_transient_size", &TableClient::max_transient_size)
+      .def_rw("has_own_slabs", &TableClient::has_own_slabs)
       .def_rw("lease_mark", &TableClient::lease_mark);
   bind_mapping(client);
   bind_reading(client);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <unordered_map>
 
@@ -60,7 +61,8 @@ struct MappedDirectory;
 struct Mapped {
   MappedDirectory* directory = nullptr;
   std::unordered_map<std::uint64_t, MappedSlab*> slabs;
-  std::unordered_map<std::size_t, std::vector<MappedSlab*>> with_room;  // By slot size.
+  // By slot size, and by whether they are the lease's own.
+  std::map<std::pair<std::size_t, bool>, std::vector<MappedSlab*>> with_room;
 };
 
 struct MappedDirectory {
@@ -90,12 +92,12 @@ struct MappedSlab {
         found != all->slabs.end() && found->second == this) {
       all->slabs.erase(found);
     }
-    auto& recent = all->with_room[slots.slot_size()];
+    auto& recent = all->with_room[{slots.slot_size(), is_own}];
     recent.erase(std::remove(recent.begin(), recent.end(), this), recent.end());
   }
 
   void prefer() {
-    auto& recent = all->with_room[slots.slot_size()];
+    auto& recent = all->with_room[{slots.slot_size(), is_own}];
     recent.erase(std::remove(recent.begin(), recent.end(), this), recent.end());
     recent.insert(recent.begin(), this);
     recent.resize(std::min(recent.size(), kRecentSlabs));
@@ -106,6 +108,7 @@ struct MappedSlab {
   const std::shared_ptr<Mapped> all;
   const std::uint64_t id;
   const std::size_t size;
+  bool is_own = false;  // Whether it is charged to this lease. It is set before the first `prefer`.
   Slab slots;
   std::shared_ptr<CopyOnWrite> readable;  // Shared by all read-only arrays.
 };

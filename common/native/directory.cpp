@@ -22,13 +22,14 @@ constexpr std::size_t kBytesPerName = 112;   // So that at most four buckets in 
 constexpr std::size_t kMaxProbes = 512;
 constexpr int kMaxAttempts = 64;
 
-// From its highest bits down, a bucket's word has 16 bits of the name's hash, three flags, and the
+// From its highest bits down, a bucket's word has 16 bits of the name's hash, four flags, and the
 // offset of the record. The offset is 0 while the bucket is empty.
 constexpr std::uint64_t kTag = 0xFFFFULL << 48;
 constexpr std::uint64_t kFrozen = 1ULL << 47;
 constexpr std::uint64_t kGuarded = 1ULL << 46;
 constexpr std::uint64_t kDeleted = 1ULL << 45;
-constexpr std::uint64_t kOffset = kDeleted - 1;
+constexpr std::uint64_t kSaved = 1ULL << 44;
+constexpr std::uint64_t kOffset = kSaved - 1;
 
 // Ids of the table's values start here, far above those that the daemon gives out.
 constexpr std::uint64_t kFirstId = 1ULL << 62;
@@ -54,6 +55,35 @@ std::size_t size_of(const Record& record) {
 
 bool has_value(std::uint64_t word) { return word & kOffset && !(word & kDeleted); }
 
+bool has_slot(std::string_view slots, std::uint32_t slot) {
+  return slot / 8 < slots.size() && slots[slot / 8] >> slot % 8 & 1;
+}
+
+bool has_slot(const SlotSets& slots, const Record& record) {
+  const auto found = slots.find(record.slab);
+  return found != slots.end() && has_slot(found->second, record.slot);
+}
+
+// Copies and checks the record at the start of `bytes`, and returns its name and layout.
+std::optional<std::string_view> parse(std::string_view bytes, Record& record) {
+  if (bytes.size() < sizeof(Record)) return std::nullopt;
+  std::memcpy(&record, bytes.data(), sizeof(Record));
+  // This stops the compiler from reading the shared bytes again after they have been checked.
+  asm volatile("" : : "r"(&record) : "memory");
+  const bool is_sane = record.name_size && record.name_size <= Directory::kMaxName &&
+                       record.layout_size <= Directory::kMaxLayout &&
+                       record.size <= Directory::kMaxValue && record.id <= LLONG_MAX &&
+                       record.version < kMaxVersion && record.expires >= 0 &&
+                       size_of(record) <= bytes.size();
+  if (!is_sane) return std::nullopt;
+  return bytes.substr(sizeof(Record), record.name_size + record.layout_size);
+}
+
+void serialise_to(std::string& bytes, const Record& record, std::string_view text) {
+  const std::size_t end = bytes.size() + size_of(record);
+  bytes.append(reinterpret_cast<const char*>(&record), sizeof(Record)).append(text).resize(end);
+}
+
 Entry entry_of(AtomicWord& bucket, std::uint64_t word, const Record& record,
                std::string_view text) {
   const std::string name(text.substr(0, record.name_size)), layout(text.substr(record.name_size));
@@ -67,6 +97,17 @@ bool Entry::is_live() const {
 }
 
 bool Entry::is_open() const { return bucket && !(word & (kFrozen | kGuarded)); }
+
+bool Entry::is_saved() const { return has_value(word) && word & kSaved; }
+
+std::string Entry::serialise() const {
+  Record sized = record;
+  sized.name_size = name.size();
+  sized.layout_size = layout.size();
+  std::string bytes;
+  serialise_to(bytes, sized, name + layout);
+  return bytes;
+}
 
 Directory::Directory(int fd, std::size_t size)
     : memory_(fd, size),
@@ -118,11 +159,11 @@ bool Directory::is_current(const Entry& entry) const {
   return entry.bucket && *entry.bucket == entry.word;
 }
 
-bool Directory::publish(Entry& entry, Record record, std::string_view layout) {
+bool Directory::publish(Entry& entry, Record record, std::string_view layout, bool saved) {
   if (!record.id) record.id = kFirstId | (++header_.last_id & (kFirstId - 1));
   if (!record.version) record.version = next_version(unix_time() * 1e6);
   if (record.lease_mark && !header_.has_lease_marks) header_.has_lease_marks = 1;
-  return append(entry, record, layout, entry.word & (kFrozen | kGuarded));
+  return append(entry, record, layout, (entry.word & (kFrozen | kGuarded)) | (saved ? kSaved : 0));
 }
 
 bool Directory::remove(const Entry& entry) {
@@ -180,17 +221,40 @@ std::vector<std::string> Directory::guarded_names() const {
 bool Directory::copy_from(const Directory& old) {
   header_.last_version = old.header_.last_version.load();
   bool fits = true;
-  old.for_each([&](AtomicWord&, std::uint64_t, const Record& record, auto text) {
+  old.for_each([&](AtomicWord&, std::uint64_t word, const Record& record, auto text) {
     if (!text || !fits) return;
     Entry entry = find(text->substr(0, record.name_size));
     if (record.lease_mark) header_.has_lease_marks = 1;
-    fits = append(entry, record, text->substr(record.name_size), 0);
+    fits = append(entry, record, text->substr(record.name_size), word & kSaved);
   });
   return fits;
 }
 
+std::map<std::uint64_t, std::string> Directory::save(const SlotSets& slots) {
+  std::map<std::uint64_t, std::string> records;
+  for_each([&](AtomicWord& bucket, std::uint64_t word, const Record& record, auto text) {
+    if (!text || !has_slot(slots, record)) return;
+    // If a client has just changed the name, the next sweep removes the flag again.
+    if ((bucket.fetch_or(kSaved) ^ word) & (kDeleted | kOffset)) return;
+    serialise_to(records[record.slab], record, *text);
+  });
+  return records;
+}
+
+bool Directory::restore(std::string_view records, std::string_view slots) {
+  for (Record record; !records.empty(); records.remove_prefix(size_of(record))) {
+    const auto text = parse(records, record);
+    if (!text) return false;
+    Entry entry = find(text->substr(0, record.name_size));
+    if (!has_slot(slots, record.slot) || record.version <= entry.record.version) continue;
+    if (!publish(entry, record, text->substr(record.name_size), true)) return false;
+    header_.last_version = std::max(header_.last_version.load(), record.version);
+  }
+  return true;
+}
+
 Census Directory::sweep(const std::map<std::uint64_t, std::pair<std::size_t, std::size_t>>& slabs,
-                        const std::set<std::uint64_t>& lease_marks) {
+                        const std::set<std::uint64_t>& lease_marks, const SlotSets& saved) {
   Census census;
   for (const auto& [id, slots] : slabs) census.referenced[id].resize(slots.second);
   const double now = unix_time();
@@ -199,12 +263,15 @@ Census Directory::sweep(const std::map<std::uint64_t, std::pair<std::size_t, std
     const auto slab = text ? slabs.find(record.slab) : slabs.end();
     const bool damaged = slab == slabs.end() || record.slot >= slab->second.second ||
                          Slab::slot_size_for(record.size) != slab->second.first;
-    if (damaged || record.expires <= now ||
-        (record.lease_mark && !lease_marks.count(record.lease_mark))) {
+    const bool ended = text && (record.expires <= now ||
+                                (record.lease_mark && !lease_marks.count(record.lease_mark)));
+    if (damaged || ended) {
       // If this fails, a client has replaced or deleted the record, or the daemon has guarded it.
-      census.damaged += bucket.compare_exchange_strong(word, word | kDeleted) && damaged;
+      census.damaged += bucket.compare_exchange_strong(word, word | kDeleted) && !ended;
     } else {
-      census.referenced[record.slab][record.slot] = 1;
+      const bool is_saved = word & kSaved && has_slot(saved, record);
+      if (word & kSaved && !is_saved) bucket &= ~kSaved;
+      census.referenced[record.slab][record.slot] = is_saved ? Census::kSaved : Census::kUnsaved;
       ++census.values;
       record_bytes += size_of(record);
     }
@@ -259,17 +326,8 @@ std::uint64_t Directory::appended() const { return header_.appended; }
 
 std::optional<std::string_view> Directory::read(std::uint64_t word, Record& record) const {
   const std::size_t offset = word & kOffset;
-  if (offset < first_record_ || offset + sizeof(Record) > memory_.size()) return std::nullopt;
-  std::memcpy(&record, memory_.at<char>(offset), sizeof(Record));
-  // This stops the compiler from reading the shared bytes again after they have been checked.
-  asm volatile("" : : "r"(&record) : "memory");
-  const bool is_sane = record.name_size && record.name_size <= kMaxName &&
-                       record.layout_size <= kMaxLayout && record.size <= kMaxValue &&
-                       record.id <= LLONG_MAX && record.version < kMaxVersion &&
-                       record.expires >= 0 && offset + size_of(record) <= memory_.size();
-  if (!is_sane) return std::nullopt;
-  const char* text = memory_.at<char>(offset + sizeof(Record));
-  return std::string_view(text, record.name_size + record.layout_size);
+  if (offset < first_record_ || offset > memory_.size()) return std::nullopt;
+  return parse({memory_.at<char>(offset), memory_.size() - offset}, record);
 }
 
 bool Directory::append(Entry& entry, Record record, std::string_view layout, std::uint64_t flags) {

@@ -5,6 +5,9 @@
 // good. A process that stops at any instruction therefore blocks nobody. When the directory is
 // full, the daemon freezes it and copies the live records to a new one.
 //
+// The daemon may save a record to disk. It first flags the record's bucket, and clients then leave
+// it to the daemon to delete or replace that value.
+//
 // Every client of the tenant can write anything here. So each record is copied out before it is
 // checked, sizes come from the mapping and not from its contents, and every loop is bounded.
 #pragma once
@@ -45,11 +48,19 @@ struct Entry {
   bool is_live() const;
   // True unless only the daemon may decide the name.
   bool is_open() const;
+  // True if the record may be on disk too, so that only the daemon may delete or replace it.
+  bool is_saved() const;
+  // Returns the record, the name and the layout, as they are stored.
+  std::string serialise() const;
 };
+
+// For each slab, by id, a bit for each slot. A byte's lowest bit comes first.
+using SlotSets = std::map<std::uint64_t, std::string>;
 
 // What a sweep has found.
 struct Census {
-  std::map<std::uint64_t, std::string> referenced;  // For each slab, a byte for each slot.
+  enum Reference : char { kNone, kUnsaved, kSaved };
+  std::map<std::uint64_t, std::string> referenced;  // For each slab, a `Reference` for each slot.
   std::size_t values = 0;
   std::size_t needed_size = 0;  // The smallest directory that would hold the values.
   std::size_t damaged = 0;      // Records that were deleted because they make no sense.
@@ -69,7 +80,7 @@ class Directory {
   bool is_current(const Entry& entry) const;
   // Replaces what `find` saw, and updates `entry`. An id or a version of 0 is chosen here. Returns
   // false if the bucket has changed or the directory is full.
-  bool publish(Entry& entry, Record record, std::string_view layout);
+  bool publish(Entry& entry, Record record, std::string_view layout, bool saved = false);
   // Deletes what `find` saw. Returns false if the bucket has changed.
   bool remove(const Entry& entry);
   // Waits until `entry` may have changed, or for `seconds`.
@@ -88,10 +99,16 @@ class Directory {
   std::vector<std::string> guarded_names() const;
   // Copies the live records of a frozen directory. Returns false if they do not fit.
   bool copy_from(const Directory& old);
+  // Flags the records of these slots as saved, and returns each slab's records, serialised.
+  std::map<std::uint64_t, std::string> save(const SlotSets& slots);
+  // Adds the records that `save` returned for a slab, if they are of one of `slots`, and are newer
+  // than the name's present record. Returns false if they are damaged or do not fit.
+  bool restore(std::string_view records, std::string_view slots);
   // Deletes the records that have expired, whose lease is not in `lease_marks`, or that are not in
-  // `slabs`, which gives the slot size and the number of slots of each slab.
+  // `slabs`, which gives the slot size and the number of slots of each slab. A record stays flagged
+  // as saved only if its slot is in `saved`.
   Census sweep(const std::map<std::uint64_t, std::pair<std::size_t, std::size_t>>& slabs,
-               const std::set<std::uint64_t>& lease_marks);
+               const std::set<std::uint64_t>& lease_marks, const SlotSets& saved);
   // Returns the first `count` live entries whose names come after `after`, in order of name.
   std::vector<Entry> page(std::string_view after, std::size_t count) const;
   std::optional<std::string> name_of(std::uint64_t id) const;

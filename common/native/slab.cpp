@@ -109,6 +109,14 @@ std::size_t Slab::free_slots() const { return std::count(states_, states_ + coun
 
 bool Slab::is_pinned(std::size_t slot) const { return state(slot) & kPins; }
 
+std::vector<std::size_t> Slab::held_slots() const {
+  std::vector<std::size_t> held;
+  for (std::size_t slot = 0; slot < count_; ++slot) {
+    if (states_[slot] & (kPins | kKept)) held.push_back(slot);
+  }
+  return held;
+}
+
 void Slab::drop_stale_pins(int fd) {
   std::uint64_t seen = 0, stale = 0;
   for (std::size_t slot = 0; slot < count_; ++slot) seen |= states_[slot];

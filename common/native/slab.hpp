@@ -54,6 +54,8 @@ class Slab {
   void keep(std::size_t slot);
   std::size_t free_slots() const;
   bool is_pinned(std::size_t slot) const;
+  // Returns the slots that are pinned or kept.
+  std::vector<std::size_t> held_slots() const;
   // Removes the pins of processes that have gone.
   void drop_stale_pins(int fd);
   // Marks the live slots that nobody is working on. Call it before the directory is scanned.

@@ -22,6 +22,14 @@ std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.
 
 nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
+using BytesBySlab = std::map<std::uint64_t, nb::bytes>;
+
+SlotSets slot_sets_of(const BytesBySlab& given) {
+  SlotSets slots;
+  for (const auto& [id, bits] : given) slots[id] = view_of(bits);
+  return slots;
+}
+
 void bind_slab(nb::module_& module) {
   module.attr("MAX_SLOTS") = Slab::kMaxSlots;
   module.def("slot_size_for", &Slab::slot_size_for);
@@ -39,6 +47,7 @@ void bind_slab(nb::module_& module) {
       .def("keep", &Slab::keep)
       .def("free_slots", &Slab::free_slots)
       .def("is_pinned", &Slab::is_pinned)
+      .def("held_slots", &Slab::held_slots)
       .def("drop_stale_pins", &Slab::drop_stale_pins)
       .def("mark", &Slab::mark)
       .def("collect",
@@ -49,11 +58,16 @@ void bind_slab(nb::module_& module) {
       .def("close", &Slab::close);
 }
 
-void bind_directory(nb::module_& module) {
-  module.attr("MAX_VALUE") = Directory::kMaxValue;
-  module.attr("MAX_LAYOUT") = Directory::kMaxLayout;
-
+void bind_entry(nb::module_& module) {
   nb::class_<Entry>(module, "Entry")
+      .def("__init__",
+           [](Entry* entry, std::string_view name, nb::bytes layout, std::uint64_t slab,
+              std::uint32_t slot, std::uint32_t size, double expires, std::uint64_t lease_mark,
+              std::uint64_t id, std::uint64_t version) {
+             const Record record = {id, version, slab, lease_mark, expires, slot, size, 0, 0, 0};
+             new (entry) Entry{record, std::string(name), std::string(view_of(layout))};
+           })
+      .def("serialise", [](const Entry& entry) { return bytes_of(entry.serialise()); })
       .def_prop_ro("is_live", &Entry::is_live)
       .def_prop_ro("name", [](const Entry& entry) { return bytes_of(entry.name); })
       .def_prop_ro("layout", [](const Entry& entry) { return bytes_of(entry.layout); })
@@ -64,6 +78,12 @@ void bind_directory(nb::module_& module) {
       .def_prop_ro("size", [](const Entry& entry) { return entry.record.size; })
       .def_prop_ro("expires", [](const Entry& entry) { return entry.record.expires; })
       .def_prop_ro("lease_mark", [](const Entry& entry) { return entry.record.lease_mark; });
+}
+
+void bind_directory(nb::module_& module) {
+  module.attr("MAX_VALUE") = Directory::kMaxValue;
+  module.attr("MAX_LAYOUT") = Directory::kMaxLayout;
+  module.attr("UNSAVED") = int{Census::kUnsaved};
 
   nb::class_<Census>(module, "Census")
       .def_ro("values", &Census::values)
@@ -77,11 +97,9 @@ void bind_directory(nb::module_& module) {
       .def(nb::init<int, std::size_t>())
       .def("find", &Directory::find)
       .def("publish",
-           [](Directory& directory, Entry& entry, nb::bytes layout, std::uint64_t slab,
-              std::uint32_t slot, std::uint32_t size, double expires, std::uint64_t lease_mark,
-              std::uint64_t id, std::uint64_t version) {
-             const Record record = {id, version, slab, lease_mark, expires, slot, size, 0, 0, 0};
-             return directory.publish(entry, record, view_of(layout));
+           [](Directory& directory, const Entry& wanted, bool saved) {
+             Entry entry = directory.find(wanted.name);
+             return directory.publish(entry, wanted.record, wanted.layout, saved);
            })
       .def("guard", &Directory::guard)
       .def("unguard", &Directory::unguard)
@@ -95,7 +113,24 @@ void bind_directory(nb::module_& module) {
              return names;
            })
       .def("copy_from", &Directory::copy_from)
-      .def("sweep", &Directory::sweep)
+      .def("save",
+           [](Directory& directory, const BytesBySlab& slots) {
+             BytesBySlab saved;
+             for (const auto& [id, records] : directory.save(slot_sets_of(slots))) {
+               saved.emplace(id, bytes_of(records));
+             }
+             return saved;
+           })
+      .def("restore",
+           [](Directory& directory, nb::bytes records, nb::bytes slots) {
+             return directory.restore(view_of(records), view_of(slots));
+           })
+      .def("sweep",
+           [](Directory& directory,
+              const std::map<std::uint64_t, std::pair<std::size_t, std::size_t>>& slabs,
+              const std::set<std::uint64_t>& lease_marks, const BytesBySlab& saved) {
+             return directory.sweep(slabs, lease_marks, slot_sets_of(saved));
+           })
       .def("page", &Directory::page)
       .def("name_of", [](const Directory& directory,
                          std::uint64_t id) { return bytes_of(directory.name_of(id).value_or("")); })
@@ -112,5 +147,6 @@ NB_MODULE(table, module) {
   nb::set_leak_warnings(false);  // The daemon exits with its tables mapped.
   nb::register_exception_translator(translate_system_error);
   bind_slab(module);
+  bind_entry(module);
   bind_directory(module);
 }

@@ -142,8 +142,9 @@ class _Daemon:
         )
         unlimited = settings.swap_capacity is None
         tables = Tables(engine, node)
-        self.shutdown = Shutdown(engine, node, store, commands.put_nowait, overdraw=unlimited)
-        self.shutdown.before_saving = tables.freeze
+        self.shutdown = Shutdown(
+            engine, node, store, commands.put_nowait, tables.freeze, overdraw=unlimited
+        )
 
         self.service = service = Service(engine, access, node)
         service.before_reply = tables.settle

@@ -1,5 +1,6 @@
 """Small values in a tenant's table mean what any other buffer means."""
 
+import itertools
 import math
 import os
 import signal
@@ -299,6 +300,68 @@ def test_a_leases_quota_holds_for_its_own_values(box):
     with pytest.raises(ml.OutOfMemoryError, match="quota"):
         for number in range(100):
             client.put(str(number), stamped(number), persistent=False)
+
+
+def charged(daemon, worker):
+    return daemon.lease_of(worker.pid)["reservedBytes"]
+
+
+def fill_quota(size):
+    """Puts values that end with the lease until it is refused, and gives their number."""
+    for number in itertools.count():
+        try:
+            ml.put(str(number), stamped(number, size), persistent=False)
+        except ml.OutOfMemoryError as error:
+            assert error.cause == "quota"
+            return number
+
+
+@pytest.mark.operations
+def test_a_leases_own_values_take_its_quota_and_no_descriptor_each(box):
+    daemon = box.serve(prefix=["prlimit", "--nofile=400"], swap_capacity=0, supervise=True)
+    other, worker = with_table(box, 1024), box.worker(fresh=True, quota="cpu=4MiB")
+    count = worker(fill_quota, 1024)
+    assert 3700 < count <= 4096 and charged(daemon, worker) <= 4 * MiB
+    with pytest.raises(ml.OutOfMemoryError, match="quota"):
+        worker(lambda: ml.alloc(64 << 10, "cpu_shared"))
+
+    before = charged(daemon, worker)
+    other.put("other", stamped(1, 1024), persistent=False)
+    assert other.open("7").state == "resident"  # It goes to the daemon and back.
+    call = daemon.call("GetBuffer", pb.GetBufferRequest(name="8"))
+    assert not call.buffer.persistent
+    daemon.restart()
+    assert box.cli("rm", "9").returncode == 0 and charged(daemon, worker) == before
+
+    worker(lambda: [ml.delete(each.name) for each in ml.list_buffers() if each.name.isdigit()])
+    worker(lambda: ml.put("large", pattern(3 * MiB), persistent=False) and ml.delete("large"))
+    worker(lambda: ml.put("lasting", stamped(5, 1024)) and None)
+    assert worker(fill_quota, 1024) > 3700
+    view = other.get("2000")
+    worker.kill()
+    wait_until(lambda: names(other) == ["lasting", "other"])
+    assert (stamp_of(view), stamp_of(other.get("lasting"))) == (2000, 5)
+    del view
+    wait_until(lambda: box.used() < 2 * MiB)
+    assert "lost" not in daemon.log
+
+
+@pytest.mark.operations
+def test_a_leases_own_values_go_to_disk_beyond_its_quota_and_survive_there(box):
+    daemon, size = box.serve(supervise=False), 2048
+    worker = box.worker(fresh=True, quota="1MiB")
+
+    def put(numbers):
+        for number in numbers:
+            ml.put(str(number), stamped(number, size), persistent=False, replace=True)
+
+    worker(put, range(1500))
+    assert charged(daemon, worker) <= MiB
+    daemon.restart()
+    assert worker(lambda: [stamp_of(ml.get(str(n))) for n in range(1500)]) == list(range(1500))
+    assert charged(daemon, worker) <= MiB
+    worker.kill()
+    box.wait_for_used(0)
 
 
 def test_a_forked_child_keeps_what_it_inherited_whatever_its_parent_does(box):

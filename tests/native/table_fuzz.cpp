@@ -48,9 +48,9 @@ void check(const Entry& entry) {
 // Returns the number of values that the last sweep found.
 std::size_t run(std::uint64_t seed, bool at_once) {
   std::mt19937_64 random(seed);
-  const int fds[] = {new_memfd(), new_memfd(), new_memfd()};
+  const int fds[] = {new_memfd(), new_memfd(), new_memfd(), new_memfd()};
   const SharedMapping exposed[] = {{fds[0], kSize}, {fds[1], kSize}};
-  Directory directory(fds[0], kSize), next(fds[2], kSize);
+  Directory directory(fds[0], kSize), next(fds[2], kSize), restored(fds[3], kSize);
   Slab slab(fds[1], kSize, kSlotSize, false);
   const pid_t vandal = at_once ? fork() : -1;
   if (!vandal) alarm(10);
@@ -72,7 +72,15 @@ std::size_t run(std::uint64_t seed, bool at_once) {
 
     slab.drop_stale_pins(fds[1]);
     slab.mark();
-    const Census census = directory.sweep({{7, {kSlotSize, slab.count()}}}, {});
+    const SlotSets saved = {{7, std::string(random() % 16, char(random()))}};
+    for (const std::size_t slot : slab.held_slots()) CHECK(slot < slab.count());
+    if (round % 20 == 19) {
+      std::string records = directory.save(saved)[7];
+      if (!records.empty() && random() % 2) records[random() % records.size()] = random();
+      restored.restore(records, saved.at(7));
+      for (const Entry& listed : restored.page("", 20)) check(listed);
+    }
+    const Census census = directory.sweep({{7, {kSlotSize, slab.count()}}}, {}, saved);
     slab.collect(census.referenced.at(7), {});
     values = census.values;
     for (const Entry& listed : directory.page("", 20)) check(listed);

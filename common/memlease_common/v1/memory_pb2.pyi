@@ -397,24 +397,30 @@ class LendBlockResponse(_message.Message):
     def __init__(self, buffer_id: _Optional[int] = ..., hold_id: _Optional[int] = ...) -> None: ...
 
 class OpenTableRequest(_message.Message):
-    __slots__ = ("size_bytes",)
+    __slots__ = ("size_bytes", "transient")
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TRANSIENT_FIELD_NUMBER: _ClassVar[int]
     size_bytes: int
-    def __init__(self, size_bytes: _Optional[int] = ...) -> None: ...
+    transient: bool
+    def __init__(self, size_bytes: _Optional[int] = ..., transient: bool = ...) -> None: ...
 
 class OpenTableResponse(_message.Message):
-    __slots__ = ("directory_id", "slab_id", "max_size_bytes", "lease_mark", "uid")
+    __slots__ = ("directory_id", "slab_id", "max_size_bytes", "lease_mark", "uid", "max_transient_size_bytes", "has_own_slabs")
     DIRECTORY_ID_FIELD_NUMBER: _ClassVar[int]
     SLAB_ID_FIELD_NUMBER: _ClassVar[int]
     MAX_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     LEASE_MARK_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
+    MAX_TRANSIENT_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HAS_OWN_SLABS_FIELD_NUMBER: _ClassVar[int]
     directory_id: int
     slab_id: int
     max_size_bytes: int
     lease_mark: int
     uid: int
-    def __init__(self, directory_id: _Optional[int] = ..., slab_id: _Optional[int] = ..., max_size_bytes: _Optional[int] = ..., lease_mark: _Optional[int] = ..., uid: _Optional[int] = ...) -> None: ...
+    max_transient_size_bytes: int
+    has_own_slabs: bool
+    def __init__(self, directory_id: _Optional[int] = ..., slab_id: _Optional[int] = ..., max_size_bytes: _Optional[int] = ..., lease_mark: _Optional[int] = ..., uid: _Optional[int] = ..., max_transient_size_bytes: _Optional[int] = ..., has_own_slabs: bool = ...) -> None: ...
 
 class MarkRegionRequest(_message.Message):
     __slots__ = ("device", "size_bytes", "use", "replaces_hold_id")

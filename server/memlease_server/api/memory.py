@@ -37,6 +37,7 @@ R = TypeVar("R", bound=Any)
 
 _USUAL_PAGE = 1000
 _WITH_PARTS = (Role.VALUE, Role.PART)
+_MAPPABLE = (*_WITH_PARTS, Role.DIRECTORY, Role.SLAB)
 _BACKINGS = {
     buffer_pb2.IPC_UNSPECIFIED: Backing.SHARED,
     buffer_pb2.IPC_FD: Backing.SHARED,
@@ -152,7 +153,7 @@ class MemoryHandlers:
         view: buffers.View | ClaimHold
         deadline = node.scheduler.now + parse_seconds(request.timeout_seconds)
         if request.id:
-            async with self._found(caller, request, request.writable, Role) as buffer:
+            async with self._found(caller, request, request.writable, _MAPPABLE) as buffer:
                 view = await buffers.open_buffer(node, caller, buffer, deadline, **how)
         else:
             key = self._owner(caller, request), request.name

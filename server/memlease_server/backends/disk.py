@@ -1,6 +1,7 @@
 """The disk tier: one private swap file for each segment."""
 
 import contextlib
+import mmap
 import os
 import secrets
 import shutil
@@ -10,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from memlease_common.drivers import swapfile
+from memlease_common.drivers.pages import PAGE
 from memlease_common.drivers.transfer import Port
 from memlease_common.errors import explained
+from memlease_common.units import round_up
 from memlease_server.backends import footers
 from memlease_server.backends.base import Backend
 
@@ -55,6 +58,22 @@ class DiskBackend(Backend[Path]):
                 yield file
         finally:
             os.close(fd)
+
+    def write(self, handle: Path, offset: int, data: bytes) -> None:
+        """Write all of a file's data. Its checksums rule out any other `offset` than 0."""
+        aligned = mmap.mmap(-1, size := round_up(len(data), PAGE))  # For direct I/O.
+        aligned.write(data)
+        with self.open(handle, size, writable=True) as file:
+            for start in range(0, size, file.chunk_size):
+                file.write(start, memoryview(aligned)[start : start + file.chunk_size])
+
+    def read(self, handle: Path, offset: int, size: int) -> bytes:
+        """Return what `write` was given."""
+        aligned = mmap.mmap(-1, round_up(size, PAGE))
+        with self.open(handle, len(aligned), writable=False) as file:
+            for start in range(0, size, file.chunk_size):
+                file.read(start, memoryview(aligned)[start : start + file.chunk_size])
+        return aligned[:size]
 
     def export(self, handle: Path, *, writable: bool) -> int:
         with explained(f"open the swap file {str(handle)!r}"):

@@ -308,6 +308,7 @@ async def copy_out_of_slot(node: Node, caller: Caller, buffer: Buffer, *, to_mov
     old = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, host)
     old.state, old.slab, old.offset = BufferState.UNLINKED, slab, buffer.offset
     moves.register(node, old)
+    node.on_slot_left(buffer)
     del slab.in_slots[buffer]
     buffer.slab, buffer.segment, buffer.offset = None, None, 0
     moves.place(node, buffer, segment)

@@ -57,6 +57,7 @@ class Role(enum.Enum):
     PART = enum.auto()  # Holds the arrays of a value that are on another device.
     DIRECTORY = enum.auto()  # Holds the names of a tenant's table of small values.
     SLAB = enum.auto()  # Holds the bytes of many small values.
+    NAMES = enum.auto()  # Holds the names of one slab's values, and is always on disk.
 
 
 TRANSITIONS: dict[enum.Enum, set[enum.Enum]] = {
@@ -257,6 +258,8 @@ class Buffer:
     slab: Buffer | None = None  # Set if its memory is a slot of this slab, and moves with the slab.
     slot_size: int = 0  # For a slab.
     in_slots: dict[Buffer, None] = field(default_factory=dict)  # The buffers whose `slab` this is.
+    names_of: int = 0  # For the role NAMES, the slab's id.
+    overridden: tuple[str, ...] = ()  # For a directory, names that changed while it was missing.
 
     @property
     def key(self) -> Name:
@@ -267,7 +270,7 @@ class Buffer:
 
     @property
     def is_table(self) -> bool:
-        return self.role in (Role.DIRECTORY, Role.SLAB)
+        return self.role in (Role.DIRECTORY, Role.SLAB, Role.NAMES)
 
     @property
     def memory(self) -> Segment:

@@ -138,6 +138,8 @@ async def swap_out(node: Node, buffer: Buffer) -> None:
         raise _in_use(buffer, holds)
     source = buffer.memory
     with tiers.swapping_out(node, buffer.device):
+        if buffer.role is Role.SLAB and node.before_swapping_slab:
+            await node.before_swapping_slab(buffer)
         device, size = buffer.device, buffer.size
         faster = any(t.used + t.exact(size) <= t.capacity for t in tiers.below(node, device)[:-1])
         clean = None if faster else await tiers.take_clean_copy(node, buffer)

@@ -225,6 +225,8 @@ def unlink(node: Node, buffer: Buffer, why: Kind | None = Kind.BUFFER_DELETED) -
         del node.published[key]
         if why:
             _record_event(node, why, buffer)
+        if why and buffer.slab:  # With no event, the value has only gone back to its table.
+            node.on_slot_left(buffer)
         if not buffer.resident:  # A reader may be waiting for room to swap it in.
             node.scheduler.notify(buffer.device)
     elif node.reserved.get(key) is buffer:
@@ -289,7 +291,7 @@ def _transfer_to_tenant(buffer: Buffer) -> None:
     if buffer.creator:
         del buffer.creator.buffers[buffer]
         buffer.creator = None
-        if buffer.segment:
+        if buffer.segment and not buffer.slab:
             segments.charge_to(buffer.segment, None)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from memlease_common.errors import (
     NotFoundError,
@@ -69,6 +69,8 @@ class Node:
         # The tables of small values are outside the core, and follow it through these.
         self.on_lease_closed: Callable[[Lease], None] = lambda lease: None
         self.on_shortage: Callable[[Pool], None] = lambda pool: None
+        self.on_slot_left: Callable[[Buffer], None] = lambda buffer: None
+        self.before_swapping_slab: Callable[[Buffer], Awaitable[None]] | None = None
 
     def device(self, device_id: str) -> Pool:
         if device_id in self.devices:

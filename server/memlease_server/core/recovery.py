@@ -136,6 +136,8 @@ class Restorer:
             whole=whole,
             slab=slab,
             slot_size=fields.get("slot_size", 0),
+            names_of=fields.get("names_of", 0),
+            overridden=tuple(fields.get("overridden", ())),
         )
         if whole:
             whole.parts[number] = buffer
@@ -272,7 +274,8 @@ def resolve_missing(node: Node) -> list[Buffer]:
             _restore_from_snapshot(node, buffer, file)
         elif segment not in may_return:
             whole = buffer.whole or buffer
-            if whole.state is BufferState.PUBLISHED:
+            # A directory's table decides whether any value was lost with it.
+            if whole.state is BufferState.PUBLISHED and whole.role is not Role.DIRECTORY:
                 lost = names.record_loss(node, whole)
                 named[lost.key] = lost
             names.unlink(node, whole, Kind.BUFFER_LOST)

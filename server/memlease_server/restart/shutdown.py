@@ -12,6 +12,7 @@ from memlease_common.v1.memory_pb2 import StopRequest, StopResponse
 from memlease_server.core import buffers, recovery, snapshots
 from memlease_server.core.model import Backing, Buffer, Caller
 from memlease_server.core.node import Node
+from memlease_server.core.scheduler import Operation
 from memlease_server.descriptor_store import DescriptorStore
 from memlease_server.engine import Engine
 
@@ -40,13 +41,17 @@ class Shutdown:
         node: Node,
         store: DescriptorStore,
         on_call: Callable[[StopCall], None],
+        before_saving: Callable[[bool, bool], Operation[None]],
         *,
         overdraw: bool,
     ) -> None:
-        """`on_call` receives each Stop call. `overdraw` lets saving exceed the swap capacity."""
+        """`on_call` receives each Stop call. `overdraw` lets saving exceed the swap capacity.
+
+        `before_saving` is called with `include_stored` and `overdraw`.
+        """
+        self._before_saving = before_saving
         self._engine, self._node, self._store = engine, node, store
         self._on_call, self._overdraw = on_call, overdraw
-        self.before_saving: Callable[[], None] = lambda: None
         self._total = self._saved = 0
         self._copying: set[Buffer] = set()
         self._failed: dict[Buffer, str] = {}
@@ -80,7 +85,7 @@ class Shutdown:
         """
         await self._engine.outcome(self._engine.until_recovered())
         self._engine.stopping, self._total, self._saved, self._failed = True, 0, 0, {}
-        self.before_saving()
+        await self._engine.outcome(self._before_saving(include_stored, self._overdraw))
         while todo := [
             each
             for each in self._node.published.values()

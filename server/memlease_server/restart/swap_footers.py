@@ -3,6 +3,9 @@
 A record is added to a footer after it is committed to the catalogue, and is removed from the footer
 before it is deleted from the catalogue. A footer that the catalogue lacks therefore proves
 that the catalogue is out of date.
+
+Only the saved names of a slab ever change their record's data, and only by clearing bits. Of two
+copies of a record, the one with the lesser data is therefore the newer.
 """
 
 import base64
@@ -46,20 +49,28 @@ class SwapFooters:
         }
 
     def are_ahead_of(self, records: list[Record]) -> bool:
-        """Return whether a footer describes a buffer whose file is not in `records`."""
-        known = {file_of(each) for each in footer_changes(records, []).values() if each}
-        return any(file_of(each) not in known for each in self._stored)
+        """Return whether a footer describes a buffer or a deletion that is not in `records`."""
+        known = {file_of(each): each for each in footer_changes(records, []).values() if each}
+        return any(
+            file_of(each) not in known or each.data < known[file_of(each)].data
+            for each in self._stored
+        )
 
     def rebuild(self, stale: list[Record]) -> list[Record]:
         """Return the footers' records, plus the other persistent buffers in the `stale` records."""
         in_footers = {_name(each) for each in self._stored}
+        data = {each.id: each.data for each in stale if "names_of" in each.fields}
         return [
-            *{each.id: each for each in self._stored}.values(),
+            *{
+                each.id: each._replace(data=min(each.data, data.get(each.id, each.data)))
+                for each in self._stored
+            }.values(),
             *(
                 each
                 for each in stale
                 if each.kind == "buffer" and _name(each) not in in_footers
                 if each.fields["state"] in ("PUBLISHED", "LOST") and each.fields["persistent"]
+                if "slab" not in each.fields  # Its slot may hold another value by now.
             ),
         ]
 

@@ -3,7 +3,8 @@
 A table is a directory and some slabs. Each of them is a buffer, so the core charges, swaps, saves
 and recovers them. The daemon reads their contents as untrusted input.
 
-    registry  decides which tenants have a table, and brackets each call that uses a name
-    table     moves one tenant's names between its directory and the core
-    slabs     creates, fills and frees one table's slabs
+    registry     decides which tenants have a table, and brackets each call that uses a name
+    table        moves one tenant's names between its directory and the core
+    saved_names  keeps on disk the names of the values that could outlast the directory
+    slabs        creates, fills and frees one table's slabs
 """

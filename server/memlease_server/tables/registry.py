@@ -10,7 +10,7 @@ from memlease_common.devices import HOST
 from memlease_common.errors import Error, InUseError, InvalidArgumentError, NotFoundError
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.wire import check_name
-from memlease_server.core import buffers, moves, names, reclaim, segments
+from memlease_server.core import buffers, moves, names, reclaim, segments, snapshots
 from memlease_server.core.model import (
     Buffer,
     BufferState,
@@ -48,16 +48,12 @@ class Tables:
         self._calls: Counter[Name] = Counter()  # How many calls are using each name.
         self._finished: set[Name] = set()  # The names whose last call is about to be answered.
         node.on_lease_closed, node.on_shortage = self._on_lease_closed, self._on_shortage
+        node.on_slot_left, node.before_swapping_slab = self._on_slot_left, self._before_swapping
         for buffer in [each for each in node.buffers.values() if each.is_table]:
             if buffer.state is not BufferState.PUBLISHED:
                 names.unlink(node, buffer)
-            elif buffer.role is Role.SLAB:
-                self._table_of(buffer.tenant).slabs.add(buffer)
             else:
-                self._table_of(buffer.tenant).buffer = buffer
-        for table in self._tables.values():
-            if not table.buffer:
-                table.report_loss("the catalogue does not list their directory")
+                self._table_of(buffer.tenant).adopt(buffer)
 
     # For the handlers
 
@@ -177,27 +173,33 @@ class Tables:
         lease, tenant = caller.require_lease(), caller.tenant
         if not 0 <= request.size_bytes <= native.MAX_VALUE:
             raise InvalidArgumentError(f"a table holds values of 0 to {native.MAX_VALUE} bytes")
-        quota = lease.quota_on(self._node.devices[HOST])
+        quota = lease.quota_on(host := self._node.devices[HOST])
         response = pb.OpenTableResponse(
             max_size_bytes=native.MAX_VALUE if quota is None else min(quota, native.MAX_VALUE),
             lease_mark=mark_of(lease),
             uid=tenant.uid,
+            max_transient_size_bytes=slabs.max_transient_size(lease, host),
+            has_own_slabs=bool(slabs.payer(lease, host)),
         )
         if table := self._tables.get(tenant):
             with contextlib.suppress(Error):
                 await table.load()
                 await table.rebuild()
                 if request.HasField("size_bytes") and self._tables.get(tenant) is table:
-                    slab = await table.slab_with_room(request.size_bytes, lease.priority)
+                    creator = lease if request.transient else None
+                    slab = await table.slab_with_room(request.size_bytes, lease.priority, creator)
                     response.slab_id = slab.id
             if table.buffer and not table.frozen:
                 response.directory_id = table.buffer.id
         return response
 
-    def freeze(self) -> None:
+    async def freeze(self, slabs_go_to_disk: bool, overdraw: bool) -> None:
         """Stop clients from changing any table, so that the tables can be saved."""
         for table in self._tables.values():
             table.freeze()
+        for table in list(self._tables.values()) if slabs_go_to_disk else ():
+            with contextlib.suppress(Error):  # The directory's snapshot has the names too.
+                await table.save_names(filter(snapshots.lacks_disk_copy, table.slabs), overdraw)
 
     # Tidying
 
@@ -231,7 +233,7 @@ class Tables:
             await engine.until_resumed()
             with contextlib.suppress(Error):
                 await table.load()
-                table.sweep()
+                await table.sweep_and_save()
                 with contextlib.suppress(Error):
                     await table.rebuild()
                 if self._has_many_buffers(table.tenant):
@@ -254,7 +256,7 @@ class Tables:
     async def _give_back_with_room(self, table: Table, name: str) -> None:
         with contextlib.suppress(Error):
             if buffer := self._give_back(table, name):
-                await table.slab_with_room(buffer.size, buffer.priority)
+                await table.slab_with_room(buffer.size, buffer.priority, buffer.creator)
                 self._give_back(table, name)
 
     def _on_lease_closed(self, lease: Lease) -> None:
@@ -262,11 +264,19 @@ class Tables:
         if table and table.directory and table.directory.has_lease_marks():
             self._sweep(table.sweep)
 
+    def _on_slot_left(self, buffer: Buffer) -> None:
+        if (table := self._tables.get(buffer.tenant)) and (slab := buffer.slab):
+            table.saved.forget(slab, slabs.slot_at(slab, buffer.offset))
+
+    async def _before_swapping(self, slab: Buffer) -> None:
+        if slab.state is BufferState.PUBLISHED:
+            await self._tables[slab.tenant].save_names([slab], bool(slab.device.swapping_in))
+
     def _on_shortage(self, pool: Pool) -> None:
         for table in self._tables.values() if pool.kind is PoolKind.HOST else ():
             self._sweep(functools.partial(table.sweep_if_due, urgent=True))
 
-    def _sweep(self, sweep: Callable[[], None]) -> None:
+    def _sweep(self, sweep: Callable[[], object]) -> None:
         if not self._engine.stopping:
             with contextlib.suppress(Error):
                 sweep()

@@ -1,7 +1,7 @@
 """The slabs of one table. common/native/slab.hpp describes a slab's contents."""
 
 import os
-from collections.abc import Set
+from collections.abc import Iterator, Mapping, Set
 
 from memlease_common import table as native
 from memlease_common.devices import HOST
@@ -12,12 +12,24 @@ from memlease_common.errors import (
     explained,
 )
 from memlease_server.core import buffers, moves, names, snapshots
-from memlease_server.core.model import MISSING, Buffer, BufferState, Caller, Role, Tenant
+from memlease_server.core.model import (
+    MISSING,
+    Buffer,
+    BufferState,
+    Caller,
+    Lease,
+    Pool,
+    Role,
+    Tenant,
+)
 from memlease_server.core.node import Node
 
 _MIN_SLAB = 64 << 10
 _MAX_SLAB = 64 << 20
+_QUOTA_SHARES = 16  # The slots of one slab take at most a sixteenth of a lease's quota.
 IDLE_SECONDS = 0.5  # How long an empty slab or table is kept for the next value.
+
+_Kind = tuple[int, int, Lease | None]  # A slab's slot size, its priority, and the lease that pays.
 
 
 def host_limit(node: Node, tenant: Tenant) -> int:
@@ -26,14 +38,29 @@ def host_limit(node: Node, tenant: Tenant) -> int:
     return min(host.capacity, *(host.quotas.get(each, host.capacity) for each in tenant.lineage()))
 
 
-async def create_draft(node: Node, tenant: Tenant, role: Role, size: int, priority: int) -> Buffer:
-    """Create an unpublished directory or slab of at least `size` bytes, filled with zeros."""
+def payer(lease: Lease | None, host: Pool) -> Lease | None:
+    """Return the lease if the values that end with it need slabs that are charged to it."""
+    return lease if lease and lease.quota_on(host) is not None else None
+
+
+def max_transient_size(lease: Lease | None, host: Pool) -> int:
+    """Return the size of the largest value that may be in a slot and end with this lease."""
+    quota = lease.quota_on(host) if lease else None
+    return native.MAX_VALUE if quota is None else min(quota // _QUOTA_SHARES, native.MAX_VALUE)
+
+
+async def create_draft(
+    node: Node, tenant: Tenant, role: Role, size: int, priority: int, lease: Lease | None = None
+) -> Buffer:
+    """Create an unpublished directory or slab of at least `size` bytes, filled with zeros.
+
+    With a `lease`, it is charged to that lease and ends with it.
+    """
     host = node.devices[HOST]
-    draft = Buffer(
-        next(node.ids), tenant, names.TABLE_NAME, host.rounded(size), host, priority=priority
-    )
-    draft.role = role
-    await buffers.create(node, Caller(tenant), draft)
+    size = host.exact(size) if lease else host.rounded(size)
+    draft = Buffer(next(node.ids), tenant, names.TABLE_NAME, size, host, priority=priority)
+    draft.role, draft.persistent = role, not lease
+    await buffers.create(node, Caller(tenant, lease), draft)
     if not draft.memory.stored:  # Its values would not survive a crash.
         names.unlink(node, draft)
         raise OutOfMemoryError("the descriptor store is full", "descriptors")
@@ -81,14 +108,24 @@ def require_unpinned(buffer: Buffer, slab: Buffer) -> None:
         )
 
 
+def viewed_slots(slab: Buffer, ignored: Set[Lease]) -> list[int]:
+    """Return the slots that are in use, unless only the `ignored` leases could be using them."""
+    unnamed = [each for each in slab.in_slots if each.state is not BufferState.PUBLISHED]
+    viewers = {view.lease for each in (slab, *unnamed) for view in each.views}
+    return _map(slab).held_slots() if viewers - ignored and _is_in_memory(slab) else []
+
+
 class Slabs:
     def __init__(self, node: Node, tenant: Tenant) -> None:
         self._node, self._tenant = node, tenant
         self._by_id: dict[int, Buffer] = {}
-        self._latest: dict[tuple[int, int], Buffer] = {}  # By slot size and priority.
+        self._latest: dict[_Kind, Buffer] = {}
 
     def __len__(self) -> int:
         return len(self._by_id)
+
+    def __iter__(self) -> Iterator[Buffer]:
+        return iter([each for each in self._by_id.values() if each.state is BufferState.PUBLISHED])
 
     def add(self, slab: Buffer) -> None:
         self._by_id[slab.id] = slab
@@ -103,27 +140,28 @@ class Slabs:
 
     def store(self, buffer: Buffer) -> tuple[Buffer, int] | None:
         """Copy a buffer into a free slot, and return the slab and the slot."""
-        slab = self._latest.get((native.slot_size_for(buffer.size), buffer.priority))
-        if not (slab and _is_usable(slab)):
+        slab = self._latest.get(self._kind(buffer.size, buffer.priority, buffer.creator))
+        if not (slab and is_usable(slab)):
             return None
         slot = _map(slab).store(os.pread(buffer.memory.handle.fd, buffer.size, 0))
         snapshots.invalidate(self._node, slab)
         return None if slot is None else (slab, slot)
 
-    async def with_room(self, size: int, priority: int) -> Buffer:
-        """Return a slab with free slots for values of this size. `store` then uses it too."""
-        key = slot_size, _ = native.slot_size_for(size), priority
-        similar = [each for each in self._by_id.values() if (each.slot_size, each.priority) == key]
+    async def with_room(self, size: int, priority: int, creator: Lease | None) -> Buffer:
+        """Return a slab with free slots for values of this size, which end with `creator` if any.
+
+        `store` then uses it too.
+        """
+        key = slot_size, _, lease = self._kind(size, priority, creator)
+        similar = [each for each in self if (each.slot_size, each.priority, each.creator) == key]
         for slab in reversed(similar):
-            if _is_usable(slab) and 8 * _map(slab).free_slots() >= slot_count(slab):
+            if is_usable(slab) and 8 * _map(slab).free_slots() >= slot_count(slab):
                 break
         else:
-            # A slab is swapped as a whole, so it stays a small share of the tenant's memory.
-            largest = min(host_limit(self._node, self._tenant) // 64, _MAX_SLAB)
-            wanted = max(min(sum(each.size for each in similar) // 4, largest), _MIN_SLAB)
+            wanted = self._next_size(sum(each.size for each in similar), lease)
             count = min(max(wanted // slot_size, 1), native.MAX_SLOTS)
             wanted = native.slab_size_for(slot_size, count)
-            slab = await create_draft(self._node, self._tenant, Role.SLAB, wanted, priority)
+            slab = await create_draft(self._node, self._tenant, Role.SLAB, wanted, priority, lease)
             slab.slot_size = slot_size
             names.publish(self._node, slab)
             self.add(slab)
@@ -131,25 +169,50 @@ class Slabs:
         self._latest[key] = slab
         return slab
 
+    def _kind(self, size: int, priority: int, creator: Lease | None) -> _Kind:
+        return native.slot_size_for(size), priority, payer(creator, self._node.devices[HOST])
+
+    def _next_size(self, so_far: int, lease: Lease | None) -> int:
+        """Return the bytes of slots for a new slab, when those of its kind have `so_far` bytes."""
+        # A slab is swapped as a whole, so it stays a small share of the tenant's memory.
+        largest = min(host_limit(self._node, self._tenant) // 64, _MAX_SLAB)
+        size, host = max(min(so_far // 4, largest), _MIN_SLAB), self._node.devices[HOST]
+        if lease and (quota := lease.quota_on(host)) is not None:
+            # Empty slots count against the quota, so a lease's slabs start and end small.
+            spare = (quota - lease.charged[host]) // 2
+            small = quota // _QUOTA_SHARES // 16
+            size = min(
+                size, quota // _QUOTA_SHARES, max(min(so_far // 4, spare), small, host.granule)
+            )
+        return size
+
+    def shapes(self) -> dict[int, tuple[int, int]]:
+        return {slab.id: (slab.slot_size, slot_count(slab)) for slab in self}
+
     def sweep(
-        self, directory: native.Directory, lease_marks: Set[int], *, urgent: bool
+        self,
+        directory: native.Directory,
+        lease_marks: Set[int],
+        saved: Mapping[int, bytes],
+        *,
+        urgent: bool,
     ) -> native.Census:
         """Sweep the directory, and free the slots and the slabs that nothing refers to.
 
         Unless memory is `urgent`, an empty slab is kept for a moment.
         """
         node = self._node
-        slabs = [each for each in self._by_id.values() if each.state is BufferState.PUBLISHED]
+        slabs = list(self)
         self._by_id = {slab.id: slab for slab in slabs}
-        mapped = {slab: _map(slab) for slab in slabs if _is_usable(slab)}
+        self._latest = {kind: slab for kind, slab in self._latest.items() if slab.id in self._by_id}
+        mapped = {slab: _map(slab) for slab in slabs if is_usable(slab)}
         for slab, slots in mapped.items():
             slots.drop_stale_pins(slab.memory.handle.fd)
             slots.mark()
-        shapes = {slab.id: (slab.slot_size, slot_count(slab)) for slab in slabs}
-        census = directory.sweep(shapes, lease_marks)
+        census = directory.sweep(self.shapes(), lease_marks, saved)
         for slab in slabs:
             referenced = census.referenced(slab.id)
-            is_empty = b"\1" not in referenced and not (slab.in_slots or slab.locked)
+            is_empty = not referenced.lstrip(b"\0") and not (slab.in_slots or slab.locked)
             if slab in mapped:
                 slots = mapped.pop(slab)
                 slots.collect(referenced, [slot_at(slab, each.offset) for each in slab.in_slots])
@@ -167,7 +230,7 @@ def _is_in_memory(slab: Buffer) -> bool:
     return slab.resident and slab.memory.handle is not MISSING
 
 
-def _is_usable(slab: Buffer) -> bool:
+def is_usable(slab: Buffer) -> bool:
     """Return whether the daemon may change a slab now. A locked slab may be on its way to disk."""
     return slab.state is BufferState.PUBLISHED and not slab.locked and _is_in_memory(slab)
 

@@ -8,6 +8,11 @@ places, the catalogue's buffer wins.
 
 A frozen directory leaves every name to the daemon. It stays frozen while there is no room for a new
 one, and new values are then ordinary buffers.
+
+The directory is only in memory, and survives wherever a client has it mapped. Names are saved to
+disk if their values could survive without it: those in a slab that is on disk, and those in view of
+a client that does not have the directory. If the directory is lost, or is missing because only a
+stopped client has it, the daemon builds a frozen substitute from the saved names.
 """
 
 import contextlib
@@ -23,6 +28,7 @@ from memlease_common import table as native
 from memlease_common.devices import HOST
 from memlease_common.errors import (
     DataLossError,
+    Error,
     InvalidArgumentError,
     NotFoundError,
     OutOfMemoryError,
@@ -30,7 +36,9 @@ from memlease_common.errors import (
 )
 from memlease_common.layout import check_layout
 from memlease_common.v1.buffer_pb2 import Layout
-from memlease_server.core import buffers, moves, names, segments
+from memlease_server import linux
+from memlease_server.core import buffers, moves, names, segments, tiers
+from memlease_server.core.actions import Read
 from memlease_server.core.model import (
     MISSING,
     PRIVATE,
@@ -46,28 +54,27 @@ from memlease_server.core.model import (
 from memlease_server.core.node import Node
 from memlease_server.engine import Engine, epoch
 from memlease_server.tables import slabs
+from memlease_server.tables.saved_names import SavedNames, all_slots, bits_of, has_slot
 
 log = logging.getLogger("memlease")
 
 _FIRST_DIRECTORY = 64 << 10
 _BUSY_DIRECTORY = 1 << 20  # A directory that keeps filling up grows to this, however few its names.
 _MAX_DIRECTORY = 1 << 30
+_MAX_OVERRIDDEN = 1000  # How many names the record of a missing directory can correct.
 _BYTES_PER_GUARD = 400  # Enough for a record with the longest name.
 _SECONDS_PER_VALUE = 2e-7  # The least time between two sweeps, which is ten times their cost.
 
 
 def mark_of(lease: Lease) -> int:
-    """Return the number that marks a lease's own values, or 0 if they cannot be in a table.
-
-    They cannot if the lease has a quota, because a slab is charged to its tenant alone.
-    """
-    has_quota = lease.quota is not None or HOST in lease.device_quotas
-    return xxh64_intdigest(lease.key) if lease.key and not has_quota else 0
+    """Return the number that marks a lease's own values, or 0 if they cannot be in a table."""
+    return xxh64_intdigest(lease.key) if lease.key else 0
 
 
 def could_hold(buffer: Buffer) -> bool:
     """Return whether a buffer is of the kind that tables are for."""
-    is_small = buffer.size <= native.MAX_VALUE and len(buffer.layout) <= native.MAX_LAYOUT
+    largest = slabs.max_transient_size(buffer.creator, buffer.device)
+    is_small = buffer.size <= largest and len(buffer.layout) <= native.MAX_LAYOUT
     is_plain = buffer.device.kind is PoolKind.HOST and buffer.readers == PRIVATE
     is_markable = not buffer.creator or bool(mark_of(buffer.creator))
     return is_small and is_plain and is_markable and not buffer.parts
@@ -81,6 +88,7 @@ class Table:
         self._engine, self._node, self.tenant = engine, node, tenant
         self._names_in_use = names_in_use
         self.slabs = slabs.Slabs(node, tenant)
+        self.saved = SavedNames(node)
         self.buffer: Buffer | None = None  # The directory's buffer.
         self.directory: native.Directory | None = None  # None until `load`.
         self.frozen = True
@@ -89,40 +97,78 @@ class Table:
         self._swept_at = self._changed_at = -math.inf
         self._appended = 0
         # While the directory's memory is missing, the names that have had a value in the core.
-        self._overridden: set[str] | None = None
+        self._overridden: set[str] = set()
+        self._is_waiting = False  # True while a substitute stands for a directory that may return.
         self._locked = self._closed = False
 
     # The directory
 
+    def adopt(self, buffer: Buffer) -> None:
+        """Take over a buffer that an earlier daemon left."""
+        if buffer.role is Role.SLAB:
+            self.slabs.add(buffer)
+        elif buffer.role is Role.NAMES:
+            self.saved.add(buffer)
+        elif len(buffer.overridden) > _MAX_OVERRIDDEN:  # It may have values that were deleted.
+            names.unlink(self._node, buffer)
+        else:
+            self.buffer, self._overridden = buffer, set(buffer.overridden)
+
     async def load(self) -> None:
-        """Map a directory that an earlier daemon left, and make its guards match the core."""
-        if self.directory or not self.buffer:
-            return
-        if self._is_missing():
-            # A stopped client may yet hand it back. The tenant's other buffers must not wait.
-            self._overridden = self._overridden or set()
-            self.report_loss("a stopped process has their names, and has not handed them back")
+        """Map the directory or a substitute, and make its guards match the core."""
+        if self._is_loaded():
             return
         async with self._lock():
-            if self.directory or not (buffer := await self._directory_in_memory()):
+            if self._is_loaded():
                 return
-            directory = self.directory = _map(buffer)
-            self.frozen = False
-            if directory.is_frozen():
-                self.freeze()
-            if self._overridden is not None:
+            is_waiting = self._is_missing()
+            buffer = None if is_waiting else await self._directory_in_memory()
+            directory = _map(buffer) if buffer else await self._substitute()
+            if buffer and (self._is_waiting or self._overridden):
                 names.forget_loss(self._node, (self.tenant, names.TABLE_NAME))
-            for name in self._overridden or ():
-                directory.erase(name)
-            self._overridden = None
+            self.directory, self._is_waiting, self.guarded = directory, is_waiting, set()
+            self.frozen = False
+            if directory.is_frozen() or self._engine.stopping:
+                self.freeze()
+            if buffer and self._overridden:
+                for name in self._overridden:
+                    self._erase(directory, name)
+                self._overridden, buffer.overridden = set(), ()
+                self._node.mark_changed(buffer)
             for name in self._names_in_use():
                 self.guard(name)
                 if (key := (self.tenant, name)) in self._node.published or key in self._node.lost:
-                    directory.erase(name)
+                    self._erase(directory, name)
             for name in {each.decode(errors="replace") for each in directory.guarded_names()}:
                 if name not in self.guarded:
                     directory.unguard(name)
             self.sweep()
+
+    def _is_loaded(self) -> bool:
+        has_waited = self._is_waiting and not self._is_missing()
+        return self._closed or bool(self.directory and not has_waited)
+
+    async def _substitute(self) -> native.Directory:
+        """Return a frozen directory that has the saved names, and that only the daemon maps."""
+        if self._is_missing():
+            self.report_loss("a stopped process has their names, and has not handed them back")
+        elif any(slab.resident or not self.saved.of(slab.id) for slab in self.slabs):
+            self.report_loss("their names were only in memory")
+        files = [each for slab in self.slabs for each in self.saved.of(slab.id)]
+        size = self._node.devices[HOST].exact(2 * sum(each.size for each in files))
+        with explained("make a directory"), open(linux.memfd_create("memlease"), "r+b") as memory:
+            memory.truncate(size)
+            directory = native.Directory(memory.fileno(), size)
+        for file in files:
+            try:
+                async with moves.Lock(self._node, file):
+                    records = await Read(file.segment, 0, file.size) if file.segment else b""
+                if not directory.restore(records, file.layout):
+                    self.report_loss("some of their saved names are damaged")
+            except DataLossError as error:
+                self.report_loss(str(error))
+        directory.freeze()
+        return directory
 
     def freeze(self) -> None:
         self.frozen = True
@@ -133,15 +179,14 @@ class Table:
         """Replace the directory if it is frozen or far too large. A failure leaves it frozen."""
         async with self._lock():
             old, node = self.buffer, self._node
-            if old and not self.directory:  # It has not been loaded.
+            if not (directory := self.directory) or self._is_waiting:
                 return
-            is_open = self.directory and not (self.frozen or self.directory.is_frozen())
+            is_open = not (self.frozen or directory.is_frozen())
             if old and is_open and old.size <= 4 * max(self._needed_size, _BUSY_DIRECTORY):
                 return
             self.freeze()
-            self.sweep()
-            guards = len(self.guarded if self.directory else set(self._names_in_use()))
-            needed = self._needed_size + guards * _BYTES_PER_GUARD
+            await self.sweep_and_save()
+            needed = self._needed_size + len(self.guarded) * _BYTES_PER_GUARD
             busy = min(slabs.host_limit(node, self.tenant) // 128, _BUSY_DIRECTORY)
             least = max(min(4 * old.size, busy) if old else 0, _FIRST_DIRECTORY)
             try:
@@ -149,7 +194,7 @@ class Table:
             except OutOfMemoryError:
                 draft = await self._draft(max(needed * 9 // 8, _FIRST_DIRECTORY))
             try:
-                self._fill(draft)
+                self._fill(draft, directory)
             except BaseException:
                 names.unlink(node, draft)
                 raise
@@ -160,17 +205,16 @@ class Table:
             raise OutOfMemoryError("the table has as many names as it can hold")
         return await slabs.create_draft(self._node, self.tenant, Role.DIRECTORY, size, 0)
 
-    def _fill(self, draft: Buffer) -> None:
+    def _fill(self, draft: Buffer, old: native.Directory) -> None:
         """Copy the frozen directory into a draft, and make the draft the directory."""
         directory = _map(draft)
         directory.seed_ids(secrets.randbits(62))
-        guarded = self.guarded if self.directory else set(self._names_in_use())
-        fits = not self.directory or directory.copy_from(self.directory)
-        if self._engine.stopping or not (fits and all(map(directory.guard, guarded))):
+        fits = directory.copy_from(old) and all(map(directory.guard, self.guarded))
+        if self._engine.stopping or not fits:
             raise OutOfMemoryError("the table's directory cannot be replaced now")
         names.publish(self._node, draft)
         self._drop_directory()
-        self.buffer, self.directory, self.guarded, self.frozen = draft, directory, guarded, False
+        self.buffer, self.directory, self.frozen = draft, directory, False
         self._changed_at = self._node.scheduler.now
         self._engine.commit()
 
@@ -195,45 +239,114 @@ class Table:
     def _drop_directory(self) -> None:
         if self.buffer:
             names.unlink(self._node, self.buffer)
-        self.buffer = self.directory = self._overridden = None
+        self.buffer, self._overridden = None, set()
 
     def close_if_empty(self) -> bool:
         """Free the directory if it has had no value for a moment, and return whether it did."""
         is_idle = self._node.scheduler.now >= self._changed_at + slabs.IDLE_SECONDS
         # Without a slab, no client can publish anything.
-        if self._locked or self.slabs or self._is_missing() or not is_idle:
+        if self._locked or self.slabs or self.saved.slab_ids() or self._is_missing() or not is_idle:
             return False
         self.freeze()
         self._drop_directory()
-        self._closed = True
+        self.directory, self._closed = None, True
         return True
 
-    def sweep(self, *, urgent: bool = False) -> None:
+    def sweep(self, *, urgent: bool = False) -> native.Census | None:
         """Delete the values that have expired or whose lease has ended, and free what is unused."""
         if not (directory := self.directory):
-            return
-        census = self.slabs.sweep(directory, self._leases().keys() - {0}, urgent=urgent)
+            return None
+        self._drop_unneeded_names()
+        marks = self._leases().keys() - {0}
+        saved = {slab.id: self.saved.slots(slab.id) for slab in self.slabs}
+        if self._is_waiting:  # Only the missing directory knows which slots are unused.
+            directory.sweep(self.slabs.shapes(), marks, saved)
+            return None
+        census = self.slabs.sweep(directory, marks, saved, urgent=urgent)
         self.values, self._needed_size = census.values, census.needed_size
         self._swept_at = self._node.scheduler.now
         if (appended := directory.appended()) != self._appended:
             self._appended, self._changed_at = appended, self._swept_at
         if census.damaged:
             self.report_loss(f"{census.damaged} of them are damaged, or their memory is gone")
+        return census
 
     def sweep_if_due(self, *, urgent: bool = False) -> None:
         if self._node.scheduler.now >= self._swept_at + self.values * _SECONDS_PER_VALUE:
             self.sweep(urgent=urgent)
 
-    async def slab_with_room(self, size: int, priority: int) -> Buffer:
+    async def slab_with_room(self, size: int, priority: int, creator: Lease | None) -> Buffer:
         async with self._lock():
             self.sweep_if_due()
-            return await self.slabs.with_room(size, priority)
+            return await self.slabs.with_room(size, priority, creator)
 
     def report_loss(self, why: str) -> None:
         node = self._node
         if (self.tenant, names.TABLE_NAME) not in node.lost:
             log.warning("lost small values of tenant %s: %s", self.tenant, why)
             names.record_loss(node, Buffer(0, self.tenant, names.TABLE_NAME, 0, node.devices[HOST]))
+
+    # Saved names
+
+    async def save_names(self, whole: Iterable[Buffer], overdraw: bool) -> None:
+        """Save all the names of slabs that are going to disk, and that no client can add to."""
+        await self._save({slab: all_slots(slab) for slab in whole}, overdraw)
+
+    async def sweep_and_save(self) -> None:
+        """Sweep, and then save the names that could outlast the directory, if the disk has room."""
+        if not (census := self.sweep()) or self._engine.stopping:
+            return
+        wanted, keepers = {}, self._keepers()
+        for slab in self.slabs:
+            referenced, viewed = census.referenced(slab.id), slabs.viewed_slots(slab, keepers)
+            if not slab.resident and native.UNSAVED in referenced:
+                wanted[slab] = all_slots(slab)
+            elif any(referenced[slot] == native.UNSAVED for slot in viewed):
+                wanted[slab] = self.saved.slots(slab.id, bits_of(slab, viewed))
+        if tiers.have_room(self._node, self._node.devices[HOST], [1]):
+            with contextlib.suppress(Error):
+                await self._save(wanted, overdraw=False)
+
+    async def _save(self, wanted: dict[Buffer, bytes], overdraw: bool) -> None:
+        if not (wanted and self.directory) or self._is_waiting:
+            return  # `sweep_and_save` catches up once the directory is here.
+        found = self.directory.save({slab.id: bits for slab, bits in wanted.items()})
+        contents = {}
+        for slab, bits in wanted.items():
+            taken = [each for each in slab.in_slots if each.state is BufferState.PUBLISHED]
+            entries = [_entry_of(each, slab, slabs.slot_at(slab, each.offset)) for each in taken]
+            records = found.pop(slab.id, b"") + b"".join(each.serialise() for each in entries)
+            if records:
+                contents[slab] = records, bits
+        await self.saved.write(contents, overdraw)
+        self._engine.commit()
+
+    def _drop_unneeded_names(self) -> None:
+        """Let clients delete and replace the values that no longer need their names on disk."""
+        if self._engine.stopping or not (saved := self.saved.slab_ids()):
+            return
+        keepers, by_id = self._keepers(), {slab.id: slab for slab in self.slabs}
+        for slab_id in saved:
+            slab = by_id.get(slab_id)
+            is_idle = slab and slabs.is_usable(slab) and not slabs.viewed_slots(slab, keepers)
+            if not slab or (is_idle and self.buffer and not self._is_waiting):
+                self.saved.drop(slab_id)
+        self._engine.commit()  # This must come before the sweep removes the flags.
+
+    def _keepers(self) -> set[Lease]:
+        """Return the leases that could hand the directory to the next daemon."""
+        views = self.buffer.views if self.buffer and not self.frozen else ()
+        return {view.lease for view in views}
+
+    def _erase(self, directory: native.Directory, name: str) -> None:
+        """Delete a name's record. Its saved name stays only if the core has the same slot."""
+        entry, buffer = directory.find(name), self._node.published.get((self.tenant, name))
+        if entry.is_live and (slab := self.slabs.holding(entry)):
+            place = slab, slabs.offset_of(slab, entry.slot)
+            if not buffer or (buffer.slab, buffer.offset) != place:
+                self.saved.forget(slab, entry.slot)
+                self._engine.commit()
+        directory.erase(name)
 
     # Names
 
@@ -254,17 +367,19 @@ class Table:
         if not self.directory or not (entry := self.directory.find(name)).is_live:
             return
         buffer = self.describe(entry, name)
-        if not (buffer and _is_valid(buffer)):
+        creator = self._leases().get(entry.lease_mark) if entry.lease_mark else None
+        if entry.lease_mark and not creator:
+            pass  # It has ended with its lease.
+        elif not (buffer and _is_valid(buffer)):
             self.report_loss("one of them is damaged, or its memory is gone")
         elif key not in node.published and key not in node.reserved:
-            buffer.creator = self._leases().get(entry.lease_mark) if entry.lease_mark else None
-            if buffer.persistent or buffer.creator:
-                buffers.check_limits(node, self.tenant.uid, len(buffer.layout))
-                buffer.id = next(node.ids)
-                names.forget_loss(node, key)
-                names.install(node, buffer)
-                self._engine.commit()
-        self.directory.erase(name)
+            buffers.check_limits(node, self.tenant.uid, len(buffer.layout))
+            buffer.id, buffer.creator = next(node.ids), creator
+            names.forget_loss(node, key)
+            names.install(node, buffer)
+            self._note_if_overridden(name)
+            self._engine.commit()
+        self._erase(self.directory, name)
 
     def describe(self, entry: native.Entry, name: str) -> Buffer | None:
         """Return an unregistered buffer for a live entry, or None if the entry has no memory."""
@@ -297,17 +412,15 @@ class Table:
         self._note_if_overridden(name)
         if not self.directory or name not in self.guarded:
             return None
-        buffer = node.published.get(key)
+        if buffer := node.published.get(key):
+            self._erase(self.directory, name)  # The directory may have returned during the call.
         if buffer and not self.frozen and could_hold(buffer) and _is_idle(buffer):
             slab = buffer.slab
             place = (slab, slabs.slot_at(slab, buffer.offset)) if slab else self.slabs.store(buffer)
             if not place:
                 return buffer
-            expires = math.inf if buffer.expires_at is None else buffer.expires_at + epoch()
-            mark = mark_of(buffer.creator) if buffer.creator else 0
-            record = place[0].id, place[1], buffer.size, expires, mark
-            identity = buffer.alias or buffer.id, buffer.version
-            if self.directory.publish(self.directory.find(name), buffer.layout, *record, *identity):
+            is_saved = slab is not None and has_slot(self.saved.slots(slab.id), place[1])
+            if self.directory.publish(_entry_of(buffer, *place), is_saved):
                 self.directory.next_version(buffer.version)
                 names.unlink(node, buffer, None)
             else:
@@ -320,8 +433,13 @@ class Table:
         return None
 
     def _note_if_overridden(self, name: str) -> None:
-        if self._overridden is not None and (self.tenant, name) in self._node.published:
+        is_new = self._is_waiting and name not in self._overridden
+        if is_new and self.buffer and (self.tenant, name) in self._node.published:
             self._overridden.add(name)
+            if len(self.buffer.overridden) <= _MAX_OVERRIDDEN:
+                self.buffer.overridden += (name,)
+                self._node.mark_changed(self.buffer)
+                self._engine.commit()
 
     def _leases(self) -> dict[int, Lease]:
         leases = self._node.leases.values()
@@ -352,6 +470,13 @@ async def _swap_in(node: Node, directory: Buffer) -> None:
         host.overdrawn = True
         (room,) = await segments.take(node, host, [directory.size], Backing.SHARED, tenant, None)
         await moves.move(node, directory, room)
+
+
+def _entry_of(buffer: Buffer, slab: Buffer, slot: int) -> native.Entry:
+    expires = math.inf if buffer.expires_at is None else buffer.expires_at + epoch()
+    mark = mark_of(buffer.creator) if buffer.creator else 0
+    record = slab.id, slot, buffer.size, expires, mark, buffer.alias or buffer.id, buffer.version
+    return native.Entry(buffer.name, buffer.layout, *record)
 
 
 def _is_idle(buffer: Buffer) -> bool:

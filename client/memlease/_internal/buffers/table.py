@@ -113,7 +113,8 @@ class Table:
             return None
         if not (self._open() and self.client.accepts(name, size, persistent, replace)):
             return None
-        if not (pin := self.client.allocate(size) or self._allocate_in_new_slab(size)):
+        pin = self.client.allocate(size, persistent) or self._allocate_in_new_slab(size, persistent)
+        if not pin:
             return None
         fill(pin.address)
         expires = math.inf if ttl is None else time.time() + ttl
@@ -145,16 +146,17 @@ class Table:
             os.close(fd)
         return False
 
-    def _allocate_in_new_slab(self, size: int) -> native.Pin | None:
+    def _allocate_in_new_slab(self, size: int, persistent: bool) -> native.Pin | None:
         if self._calls_to_skip:
             return None
-        if not (slab_id := self._ask(pb.OpenTableRequest(size_bytes=size)).slab_id):
+        request = pb.OpenTableRequest(size_bytes=size, transient=not persistent)
+        if not (slab_id := self._ask(request).slab_id):
             self._stand_back()
             return None
-        if not self.client.prefer(slab_id):
+        if not self.client.prefer(slab_id, persistent):
             self._map_slab(slab_id, native.slot_size_for(size), fill=True)
-            self.client.prefer(slab_id)
-        return self.client.allocate(size)
+            self.client.prefer(slab_id, persistent)
+        return self.client.allocate(size, persistent)
 
     def _open(self) -> bool:
         """Map the current directory. While the daemon is away, no call may use the table."""
@@ -187,7 +189,10 @@ class Table:
 
     def _ask(self, request: pb.OpenTableRequest) -> pb.OpenTableResponse:
         terms: pb.OpenTableResponse = self._session.call("OpenTable", request)
-        self.client.max_size, self.client.lease_mark = terms.max_size_bytes, terms.lease_mark
+        client = self.client
+        client.has_own_slabs = terms.has_own_slabs
+        client.max_size, client.lease_mark = terms.max_size_bytes, terms.lease_mark
+        client.max_transient_size = terms.max_transient_size_bytes
         self.uid = terms.uid
         return terms
 

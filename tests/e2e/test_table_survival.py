@@ -1,0 +1,207 @@
+"""Small values outlast a daemon and its supervisor wherever other buffers do, and deletions do too."""
+
+import shutil
+import signal
+
+import pytest
+
+import memlease as ml
+from harness import MiB, wait_until
+from harness.inside import drop, held, hold, pattern
+from harness.tables import KEEPER, call, is_in_table, open_table, stamp_of, stamped
+from memlease.v1 import memory_pb2 as pb
+from memlease_common.wire import list_all
+
+pytestmark = pytest.mark.operations
+
+SIZE, COUNT = 1024, 600
+
+
+def put_values(client):
+    open_table(client, SIZE)
+    for number in range(COUNT):
+        client.put(str(number), stamped(number, SIZE))
+    client.delete(KEEPER)
+
+
+def evict_everything(box, client):
+    """Fills the host until every small value is on disk, and then leaves it empty."""
+    blocks = []
+    for size in MiB, 4096:
+        with pytest.raises(ml.OutOfMemoryError):
+            while True:
+                blocks.append(client.create(f"block {len(blocks)}", size, "cpu"))
+                blocks.append(blocks[-1].view())
+    while blocks:
+        blocks.pop()
+        blocks.pop().close()
+    assert {each.state for each in client.list_buffers()} == {"disk"}
+
+
+def close(daemon, client):
+    client.close()
+    wait_until(lambda: not daemon.stats()["leases"])
+
+
+def stamps(client):
+    return {each.name: stamp_of(client.get(each.name)) for each in client.list_buffers()}
+
+
+def all_but(*gone):
+    return {str(number): number for number in range(COUNT) if number not in gone}
+
+
+def catalogue_files(daemon):
+    return list(daemon.swap_dir.glob("catalogue-*"))
+
+
+@pytest.mark.parametrize("damage", ["none", "no catalogue", "an old catalogue after a reboot"])
+def test_evicted_values_survive_and_changed_ones_do_not_come_back(box, damage):
+    daemon = box.serve(cpu_capacity="16MiB", supervise=True)
+    put_values(client := box.client())
+    client.put("brief", stamped(0, SIZE), persistent=False)
+    evict_everything(box, client)
+    version = client.open("5").version
+    old = {file: file.read_bytes() for file in catalogue_files(daemon)}
+    assert old
+
+    client.delete("1")
+    daemon.call("DeleteBuffer", pb.DeleteBufferRequest(name="2"))
+    client.put("3", stamped(-3, 64), replace=True)  # It is only in memory, and is lost.
+    client.put("4", stamped(-4, 2 * MiB), replace=True).swap_out()
+    assert client.open("6").state == "disk"  # It goes to the daemon and back.
+    client.delete("6")
+    close(daemon, client)
+    daemon.stop(signal.SIGKILL)
+    for file in catalogue_files(daemon) if damage != "none" else ():
+        file.unlink()
+    if "reboot" in damage:
+        shutil.rmtree(daemon.address)
+        for file, data in old.items():
+            file.write_bytes(data)
+    daemon.start()
+
+    expected, client = all_but(1, 2, 3, 6) | {"4": -4}, box.client()
+    client.delete("7")
+    del expected["7"]
+    close(daemon, client)
+    daemon.stop(signal.SIGKILL)  # What was recovered survives again.
+    daemon.start()
+    client = box.client()
+    assert client.open("5").version == version
+    assert stamps(client) == expected
+
+
+def test_a_deletion_that_is_only_in_the_footer_counts_after_a_reboot(box):
+    daemon = box.serve(cpu_capacity="16MiB")
+    put_values(client := box.client())
+    evict_everything(box, client)
+    close(daemon, client)
+    old = {file: file.read_bytes() for file in catalogue_files(daemon)}
+    daemon.call("DeleteBuffer", pb.DeleteBufferRequest(name="1"))
+    daemon.stop(signal.SIGKILL)
+    shutil.rmtree(daemon.address)
+    for file, data in old.items():
+        file.write_bytes(data)
+    daemon.start()
+    assert stamps(box.client()) == all_but(1)
+
+
+def test_what_a_stop_saved_survives_a_kill_and_then_needs_no_daemon(box):
+    daemon = box.serve()
+    put_values(client := box.client())
+    close(daemon, client)
+    daemon.restart(signal.SIGTERM)
+    daemon.call("DeleteBuffer", pb.DeleteBufferRequest(name="1"))
+    daemon.restart()
+    assert stamps(client := box.client()) == all_but(1)
+    assert not daemon.stats()["lostBufferCount"]
+
+    wait_until(lambda: not daemon.swap_files())
+    assert is_in_table("2", client)
+    daemon.pause()
+    try:
+        client.delete("2")
+    finally:
+        daemon.resume()
+    daemon.restart()
+    assert stamps(box.client()) == all_but(1, 2)
+
+
+def test_damaged_names_on_disk_are_reported_and_spare_the_other_slabs(box):
+    daemon = box.serve(cpu_capacity="16MiB")
+    put_values(client := box.client())
+    evict_everything(box, client)
+    close(daemon, client)
+    daemon.stop(signal.SIGKILL)
+    with next(each for each in daemon.swap_files() if b"NAMES" in each.read_bytes()).open(
+        "r+b"
+    ) as file:
+        file.seek(4096)
+        file.write(b"damage")
+    daemon.start()
+    found = stamps(client := box.client())
+    assert COUNT // 2 < len(found) < COUNT and found.items() <= all_but().items()
+    with pytest.raises(ml.DataLossError):
+        client.get(min(all_but().keys() - found.keys()))
+
+
+def view_values():
+    wait_until(lambda: ml.get("0") is not None and is_in_table("0"))
+    hold("views", [ml.get(name) for name in "123"])
+
+
+def replace_directory(client):
+    def directory_id():
+        return call(client, "OpenTable", pb.OpenTableRequest()).directory_id
+
+    first = directory_id()
+    while directory_id() == first:
+        for _ in range(500):
+            client.put("churn", b"", replace=True)
+    client.delete("churn")
+
+
+@pytest.mark.parametrize("viewer_is", ["idle", "stopped"])
+def test_viewed_values_survive_though_their_viewer_never_had_the_last_directory(box, viewer_is):
+    daemon = box.serve(supervise=False)
+    put_values(client := box.client())
+    (viewer := box.worker(fresh=True))(view_values)
+    if viewer_is == "stopped":
+        viewer.pause()
+    replace_directory(client)
+    client.delete("2")
+    client.put("3", stamped(-3, SIZE), replace=True)
+    client.close()
+    wait_until(lambda: len(daemon.stats()["leases"]) == 1)
+    daemon.restart()
+    viewer.resume()
+    assert viewer(lambda: stamp_of(ml.get("1"))) == 1
+    assert stamps(client := box.client()) == {"1": 1}
+    open_table(client, SIZE)
+    for number in range(COUNT):
+        client.put(f"new {number}", stamped(0, SIZE))
+    assert viewer(lambda: [stamp_of(view) for view in held("views")]) == [1, 2, 3]
+    viewer(drop)
+
+
+def test_values_on_disk_are_served_while_a_stopped_client_has_the_directory(box):
+    daemon = box.serve(cpu_capacity="16MiB", supervise=False)
+    put_values(client := box.client())
+    evict_everything(box, client)
+    close(daemon, client)
+    sleeper = box.worker(fresh=True)
+    sleeper(lambda: open_table() or ([ml.put(name, stamped(-1, 96)) for name in "ab"] and None))
+    sleeper(lambda: ml.delete(KEEPER))
+    sleeper.pause()
+    daemon.restart()
+    client = box.client()
+    assert stamp_of(client.get("0")) == 0
+    client.delete("1")
+    client.put("b", pattern(10), replace=True)
+    client.delete("b")
+    daemon.stop(signal.SIGKILL)  # The next daemon must know of these changes too.
+    daemon.start()
+    sleeper.resume()
+    wait_until(lambda: "a" in [each.name for each in list_all(daemon.call)])
+    assert stamps(client) == all_but(1) | {"a": -1}
