@@ -1,13 +1,14 @@
-"""Small values outlast a daemon and its supervisor wherever other buffers do, and deletions do too."""
+"""Small values survive the loss of their directory wherever other buffers would."""
 
 import shutil
 import signal
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
 import memlease as ml
 from harness import MiB, wait_until
-from harness.inside import drop, held, hold, pattern
+from harness.inside import held, hold, pattern
 from harness.tables import KEEPER, call, is_in_table, open_table, stamp_of, stamped
 from memlease.v1 import memory_pb2 as pb
 from memlease_common.wire import list_all
@@ -24,7 +25,7 @@ def put_values(client):
     client.delete(KEEPER)
 
 
-def evict_everything(box, client):
+def evict_everything(client):
     """Fills the host until every small value is on disk, and then leaves it empty."""
     blocks = []
     for size in MiB, 4096:
@@ -47,64 +48,47 @@ def stamps(client):
     return {each.name: stamp_of(client.get(each.name)) for each in client.list_buffers()}
 
 
+def listed(daemon):
+    return {each.name for each in list_all(daemon.call)}
+
+
 def all_but(*gone):
     return {str(number): number for number in range(COUNT) if number not in gone}
 
 
-def catalogue_files(daemon):
-    return list(daemon.swap_dir.glob("catalogue-*"))
-
-
-@pytest.mark.parametrize("damage", ["none", "no catalogue", "an old catalogue after a reboot"])
-def test_evicted_values_survive_and_changed_ones_do_not_come_back(box, damage):
+def test_evicted_values_survive_and_changed_ones_do_not_come_back(box):
     daemon = box.serve(cpu_capacity="16MiB", supervise=True)
     put_values(client := box.client())
     client.put("brief", stamped(0, SIZE), persistent=False)
-    evict_everything(box, client)
+    evict_everything(client)
     version = client.open("5").version
-    old = {file: file.read_bytes() for file in catalogue_files(daemon)}
-    assert old
-
     client.delete("1")
-    daemon.call("DeleteBuffer", pb.DeleteBufferRequest(name="2"))
-    client.put("3", stamped(-3, 64), replace=True)  # It is only in memory, and is lost.
-    client.put("4", stamped(-4, 2 * MiB), replace=True).swap_out()
-    assert client.open("6").state == "disk"  # It goes to the daemon and back.
-    client.delete("6")
+    client.put("2", stamped(-2, 64), replace=True)  # It is only in memory, and is lost.
+    client.put("3", stamped(-3, 2 * MiB), replace=True).swap_out()
+    assert client.open("4").state == "disk"  # It goes to the daemon and back.
+    client.delete("4")
     close(daemon, client)
     daemon.stop(signal.SIGKILL)
-    for file in catalogue_files(daemon) if damage != "none" else ():
-        file.unlink()
-    if "reboot" in damage:
-        shutil.rmtree(daemon.address)
-        for file, data in old.items():
-            file.write_bytes(data)
     daemon.start()
+    assert listed(daemon) == all_but(1, 2, 4).keys()
 
-    expected, client = all_but(1, 2, 3, 6) | {"4": -4}, box.client()
-    client.delete("7")
-    del expected["7"]
-    close(daemon, client)
-    daemon.stop(signal.SIGKILL)  # What was recovered survives again.
-    daemon.start()
-    client = box.client()
-    assert client.open("5").version == version
-    assert stamps(client) == expected
-
-
-def test_a_deletion_that_is_only_in_the_footer_counts_after_a_reboot(box):
-    daemon = box.serve(cpu_capacity="16MiB")
-    put_values(client := box.client())
-    evict_everything(box, client)
-    close(daemon, client)
-    old = {file: file.read_bytes() for file in catalogue_files(daemon)}
-    daemon.call("DeleteBuffer", pb.DeleteBufferRequest(name="1"))
+    # The machine crashes when a deletion has reached a footer, and has not reached the catalogue.
+    old = {file: file.read_bytes() for file in daemon.swap_dir.glob("catalogue-*")}
+    daemon.call("DeleteBuffer", pb.DeleteBufferRequest(name="6"))
     daemon.stop(signal.SIGKILL)
     shutil.rmtree(daemon.address)
     for file, data in old.items():
         file.write_bytes(data)
     daemon.start()
-    assert stamps(box.client()) == all_but(1)
+    assert old and listed(daemon) == all_but(1, 2, 4, 6).keys()
+
+    daemon.stop(signal.SIGKILL)
+    for file in old:
+        file.unlink()
+    daemon.start()
+    client = box.client()
+    assert client.open("5").version == version
+    assert stamps(client) == all_but(1, 2, 4, 6) | {"3": -3}
 
 
 def test_what_a_stop_saved_survives_a_kill_and_then_needs_no_daemon(box):
@@ -114,7 +98,8 @@ def test_what_a_stop_saved_survives_a_kill_and_then_needs_no_daemon(box):
     daemon.restart(signal.SIGTERM)
     daemon.call("DeleteBuffer", pb.DeleteBufferRequest(name="1"))
     daemon.restart()
-    assert stamps(client := box.client()) == all_but(1)
+    client = box.client()
+    assert stamps(client) == all_but(1)
     assert not daemon.stats()["lostBufferCount"]
 
     wait_until(lambda: not daemon.swap_files())
@@ -131,12 +116,11 @@ def test_what_a_stop_saved_survives_a_kill_and_then_needs_no_daemon(box):
 def test_damaged_names_on_disk_are_reported_and_spare_the_other_slabs(box):
     daemon = box.serve(cpu_capacity="16MiB")
     put_values(client := box.client())
-    evict_everything(box, client)
+    evict_everything(client)
     close(daemon, client)
     daemon.stop(signal.SIGKILL)
-    with next(each for each in daemon.swap_files() if b"NAMES" in each.read_bytes()).open(
-        "r+b"
-    ) as file:
+    names = next(each for each in daemon.swap_files() if b"NAMES" in each.read_bytes())
+    with names.open("r+b") as file:
         file.seek(4096)
         file.write(b"damage")
     daemon.start()
@@ -146,9 +130,9 @@ def test_damaged_names_on_disk_are_reported_and_spare_the_other_slabs(box):
         client.get(min(all_but().keys() - found.keys()))
 
 
-def view_values():
+def view_values(*names):
     wait_until(lambda: ml.get("0") is not None and is_in_table("0"))
-    hold("views", [ml.get(name) for name in "123"])
+    hold("views", [ml.get(name) for name in names])
 
 
 def replace_directory(client):
@@ -162,33 +146,38 @@ def replace_directory(client):
     client.delete("churn")
 
 
-@pytest.mark.parametrize("viewer_is", ["idle", "stopped"])
-def test_viewed_values_survive_though_their_viewer_never_had_the_last_directory(box, viewer_is):
+def test_viewed_values_survive_though_no_viewer_has_the_directory(box):
     daemon = box.serve(supervise=False)
     put_values(client := box.client())
-    (viewer := box.worker(fresh=True))(view_values)
-    if viewer_is == "stopped":
-        viewer.pause()
+    idle, stopped, receiver = box.worker(), box.worker(), box.worker()
+    idle(view_values, "1", "2", "3")
+    stopped(view_values, "300", "301")
+    idle(lambda: hold("writable", ml.get("4", writable=True)))
+    message = bytes(ForkingPickler.dumps(client.get("500")))
+    receiver(lambda: hold("view", ForkingPickler.loads(message)))
+    stopped.pause()
     replace_directory(client)
-    client.delete("2")
+    for name in "2", "301":
+        client.delete(name)
     client.put("3", stamped(-3, SIZE), replace=True)
     client.close()
-    wait_until(lambda: len(daemon.stats()["leases"]) == 1)
+    wait_until(lambda: len(daemon.stats()["leases"]) == 3)
     daemon.restart()
-    viewer.resume()
-    assert viewer(lambda: stamp_of(ml.get("1"))) == 1
-    assert stamps(client := box.client()) == {"1": 1}
+    assert idle(lambda: stamp_of(ml.get("1"))) == 1
+    stopped.resume()
+    stopped(lambda: len(ml.list_buffers()))  # It has now handed its slab back.
+    client = box.client()
+    assert stamps(client) == {"1": 1, "4": 4, "300": 300, "500": 500}
     open_table(client, SIZE)
     for number in range(COUNT):
         client.put(f"new {number}", stamped(0, SIZE))
-    assert viewer(lambda: [stamp_of(view) for view in held("views")]) == [1, 2, 3]
-    viewer(drop)
+    assert idle(lambda: [stamp_of(view) for view in held("views")]) == [1, 2, 3]
 
 
 def test_values_on_disk_are_served_while_a_stopped_client_has_the_directory(box):
     daemon = box.serve(cpu_capacity="16MiB", supervise=False)
     put_values(client := box.client())
-    evict_everything(box, client)
+    evict_everything(client)
     close(daemon, client)
     sleeper = box.worker(fresh=True)
     sleeper(lambda: open_table() or ([ml.put(name, stamped(-1, 96)) for name in "ab"] and None))
@@ -203,5 +192,5 @@ def test_values_on_disk_are_served_while_a_stopped_client_has_the_directory(box)
     daemon.stop(signal.SIGKILL)  # The next daemon must know of these changes too.
     daemon.start()
     sleeper.resume()
-    wait_until(lambda: "a" in [each.name for each in list_all(daemon.call)])
+    wait_until(lambda: "a" in listed(daemon))
     assert stamps(client) == all_but(1) | {"a": -1}

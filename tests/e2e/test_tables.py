@@ -308,12 +308,10 @@ def charged(daemon, worker):
 
 def fill_quota(size):
     """Puts values that end with the lease until it is refused, and gives their number."""
-    for number in itertools.count():
-        try:
+    with pytest.raises(ml.OutOfMemoryError, match=r"\(quota\)"):
+        for number in itertools.count():
             ml.put(str(number), stamped(number, size), persistent=False)
-        except ml.OutOfMemoryError as error:
-            assert error.cause == "quota"
-            return number
+    return number
 
 
 @pytest.mark.operations
@@ -324,6 +322,7 @@ def test_a_leases_own_values_take_its_quota_and_no_descriptor_each(box):
     assert 3700 < count <= 4096 and charged(daemon, worker) <= 4 * MiB
     with pytest.raises(ml.OutOfMemoryError, match="quota"):
         worker(lambda: ml.alloc(64 << 10, "cpu_shared"))
+    assert daemon.stats()["requestCount"] < count // 4
 
     before = charged(daemon, worker)
     other.put("other", stamped(1, 1024), persistent=False)
@@ -351,14 +350,14 @@ def test_a_leases_own_values_go_to_disk_beyond_its_quota_and_survive_there(box):
     daemon, size = box.serve(supervise=False), 2048
     worker = box.worker(fresh=True, quota="1MiB")
 
-    def put(numbers):
-        for number in numbers:
-            ml.put(str(number), stamped(number, size), persistent=False, replace=True)
+    def put():
+        for number in range(800):
+            ml.put(str(number), stamped(number, size), persistent=False)
 
-    worker(put, range(1500))
-    assert charged(daemon, worker) <= MiB
+    worker(put)
+    assert charged(daemon, worker) <= MiB and daemon.swap_files()
     daemon.restart()
-    assert worker(lambda: [stamp_of(ml.get(str(n))) for n in range(1500)]) == list(range(1500))
+    assert worker(lambda: [stamp_of(ml.get(str(n))) for n in range(800)]) == list(range(800))
     assert charged(daemon, worker) <= MiB
     worker.kill()
     box.wait_for_used(0)

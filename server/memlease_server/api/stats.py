@@ -89,7 +89,9 @@ class StatsHandlers:
         for lease in node.leases.values():
             if lease.open:
                 in_heaps = sum(node.live_heap(lease, pool) for pool in devices)
-                in_buffers = sum(b.size for b in lease.buffers if b.segment and b.resident)
+                # A value in a slot is counted with its slab, which may be the tenant's.
+                own = [each for each in lease.buffers if each.segment and not each.slab]
+                in_buffers = sum(each.size for each in own if each.resident)
                 quotas = [
                     stats_pb2.LeaseQuota(device=pool.name, quota_bytes=quota)
                     for pool in devices

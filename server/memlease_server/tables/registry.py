@@ -25,7 +25,8 @@ from memlease_server.core.model import (
 from memlease_server.core.node import Node
 from memlease_server.engine import Engine, epoch
 from memlease_server.tables import slabs
-from memlease_server.tables.table import Table, could_hold, mark_of
+from memlease_server.tables.entries import could_hold, mark_of
+from memlease_server.tables.table import Table
 
 # A table costs memory and several calls to set up, so a tenant gets one only when one of its leases
 # has put this many small values, or when its user has many buffers.

@@ -22,7 +22,6 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Iterable
 
 from google.protobuf.message import DecodeError
-from xxhash import xxh64_intdigest
 
 from memlease_common import table as native
 from memlease_common.devices import HOST
@@ -36,25 +35,22 @@ from memlease_common.errors import (
 )
 from memlease_common.layout import check_layout
 from memlease_common.v1.buffer_pb2 import Layout
-from memlease_server import linux
-from memlease_server.core import buffers, moves, names, segments, tiers
-from memlease_server.core.actions import Read
+from memlease_server.core import buffers, moves, names, segments
 from memlease_server.core.model import (
     MISSING,
-    PRIVATE,
     Backing,
     Buffer,
     BufferState,
     Caller,
     Lease,
-    PoolKind,
     Role,
     Tenant,
 )
 from memlease_server.core.node import Node
 from memlease_server.engine import Engine, epoch
 from memlease_server.tables import slabs
-from memlease_server.tables.saved_names import SavedNames, all_slots, bits_of, has_slot
+from memlease_server.tables.entries import could_hold, entry_of, mark_of
+from memlease_server.tables.saved_names import SavedNames
 
 log = logging.getLogger("memlease")
 
@@ -66,20 +62,6 @@ _BYTES_PER_GUARD = 400  # Enough for a record with the longest name.
 _SECONDS_PER_VALUE = 2e-7  # The least time between two sweeps, which is ten times their cost.
 
 
-def mark_of(lease: Lease) -> int:
-    """Return the number that marks a lease's own values, or 0 if they cannot be in a table."""
-    return xxh64_intdigest(lease.key) if lease.key else 0
-
-
-def could_hold(buffer: Buffer) -> bool:
-    """Return whether a buffer is of the kind that tables are for."""
-    largest = slabs.max_transient_size(buffer.creator, buffer.device)
-    is_small = buffer.size <= largest and len(buffer.layout) <= native.MAX_LAYOUT
-    is_plain = buffer.device.kind is PoolKind.HOST and buffer.readers == PRIVATE
-    is_markable = not buffer.creator or bool(mark_of(buffer.creator))
-    return is_small and is_plain and is_markable and not buffer.parts
-
-
 class Table:
     def __init__(
         self, engine: Engine, node: Node, tenant: Tenant, names_in_use: Callable[[], Iterable[str]]
@@ -88,7 +70,7 @@ class Table:
         self._engine, self._node, self.tenant = engine, node, tenant
         self._names_in_use = names_in_use
         self.slabs = slabs.Slabs(node, tenant)
-        self.saved = SavedNames(node)
+        self.saved = SavedNames(engine, node, self.slabs)
         self.buffer: Buffer | None = None  # The directory's buffer.
         self.directory: native.Directory | None = None  # None until `load`.
         self.frozen = True
@@ -149,26 +131,11 @@ class Table:
         return self._closed or bool(self.directory and not has_waited)
 
     async def _substitute(self) -> native.Directory:
-        """Return a frozen directory that has the saved names, and that only the daemon maps."""
         if self._is_missing():
             self.report_loss("a stopped process has their names, and has not handed them back")
-        elif any(slab.resident or not self.saved.of(slab.id) for slab in self.slabs):
+        elif any(slab.resident or not self.saved.slots(slab.id) for slab in self.slabs):
             self.report_loss("their names were only in memory")
-        files = [each for slab in self.slabs for each in self.saved.of(slab.id)]
-        size = self._node.devices[HOST].exact(2 * sum(each.size for each in files))
-        with explained("make a directory"), open(linux.memfd_create("memlease"), "r+b") as memory:
-            memory.truncate(size)
-            directory = native.Directory(memory.fileno(), size)
-        for file in files:
-            try:
-                async with moves.Lock(self._node, file):
-                    records = await Read(file.segment, 0, file.size) if file.segment else b""
-                if not directory.restore(records, file.layout):
-                    self.report_loss("some of their saved names are damaged")
-            except DataLossError as error:
-                self.report_loss(str(error))
-        directory.freeze()
-        return directory
+        return await self.saved.read(self.report_loss)
 
     def freeze(self) -> None:
         self.frozen = True
@@ -245,7 +212,7 @@ class Table:
         """Free the directory if it has had no value for a moment, and return whether it did."""
         is_idle = self._node.scheduler.now >= self._changed_at + slabs.IDLE_SECONDS
         # Without a slab, no client can publish anything.
-        if self._locked or self.slabs or self.saved.slab_ids() or self._is_missing() or not is_idle:
+        if self._locked or self.slabs or self.saved or self._is_missing() or not is_idle:
             return False
         self.freeze()
         self._drop_directory()
@@ -256,7 +223,9 @@ class Table:
         """Delete the values that have expired or whose lease has ended, and free what is unused."""
         if not (directory := self.directory):
             return None
-        self._drop_unneeded_names()
+        if not self._engine.stopping:
+            is_substitute = self._is_waiting or not self.buffer
+            self.saved.drop_unneeded(None if is_substitute else self._keepers())
         marks = self._leases().keys() - {0}
         saved = {slab.id: self.saved.slots(slab.id) for slab in self.slabs}
         if self._is_waiting:  # Only the missing directory knows which slots are unused.
@@ -288,50 +257,16 @@ class Table:
 
     # Saved names
 
-    async def save_names(self, whole: Iterable[Buffer], overdraw: bool) -> None:
-        """Save all the names of slabs that are going to disk, and that no client can add to."""
-        await self._save({slab: all_slots(slab) for slab in whole}, overdraw)
+    async def save_names(self, leaving: Iterable[Buffer], overdraw: bool) -> None:
+        """Save the names in slabs that are going to disk, and that no client can add to."""
+        if self.directory and not self._is_waiting:  # Otherwise `sweep_and_save` catches up.
+            await self.saved.save_whole(self.directory, leaving, overdraw)
 
     async def sweep_and_save(self) -> None:
         """Sweep, and then save the names that could outlast the directory, if the disk has room."""
-        if not (census := self.sweep()) or self._engine.stopping:
-            return
-        wanted, keepers = {}, self._keepers()
-        for slab in self.slabs:
-            referenced, viewed = census.referenced(slab.id), slabs.viewed_slots(slab, keepers)
-            if not slab.resident and native.UNSAVED in referenced:
-                wanted[slab] = all_slots(slab)
-            elif any(referenced[slot] == native.UNSAVED for slot in viewed):
-                wanted[slab] = self.saved.slots(slab.id, bits_of(slab, viewed))
-        if tiers.have_room(self._node, self._node.devices[HOST], [1]):
+        if (census := self.sweep()) and self.directory and not self._engine.stopping:
             with contextlib.suppress(Error):
-                await self._save(wanted, overdraw=False)
-
-    async def _save(self, wanted: dict[Buffer, bytes], overdraw: bool) -> None:
-        if not (wanted and self.directory) or self._is_waiting:
-            return  # `sweep_and_save` catches up once the directory is here.
-        found = self.directory.save({slab.id: bits for slab, bits in wanted.items()})
-        contents = {}
-        for slab, bits in wanted.items():
-            taken = [each for each in slab.in_slots if each.state is BufferState.PUBLISHED]
-            entries = [_entry_of(each, slab, slabs.slot_at(slab, each.offset)) for each in taken]
-            records = found.pop(slab.id, b"") + b"".join(each.serialise() for each in entries)
-            if records:
-                contents[slab] = records, bits
-        await self.saved.write(contents, overdraw)
-        self._engine.commit()
-
-    def _drop_unneeded_names(self) -> None:
-        """Let clients delete and replace the values that no longer need their names on disk."""
-        if self._engine.stopping or not (saved := self.saved.slab_ids()):
-            return
-        keepers, by_id = self._keepers(), {slab.id: slab for slab in self.slabs}
-        for slab_id in saved:
-            slab = by_id.get(slab_id)
-            is_idle = slab and slabs.is_usable(slab) and not slabs.viewed_slots(slab, keepers)
-            if not slab or (is_idle and self.buffer and not self._is_waiting):
-                self.saved.drop(slab_id)
-        self._engine.commit()  # This must come before the sweep removes the flags.
+                await self.saved.save_needed(self.directory, census, self._keepers())
 
     def _keepers(self) -> set[Lease]:
         """Return the leases that could hand the directory to the next daemon."""
@@ -419,8 +354,8 @@ class Table:
             place = (slab, slabs.slot_at(slab, buffer.offset)) if slab else self.slabs.store(buffer)
             if not place:
                 return buffer
-            is_saved = slab is not None and has_slot(self.saved.slots(slab.id), place[1])
-            if self.directory.publish(_entry_of(buffer, *place), is_saved):
+            is_saved = slab is not None and self.saved.has(slab, place[1])
+            if self.directory.publish(entry_of(buffer, *place), is_saved):
                 self.directory.next_version(buffer.version)
                 names.unlink(node, buffer, None)
             else:
@@ -470,13 +405,6 @@ async def _swap_in(node: Node, directory: Buffer) -> None:
         host.overdrawn = True
         (room,) = await segments.take(node, host, [directory.size], Backing.SHARED, tenant, None)
         await moves.move(node, directory, room)
-
-
-def _entry_of(buffer: Buffer, slab: Buffer, slot: int) -> native.Entry:
-    expires = math.inf if buffer.expires_at is None else buffer.expires_at + epoch()
-    mark = mark_of(buffer.creator) if buffer.creator else 0
-    record = slab.id, slot, buffer.size, expires, mark, buffer.alias or buffer.id, buffer.version
-    return native.Entry(buffer.name, buffer.layout, *record)
 
 
 def _is_idle(buffer: Buffer) -> bool:
