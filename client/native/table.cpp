@@ -29,6 +29,7 @@ struct TableClient {
   std::size_t max_size = 0, max_transient_size = 0;
   std::uint64_t lease_mark = 0;
   bool has_own_slabs = false;
+  std::uint32_t pid = 0;
   std::shared_ptr<Mapped> mapped = std::make_shared<Mapped>();
   std::unordered_map<std::string, nb::object> makers;
 
@@ -66,6 +67,7 @@ struct TableClient {
         break;
       }
       if (names->is_current(entry)) {
+        names->note_use(entry);
         pin->entry = std::move(entry);
         return pin;
       }
@@ -121,8 +123,8 @@ struct TableClient {
                                   bool replace) const {
     Directory* names = pin.slab.all == mapped ? directory() : nullptr;
     const std::uint32_t slot = pin.slot;
-    const Record record = {0, 0, pin.slab.id, persistent ? 0 : lease_mark, expires, slot, size, 0,
-                           0, 0};
+    const Record record = {
+        0, 0, pin.slab.id, persistent ? 0 : lease_mark, expires, slot, size, 0, 0, pid, 0};
     pin.slab.slots.set_live(slot, true);
     for (int attempt = 0; names && attempt < kAttempts; ++attempt) {
       Entry entry = names->find(name);
@@ -222,7 +224,7 @@ void bind_mapping(nb::class_<TableClient>& client) {
       .def("map_slab",
            [](TableClient& self, std::uint64_t id, int fd, std::size_t size, std::size_t slot_size,
               bool fill, nb::object holds) {
-             auto* slab = new MappedSlab(self.mapped, id, fd, size, slot_size, fill);
+             auto* slab = new MappedSlab(self.mapped, id, fd, size, slot_size, fill, self.pid);
              nb::object object = nb::cast(slab, nb::rv_policy::take_ownership);
              slab->self = object.ptr();
              slab->holds = std::move(holds);
@@ -341,6 +343,7 @@ void bind_table(nb::module_& module) {
       .def_rw("max_size", &TableClient::max_size)
       .def_rw("max_transient_size", &TableClient::max_transient_size)
       .def_rw("has_own_slabs", &TableClient::has_own_slabs)
+      .def_rw("pid", &TableClient::pid)
       .def_rw("lease_mark", &TableClient::lease_mark);
   bind_mapping(client);
   bind_reading(client);

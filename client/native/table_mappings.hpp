@@ -79,13 +79,13 @@ struct MappedDirectory {
 
 struct MappedSlab {
   MappedSlab(std::shared_ptr<Mapped> all, std::uint64_t id, int fd, std::size_t size,
-             std::size_t slot_size, bool fill)
+             std::size_t slot_size, bool fill, std::uint32_t pid)
       : all(std::move(all)),
         id(id),
         size(size),
         slots(fd, size, slot_size, fill),
         readable(std::make_shared<CopyOnWrite>(fd, 0, size)) {
-    if (!slots.attach(fd)) throw std::system_error(EUSERS, std::generic_category());
+    if (!slots.attach(fd, pid)) throw std::system_error(EUSERS, std::generic_category());
   }
   ~MappedSlab() {
     if (const auto found = all->slabs.find(id);

@@ -26,6 +26,9 @@ MAX_EXTENTS = 262_144
 MAX_NAME = 255
 MAX_PAGE = 5000  # Buffers in one response of ListBuffers.
 MAX_RECEIVERS = 64  # Channels, and pids, that one send names.
+MAX_COMMAND = 1000  # Characters of a command line.
+MAX_REGIONS = 256  # That the statistics show for one lease.
+EXIT_NOTE_BYTES = 512  # At the end of a counter page.
 MAX_RANKS = 65_536
 BARRIER_SECONDS = 300.0
 # A barrier fails this long before its caller's gRPC deadline, so that its error still arrives.
@@ -79,9 +82,9 @@ METHODS = {
 }
 
 
-def list_all(call: Callable[[str, Any], Any], lost: bool = False) -> Iterator[buffer_pb2.Buffer]:
-    """Yield the buffers on every page of ListBuffers."""
-    request = memory_pb2.ListBuffersRequest(lost=lost, page_size=MAX_PAGE)
+def list_all(call: Callable[[str, Any], Any], **which: Any) -> Iterator[buffer_pb2.Buffer]:
+    """Yield the buffers on every page of ListBuffers. `which` are fields of its request."""
+    request = memory_pb2.ListBuffersRequest(page_size=MAX_PAGE, **which)
     while True:
         page = call("ListBuffers", request)
         yield from page.buffers

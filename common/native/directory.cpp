@@ -115,7 +115,7 @@ Directory::Directory(int fd, std::size_t size)
       buckets_(memory_.at<AtomicWord>(kHeaderBytes)),
       bucket_count_(size / kBytesPerBucket),
       first_record_(kHeaderBytes + bucket_count_ * sizeof(AtomicWord)) {
-  static_assert(sizeof(Header) <= kHeaderBytes && sizeof(Record) == 56);
+  static_assert(sizeof(Header) <= kHeaderBytes && sizeof(Record) == 64);
   if (size < 4096) throw std::invalid_argument("a directory is at least a page");
 }
 
@@ -279,6 +279,13 @@ Census Directory::sweep(const std::map<std::uint64_t, std::pair<std::size_t, std
   const std::size_t with_buckets = record_bytes + record_bytes / 7 + kHeaderBytes;
   census.needed_size = std::max(census.values * kBytesPerName, with_buckets);
   return census;
+}
+
+void Directory::note_use(const Entry& entry) const {
+  // The second of publication needs no write, since the version says when that was.
+  const std::uint64_t now = time(nullptr), offset = entry.word & kOffset;
+  if (now <= std::max(entry.record.used, entry.record.version / 1'000'000) || offset % 8) return;
+  memory_.at<AtomicWord>(offset + offsetof(Record, used))->store(now, std::memory_order_relaxed);
 }
 
 std::vector<Entry> Directory::page(std::string_view after, std::size_t count) const {

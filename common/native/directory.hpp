@@ -1,7 +1,7 @@
 // A directory: a hash table in shared memory that decides every name of one tenant.
 //
 // Publishing a value appends a record, and then points the name's bucket at it with one
-// compare-and-swap. Records never change and are never reused, and a bucket belongs to one name for
+// compare-and-swap. Records are never changed or reused, and a bucket belongs to one name for
 // good. A process that stops at any instruction therefore blocks nobody. When the directory is
 // full, the daemon freezes it and copies the live records to a new one.
 //
@@ -34,7 +34,8 @@ struct Record {
   std::uint32_t size;
   std::uint16_t layout_size;
   std::uint16_t name_size;
-  std::uint32_t unused;
+  std::uint32_t creator_pid;
+  std::uint64_t used;  // The second of the last get, in Unix time. No other field ever changes.
 };
 
 // A name's bucket and its record, as they were at one moment.
@@ -83,6 +84,8 @@ class Directory {
   bool publish(Entry& entry, Record record, std::string_view layout, bool saved = false);
   // Deletes what `find` saw. Returns false if the bucket has changed.
   bool remove(const Entry& entry);
+  // Records that the value which `find` saw is being read.
+  void note_use(const Entry& entry) const;
   // Waits until `entry` may have changed, or for `seconds`.
   void wait(const Entry& entry, double seconds) const;
 

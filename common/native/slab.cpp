@@ -8,12 +8,11 @@
 namespace memlease {
 namespace {
 
-constexpr std::size_t kHeaderBytes = 64;
+constexpr std::size_t kHeaderBytes = 320;
 constexpr std::size_t kLine = 64;
 constexpr std::size_t kPage = 4096;
 
-constexpr int kPinBits = 61;
-constexpr std::uint64_t kPins = (1ULL << kPinBits) - 1;
+constexpr std::uint64_t kPins = (1ULL << Slab::kPinBits) - 1;
 constexpr std::uint64_t kKept = 1ULL << 61;
 // Set by `mark`. Freeing a slot clears it, which shows that the slot has changed since.
 constexpr std::uint64_t kMarked = 1ULL << 62;
@@ -60,13 +59,15 @@ Slab::Slab(int fd, std::size_t size, std::size_t slot_size, bool populate)
       first_offset_(head_size(count_)),
       header_(*memory_.at<Header>(0)),
       states_(memory_.at<AtomicWord>(kHeaderBytes)) {
+  static_assert(sizeof(Header) <= kHeaderBytes);
   if (!count_) throw std::invalid_argument("a slab needs room for a slot");
 }
 
-bool Slab::attach(int fd) {
+bool Slab::attach(int fd, std::uint32_t pid) {
   for (int bit = 0; bit < kPinBits; ++bit) {
     if (set_lock(fd, bit, F_WRLCK)) {
       pin_bit_ = 1ULL << bit;
+      header_.pids[bit] = pid;
       pins_.resize(count_);
       clear_everywhere(pin_bit_);  // The bit's last owner may have been killed.
       return true;
@@ -107,7 +108,15 @@ void Slab::keep(std::size_t slot) { state(slot) |= kKept; }
 
 std::size_t Slab::free_slots() const { return std::count(states_, states_ + count_, 0U); }
 
-bool Slab::is_pinned(std::size_t slot) const { return state(slot) & kPins; }
+std::map<std::size_t, std::vector<std::uint32_t>> Slab::readers() const {
+  std::map<std::size_t, std::vector<std::uint32_t>> pids;
+  for (std::size_t slot = 0; slot < count_; ++slot) {
+    for (std::uint64_t pins = states_[slot] & kPins; pins; pins &= pins - 1) {
+      pids[slot].push_back(header_.pids[__builtin_ctzll(pins)] & INT32_MAX);
+    }
+  }
+  return pids;
+}
 
 std::vector<std::size_t> Slab::held_slots() const {
   std::vector<std::size_t> held;

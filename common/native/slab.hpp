@@ -8,6 +8,7 @@
 // children have all unmapped the slab. Nobody ever waits for such a lock.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -19,6 +20,7 @@ namespace memlease {
 class Slab {
  public:
   static constexpr std::size_t kMaxSlots = 1 << 16;
+  static constexpr int kPinBits = 61;
 
   // Returns the size of the slots in which a value of `size` bytes is stored.
   static std::size_t slot_size_for(std::size_t size);
@@ -37,7 +39,7 @@ class Slab {
   // For clients. The caller serialises these calls within its process.
 
   // Takes a pin bit, and returns false if none is left. `fd` is the descriptor that was mapped.
-  bool attach(int fd);
+  bool attach(int fd, std::uint32_t pid);
   // Finds a free slot, and pins it.
   std::optional<std::size_t> allocate();
   // Pins a slot, whatever it holds. The caller then checks that the directory still refers to it.
@@ -53,7 +55,8 @@ class Slab {
   // Keeps a slot that a client has pinned, for as long as `collect` is told that it is in use.
   void keep(std::size_t slot);
   std::size_t free_slots() const;
-  bool is_pinned(std::size_t slot) const;
+  // Returns, for each pinned slot, the pids that its pinners have given.
+  std::map<std::size_t, std::vector<std::uint32_t>> readers() const;
   // Returns the slots that are pinned or kept.
   std::vector<std::size_t> held_slots() const;
   // Removes the pins of processes that have gone.
@@ -71,6 +74,7 @@ class Slab {
   struct Header {
     AtomicWord hint;  // Where to start looking for a free slot.
     AtomicWord used;
+    std::atomic<std::uint32_t> pids[kPinBits];  // Of the owner of each pin bit.
   };
 
   std::optional<std::size_t> claim(std::uint64_t state);

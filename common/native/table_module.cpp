@@ -46,7 +46,7 @@ void bind_slab(nb::module_& module) {
            })
       .def("keep", &Slab::keep)
       .def("free_slots", &Slab::free_slots)
-      .def("is_pinned", &Slab::is_pinned)
+      .def("readers", &Slab::readers)
       .def("held_slots", &Slab::held_slots)
       .def("drop_stale_pins", &Slab::drop_stale_pins)
       .def("mark", &Slab::mark)
@@ -63,8 +63,10 @@ void bind_entry(nb::module_& module) {
       .def("__init__",
            [](Entry* entry, std::string_view name, nb::bytes layout, std::uint64_t slab,
               std::uint32_t slot, std::uint32_t size, double expires, std::uint64_t lease_mark,
-              std::uint64_t id, std::uint64_t version) {
-             const Record record = {id, version, slab, lease_mark, expires, slot, size, 0, 0, 0};
+              std::uint64_t id, std::uint64_t version, std::uint32_t creator_pid,
+              std::uint64_t used) {
+             const Record record = {id,   version, slab, lease_mark,  expires, slot,
+                                    size, 0,       0,    creator_pid, used};
              new (entry) Entry{record, std::string(name), std::string(view_of(layout))};
            })
       .def("serialise", [](const Entry& entry) { return bytes_of(entry.serialise()); })
@@ -77,6 +79,9 @@ void bind_entry(nb::module_& module) {
       .def_prop_ro("slot", [](const Entry& entry) { return entry.record.slot; })
       .def_prop_ro("size", [](const Entry& entry) { return entry.record.size; })
       .def_prop_ro("expires", [](const Entry& entry) { return entry.record.expires; })
+      .def_prop_ro("creator_pid",
+                   [](const Entry& entry) { return entry.record.creator_pid & INT32_MAX; })
+      .def_prop_ro("used", [](const Entry& entry) { return entry.record.used; })
       .def_prop_ro("lease_mark", [](const Entry& entry) { return entry.record.lease_mark; });
 }
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from rich.console import Console
 
 import memlease as ml
-from memlease.v1.stats_pb2 import GetStatsRequest
 from memlease_server.cli.daemons import Daemon
+from memlease_server.cli.inspect import commands
 from memlease_server.cli.top import screen
 
 HERE = Path(__file__).parent
@@ -40,7 +40,8 @@ def main():
             client.put("weights", bytes(500 << 20))
         ready.wait()
         console = Console(record=True, width=88, force_terminal=True)
-        console.print(screen(Daemon(str(daemon.address)).call("GetStats", GetStatsRequest())))
+        stats = (connection := Daemon(str(daemon.address))).stats()
+        console.print(screen(stats, commands(connection, stats)))
         ready.wait()
     picture = console.export_svg(title="memlease top")
     # It should load no font from elsewhere.

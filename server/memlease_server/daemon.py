@@ -23,7 +23,9 @@ from memlease_server.api.barrier import BarrierHandlers
 from memlease_server.api.grpc_leases import GrpcLeases
 from memlease_server.api.grpc_proxy import GrpcProxy
 from memlease_server.api.grpc_server import GrpcServer
+from memlease_server.api.history import HistoryHandlers
 from memlease_server.api.lease_stream import StreamContext
+from memlease_server.api.listing import ListingHandlers
 from memlease_server.api.local_server import LocalServer
 from memlease_server.api.memory import MemoryHandlers
 from memlease_server.api.quotas import QuotaHandlers
@@ -34,10 +36,12 @@ from memlease_server.api.tickets import Tickets
 from memlease_server.backends.cuda import CudaBackend
 from memlease_server.backends.disk import DiskBackend, prefix_of
 from memlease_server.config import Settings
+from memlease_server.core.events import Kind
 from memlease_server.core.model import Pool
 from memlease_server.core.node import Node
 from memlease_server.descriptor_store import RESTART_STATUS, DescriptorStore
 from memlease_server.engine import Engine
+from memlease_server.history import EventLog, History, beside
 from memlease_server.restart import catalogue, migration, receivers
 from memlease_server.restart.catalogue_writer import CatalogueWriter, DamagedCatalogueError
 from memlease_server.restart.lock_files import LockFiles
@@ -88,6 +92,7 @@ async def serve(settings: Settings, reread: Callable[[], Settings]) -> int:
             try:
                 await daemon.open(servers)
                 restarting = await daemon.run(reread)
+                daemon.node.events.note(Kind.DAEMON_STOPPED, None, pid=os.getpid())
                 store.notify("STOPPING=1\nSTATUS=" + ("Restarting" if restarting else "Stopping"))
                 store.extend_timeout(_SYNC_SECONDS)
             finally:
@@ -95,6 +100,7 @@ async def serve(settings: Settings, reread: Callable[[], Settings]) -> int:
                 # stream closes, and could not be resumed after a restart.
                 daemon.engine.close()
                 daemon.writer.close(sync=not (restarting and store.survives_restart))
+                daemon.history.close(is_final=not (restarting or daemon.node.buffers))
     log.info("stopped")
     return RESTART_STATUS if restarting else 0
 
@@ -133,7 +139,10 @@ class _Daemon:
             # Starting from the clock keeps the ids distinct from those of an earlier daemon.
             first_id=time.time_ns() // 1000,
         )
+        self.history = History(beside(path), node.shared)
+        node.events.listeners += self.history.add, EventLog().add
         access = AccessRules(shared=node.shared, admin_group=settings.admin_group)
+        node.events.note(Kind.DAEMON_STARTED, None, pid=os.getpid())
         self.writer = CatalogueWriter(engine, node, stored, store)
         self.writer.restore(access.key)
         access.key = self.writer.key
@@ -159,7 +168,8 @@ class _Daemon:
             **self.shutdown.progress(),
         }
         service.add(MemoryHandlers(node, access, tables), tables, RegionHandlers(node), self.quotas)
-        service.add(self.barriers, self.stats, self.shutdown)
+        service.add(self.barriers, self.stats, self.shutdown, ListingHandlers(node, tables))
+        service.add(HistoryHandlers(node, access, self.history))
         self.quotas.configure(settings.tenants, reapply=False)
 
     async def open(self, stack: contextlib.AsyncExitStack) -> None:

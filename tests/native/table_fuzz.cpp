@@ -64,7 +64,7 @@ std::size_t run(std::uint64_t seed, bool at_once) {
     check(entry);
     if (const auto slot = slab.take()) {
       CHECK(slab.offset_of(*slot) + kSlotSize <= kSize);
-      const Record record = {0, 0, 7, 0, INFINITY, std::uint32_t(*slot), 100, 0, 0, 0};
+      const Record record = {0, 0, 7, 0, INFINITY, std::uint32_t(*slot), 100, 0, 0, 0, 0};
       directory.publish(entry, record, std::string(random() % 60, 'x'));
     }
     directory.unguard(name);

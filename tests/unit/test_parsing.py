@@ -14,6 +14,7 @@ from memlease_common import errors
 from memlease_common.devices import DeviceName, Kind, parse_device
 from memlease_common.drivers.ram import host_memory
 from memlease_common.units import format_size, parse_size
+from memlease_server.cli.durations import parse_duration
 
 UUID = "GPU-0123abcd-0123-4567-89ab-0123456789ab"
 
@@ -132,3 +133,26 @@ def test_the_least_limit_of_the_cgroup_counts(tmp_path, membership, files):
         (tmp_path / name).write_text(text + "\n")
     assert host_memory(tmp_path / "cgroup", tmp_path) == 4096
     assert host_memory(tmp_path / "none", tmp_path) > 1 << 28
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        *[("90s", 90), ("1h30m", 5400), (" 2 Weeks ", 1209600), ("1.5 hrs", 5400), ("0", 0)],
+        *[("1 day, 2 hours and 5 min", 93900), ("7D", 604800), ("250ms", 0.25), ("1H30M", 5400)],
+    ],
+)
+def test_a_duration_is_read_as_people_type_it(text, seconds):
+    assert parse_duration(text, "it") == seconds
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        *[("7", "add a unit"), ("3M", "months"), ("9999d", "three years"), ("", "such as")],
+        *[("-1h", "such as"), ("1h30", "such as"), ("1,5h", "such as"), ("2 months", "such as")],
+    ],
+)
+def test_an_ambiguous_duration_is_refused(text, hint):
+    with pytest.raises(ValueError, match=hint):
+        parse_duration(text, "it")

@@ -221,6 +221,7 @@ class TableClient:
     max_size: int
     max_transient_size: int
     has_own_slabs: bool
+    pid: int
     lease_mark: int
     def __init__(
         self,

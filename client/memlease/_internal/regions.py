@@ -61,6 +61,7 @@ class Region:
         # The block, address and size of each range of pages that `sleep` saves in any case.
         self._never_discarded: list[tuple[Callable[[], object], int, int]] = []
         self._model_calls: dict[int, int] = {}  # By thread, the depth of an adopted model's calls.
+        self._report()
 
     @property
     def name(self) -> str:
@@ -172,9 +173,13 @@ class Region:
                 change()
             finally:
                 self._changing = nested
+                self._report()
                 self._lock.release()
 
         within(seconds, lambda: run_off_main_thread(locked))
+
+    def _report(self) -> None:
+        self._session.report_region(self._name, self._heap.device_id, self.state)
 
     def _wait_for_lock(self, seconds: float) -> None:
         wait = Wait(math.inf, self._connector.require_open)

@@ -91,6 +91,11 @@ class MemoryServiceStub(object):
                 request_serializer=memlease_dot_v1_dot_memory__pb2.DeleteBufferRequest.SerializeToString,
                 response_deserializer=memlease_dot_v1_dot_memory__pb2.DeleteBufferResponse.FromString,
                 )
+        self.ExpireBuffer = channel.unary_unary(
+                '/memlease.v1.MemoryService/ExpireBuffer',
+                request_serializer=memlease_dot_v1_dot_memory__pb2.ExpireBufferRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_memory__pb2.ExpireBufferResponse.FromString,
+                )
         self.WriteBuffer = channel.unary_unary(
                 '/memlease.v1.MemoryService/WriteBuffer',
                 request_serializer=memlease_dot_v1_dot_memory__pb2.WriteBufferRequest.SerializeToString,
@@ -269,6 +274,13 @@ class MemoryServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExpireBuffer(self, request, context):
+        """Sets or removes the time at which a published buffer is deleted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WriteBuffer(self, request, context):
         """Copies bytes into a buffer. A swapped buffer is swapped in first.
         """
@@ -426,6 +438,11 @@ def add_MemoryServiceServicer_to_server(servicer, server):
                     servicer.DeleteBuffer,
                     request_deserializer=memlease_dot_v1_dot_memory__pb2.DeleteBufferRequest.FromString,
                     response_serializer=memlease_dot_v1_dot_memory__pb2.DeleteBufferResponse.SerializeToString,
+            ),
+            'ExpireBuffer': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExpireBuffer,
+                    request_deserializer=memlease_dot_v1_dot_memory__pb2.ExpireBufferRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_memory__pb2.ExpireBufferResponse.SerializeToString,
             ),
             'WriteBuffer': grpc.unary_unary_rpc_method_handler(
                     servicer.WriteBuffer,
@@ -708,6 +725,23 @@ class MemoryService(object):
         return grpc.experimental.unary_unary(request, target, '/memlease.v1.MemoryService/DeleteBuffer',
             memlease_dot_v1_dot_memory__pb2.DeleteBufferRequest.SerializeToString,
             memlease_dot_v1_dot_memory__pb2.DeleteBufferResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ExpireBuffer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/memlease.v1.MemoryService/ExpireBuffer',
+            memlease_dot_v1_dot_memory__pb2.ExpireBufferRequest.SerializeToString,
+            memlease_dot_v1_dot_memory__pb2.ExpireBufferResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -25,6 +25,16 @@ class StatsServiceStub(object):
                 request_serializer=memlease_dot_v1_dot_stats__pb2.WatchRequest.SerializeToString,
                 response_deserializer=memlease_dot_v1_dot_stats__pb2.WatchResponse.FromString,
                 )
+        self.ListEvents = channel.unary_unary(
+                '/memlease.v1.StatsService/ListEvents',
+                request_serializer=memlease_dot_v1_dot_stats__pb2.ListEventsRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_stats__pb2.ListEventsResponse.FromString,
+                )
+        self.ReportBarrier = channel.unary_unary(
+                '/memlease.v1.StatsService/ReportBarrier',
+                request_serializer=memlease_dot_v1_dot_stats__pb2.ReportBarrierRequest.SerializeToString,
+                response_deserializer=memlease_dot_v1_dot_stats__pb2.ReportBarrierResponse.FromString,
+                )
 
 
 class StatsServiceServicer(object):
@@ -45,6 +55,21 @@ class StatsServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListEvents(self, request, context):
+        """Lists events from the daemon's history, which survives restarts. On a shared daemon, only an
+        administrator gets the events of other users.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportBarrier(self, request, context):
+        """Adds a broken barrier to the history. A group's ranks wait without the daemon, so they tell it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StatsServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -57,6 +82,16 @@ def add_StatsServiceServicer_to_server(servicer, server):
                     servicer.Watch,
                     request_deserializer=memlease_dot_v1_dot_stats__pb2.WatchRequest.FromString,
                     response_serializer=memlease_dot_v1_dot_stats__pb2.WatchResponse.SerializeToString,
+            ),
+            'ListEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEvents,
+                    request_deserializer=memlease_dot_v1_dot_stats__pb2.ListEventsRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_stats__pb2.ListEventsResponse.SerializeToString,
+            ),
+            'ReportBarrier': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportBarrier,
+                    request_deserializer=memlease_dot_v1_dot_stats__pb2.ReportBarrierRequest.FromString,
+                    response_serializer=memlease_dot_v1_dot_stats__pb2.ReportBarrierResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -100,5 +135,39 @@ class StatsService(object):
         return grpc.experimental.unary_stream(request, target, '/memlease.v1.StatsService/Watch',
             memlease_dot_v1_dot_stats__pb2.WatchRequest.SerializeToString,
             memlease_dot_v1_dot_stats__pb2.WatchResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/memlease.v1.StatsService/ListEvents',
+            memlease_dot_v1_dot_stats__pb2.ListEventsRequest.SerializeToString,
+            memlease_dot_v1_dot_stats__pb2.ListEventsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReportBarrier(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/memlease.v1.StatsService/ReportBarrier',
+            memlease_dot_v1_dot_stats__pb2.ReportBarrierRequest.SerializeToString,
+            memlease_dot_v1_dot_stats__pb2.ReportBarrierResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -29,7 +29,7 @@ IPC_FD: Ipc
 IPC_LEGACY: Ipc
 
 class Buffer(_message.Message):
-    __slots__ = ("id", "name", "size_bytes", "device", "state", "published", "persistent", "ipc", "tenant", "ttl_seconds", "moved_bytes", "readers", "version", "uid", "parts")
+    __slots__ = ("id", "name", "size_bytes", "device", "state", "published", "persistent", "ipc", "tenant", "ttl_seconds", "moved_bytes", "readers", "version", "uid", "parts", "creator_pid", "creator", "published_seconds", "used_seconds", "reader_pids", "deleted", "charges")
     class PartsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,13 @@ class Buffer(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    CREATOR_PID_FIELD_NUMBER: _ClassVar[int]
+    CREATOR_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    USED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    READER_PIDS_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    CHARGES_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     size_bytes: int
@@ -67,7 +74,24 @@ class Buffer(_message.Message):
     version: int
     uid: int
     parts: _containers.MessageMap[int, Buffer]
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., size_bytes: _Optional[int] = ..., device: _Optional[str] = ..., state: _Optional[_Union[BufferState, str]] = ..., published: bool = ..., persistent: bool = ..., ipc: _Optional[_Union[Ipc, str]] = ..., tenant: _Optional[str] = ..., ttl_seconds: _Optional[float] = ..., moved_bytes: _Optional[int] = ..., readers: _Optional[_Union[Readers, _Mapping]] = ..., version: _Optional[int] = ..., uid: _Optional[int] = ..., parts: _Optional[_Mapping[int, Buffer]] = ...) -> None: ...
+    creator_pid: int
+    creator: str
+    published_seconds: float
+    used_seconds: float
+    reader_pids: _containers.RepeatedScalarFieldContainer[int]
+    deleted: bool
+    charges: _containers.RepeatedCompositeFieldContainer[Charge]
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., size_bytes: _Optional[int] = ..., device: _Optional[str] = ..., state: _Optional[_Union[BufferState, str]] = ..., published: bool = ..., persistent: bool = ..., ipc: _Optional[_Union[Ipc, str]] = ..., tenant: _Optional[str] = ..., ttl_seconds: _Optional[float] = ..., moved_bytes: _Optional[int] = ..., readers: _Optional[_Union[Readers, _Mapping]] = ..., version: _Optional[int] = ..., uid: _Optional[int] = ..., parts: _Optional[_Mapping[int, Buffer]] = ..., creator_pid: _Optional[int] = ..., creator: _Optional[str] = ..., published_seconds: _Optional[float] = ..., used_seconds: _Optional[float] = ..., reader_pids: _Optional[_Iterable[int]] = ..., deleted: bool = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ...) -> None: ...
+
+class Charge(_message.Message):
+    __slots__ = ("pool", "size_bytes", "lease_id")
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LEASE_ID_FIELD_NUMBER: _ClassVar[int]
+    pool: str
+    size_bytes: int
+    lease_id: int
+    def __init__(self, pool: _Optional[str] = ..., size_bytes: _Optional[int] = ..., lease_id: _Optional[int] = ...) -> None: ...
 
 class Readers(_message.Message):
     __slots__ = ("gid", "everyone")

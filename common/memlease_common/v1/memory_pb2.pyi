@@ -9,18 +9,20 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class OpenLeaseRequest(_message.Message):
-    __slots__ = ("hello", "release", "answered_reclaim_id", "settled", "goodbye")
+    __slots__ = ("hello", "release", "answered_reclaim_id", "settled", "goodbye", "regions")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     ANSWERED_RECLAIM_ID_FIELD_NUMBER: _ClassVar[int]
     SETTLED_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    REGIONS_FIELD_NUMBER: _ClassVar[int]
     hello: _lease_pb2.Hello
     release: ReleaseRequest
     answered_reclaim_id: int
     settled: bool
     goodbye: bool
-    def __init__(self, hello: _Optional[_Union[_lease_pb2.Hello, _Mapping]] = ..., release: _Optional[_Union[ReleaseRequest, _Mapping]] = ..., answered_reclaim_id: _Optional[int] = ..., settled: bool = ..., goodbye: bool = ...) -> None: ...
+    regions: _region_pb2.Regions
+    def __init__(self, hello: _Optional[_Union[_lease_pb2.Hello, _Mapping]] = ..., release: _Optional[_Union[ReleaseRequest, _Mapping]] = ..., answered_reclaim_id: _Optional[int] = ..., settled: bool = ..., goodbye: bool = ..., regions: _Optional[_Union[_region_pb2.Regions, _Mapping]] = ...) -> None: ...
 
 class OpenLeaseResponse(_message.Message):
     __slots__ = ("welcome", "reclaim", "statement", "goodbye", "descriptor_ticket")
@@ -251,14 +253,20 @@ class ShareBufferResponse(_message.Message):
     def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ...) -> None: ...
 
 class ListBuffersRequest(_message.Message):
-    __slots__ = ("page_size", "page_token", "lost")
+    __slots__ = ("page_size", "page_token", "lost", "all", "name", "unnamed")
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
+    ALL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    UNNAMED_FIELD_NUMBER: _ClassVar[int]
     page_size: int
     page_token: str
     lost: bool
-    def __init__(self, page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., lost: bool = ...) -> None: ...
+    all: bool
+    name: str
+    unnamed: bool
+    def __init__(self, page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., lost: bool = ..., all: bool = ..., name: _Optional[str] = ..., unnamed: bool = ...) -> None: ...
 
 class ListBuffersResponse(_message.Message):
     __slots__ = ("buffers", "next_page_token")
@@ -287,6 +295,22 @@ class DeleteBufferResponse(_message.Message):
     id: int
     has_table: bool
     def __init__(self, id: _Optional[int] = ..., has_table: bool = ...) -> None: ...
+
+class ExpireBufferRequest(_message.Message):
+    __slots__ = ("name", "id", "ttl_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    id: int
+    ttl_seconds: float
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
+
+class ExpireBufferResponse(_message.Message):
+    __slots__ = ("buffer",)
+    BUFFER_FIELD_NUMBER: _ClassVar[int]
+    buffer: _buffer_pb2.Buffer
+    def __init__(self, buffer: _Optional[_Union[_buffer_pb2.Buffer, _Mapping]] = ...) -> None: ...
 
 class WriteBufferRequest(_message.Message):
     __slots__ = ("name", "id", "offset_bytes", "data")
@@ -405,7 +429,7 @@ class OpenTableRequest(_message.Message):
     def __init__(self, size_bytes: _Optional[int] = ..., transient: bool = ...) -> None: ...
 
 class OpenTableResponse(_message.Message):
-    __slots__ = ("directory_id", "slab_id", "max_size_bytes", "lease_mark", "uid", "max_transient_size_bytes", "has_own_slabs")
+    __slots__ = ("directory_id", "slab_id", "max_size_bytes", "lease_mark", "uid", "max_transient_size_bytes", "has_own_slabs", "pid")
     DIRECTORY_ID_FIELD_NUMBER: _ClassVar[int]
     SLAB_ID_FIELD_NUMBER: _ClassVar[int]
     MAX_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -413,6 +437,7 @@ class OpenTableResponse(_message.Message):
     UID_FIELD_NUMBER: _ClassVar[int]
     MAX_TRANSIENT_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     HAS_OWN_SLABS_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
     directory_id: int
     slab_id: int
     max_size_bytes: int
@@ -420,7 +445,8 @@ class OpenTableResponse(_message.Message):
     uid: int
     max_transient_size_bytes: int
     has_own_slabs: bool
-    def __init__(self, directory_id: _Optional[int] = ..., slab_id: _Optional[int] = ..., max_size_bytes: _Optional[int] = ..., lease_mark: _Optional[int] = ..., uid: _Optional[int] = ..., max_transient_size_bytes: _Optional[int] = ..., has_own_slabs: bool = ...) -> None: ...
+    pid: int
+    def __init__(self, directory_id: _Optional[int] = ..., slab_id: _Optional[int] = ..., max_size_bytes: _Optional[int] = ..., lease_mark: _Optional[int] = ..., uid: _Optional[int] = ..., max_transient_size_bytes: _Optional[int] = ..., has_own_slabs: bool = ..., pid: _Optional[int] = ...) -> None: ...
 
 class MarkRegionRequest(_message.Message):
     __slots__ = ("device", "size_bytes", "use", "replaces_hold_id")

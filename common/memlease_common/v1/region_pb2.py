@@ -14,15 +14,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18memlease/v1/region.proto\x12\x0bmemlease.v1\"C\n\x06\x45xtent\x12\x0f\n\x07hold_id\x18\x01 \x01(\x03\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03*V\n\tRegionUse\x12\x1a\n\x16REGION_USE_UNSPECIFIED\x10\x00\x12\x15\n\x11REGION_USE_PARKED\x10\x01\x12\x16\n\x12REGION_USE_IN_TURN\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18memlease/v1/region.proto\x12\x0bmemlease.v1\"C\n\x06\x45xtent\x12\x0f\n\x07hold_id\x18\x01 \x01(\x03\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\"6\n\x07Regions\x12+\n\x07regions\x18\x01 \x03(\x0b\x32\x1a.memlease.v1.RegionSummary\"<\n\rRegionSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t*V\n\tRegionUse\x12\x1a\n\x16REGION_USE_UNSPECIFIED\x10\x00\x12\x15\n\x11REGION_USE_PARKED\x10\x01\x12\x16\n\x12REGION_USE_IN_TURN\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'memlease.v1.region_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_REGIONUSE']._serialized_start=110
-  _globals['_REGIONUSE']._serialized_end=196
+  _globals['_REGIONUSE']._serialized_start=228
+  _globals['_REGIONUSE']._serialized_end=314
   _globals['_EXTENT']._serialized_start=41
   _globals['_EXTENT']._serialized_end=108
+  _globals['_REGIONS']._serialized_start=110
+  _globals['_REGIONS']._serialized_end=164
+  _globals['_REGIONSUMMARY']._serialized_start=166
+  _globals['_REGIONSUMMARY']._serialized_end=226
 # @@protoc_insertion_point(module_scope)

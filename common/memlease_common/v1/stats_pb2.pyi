@@ -1,4 +1,5 @@
 from memlease_common.v1 import group_pb2 as _group_pb2
+from memlease_common.v1 import region_pb2 as _region_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -21,6 +22,10 @@ class EventKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     EVENT_KIND_REGION_WOKE: _ClassVar[EventKind]
     EVENT_KIND_OUT_OF_MEMORY: _ClassVar[EventKind]
     EVENT_KIND_QUOTA_CHANGED: _ClassVar[EventKind]
+    EVENT_KIND_WORKER_DIED: _ClassVar[EventKind]
+    EVENT_KIND_BARRIER_BROKEN: _ClassVar[EventKind]
+    EVENT_KIND_DAEMON_STARTED: _ClassVar[EventKind]
+    EVENT_KIND_DAEMON_STOPPED: _ClassVar[EventKind]
 EVENT_KIND_UNSPECIFIED: EventKind
 EVENT_KIND_LEASE_OPENED: EventKind
 EVENT_KIND_LEASE_ENDED: EventKind
@@ -33,6 +38,44 @@ EVENT_KIND_REGION_SLEPT: EventKind
 EVENT_KIND_REGION_WOKE: EventKind
 EVENT_KIND_OUT_OF_MEMORY: EventKind
 EVENT_KIND_QUOTA_CHANGED: EventKind
+EVENT_KIND_WORKER_DIED: EventKind
+EVENT_KIND_BARRIER_BROKEN: EventKind
+EVENT_KIND_DAEMON_STARTED: EventKind
+EVENT_KIND_DAEMON_STOPPED: EventKind
+
+class ListEventsRequest(_message.Message):
+    __slots__ = ("since_seconds", "tenant", "name", "after_id", "wait")
+    SINCE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    AFTER_ID_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    since_seconds: float
+    tenant: str
+    name: str
+    after_id: int
+    wait: bool
+    def __init__(self, since_seconds: _Optional[float] = ..., tenant: _Optional[str] = ..., name: _Optional[str] = ..., after_id: _Optional[int] = ..., wait: bool = ...) -> None: ...
+
+class ListEventsResponse(_message.Message):
+    __slots__ = ("events", "last_id")
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    LAST_ID_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    last_id: int
+    def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., last_id: _Optional[int] = ...) -> None: ...
+
+class ReportBarrierRequest(_message.Message):
+    __slots__ = ("name", "message")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    message: str
+    def __init__(self, name: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
+class ReportBarrierResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("after_sequence",)
@@ -51,7 +94,7 @@ class WatchResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., last_sequence: _Optional[int] = ..., missed_count: _Optional[int] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("sequence", "time_seconds", "kind", "tenant", "pid", "name", "device", "size_bytes", "duration_seconds", "detail")
+    __slots__ = ("sequence", "time_seconds", "kind", "tenant", "pid", "name", "device", "size_bytes", "duration_seconds", "detail", "message", "command", "holders", "count")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +105,10 @@ class Event(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DURATION_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     time_seconds: float
     kind: EventKind
@@ -72,7 +119,23 @@ class Event(_message.Message):
     size_bytes: int
     duration_seconds: float
     detail: str
-    def __init__(self, sequence: _Optional[int] = ..., time_seconds: _Optional[float] = ..., kind: _Optional[_Union[EventKind, str]] = ..., tenant: _Optional[str] = ..., pid: _Optional[int] = ..., name: _Optional[str] = ..., device: _Optional[str] = ..., size_bytes: _Optional[int] = ..., duration_seconds: _Optional[float] = ..., detail: _Optional[str] = ...) -> None: ...
+    message: str
+    command: str
+    holders: _containers.RepeatedCompositeFieldContainer[MemoryHolder]
+    count: int
+    def __init__(self, sequence: _Optional[int] = ..., time_seconds: _Optional[float] = ..., kind: _Optional[_Union[EventKind, str]] = ..., tenant: _Optional[str] = ..., pid: _Optional[int] = ..., name: _Optional[str] = ..., device: _Optional[str] = ..., size_bytes: _Optional[int] = ..., duration_seconds: _Optional[float] = ..., detail: _Optional[str] = ..., message: _Optional[str] = ..., command: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[MemoryHolder, _Mapping]]] = ..., count: _Optional[int] = ...) -> None: ...
+
+class MemoryHolder(_message.Message):
+    __slots__ = ("size_bytes", "tenant", "pid", "buffer")
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_FIELD_NUMBER: _ClassVar[int]
+    size_bytes: int
+    tenant: str
+    pid: int
+    buffer: str
+    def __init__(self, size_bytes: _Optional[int] = ..., tenant: _Optional[str] = ..., pid: _Optional[int] = ..., buffer: _Optional[str] = ...) -> None: ...
 
 class GetStatsRequest(_message.Message):
     __slots__ = ()
@@ -123,7 +186,7 @@ class GetStatsResponse(_message.Message):
     def __init__(self, daemon_pid: _Optional[int] = ..., leases: _Optional[_Iterable[_Union[LeaseStats, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., buffer_count: _Optional[int] = ..., request_count: _Optional[int] = ..., tenants: _Optional[_Iterable[_Union[TenantStats, _Mapping]]] = ..., shared: bool = ..., version: _Optional[str] = ..., lost_buffer_count: _Optional[int] = ..., event_totals: _Optional[_Iterable[_Union[EventTotal, _Mapping]]] = ..., descriptors_left: _Optional[int] = ..., kept: bool = ..., catalogue_error: _Optional[str] = ..., swap_files: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., groups: _Optional[_Iterable[_Union[_group_pb2.GroupStats, _Mapping]]] = ..., stopping: bool = ..., saved_bytes: _Optional[int] = ..., to_save_bytes: _Optional[int] = ...) -> None: ...
 
 class LeaseStats(_message.Message):
-    __slots__ = ("id", "pid", "tenant", "reserved_bytes", "live_bytes", "priority", "quota_bytes", "pinned_host_bytes", "disk_bytes", "uid", "absent", "uses", "quotas")
+    __slots__ = ("id", "pid", "tenant", "reserved_bytes", "live_bytes", "priority", "quota_bytes", "pinned_host_bytes", "disk_bytes", "uid", "absent", "uses", "quotas", "mapped_bytes", "command", "regions")
     ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +200,9 @@ class LeaseStats(_message.Message):
     ABSENT_FIELD_NUMBER: _ClassVar[int]
     USES_FIELD_NUMBER: _ClassVar[int]
     QUOTAS_FIELD_NUMBER: _ClassVar[int]
+    MAPPED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
+    REGIONS_FIELD_NUMBER: _ClassVar[int]
     id: int
     pid: int
     tenant: str
@@ -150,7 +216,10 @@ class LeaseStats(_message.Message):
     absent: bool
     uses: _containers.RepeatedCompositeFieldContainer[LeaseUse]
     quotas: _containers.RepeatedCompositeFieldContainer[LeaseQuota]
-    def __init__(self, id: _Optional[int] = ..., pid: _Optional[int] = ..., tenant: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., live_bytes: _Optional[int] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pinned_host_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., uid: _Optional[int] = ..., absent: bool = ..., uses: _Optional[_Iterable[_Union[LeaseUse, _Mapping]]] = ..., quotas: _Optional[_Iterable[_Union[LeaseQuota, _Mapping]]] = ...) -> None: ...
+    mapped_bytes: int
+    command: str
+    regions: _containers.RepeatedCompositeFieldContainer[_region_pb2.RegionSummary]
+    def __init__(self, id: _Optional[int] = ..., pid: _Optional[int] = ..., tenant: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., live_bytes: _Optional[int] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pinned_host_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., uid: _Optional[int] = ..., absent: bool = ..., uses: _Optional[_Iterable[_Union[LeaseUse, _Mapping]]] = ..., quotas: _Optional[_Iterable[_Union[LeaseQuota, _Mapping]]] = ..., mapped_bytes: _Optional[int] = ..., command: _Optional[str] = ..., regions: _Optional[_Iterable[_Union[_region_pb2.RegionSummary, _Mapping]]] = ...) -> None: ...
 
 class LeaseQuota(_message.Message):
     __slots__ = ("device", "quota_bytes")
@@ -161,12 +230,14 @@ class LeaseQuota(_message.Message):
     def __init__(self, device: _Optional[str] = ..., quota_bytes: _Optional[int] = ...) -> None: ...
 
 class LeaseUse(_message.Message):
-    __slots__ = ("device", "reserved_bytes")
+    __slots__ = ("device", "reserved_bytes", "mapped_bytes")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAPPED_BYTES_FIELD_NUMBER: _ClassVar[int]
     device: str
     reserved_bytes: int
-    def __init__(self, device: _Optional[str] = ..., reserved_bytes: _Optional[int] = ...) -> None: ...
+    mapped_bytes: int
+    def __init__(self, device: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., mapped_bytes: _Optional[int] = ...) -> None: ...
 
 class EventTotal(_message.Message):
     __slots__ = ("kind", "device", "detail", "count", "size_bytes", "duration_seconds")

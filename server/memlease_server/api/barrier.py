@@ -16,7 +16,8 @@ from memlease_common.wire import BARRIER_GRACE, BARRIER_SECONDS
 from memlease_server.api.groups import IDLE_SECONDS, CoordinatedGroups, Read, Write
 from memlease_server.api.service import Service
 from memlease_server.core.barriers import Barriers
-from memlease_server.core.model import Caller
+from memlease_server.core.events import Kind
+from memlease_server.core.model import Caller, Tenant
 
 _MAX_STATS = 2 << 20  # Bytes.
 
@@ -27,6 +28,10 @@ class BarrierHandlers:
     def __init__(self, service: Service, directory: Path | None = None) -> None:
         self._service, self._directory = service, directory
         self._barriers, self._groups = Barriers(service.engine.scheduler), CoordinatedGroups()
+        if node := service.node:
+            self._barriers.on_failure = lambda name, message: node.events.note(
+                Kind.BARRIER_BROKEN, Tenant(service.access.owner.uid), name=name, message=message
+            )
         self.streams = {"WaitAgain": self._wait_again, "Meet": self._groups.serve}
 
     @property

@@ -10,7 +10,15 @@ from collections.abc import Callable, Sequence
 from memlease_common.errors import Error, InvalidArgumentError, NotFoundError, explained
 from memlease_common.v1.lease_pb2 import Hello
 from memlease_common.v1.memory_pb2 import OpenLeaseRequest, OpenLeaseResponse
-from memlease_common.wire import COUNTER_PAGE_BYTES, REVISION
+from memlease_common.v1.region_pb2 import Regions
+from memlease_common.wire import (
+    COUNTER_PAGE_BYTES,
+    EXIT_NOTE_BYTES,
+    MAX_COMMAND,
+    MAX_NAME,
+    MAX_REGIONS,
+    REVISION,
+)
 from memlease_server.api.service import Reply, Service, as_error
 from memlease_server.backends.host import check_memfd, create_memfd
 from memlease_server.core import holds, leases, reclaim
@@ -107,7 +115,7 @@ class LeaseStream:
     async def _receive(self, body: bytes) -> None:
         request = OpenLeaseRequest.FromString(body)
         kind, lease = request.WhichOneof("message"), self._lease
-        self._service.requests += kind != "goodbye"
+        self._service.requests += kind not in ("goodbye", "regions")
         if kind == "hello" and not self._hello_received:
             self._hello_received = True
             await self._handle_hello(request.hello)
@@ -122,8 +130,10 @@ class LeaseStream:
             reclaim.answer(self._node, lease, request.answered_reclaim_id)
         elif kind == "settled" and lease:
             self._recovered.reconciled(lease)
+        elif kind == "regions" and lease:
+            self._note_regions(lease, request.regions)
         elif kind == "goodbye":
-            await self._end()
+            await self._end(is_orderly=True)
             self._send(OpenLeaseResponse(goodbye=True), [])
         else:
             raise InvalidArgumentError(
@@ -143,6 +153,7 @@ class LeaseStream:
             if not earlier:
                 raise NotFoundError("the daemon has no such lease to resume: open a new one")
             self._resume(earlier)
+            self._note_regions(earlier, hello.regions)
             return
         if earlier:  # Its client never saw the Welcome.
             self._recovered.end(earlier)
@@ -156,10 +167,10 @@ class LeaseStream:
         lease = await leases.open_lease(
             self._node, tenant, pid, hello.priority, quota, self.peer, hello.device_quota_bytes
         )
-        lease.key = hello.key
+        lease.key, lease.command = hello.key, hello.command[:MAX_COMMAND]
         self._attach(lease)
         if self._ended:
-            await self._end()
+            await self._end(is_orderly=True)
             return
         page = create_memfd(COUNTER_PAGE_BYTES, "memlease-counters")
         try:
@@ -211,8 +222,17 @@ class LeaseStream:
         self._engine.commit()
         self._send(response, descriptors)
 
-    async def _end(self) -> None:
+    def _note_regions(self, lease: Lease, given: Regions) -> None:
+        lease.regions = [
+            (each.name[:MAX_NAME], pool, each.state[:16])
+            for each in given.regions[:MAX_REGIONS]
+            if (pool := self._node.devices.get(each.device))
+        ]
+
+    async def _end(self, *, is_orderly: bool = False) -> None:
         if lease := self._lease:
+            if not is_orderly and (how := _cause_of_death(lease)):
+                leases.record_death(self._node, lease, how)
             del self._service.leases[self.token], self._engine.listeners[lease]
             self._lease, lease.counters = None, ()
             self._recovered.end(lease)
@@ -223,6 +243,16 @@ class LeaseStream:
         response.reclaim.heap_bytes.update({p.id: size for p, size in action.heap_bytes.items()})
         response.reclaim.hold_ids.extend(action.hold_ids)
         self._send(response, [])
+
+
+def _cause_of_death(lease: Lease) -> str:
+    """Return nothing if the process has left word that it is exiting without an error."""
+    page = lease.counters
+    note = page.tobytes()[-EXIT_NOTE_BYTES:] if isinstance(page, memoryview) else b""
+    if not note.startswith(b"\1"):
+        return "it was killed, crashed or ended without saying so"
+    error = note[1:].partition(b"\0")[0].decode(errors="replace")
+    return error and f"it exited with {error}"
 
 
 def _read_counters(lease: Lease, fd: int) -> None:

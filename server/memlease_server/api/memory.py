@@ -10,8 +10,8 @@ from memlease_common.layout import check_layout
 from memlease_common.units import parse_seconds, parse_size
 from memlease_common.v1 import buffer_pb2
 from memlease_common.v1 import memory_pb2 as pb
-from memlease_common.wire import MAX_PAGE
 from memlease_server.api.access import AccessRules
+from memlease_server.api.listing import describe
 from memlease_server.core import buffers, holds, leases, names, segments, transit
 from memlease_server.core.model import (
     PRIVATE,
@@ -22,7 +22,6 @@ from memlease_server.core.model import (
     ClaimHold,
     HeapHold,
     Name,
-    PoolKind,
     Readers,
     Role,
     Tenant,
@@ -35,17 +34,12 @@ from memlease_server.tables.registry import Tables
 
 R = TypeVar("R", bound=Any)
 
-_USUAL_PAGE = 1000
 _WITH_PARTS = (Role.VALUE, Role.PART)
 _MAPPABLE = (*_WITH_PARTS, Role.DIRECTORY, Role.SLAB)
 _BACKINGS = {
     buffer_pb2.IPC_UNSPECIFIED: Backing.SHARED,
     buffer_pb2.IPC_FD: Backing.SHARED,
     buffer_pb2.IPC_LEGACY: Backing.LEGACY,
-}
-_TIER_STATES = {
-    PoolKind.PINNED: buffer_pb2.BUFFER_STATE_PINNED_HOST,
-    PoolKind.DISK: buffer_pb2.BUFFER_STATE_DISK,
 }
 
 
@@ -185,22 +179,16 @@ class MemoryHandlers:
             names.share(self._node, buffer, readers)
         return self._with_buffer(pb.ShareBufferResponse(), caller, buffer)
 
-    async def ListBuffers(
-        self, caller: Caller, request: pb.ListBuffersRequest
-    ) -> pb.ListBuffersResponse:
-        if request.page_size < 0:
-            raise InvalidArgumentError(f"a page size is 0 to {MAX_PAGE}")
-        count, after = min(request.page_size or _USUAL_PAGE, MAX_PAGE), request.page_token
-        page = [] if request.lost else await self._tables.page(caller.tenant, after, count + 1)
-        named = self._node.lost if request.lost else self._node.published
-        page += names.page(named, caller, after, count + 1)
-        page.sort(key=lambda buffer: buffer.name)
-        response = pb.ListBuffersResponse()
-        for buffer in page[:count]:
-            self._describe(caller, buffer, response.buffers.add())
-        if len(page) > count:
-            response.next_page_token = page[count - 1].name
-        return response
+    async def ExpireBuffer(
+        self, caller: Caller, request: pb.ExpireBufferRequest
+    ) -> pb.ExpireBufferResponse:
+        ttl = parse_seconds(request.ttl_seconds, "ttl") if request.HasField("ttl_seconds") else None
+        async with self._found(caller, request) as buffer:
+            if buffer.state is not BufferState.PUBLISHED:
+                raise names.missing_error(self._node, buffer.key)
+            names.expire_after(self._node, buffer, ttl)
+            self._node.mark_changed(buffer)
+        return self._with_buffer(pb.ExpireBufferResponse(), caller, buffer)
 
     async def DeleteBuffer(
         self, caller: Caller, request: pb.DeleteBufferRequest
@@ -333,35 +321,8 @@ class MemoryHandlers:
         )
 
     def _with_buffer(self, response: R, caller: Caller, buffer: Buffer) -> R:
-        self._describe(caller, buffer, response.buffer)
+        describe(self._node, caller, buffer, response.buffer)
         return response
-
-    def _describe(self, caller: Caller, buffer: Buffer, into: buffer_pb2.Buffer) -> None:
-        # A client chose the alias, so it is neither shown to other users nor accepted from them.
-        into.id = buffer.alias if buffer.alias and caller.owns(buffer) else buffer.id
-        into.version, into.uid = buffer.version, buffer.tenant.uid
-        for number, part in buffer.parts.items():
-            self._describe(caller, part, into.parts[number])
-        into.name = buffer.name
-        into.size_bytes = buffer.size
-        into.device = buffer.device.id
-        into.state = (
-            buffer_pb2.BUFFER_STATE_RESIDENT
-            if buffer.resident
-            else _TIER_STATES[buffer.memory.pool.kind]
-        )
-        if buffer.state is BufferState.LOST:
-            into.id, into.state = buffer.original_id, buffer_pb2.BUFFER_STATE_LOST
-        into.published = buffer.state is BufferState.PUBLISHED
-        into.persistent = buffer.persistent
-        into.ipc = buffer_pb2.IPC_LEGACY if buffer.backing is Backing.LEGACY else buffer_pb2.IPC_FD
-        into.tenant = str(buffer.tenant)
-        if buffer.readers != PRIVATE:
-            into.readers.CopyFrom(buffer_pb2.Readers(**buffer.readers._asdict()))
-        if buffer.move:
-            into.moved_bytes = min(buffer.move.copied, buffer.size)
-        if buffer.expires_at is not None:
-            into.ttl_seconds = max(buffer.expires_at - self._node.scheduler.now, 0)
 
 
 def _describe_view(view: buffers.View, into: pb.View) -> None:

@@ -8,10 +8,9 @@ from typing import Any
 from memlease_common.units import MAX_SIZE
 from memlease_common.v1 import stats_pb2
 from memlease_common.v1.group_pb2 import GroupStats
-from memlease_server.core.model import Caller, Pool
+from memlease_server.core.model import Caller, Lease, Pool, ViewHold
 from memlease_server.core.node import Node
-from memlease_server.engine import epoch
-from memlease_server.tenants import show_tenant
+from memlease_server.history import to_message
 
 
 class StatsHandlers:
@@ -42,21 +41,10 @@ class StatsHandlers:
         response = stats_pb2.WatchResponse(
             last_sequence=batch[-1].sequence, missed_count=batch[0].sequence - after - 1
         )
-        offset = epoch()
         for event in batch:
-            may_know = caller.peer.admin or caller.peer.uid == event.tenant.uid
-            response.events.add(
-                sequence=event.sequence,
-                time_seconds=event.at + offset,
-                kind=f"EVENT_KIND_{event.kind.name}",
-                tenant=show_tenant(str(event.tenant), event.tenant.uid, shared=self._node.shared),
-                pid=event.pid,
-                name=event.name if may_know else "",
-                device=event.device,
-                size_bytes=min(event.size, MAX_SIZE),
-                duration_seconds=event.seconds,
-                detail=event.detail,
-            )
+            may_know = caller.peer.admin or not event.tenant or caller.peer.uid == event.tenant.uid
+            hidden = event._replace(name="", message="", command="", holders=())
+            response.events.append(to_message(event if may_know else hidden, self._node.shared))
         return response
 
     async def GetStats(self, caller: Caller, _: object) -> stats_pb2.GetStatsResponse:
@@ -88,33 +76,7 @@ class StatsHandlers:
         devices = node.devices.values()
         for lease in node.leases.values():
             if lease.open:
-                in_heaps = sum(node.live_heap(lease, pool) for pool in devices)
-                # A value in a slot is counted with its slab, which may be the tenant's.
-                own = [each for each in lease.buffers if each.segment and not each.slab]
-                in_buffers = sum(each.size for each in own if each.resident)
-                quotas = [
-                    stats_pb2.LeaseQuota(device=pool.name, quota_bytes=quota)
-                    for pool in devices
-                    if (quota := lease.quota_on(pool)) is not None
-                ]
-                response.leases.add(
-                    id=lease.id,
-                    pid=lease.pid,
-                    uid=lease.tenant.uid,
-                    tenant=str(lease.tenant),
-                    reserved_bytes=sum(lease.charged[pool] for pool in devices),
-                    live_bytes=in_heaps + in_buffers,
-                    priority=lease.priority,
-                    quota_bytes=min((each.quota_bytes for each in quotas), default=None),
-                    quotas=quotas,
-                    absent=lease.disconnected,
-                    uses=[
-                        stats_pb2.LeaseUse(device=pool.name, reserved_bytes=lease.charged[pool])
-                        for pool in devices
-                        if lease.charged[pool]
-                    ],
-                    **{f"{tier.name}_bytes": lease.charged[tier] for tier in node.tiers},
-                )
+                self._describe(caller, lease, response.leases.add())
         for pool in devices:
             orphaned_heap = sum(lease.orphaned_heap[pool] for lease in node.leases.values())
             response.devices.add(
@@ -124,6 +86,7 @@ class StatsHandlers:
                 unmanaged_bytes=self.unmanaged.get(pool, orphaned_heap),
                 **_usage(pool),
             )
+        for pool in node.pools:
             for tenant in sorted({*pool.by_tenant, *pool.quotas, *pool.priorities}):
                 response.tenants.add(
                     tenant=str(tenant),
@@ -136,6 +99,33 @@ class StatsHandlers:
         for pool in node.tiers:
             response.tiers.add(name=pool.name, **_usage(pool))
         return response
+
+    def _describe(self, caller: Caller, lease: Lease, into: stats_pb2.LeaseStats) -> None:
+        node, devices = self._node, self._node.devices.values()
+        into.id, into.pid, into.priority = lease.id, lease.pid, lease.priority
+        into.uid, into.tenant, into.absent = lease.tenant.uid, str(lease.tenant), lease.disconnected
+        viewed = {hold.buffer for hold in lease.holds_of(ViewHold)}
+        for pool in devices:
+            mapped = sum(buffer.size for buffer in viewed if buffer.device is pool)
+            if mapped or lease.charged[pool]:
+                into.uses.add(
+                    device=pool.name, reserved_bytes=lease.charged[pool], mapped_bytes=mapped
+                )
+            into.reserved_bytes += lease.charged[pool]
+            into.mapped_bytes += mapped
+            into.live_bytes += node.live_heap(lease, pool)
+            if (quota := lease.quota_on(pool)) is not None:
+                into.quotas.add(device=pool.name, quota_bytes=quota)
+                into.quota_bytes = min(each.quota_bytes for each in into.quotas)
+        into.live_bytes += sum(
+            b.size for b in lease.buffers if b.segment and b.resident and not b.slab
+        )
+        for tier in node.tiers:
+            setattr(into, f"{tier.name}_bytes", lease.charged[tier])
+        may_know = caller.peer.admin or caller.peer.uid == lease.tenant.uid
+        into.command = lease.command if may_know else ""
+        for name, pool, state in lease.regions:
+            into.regions.add(name=name if may_know else "", device=pool.name, state=state)
 
 
 @functools.cache

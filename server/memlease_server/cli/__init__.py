@@ -2,14 +2,17 @@
 
 lifecycle   serve, health, token, stop
 inspect     stats, ps
-buffers     ls, put, get, rm
-demo, doctor, groups, quota, run, swap, top, trace
+listing     ls, describe
+buffers     put, get
+cleaning    rm, expire
+demo, doctor, events, groups, quota, run, swap, top, trace
             the command of the same name
 daemons     finds and calls the daemon, and defines the options that commands share
 files       reads and writes .safetensors and .npy files
 model_files finds a model's weights in a folder or on the Hub
 tensor_files
             the safetensors format
+durations   reads and prints lengths of time
 output      tables, JSON and progress bars
 help        keeps Python's type names out of --help
 
@@ -27,10 +30,13 @@ import typer
 from memlease_common.errors import Error, InvalidArgumentError
 from memlease_server.cli import (
     buffers,
+    cleaning,
     doctor,
+    events,
     groups,
     inspect,
     lifecycle,
+    listing,
     quota,
     run,
     swap,
@@ -65,13 +71,16 @@ for command in (
     inspect.stats,
     inspect.ps,
     top.top,
+    events.events,
     trace.trace,
     doctor.doctor,
     groups.groups,
-    buffers.ls,
+    listing.ls,
+    listing.describe,
     buffers.put,
     buffers.get,
-    buffers.rm,
+    cleaning.rm,
+    cleaning.expire,
     swap.swap,
     quota.quota,
     lifecycle.health,

@@ -1,13 +1,18 @@
 """The commands that print the daemon's statistics: `stats` and `ps`."""
 
+import itertools
 import os
+from collections import defaultdict
 from pathlib import Path
 
+from memlease_common.v1.stats_pb2 import GetStatsResponse, LeaseStats
+from memlease_common.wire import MAX_COMMAND
 from memlease_server.cli.daemons import Daemon, JsonOption, RuntimeDirOption
 from memlease_server.cli.output import counts, print_json, print_table
 from memlease_server.tenants import show_tenant
 
-_COMMAND_LENGTH = 60
+_COMMAND_LENGTH, _WORD_LENGTH = 60, 200
+_MAX_REGIONS = 8
 
 
 def stats(runtime_dir: RuntimeDirOption = None, json: JsonOption = False) -> None:
@@ -38,14 +43,17 @@ def stats(runtime_dir: RuntimeDirOption = None, json: JsonOption = False) -> Non
     )
 
 
-def ps(runtime_dir: RuntimeDirOption = None) -> None:
+def ps(runtime_dir: RuntimeDirOption = None, json: JsonOption = False) -> None:
     """List the processes that have a lease, with the largest memory use first."""
     daemon = Daemon(runtime_dir)
     response = daemon.stats()
-    # The pids differ if the daemon is in another PID namespace, where this /proc does not apply.
-    same_pids = daemon.transport.peer_pid() == response.daemon_pid
+    leases = largest_first(response)
+    if json:
+        print_json(GetStatsResponse(leases=leases))
+        return
+    lines = commands(daemon, response)
     print_table(
-        "LEASE PID TENANT RESERVED LIVE PINNED_HOST DISK DEVICES COMMAND",
+        "LEASE PID TENANT RESERVED LIVE MAPPED PINNED_HOST DISK DEVICES REGIONS COMMAND",
         (
             (
                 str(lease.id),
@@ -53,20 +61,68 @@ def ps(runtime_dir: RuntimeDirOption = None) -> None:
                 show_tenant(lease.tenant, lease.uid, shared=response.shared),
                 lease.reserved_bytes,
                 lease.live_bytes,
+                lease.mapped_bytes,
                 lease.pinned_host_bytes,
                 lease.disk_bytes,
                 ",".join(use.device for use in lease.uses) or "-",
-                (same_pids and _command(lease.pid)) or "-",
+                regions_text(lease),
+                lines[lease.pid] or "-",
             )
-            for lease in sorted(response.leases, key=lambda lease: -lease.reserved_bytes)
+            for lease in leases
         ),
     )
 
 
-def _command(pid: int) -> str:
+def largest_first(stats: GetStatsResponse) -> list[LeaseStats]:
+    def order(lease: LeaseStats) -> tuple[int, int, int]:
+        charged = lease.reserved_bytes + lease.pinned_host_bytes + lease.disk_bytes
+        return -charged, -lease.mapped_bytes, lease.id
+
+    return sorted(stats.leases, key=order)
+
+
+def regions_text(lease: LeaseStats) -> str:
+    texts = [f"{each.name}:{each.state}" for each in lease.regions]
+    more = len(texts) - _MAX_REGIONS
+    return ",".join(texts[:_MAX_REGIONS]) + f",+{more}" * (more > 0) or "-"
+
+
+def commands(daemon: Daemon, stats: GetStatsResponse) -> dict[int, str]:
+    """Return each process's command line, without the words that do not tell it from the others."""
+    # The pids differ if the daemon is in another PID namespace, where this /proc does not apply.
+    same_pids = daemon.transport.peer_pid() == stats.daemon_pid
+    lines = {
+        lease.pid: (lease.command or (_read_command(lease.pid) if same_pids else "")).split()
+        for lease in stats.leases
+    }
+    alike = defaultdict(list)
+    for words in lines.values():
+        alike[tuple(words[:2])].append(_with_context(words))
+    common = {start: set.intersection(*map(set, each)) for start, each in alike.items()}
+    return {pid: _shorten(words, common[tuple(words[:2])]) for pid, words in lines.items()}
+
+
+def _with_context(words: list[str]) -> list[tuple[str, str]]:
+    return list(itertools.pairwise(["", *words]))
+
+
+def _shorten(words: list[str], common: set[tuple[str, str]]) -> str:
+    """Keep the line's start, and each word that differs from the others with the word before it."""
+    differs = [pair not in common for pair in _with_context(words)] + [False]
+    label = next((at for at, word in enumerate(words) if word.startswith("[")), len(words))
+    kept: list[str] = []
+    for at, length in enumerate(itertools.accumulate(len(word) + 1 for word in words)):
+        if length <= _COMMAND_LENGTH or at < 2 or at >= label or any(differs[at : at + 2]):
+            kept.append(words[at][:_WORD_LENGTH])
+        elif kept[-1] != "...":
+            kept.append("...")
+    return " ".join(kept)
+
+
+def _read_command(pid: int) -> str:
+    """For a client that has not said, and for another user's process."""
     try:
         program, *arguments = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
     except OSError:
         return ""
-    line = " ".join([os.path.basename(program), *arguments]).strip()
-    return line if len(line) <= _COMMAND_LENGTH else line[: _COMMAND_LENGTH - 3] + "..."
+    return " ".join([os.path.basename(program), *arguments])[:MAX_COMMAND]

@@ -5,11 +5,14 @@ control codes.
 """
 
 import contextlib
-import sys
+import functools
+import json
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -51,25 +54,43 @@ def _text(cell: Cell) -> Text:
 
 
 def print_table(titles: str, rows: Iterable[Iterable[Cell]]) -> None:
-    # Do not wrap rows when the output is piped, because scripts expect one row on each line.
-    Console(width=None if sys.stdout.isatty() else 4000).print(make_table(titles, rows))
+    """Print one line for each row. Rich would take a minute for a hundred thousand rows."""
+    size_text = functools.cache(format_size)
+    columns = []
+    for title, *cells in zip(titles.split(), *rows, strict=True):
+        is_size = bool(cells) and isinstance(cells[0], int)
+        texts = [title, *map(size_text if is_size else str, cells)]
+        is_ascii = (joined := "".join(texts)).isascii() and joined.isprintable()
+        if is_ascii:
+            width = max(map(len, texts))
+            columns.append([(each.rjust if is_size else each.ljust)(width) for each in texts])
+        else:
+            width = max(map(cell_len, texts := list(map(printable, texts))))
+            columns.append([each + " " * (width - cell_len(each)) for each in texts])
+    print("\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True)))
+
+
+def as_dict(message: Message) -> dict[str, Any]:
+    return json_format.MessageToDict(message, always_print_fields_with_no_presence=True)
 
 
 def print_json(message: Message) -> None:
-    print(json_format.MessageToJson(message, always_print_fields_with_no_presence=True))
+    print(json.dumps(as_dict(message), indent=2))
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Show a progress bar if stderr is a terminal. Yield a function that advances it by N bytes."""
+def progress_bar(
+    title: str, total: int, *, in_bytes: bool = True
+) -> Iterator[Callable[[int], None]]:
+    """Show a progress bar if stderr is a terminal. Yield a function that advances it."""
     from rich import progress
 
     console = Console(stderr=True)
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
+        progress.DownloadColumn(binary_units=True) if in_bytes else progress.MofNCompleteColumn(),
+        progress.TransferSpeedColumn() if in_bytes else progress.TimeRemainingColumn(),
     )
     with progress.Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task(printable(title), total=total)

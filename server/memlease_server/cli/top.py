@@ -18,9 +18,10 @@ from memlease_common.v1.stats_pb2 import (
     LeaseStats,
     TierStats,
 )
-from memlease_server.cli.daemons import Daemon, RuntimeDirOption
+from memlease_server.cli.daemons import Daemon, JsonOption, RuntimeDirOption
 from memlease_server.cli.groups import missing_text
-from memlease_server.cli.output import Cell, counts, make_table, printable
+from memlease_server.cli.inspect import commands, largest_first, regions_text
+from memlease_server.cli.output import Cell, counts, make_table, print_json, printable
 from memlease_server.tenants import show_tenant
 
 # Each of the largest leases has a letter as well as a colour, so that the bars can be read without
@@ -29,7 +30,7 @@ _LEASE_STYLES = list(
     zip("ABCDEF", ["cyan", "green", "magenta", "blue", "red", "white"], strict=True)
 )
 _OTHERS, _BUFFERS = ("+", "bright_black"), ("#", "yellow")
-_MAX_LEASES, _MAX_GROUPS = 20, 5
+_MAX_LEASES, _MAX_TENANTS, _MAX_GROUPS = 20, 10, 5
 _STALL_SECONDS = 1.0
 
 
@@ -46,28 +47,35 @@ def top(
             "terminal.",
         ),
     ] = False,
+    json: JsonOption = False,
 ) -> None:
     """Show a live view of who uses the memory of each device and tier."""
     if not 0.05 <= interval <= 3600:
         raise InvalidArgumentError(f"--interval must be from 0.05 to 3600 seconds, not {interval}")
     daemon, console = Daemon(runtime_dir), Console()
+    if json:
+        print_json(daemon.stats())
+        return
+
+    def frame() -> RenderableType:
+        stats = daemon.stats()
+        return screen(stats, commands(daemon, stats))
+
     if once or not console.is_terminal:
-        console.print(screen(daemon.stats()))
+        console.print(frame())
         return
     with contextlib.suppress(KeyboardInterrupt), console.screen() as live:
         while True:
             try:
-                live.update(screen(daemon.stats()))
+                live.update(frame())
             except DaemonUnavailableError as error:
                 live.update(Text(printable(str(error))))
             time.sleep(interval)
 
 
-def screen(stats: GetStatsResponse) -> RenderableType:
+def screen(stats: GetStatsResponse, lines: dict[int, str]) -> RenderableType:
     """Build one frame: a bar for each device and tier, a table of leases, and any warnings."""
-    leases = sorted(
-        stats.leases, key=lambda e: (-e.reserved_bytes - e.pinned_host_bytes - e.disk_bytes, e.id)
-    )
+    leases = largest_first(stats)
     bars = Table.grid(padding=(0, 1), expand=True)
     bars.add_column(no_wrap=True)
     bars.add_column(ratio=1)
@@ -86,9 +94,8 @@ def screen(stats: GetStatsResponse) -> RenderableType:
         bars.add_row(Text(printable(pool.name), "bold"), _Bar(parts, capacity), fullness)
     legend = Text("letters: leases   +: other leases   #: tenants' buffers   -: cached", "dim")
     title = f"memlease, pid {stats.daemon_pid}: {counts(stats)}"
-    return Group(
-        Text(title, "bold"), "", bars, legend, "", _lease_table(stats, leases), *_warnings(stats)
-    )
+    tables = _lease_table(stats, leases), *_processes(leases, lines), "", _tenant_table(stats)
+    return Group(Text(title, "bold"), "", bars, legend, "", *tables, *_warnings(stats))
 
 
 class _Part(NamedTuple):
@@ -129,12 +136,30 @@ def _lease_table(stats: GetStatsResponse, leases: Sequence[LeaseStats]) -> Table
             " ".join(use.device for use in lease.uses),
             lease.reserved_bytes,
             lease.live_bytes,
+            lease.mapped_bytes,
             lease.pinned_host_bytes,
             lease.disk_bytes,
         ]
         for (letter, colour), lease in zip(styles, leases[:_MAX_LEASES], strict=False)
     ]
-    return make_table("KEY PID TENANT DEVICES RESERVED LIVE PINNED_HOST DISK", rows)
+    return make_table("KEY PID TENANT DEVICES RESERVED LIVE MAPPED PINNED_HOST DISK", rows)
+
+
+def _processes(leases: Sequence[LeaseStats], lines: dict[int, str]) -> list[RenderableType]:
+    rows = [(str(e.pid), regions_text(e), lines.get(e.pid) or "-") for e in leases[:_MAX_LEASES]]
+    return ["", make_table("PID REGIONS COMMAND", rows)] if rows else []
+
+
+def _tenant_table(stats: GetStatsResponse) -> Table:
+    """A uid's row includes its labels."""
+    pools = [each.name for each in stats.devices] + [each.name for each in stats.tiers]
+    used: dict[str, dict[str, int]] = {}
+    for each in stats.tenants:
+        name = show_tenant(each.tenant, each.uid, shared=stats.shared)
+        used.setdefault(name, {})[each.device] = each.used_bytes
+    largest = sorted(used, key=lambda name: -sum(used[name].values()))[:_MAX_TENANTS]
+    rows: list[list[Cell]] = [[name, *(used[name].get(p, 0) for p in pools)] for name in largest]
+    return make_table(" ".join(["TENANT", *pools]).upper(), rows)
 
 
 def _warnings(stats: GetStatsResponse) -> Iterable[Text]:

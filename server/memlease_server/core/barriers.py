@@ -1,7 +1,7 @@
 """Named barriers, for BarrierService.Wait. Unlike a group, a barrier lasts for only one round."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from memlease_common.errors import BarrierError, InvalidArgumentError, quote
@@ -30,6 +30,7 @@ class Barriers:
         self._scheduler = scheduler
         self._generations = itertools.count(1)
         self.rounds: dict[str, _Barrier] = {}
+        self.on_failure: Callable[[str, str], None] = lambda name, message: None
 
     async def wait(self, name: str, size: int, rank: int, timeout: float) -> int:
         """Wait until all ranks have arrived, and return the round's generation."""
@@ -78,6 +79,7 @@ class Barriers:
                 f"{barrier.size} ranks that are missing, then let every rank call again"
             )
             barrier.failure = message, missing[:_MAX_LISTED]
+            self.on_failure(barrier.name, message)
             self._end(barrier)
 
     def _end(self, barrier: _Barrier) -> None:

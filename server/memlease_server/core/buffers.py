@@ -9,7 +9,7 @@ from memlease_common.units import format_size
 from memlease_common.wire import MAX_DATA, check_name
 from memlease_server.core import holds, moves, names, pressure, segments, snapshots, tiers, transit
 from memlease_server.core.actions import Clear, Export, Read, Write
-from memlease_server.core.explain import out_of_memory
+from memlease_server.core.explain import out_of_memory, recorded
 from memlease_server.core.model import (
     Backing,
     Buffer,
@@ -24,6 +24,7 @@ from memlease_server.core.model import (
     Receivers,
     ReferenceHold,
     Segment,
+    Tenant,
     ViewHold,
 )
 from memlease_server.core.node import Node
@@ -72,6 +73,9 @@ async def create(
 
     draft.locked = True
     draft.creator, draft.request_id = caller.lease, caller.request_id
+    if caller.lease:
+        draft.creator_pid, draft.program = caller.lease.pid, caller.lease.program
+    moves.note_use(node, draft)
     names.register_draft(node, caller, draft, claim_id)
     if whole:
         whole.parts[part] = draft
@@ -131,9 +135,10 @@ async def _snapshot_if_needed(node: Node, draft: Buffer) -> None:
             await snapshots.take(node, draft)
         except OutOfMemoryError as error:
             limit = f"the descriptor store is full, so the buffer must go to disk, where {error}"
-            raise out_of_memory(
+            refusal = out_of_memory(
                 node, node.tiers[-1], draft.tenant, "tier", draft.size, 0, limit
-            ) from None
+            )
+            raise recorded(node, refusal, draft.tenant, draft.creator, draft.device) from None
 
 
 async def open_named(
@@ -267,6 +272,7 @@ async def read(node: Node, caller: Caller, buffer: Buffer, offset: int, size: in
     _check_range(buffer, offset, size)
     async with _LockOrRaise(node, buffer):
         await make_resident(node, caller, buffer)
+        moves.note_use(node, buffer)
         return await Read(buffer.memory, buffer.offset + offset, size)
 
 
@@ -274,6 +280,7 @@ async def write(node: Node, caller: Caller, buffer: Buffer, offset: int, data: b
     _check_range(buffer, offset, len(data))
     async with _LockOrRaise(node, buffer):
         await make_resident(node, caller, buffer)
+        moves.note_use(node, buffer)
         snapshots.invalidate(node, buffer)
         await Write(buffer.memory, buffer.offset + offset, data)
         await moves.ensure_snapshot(node, buffer, buffer.memory)
@@ -363,6 +370,7 @@ async def _view(
     handle = await Export(segment, writable, caller.descriptors) if export else b""
     holds.check_hold_limit(caller)
     view = View(buffer, holds.grant(node, caller, ViewHold, buffer, writable), None, handle)
+    moves.note_use(node, buffer)
     if export:
         view.mapping = holds.grant(node, caller, MappingHold, segment, writable)
     if writable:
@@ -416,14 +424,16 @@ def _check_overdraft(node: Node, draft: Buffer) -> None:
     pool, owed = draft.device, tiers.overdraft(node)
     if owed and pool.used + owed + draft.size > pool.capacity:
         limit = f"the tiers are {format_size(owed)} over their capacity"
-        raise out_of_memory(node, pool, draft.tenant, "tier", draft.size, 0, limit)
+        refusal = out_of_memory(node, pool, draft.tenant, "tier", draft.size, 0, limit)
+        raise recorded(node, refusal, draft.tenant, draft.creator, pool)
 
 
 def check_limits(node: Node, uid: int, layout_bytes: int) -> None:
     too_many = node.room(MAX_BUFFERS, node.buffer_counts, uid) < 1
     if too_many or node.room(MAX_LAYOUT_BYTES, node.layout_bytes, uid) < layout_bytes:
-        raise OutOfMemoryError(
+        refusal = OutOfMemoryError(
             f"the daemon keeps at most {MAX_BUFFERS} buffers and {MAX_LAYOUT_BYTES} bytes of "
             "layouts, and this user's share is used up: delete some buffers",
             "descriptors",
         )
+        raise recorded(node, refusal, Tenant(uid))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from memlease_common.errors import Error, OutOfMemoryError
-from memlease_common.units import MAX_SIZE
+from memlease_common.units import MAX_SIZE, format_size
 from memlease_server.core import moves, reclaim, requests, tiers
 from memlease_server.core.explain import TIER_FLAGS
 from memlease_server.core.model import Buffer, Lease, Pool, RegionMark
@@ -225,13 +225,20 @@ async def _swap_out(node: Node, request: Request, chosen: dict[Candidate, None])
     reclaim.request_holds(node, marks)
     try:
         for buffer in [each for each in chosen if isinstance(each, Buffer)]:
-            await moves.swap_out(node, buffer)
+            await moves.swap_out(node, buffer, _purpose(request))
             _deselect(node, chosen, [buffer])
     except Error as failure:
         request.refusal = OutOfMemoryError(f"an idle buffer could not move: {failure}", "tier")
     await _wait_until_asleep(node, pool, marks)
     _record_silent(request, [mark.lease for mark in marks if mark in pool.marks])
     return any(mark not in pool.marks for mark in marks)
+
+
+def _purpose(request: Request) -> str:
+    if not request.sizes:
+        return "evicted because a quota was lowered"
+    who = f"pid {lease.pid}" if (lease := request.caller.lease) else "a command"
+    return f"evicted because {who} needed {format_size(request.shown_size)}"
 
 
 async def _wait_for_other_evictions(node: Node, pool: Pool) -> bool:

@@ -5,13 +5,15 @@ from itertools import islice
 
 from memlease_common.errors import Holder, OutOfMemoryError
 from memlease_common.units import format_size
-from memlease_server.core.model import Lease, Pool, Tenant
+from memlease_server.core.events import Kind
+from memlease_server.core.model import Buffer, BufferState, Lease, Pool, Tenant
 from memlease_server.core.node import Node
 
 Covers = Callable[[Tenant, Lease | None], bool]
 
 _MAX_SILENT = 50
 _TOP_HOLDERS = 5
+_MAX_PIDS = 8  # For each buffer.
 _MAX_EXAMINED = 1000  # How many of the largest buffers to search for those with no lease.
 TIER_FLAGS = "`memlease serve --pinned-capacity` or `memlease serve --swap-capacity`"
 _REMEDIES = {
@@ -41,17 +43,40 @@ def out_of_memory(
     holders, silent = _top_holders(node, pool, requester.uid, counts), silent[:_MAX_SILENT]
     sentences = [f"cannot allocate {format_size(size)} on {pool.name} ({cause}): {limit}"]
     if holders:
-        sentences.append("Held by " + ", ".join(map(_describe, holders)))
+        sentences.append("Held by " + ", ".join(_describe(*each) for each in holders))
     if silent:
         sentences.append("No answer from " + ", ".join(f"pid {pid}" for pid in silent))
     message = ". ".join([*sentences, remedy or _REMEDIES[cause]])
-    return OutOfMemoryError(message, cause, size, free, holders, silent)
+    return OutOfMemoryError(message, cause, size, free, [each for each, _ in holders], silent)
 
 
-def _top_holders(node: Node, pool: Pool, uid: int, counts: Covers) -> list[Holder]:
+def recorded(
+    node: Node,
+    refusal: OutOfMemoryError,
+    tenant: Tenant,
+    lease: Lease | None = None,
+    device: Pool | None = None,
+) -> OutOfMemoryError:
+    """Add a refusal to the events, and return it."""
+    node.events.note(
+        Kind.OUT_OF_MEMORY,
+        tenant,
+        lease,
+        device=device.name if device else "",
+        size=refusal.requested_bytes,
+        detail=refusal.cause,
+        message=str(refusal),
+        holders=refusal.holders,
+    )
+    return refusal
+
+
+def _top_holders(
+    node: Node, pool: Pool, uid: int, counts: Covers
+) -> list[tuple[Holder, Buffer | None]]:
     """Return the largest holders of a pool's memory, without other users' buffer names."""
-    holders = [
-        Holder(lease.charged[pool], str(lease.tenant), pid=lease.pid)
+    holders: list[tuple[Holder, Buffer | None]] = [
+        (Holder(lease.charged[pool], str(lease.tenant), pid=lease.pid), None)
         for lease in node.leases.values()
         if lease.charged[pool] and counts(lease.tenant, lease)
     ]
@@ -61,16 +86,19 @@ def _top_holders(node: Node, pool: Pool, uid: int, counts: Covers) -> list[Holde
         for each in islice(largest, _MAX_EXAMINED)
         if not each.memory.lease and counts(each.tenant, None)
     )
-    holders += [
-        Holder(
-            buffer.memory.size, str(buffer.tenant), buffer=buffer.name * (buffer.tenant.uid == uid)
-        )
-        for buffer in islice(unleased, _TOP_HOLDERS)
-    ]
-    return sorted(holders, key=lambda holder: -holder.size_bytes)[:_TOP_HOLDERS]
+    for buffer in islice(unleased, _TOP_HOLDERS):
+        name = buffer.name if buffer.tenant.uid == uid else ""
+        holders.append((Holder(buffer.memory.size, str(buffer.tenant), buffer=name), buffer))
+    return sorted(holders, key=lambda each: -each[0].size_bytes)[:_TOP_HOLDERS]
 
 
-def _describe(holder: Holder) -> str:
-    who = f"buffer {holder.buffer[:60]!r}" if holder.buffer else "a buffer"
-    who = f"pid {holder.pid}" if holder.buffer is None else who
-    return f"{who} of tenant {holder.tenant} ({format_size(holder.size_bytes)})"
+def _describe(holder: Holder, buffer: Buffer | None) -> str:
+    who, facts = f"pid {holder.pid}", [format_size(holder.size_bytes)]
+    if buffer:
+        who = f"buffer {holder.buffer[:60]!r}" if holder.buffer else "a buffer"
+        if buffer.state is BufferState.UNLINKED and buffer.name:
+            facts.append("deleted")
+        if pids := buffer.holder_pids:
+            more = f" and {len(pids) - _MAX_PIDS} more" if len(pids) > _MAX_PIDS else ""
+            facts.append(f"pinned by pid {' '.join(map(str, pids[:_MAX_PIDS]))}{more}")
+    return f"{who} of tenant {holder.tenant} ({', '.join(facts)})"

@@ -128,7 +128,7 @@ def release(node: Node, lease: Lease, released: Sequence[Released], if_held: boo
 def note_use(node: Node, lease: Lease, hold_ids: Sequence[int]) -> None:
     for hold_id in hold_ids:
         if isinstance(hold := lease.holds.get(hold_id), ViewHold):
-            moves.mark_used(node, hold.buffer)
+            moves.note_use(node, hold.buffer)
 
 
 def drop(node: Node, hold: Hold, *, clean: bool) -> None:
@@ -142,7 +142,7 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
         case ViewHold(buffer=buffer):
             del buffer.holds[hold]
             buffer.memory.reusable &= clean
-            moves.mark_used(node, buffer)
+            moves.note_use(node, buffer)
             if hold.writable:
                 snapshots.invalidate(node, buffer)
                 moves.schedule_snapshot(node, buffer)
@@ -175,4 +175,8 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
 
 def record_copy_event(node: Node, kind: Kind, hold: CopyHold, seconds: float = 0.0) -> None:
     what = {"device": hold.device.name, "size": hold.size, "detail": hold.segment.pool.name}
-    node.events.note(kind, hold.lease.tenant, pid=hold.lease.pid, seconds=seconds, **what)
+    if kind is Kind.REGION_SLEPT and any(
+        m.wanted and m.lease is hold.lease for m in hold.device.marks
+    ):
+        what["message"] = "a parked region was evicted"
+    node.events.note(kind, hold.lease.tenant, hold.lease, seconds=seconds, **what)

@@ -5,11 +5,12 @@ from collections.abc import Container, Mapping, Sequence
 from memlease_common.devices import HOST
 from memlease_common.errors import InvalidArgumentError, OutOfMemoryError
 from memlease_common.quota import EVERY_GPU, MAX_DEVICES, is_wire_key
-from memlease_common.units import round_up
+from memlease_common.units import format_size, round_up
 from memlease_common.wire import MAX_DESCRIPTORS
 from memlease_server.core import holds, names, pressure, reclaim, segments, transit
 from memlease_server.core.actions import Export
 from memlease_server.core.events import Kind
+from memlease_server.core.explain import recorded
 from memlease_server.core.model import (
     NOBODY,
     Backing,
@@ -57,12 +58,13 @@ async def open_lease(
     await segments.free_descriptors(node, tenant.uid, DESCRIPTORS_PER_LEASE)
     full = node.descriptors_left(tenant.uid) < DESCRIPTORS_PER_LEASE
     if full or node.room(MAX_LEASES, node.lease_counts, tenant.uid) < 1:
-        raise OutOfMemoryError(
+        refusal = OutOfMemoryError(
             f"the daemon has {len(node.leases)} leases and cannot open another: it allows "
             f"{MAX_LEASES}, and {node.descriptor_limit} descriptors for leases and host buffers. "
             "Close a client, delete buffers, or raise the daemon's `ulimit -Hn`",
             "descriptors",
         )
+        raise recorded(node, refusal, tenant)
     lease = Lease(next(node.lease_ids), tenant, pid, priority, quota, peer, caps)
     register(node, lease)
     node.mark_changed(lease)
@@ -98,6 +100,13 @@ def close(node: Node, lease: Lease) -> None:
             del node.reserved[key]
             node.scheduler.notify(key)
     node.on_lease_closed(lease)
+
+
+def record_death(node: Node, lease: Lease, how: str) -> None:
+    if lease.open and lease.id in node.leases:
+        had = [f"{format_size(size)} on {pool.name}" for pool, size in lease.charged.items()]
+        message = f"{how}. It had {', '.join(had)}" if had else how
+        node.events.note(Kind.WORKER_DIED, lease.tenant, lease, message=message)
 
 
 def end(node: Node, lease: Lease) -> None:

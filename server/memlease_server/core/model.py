@@ -239,7 +239,11 @@ class Buffer:
     creator: Lease | None = None  # Set while the buffer would end with this lease.
     request_id: int = 0
     expires_at: float | None = None
-    used_at: float = 0.0
+    used_at: float = 0.0  # For the order of eviction. A move counts too.
+    last_use: float = 0.0  # When a caller last used it.
+    saved_use: float = 0.0  # The catalogue's `last_use`, which is ahead so that it seldom changes.
+    creator_pid: int = 0
+    program: str = ""  # Of the process that created it.
     lru_key: LruKey | None = None  # Its key in the device's `lru`.
     locked: bool = False
     move: Any = None  # The Copy that is under way.
@@ -281,6 +285,12 @@ class Buffer:
     @property
     def views(self) -> list[ViewHold]:
         return [hold for hold in self.holds if isinstance(hold, ViewHold)]
+
+    @property
+    def holder_pids(self) -> list[int]:
+        """The processes that keep the buffer, or one of its parts, from being freed."""
+        holds = (hold for each in (self, *self.parts.values()) for hold in each.holds)
+        return sorted({hold.lease.pid for hold in holds})
 
     @property
     def is_held(self) -> bool:
@@ -402,6 +412,9 @@ class Lease:
     device_quotas: dict[str, int] = field(default_factory=dict)  # By a device's id, or EVERY_GPU.
     counters: Sequence[int] = ()  # Live heap bytes by device, which the client keeps up to date.
 
+    command: str = ""
+    regions: Sequence[tuple[str, Pool, str]] = ()  # The name and the state that the client reports.
+
     key: bytes = b""  # The secret with which the client resumes the lease after a restart.
     birth: int = 0  # The process's start time, which guards against reuse of the pid.
     lock_file: str = ""
@@ -429,6 +442,14 @@ class Lease:
 
     def holds_of(self, kind: type[H]) -> list[H]:
         return [hold for hold in self.holds.values() if isinstance(hold, kind)]
+
+    @property
+    def program(self) -> str:
+        """The name of the script or the module that the process runs, or else of its executable."""
+        words = [word.rpartition("/")[2] for word in self.command.split()[:8]] or [""]
+        if words[0].startswith("python") and "-c" not in words[:3]:
+            return next((each for each in words[1:] if each[:1] not in "-["), words[0])[:40]
+        return words[0][:40]
 
     def quota_on(self, pool: Pool) -> int | None:
         if not self.device_quotas:

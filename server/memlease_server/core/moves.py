@@ -28,6 +28,8 @@ from memlease_server.core.model import (
 from memlease_server.core.node import Node
 from memlease_server.core.scheduler import Cancelled
 
+_SAVED_USE_SECONDS = 3600.0
+
 
 @dataclass(slots=True)
 class Lock:
@@ -129,8 +131,8 @@ async def ask_for_holds(node: Node, holds: Sequence[Hold]) -> None:
     await reclaim.await_answers(node, [hold.lease for hold in holds])
 
 
-async def swap_out(node: Node, buffer: Buffer) -> None:
-    """Move a locked, resident buffer to the first tier with room."""
+async def swap_out(node: Node, buffer: Buffer, why: str = "") -> None:
+    """Move a locked, resident buffer to the first tier with room. `why` is for the history."""
     if reason := why_unmovable(buffer):
         raise InUseError(f"{buffer} never moves: {reason}")
     await reclaim_holds(node, [buffer])
@@ -144,12 +146,14 @@ async def swap_out(node: Node, buffer: Buffer) -> None:
         faster = any(t.used + t.exact(size) <= t.capacity for t in tiers.below(node, device)[:-1])
         clean = None if faster else await tiers.take_clean_copy(node, buffer)
         target = clean or await tiers.obtain(node, device, buffer.tenant, size, str(buffer))
-        await move(node, buffer, target, is_copied=bool(clean))
+        await move(node, buffer, target, is_copied=bool(clean), why=why)
     with contextlib.suppress(Cancelled):
         await segments.wait_until_destroyed(node, [source])
 
 
-async def move(node: Node, buffer: Buffer, target: Segment, *, is_copied: bool = False) -> None:
+async def move(
+    node: Node, buffer: Buffer, target: Segment, *, is_copied: bool = False, why: str = ""
+) -> None:
     source, start = buffer.memory, node.scheduler.now
     buffer.move = Copy(source, target, buffer.size)
     try:
@@ -173,6 +177,7 @@ async def move(node: Node, buffer: Buffer, target: Segment, *, is_copied: bool =
         size=buffer.size,
         seconds=node.scheduler.now - start,
         detail=(source if buffer.resident else target).pool.name,
+        message=why,
     )
     if not snapshots.is_needed(buffer, target):
         snapshots.discard(node, buffer)
@@ -236,6 +241,16 @@ def hand_over_views(node: Node, buffer: Buffer, old: Buffer) -> None:
     node.mark_changed(old)
     reclaim.request_holds(node, old.views)
     free_if_unused(node, old)
+
+
+def note_use(node: Node, buffer: Buffer) -> None:
+    """Record that a caller has used a buffer."""
+    mark_used(node, buffer)
+    buffer = buffer.whole or buffer
+    buffer.last_use = node.scheduler.now
+    if buffer.last_use > buffer.saved_use:
+        buffer.saved_use = buffer.last_use + _SAVED_USE_SECONDS
+        node.mark_changed(buffer)
 
 
 def mark_used(node: Node, buffer: Buffer) -> None:

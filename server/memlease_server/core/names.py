@@ -1,6 +1,5 @@
 """Finding, publishing and deleting buffers. A name behaves like a file's: deleting is unlinking."""
 
-import heapq
 from collections.abc import Container
 
 from memlease_common.errors import (
@@ -199,6 +198,7 @@ def record_loss(node: Node, buffer: Buffer) -> Buffer:
         forget_loss(node, lost.key)
         node.lost[lost.key] = lost
         node.mark_changed(lost)
+        _record_event(node, Kind.BUFFER_LOST, lost)
         left = LOSS_SECONDS if buffer.expires_at is None else buffer.expires_at - node.scheduler.now
         expire_after(node, lost, min(left, LOSS_SECONDS))
         node.scheduler.notify(lost.key)
@@ -254,11 +254,6 @@ def request_views(node: Node, buffer: Buffer) -> None:
     """Ask clients to release their views, which they cache after their arrays are gone."""
     if buffer.holds:
         reclaim.request_holds(node, buffer.views)
-
-
-def page(named: dict[Name, Buffer], caller: Caller, after: str, count: int) -> list[Buffer]:
-    later = (key for key in named if key[0] == caller.tenant and key[1] > after)
-    return [named[key] for key in heapq.nsmallest(count, later)]
 
 
 def expire_after(node: Node, buffer: Buffer, seconds: float | None) -> None:

@@ -11,7 +11,7 @@ from memlease_common.errors import OutOfMemoryError
 from memlease_common.units import format_size
 from memlease_server.core import eviction, reclaim, requests, segments
 from memlease_server.core.events import Kind
-from memlease_server.core.explain import out_of_memory
+from memlease_server.core.explain import out_of_memory, recorded
 from memlease_server.core.model import Backing, Caller, Lease, Pool, PoolKind, Segment, Tenant
 from memlease_server.core.node import Node
 from memlease_server.core.requests import Request
@@ -45,7 +45,8 @@ async def set_quota(node: Node, pool: Pool, tenant: Tenant, quota: int | None) -
     else:
         pool.quotas[tenant] = quota
     node.mark_changed(None)
-    node.events.note(Kind.QUOTA_CHANGED, tenant, device=pool.name, size=quota or 0)
+    message = f"the quota on {pool.name} is {'removed' if quota is None else format_size(quota)}"
+    node.events.note(Kind.QUOTA_CHANGED, tenant, device=pool.name, size=quota or 0, message=message)
     node.scheduler.notify(pool)
     node.on_shortage(pool)
     empty_request = Request(Caller(tenant), pool, Backing.BUDGET, tenant, None, [], [], 0, 0.0)
@@ -174,10 +175,9 @@ def _out_of_memory(
 
     silent = [lease.pid for lease in request.silent if reclaim.is_silent(node, lease)]
     requester, lease = request.caller.tenant, request.caller.lease
-    if not (request.only_if_free or request.will_retry):
-        what = {"device": pool.name, "size": request.shown_size, "detail": cause}
-        node.events.note(Kind.OUT_OF_MEMORY, requester, pid=lease.pid if lease else 0, **what)
     remedy = f"Ask for less, or raise the {cause}" if exceeded and cause != "descriptors" else ""
-    return out_of_memory(
+    error = out_of_memory(
         node, pool, requester, cause, request.shown_size, free, text, silent, limit.covers, remedy
     )
+    is_final = not (request.only_if_free or request.will_retry)
+    return recorded(node, error, requester, lease, pool) if is_final else error

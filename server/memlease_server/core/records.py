@@ -102,6 +102,7 @@ def _lease(lease: Lease) -> Record:
         "uid": lease.peer.uid,
         "open": lease.open,
         "lock_file": lease.lock_file,
+        "command": lease.command,
     }
     return Record(lease.id, "lease", fields, lease.key)
 
@@ -126,6 +127,9 @@ def _buffer(buffer: Buffer, describe: Describe, epoch: float) -> Record:
         "awaited": buffer.orphaned_messages,
         "was": buffer.original_id,
         "version": buffer.version,
+        "used": round(max(buffer.saved_use, buffer.last_use) + epoch),
+        "creator_pid": buffer.creator_pid,
+        "program": buffer.program,
     }
     if buffer.role is not Role.VALUE:
         fields["role"], fields["slot_size"] = buffer.role.name, buffer.slot_size

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from memlease_server.core import holds, leases, moves, names, reclaim, segments, snapshots, transit
-from memlease_server.core.events import Kind
 from memlease_server.core.model import (
     MISSING,
     UNKNOWN,
@@ -83,6 +82,7 @@ class Restorer:
             key=key,
             birth=fields["birth"],
             lock_file=fields.get("lock_file", ""),
+            command=fields.get("command", ""),
             open=fields["open"],
             recovered=True,
             disconnected=True,
@@ -138,7 +138,11 @@ class Restorer:
             slot_size=fields.get("slot_size", 0),
             names_of=fields.get("names_of", 0),
             overridden=tuple(fields.get("overridden", ())),
+            creator_pid=fields.get("creator_pid", 0),
+            program=fields.get("program", ""),
         )
+        buffer.saved_use = fields["used"] - self._epoch if "used" in fields else node.scheduler.now
+        buffer.last_use = min(buffer.saved_use, node.scheduler.now)
         if whole:
             whole.parts[number] = buffer
         if state is not BufferState.LOST:
@@ -278,7 +282,7 @@ def resolve_missing(node: Node) -> list[Buffer]:
             if whole.state is BufferState.PUBLISHED and whole.role is not Role.DIRECTORY:
                 lost = names.record_loss(node, whole)
                 named[lost.key] = lost
-            names.unlink(node, whole, Kind.BUFFER_LOST)
+            names.unlink(node, whole, None)
     review_snapshots(node)
     return list(named.values())
 

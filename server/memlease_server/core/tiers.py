@@ -7,8 +7,7 @@ from memlease_common.errors import Error, OutOfMemoryError
 from memlease_common.units import format_size
 from memlease_server.core import segments
 from memlease_server.core.actions import Pin, Verify
-from memlease_server.core.events import Kind
-from memlease_server.core.explain import out_of_memory
+from memlease_server.core.explain import out_of_memory, recorded
 from memlease_server.core.model import Backing, Buffer, Pool, PoolKind, Segment, Tenant
 from memlease_server.core.node import Node
 
@@ -51,15 +50,15 @@ async def obtain(node: Node, device: Pool, tenant: Tenant, size: int, what: str)
     for tier in tiers:
         try:
             return await take(node, tier, tenant, size)
-        except OutOfMemoryError as refusal:
-            reasons.append(f"{tier.name}: {refusal}")
+        except OutOfMemoryError as error:
+            reasons.append(f"{tier.name}: {error}")
     for tier in reversed(tiers) if device.swapping_in else ():
         with contextlib.suppress(OutOfMemoryError):
             return await take(node, tier, tenant, size, overdraw=True)
     free = max(0, *(tier.capacity - tier.used for tier in tiers))
     limit = f"no tier has room for {what} ({'; '.join(reasons)})"
-    node.events.note(Kind.OUT_OF_MEMORY, tenant, device=device.name, size=size, detail="tier")
-    raise out_of_memory(node, tiers[-1], tenant, "tier", size, free, limit)
+    refusal = out_of_memory(node, tiers[-1], tenant, "tier", size, free, limit)
+    raise recorded(node, refusal, tenant, None, device)
 
 
 async def take_clean_copy(node: Node, buffer: Buffer) -> Segment | None:

@@ -104,8 +104,8 @@ class RecoveredLeases:
 
     def end(self, lease: Lease) -> None:
         """End a lease and commit the change. This is used for every lease, recovered or not."""
-        if lease.disconnected:
-            self.stop_watching(lease)
+        if lease.disconnected and self.stop_watching(lease):
+            leases.record_death(self._node, lease, "it ended before it could reconnect")
         if lease.id in self._node.leases:
             self.lock_files.retire(lease)
         leases.end(self._node, lease)

@@ -28,4 +28,10 @@ def entry_of(buffer: Buffer, slab: Buffer, slot: int) -> native.Entry:
     expires = math.inf if buffer.expires_at is None else buffer.expires_at + epoch()
     mark = mark_of(buffer.creator) if buffer.creator else 0
     record = slab.id, slot, buffer.size, expires, mark, buffer.alias or buffer.id, buffer.version
-    return native.Entry(buffer.name, buffer.layout, *record)
+    used = max(int(buffer.last_use + epoch()), 0)
+    return native.Entry(buffer.name, buffer.layout, *record, max(buffer.creator_pid, 0), used)
+
+
+def last_use_of(entry: native.Entry) -> float:
+    """Return the Unix time by which a value was last used. A record has only the second."""
+    return max(entry.used + 1, entry.version / 1e6)

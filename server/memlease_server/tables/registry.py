@@ -128,20 +128,30 @@ class Tables:
     def is_open(self, tenant: Tenant) -> bool:
         return tenant in self._tables and not self._tables[tenant].frozen
 
-    async def page(self, tenant: Tenant, after: str, count: int) -> list[Buffer]:
-        """Return unregistered buffers for the first values whose names come after `after`."""
+    def tenants(self) -> list[Tenant]:
+        return sorted(self._tables)
+
+    async def page(
+        self, tenant: Tenant, after: str, count: int, name: str = ""
+    ) -> list[tuple[str, native.Entry, Buffer]]:
+        """Return the name, entry and slab of the first values whose names come after `after`."""
         if table := self._tables.get(tenant):
             await table.load()
-        if not (table and table.directory):
+        if not (table and (directory := table.directory)):
             return []
-        entries = table.directory.page(after, count)
-        if not all(map(table.slabs.holding, entries)):  # A short page would seem to be the last.
+        for _ in range(2):  # A short page would seem to be the last.
+            entries = [directory.find(name)] if name else directory.page(after, count)
+            held = [table.slabs.holding(each) if each.is_live else None for each in entries]
+            if name or all(held):
+                break
             table.sweep()
-            entries = table.directory.page(after, count)
         # A name that is not UTF-8 is damaged, and would not say where the next page starts.
-        named = [(each, each.name.decode(errors="replace")) for each in entries]
-        found = [table.describe(each, name) for each, name in named if name.encode() == each.name]
-        return [each for each in found if each]
+        texts = [each.name.decode(errors="replace") for each in entries]
+        return [
+            (text, entry, slab)
+            for text, entry, slab in zip(texts, entries, held, strict=True)
+            if slab and text > after and text.encode() == entry.name
+        ]
 
     def count(self) -> int:
         return sum(table.directory.count() for table in self._tables.values() if table.directory)
@@ -179,6 +189,7 @@ class Tables:
             max_size_bytes=native.MAX_VALUE if quota is None else min(quota, native.MAX_VALUE),
             lease_mark=mark_of(lease),
             uid=tenant.uid,
+            pid=max(lease.pid, 0),
             max_transient_size_bytes=slabs.max_transient_size(lease, host),
             has_own_slabs=bool(slabs.payer(lease, host)),
         )

@@ -96,16 +96,22 @@ def lend(node: Node, slab: Buffer, offset: int, size: int) -> Buffer:
 
 def require_unpinned(buffer: Buffer, slab: Buffer) -> None:
     """Raise if a client has a view of a buffer's slot. The slab must be on its device."""
+    views = [view for each in slab.in_slots if each.offset == buffer.offset for view in each.views]
+    pids = {view.lease.pid for view in views} | {
+        *readers(slab).get(slot_at(slab, buffer.offset), ())
+    }
+    if pids:
+        who = ", ".join(f"pid {pid} has a live view" for pid in sorted(pids)[:10])
+        raise InUseError(f"{buffer} cannot move: {who}. Drop the views and try again")
+
+
+def readers(slab: Buffer) -> dict[int, list[int]]:
+    """Return the pids that pin each slot. A forked child's pins count as its parent's."""
+    if not _is_in_memory(slab):
+        return {}
     slots = _map(slab)
     slots.drop_stale_pins(slab.memory.handle.fd)
-    views = [view for each in slab.in_slots if each.offset == buffer.offset for view in each.views]
-    if views or slots.is_pinned(slot_at(slab, buffer.offset)):
-        # A pin does not say whose it is, so every client of the slab is a candidate.
-        pids = sorted({view.lease.pid for view in views or slab.views})[:10]
-        who = " or ".join(f"pid {pid}" for pid in pids) or "a forked process"
-        raise InUseError(
-            f"{buffer} cannot move: {who} has a live view. Drop the views and try again"
-        )
+    return slots.readers()
 
 
 def viewed_slots(slab: Buffer, ignored: Set[Lease]) -> list[int]:

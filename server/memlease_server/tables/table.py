@@ -49,7 +49,7 @@ from memlease_server.core.model import (
 from memlease_server.core.node import Node
 from memlease_server.engine import Engine, epoch
 from memlease_server.tables import slabs
-from memlease_server.tables.entries import could_hold, entry_of, mark_of
+from memlease_server.tables.entries import could_hold, entry_of, last_use_of, mark_of
 from memlease_server.tables.saved_names import SavedNames
 
 log = logging.getLogger("memlease")
@@ -336,6 +336,8 @@ class Table:
             offset=slabs.offset_of(slab, entry.slot),
             expires_at=None if entry.expires == math.inf else entry.expires - epoch(),
             slab=slab,
+            creator_pid=entry.creator_pid,
+            last_use=min(last_use_of(entry) - epoch(), self._node.scheduler.now),
         )
 
     def give_back(self, name: str) -> Buffer | None:

@@ -190,7 +190,7 @@ class Table:
     def _ask(self, request: pb.OpenTableRequest) -> pb.OpenTableResponse:
         terms: pb.OpenTableResponse = self._session.call("OpenTable", request)
         client = self.client
-        client.has_own_slabs = terms.has_own_slabs
+        client.has_own_slabs, client.pid = terms.has_own_slabs, terms.pid
         client.max_size, client.lease_mark = terms.max_size_bytes, terms.lease_mark
         client.max_transient_size = terms.max_transient_size_bytes
         self.uid = terms.uid

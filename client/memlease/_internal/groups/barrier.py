@@ -38,7 +38,13 @@ def group_barrier(
 
     try:
         barrier_stream.wait(target, size, rank, seconds)
-    except DaemonUnavailableError as error:
+    except (BarrierError, DaemonUnavailableError) as error:
+        from memlease._internal.groups.reporting import report_failure
+        from memlease_common.groups import page_files
+
+        report_failure(page_files.runtime_dir(), "", str(error))
+        if isinstance(error, BarrierError):
+            raise
         # Retrying is unsafe, because the other ranks may be in the next round already.
         others = [other for other in range(size) if other != rank]
         raise BarrierError(f"the barrier failed: {error}", others) from None

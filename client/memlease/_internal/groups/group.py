@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 from memlease._internal import default
 from memlease._internal.groups import launchers
 from memlease._internal.groups.member import Member
+from memlease._internal.groups.reporting import report_failure
 from memlease_common import network
 from memlease_common.errors import (
     AlreadyExistsError,
@@ -53,6 +54,7 @@ class Group:
         connector = default.connected()
         directory = (connector and connector._given) or page_files.runtime_dir()
         label = GroupStats(name=name, size=self.size, coordinator=self.coordinator)
+        self._directory, self._is_reported = directory, False
         member = Member(directory, label, self.rank)
         self._member: Member | None = member
         self._finalizer = weakref.finalize(self, member.leave, f"rank {rank} left without closing")
@@ -158,6 +160,9 @@ class Group:
         if (member := self._member) and not member.refusal and not member.state.inherited():
             why = str(error) if isinstance(error, Error) else type(error).__name__
             member.fail(f"rank {self.rank} was interrupted ({why})")
+            if not self._is_reported and (failure := member.page.failure()):
+                self._is_reported = True
+                report_failure(self._directory, self.name, failure.message)
 
 
 def _payload(data: "Bytes | None", limit: int) -> bytes:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from google.protobuf.message import Message
 
+from memlease._internal.lease import process
 from memlease._internal.lease.endpoint import Endpoint
 from memlease._internal.lease.hold_table import COUNTER_PAGE, HoldTable
 from memlease._internal.lease.lock_file import LockFile
@@ -27,6 +28,7 @@ from memlease_common.transport import Stream, Transport
 from memlease_common.transport.local import LocalTransport
 from memlease_common.v1.lease_pb2 import Hello, Reclaim, Statement, Welcome
 from memlease_common.v1.memory_pb2 import CloseLeaseRequest, OpenLeaseRequest
+from memlease_common.v1.region_pb2 import Regions
 from memlease_common.wire import MAX_DESCRIPTORS, REVISION, close_all
 
 _POLL_SECONDS = 0.005
@@ -55,7 +57,9 @@ class LeaseChannel:
         self.ended = False  # True once nothing more can be sent, not even a release.
         self.holds = HoldTable()
         self._endpoint = endpoint
-        self._hello = Hello(least_revision=REVISION, wants_lock_file=True)
+        self._hello = Hello(
+            least_revision=REVISION, wants_lock_file=True, command=process.command()
+        )
         self._hello.MergeFrom(hello)
         self._closed = False
         self._disconnected_at = 0.0
@@ -127,6 +131,12 @@ class LeaseChannel:
         except DaemonUnavailableError:
             return False
         return True
+
+    def report_regions(self, regions: Regions) -> None:
+        """Tell this daemon and every later one about the lease's regions. It may block."""
+        self._hello.regions.CopyFrom(regions)
+        if not self.ended:
+            self.latest.stream.send(OpenLeaseRequest(regions=regions), wait=True)
 
     # Reconnecting
 

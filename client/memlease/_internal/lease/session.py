@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from memlease._internal import native
-from memlease._internal.lease import inheritance
+from memlease._internal.lease import inheritance, process
 from memlease._internal.lease.calls import Accept, Calls
 from memlease._internal.lease.channel import LeaseChannel
 from memlease._internal.lease.endpoint import Endpoint
@@ -23,7 +23,13 @@ from memlease_common.transport import Stream
 from memlease_common.units import MAX_SIZE
 from memlease_common.v1.lease_pb2 import Hello, Reclaim
 from memlease_common.v1.memory_pb2 import OpenLeaseRequest
-from memlease_common.wire import COUNTER_PAGE_BYTES, out_of_descriptors
+from memlease_common.v1.region_pb2 import Regions, RegionSummary
+from memlease_common.wire import (
+    COUNTER_PAGE_BYTES,
+    EXIT_NOTE_BYTES,
+    MAX_REGIONS,
+    out_of_descriptors,
+)
 
 _MAX_CACHED = 4096  # Idle mappings and views. Linux allows a process 65,530 mappings by default.
 _MAX_RECLAIMED = 4096
@@ -61,6 +67,7 @@ class Session:
         self.cached: dict[int, object] = {}  # Idle mappings and views, by hold id.
         self.on_reclaim: dict[int, Callable[[], object]] = {}  # By hold id.
 
+        self._regions: dict[str, RegionSummary] = {}
         self._hello = hello
         self._closed = False
         self._reclaimed: dict[int, None] = {}  # The holds that the daemon has lately asked for.
@@ -75,6 +82,7 @@ class Session:
         self._calls = Calls(self.channel, self.jobs)
         self.channel.listen(lambda *message: self.jobs.submit(lambda: self._reclaim(*message)))
         sessions[id(self)] = self
+        process.at_exit(_note_exit)
 
     @property
     def usable(self) -> bool:
@@ -113,6 +121,15 @@ class Session:
     def report_use(self, hold_id: int) -> None:
         """Tell the daemon that a view has just been used, without blocking."""
         self._calls.report_use(hold_id)
+
+    def report_region(self, name: str, device_id: str, state: str) -> None:
+        """Tell the daemon a region's state for its statistics, without blocking."""
+        summary = RegionSummary(name=name, device=device_id, state=state)
+        has_room = name in self._regions or len(self._regions) < MAX_REGIONS
+        if has_room and summary != self._regions.get(name):
+            self._regions[name] = summary
+            regions = Regions(regions=list(self._regions.values()))
+            self.jobs.submit(lambda: self.channel.report_regions(regions))
 
     # Giving memory back
 
@@ -238,6 +255,15 @@ def _free_descriptors() -> None:
             if not HoldTable.is_short_of_descriptors():
                 return
             session.cached.pop(hold_id, None)
+
+
+def _note_exit(error: str) -> None:
+    """Tell the daemon that the leases are about to end, so that it does not record a death."""
+    note = (b"\1" + error.encode(errors="replace"))[:EXIT_NOTE_BYTES]
+    for session in sessions.alive():
+        if not (session.inherited or session._closed):
+            start = session._counters + COUNTER_PAGE_BYTES - EXIT_NOTE_BYTES
+            pages.window(start, len(note))[:] = note
 
 
 def _count_fork() -> None:
