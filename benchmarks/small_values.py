@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -33,6 +35,8 @@ def run(quick: bool) -> Findings:
     ]
     overhead = median(many, "bytes") - _SIZE
     figures.append(Figure(f"overhead of each of {many:,} values", overhead, "B", ("under", 300)))
+    listing = median(few, "ls")
+    figures.append(Figure(f"`memlease ls` of {few:,} values", listing, "s", ("under", 2)))
     note = (
         "Gets are in random order. A restart lasts from SIGKILL to the first get. The overhead is "
         "the charged memory and the growth of the daemon's and the client's private memory."
@@ -58,6 +62,13 @@ def _measure(count: int) -> dict[str, float]:
                 raise AssertionError("a value came back changed")
             get = (time.perf_counter() - start) / len(wanted)
 
+        start = time.perf_counter()
+        if count <= _GETS:
+            command = [sys.executable, "-m", "memlease_server", "ls", "--address", daemon.address]
+            if subprocess.check_output(command).count(b"\n") != count + 1:
+                raise AssertionError("the listing is incomplete")
+        listing = time.perf_counter() - start
+
         old, start = psutil.Process(daemon.pid), time.perf_counter()
         old.send_signal(signal.SIGKILL)
         old.wait()
@@ -66,7 +77,8 @@ def _measure(count: int) -> dict[str, float]:
             restart = (time.perf_counter() - start) / count
             if reader.stats()["bufferCount"] != count:
                 raise AssertionError("the restart lost values")
-    return {"put": put, "get": get, "restart": restart, "bytes": (charged + grown) / count}
+    size = (charged + grown) / count
+    return {"put": put, "get": get, "restart": restart, "ls": listing, "bytes": size}
 
 
 def _private_bytes(pid: int) -> int:

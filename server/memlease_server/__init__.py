@@ -7,6 +7,7 @@ core              the accounting and the policies, which do no I/O
 engine            runs the core on the event loop, and performs its actions on the backends
 backends          allocate and copy host, GPU, pinned and disk memory
 tables            the tables through which clients share small values without a call
+history           the events that explain a failure afterwards
 restart           keeps leases and buffers across a restart
 relay             joins this machine's ranks to a group that spans machines
 mm_server         a coordinator process that serves only barriers

@@ -37,7 +37,6 @@ _REPEATING = Kind.OUT_OF_MEMORY, Kind.BARRIER_BROKEN
 _KEPT = {*_OF_THE_DAEMON, *_REPEATING, Kind.WORKER_DIED, Kind.BUFFER_LOST, Kind.QUOTA_CHANGED}
 _KEPT |= {Kind.SWAPPED_OUT, Kind.SWAPPED_IN}
 _SCHEMA = """
-PRAGMA journal_mode = TRUNCATE;
 PRAGMA synchronous = OFF;
 CREATE TABLE IF NOT EXISTS events (
     id INTEGER PRIMARY KEY, time REAL, uid INTEGER, label TEXT, kind INTEGER, name TEXT, event BLOB
@@ -171,7 +170,13 @@ class History:
                 database.executemany("INSERT OR REPLACE INTO events VALUES (?,?,?,?,?,?,?)", rows)
                 for uid, kind in {(row[2], row[4]) for row in rows}:
                     _trim(database, MAX_OF_A_KIND, "uid IS ? AND kind = ?", uid, kind)
-                _trim(database, MAX_EVENTS, "1")
+                query = "SELECT count(*), uid FROM events GROUP BY uid ORDER BY 1"
+                counts = database.execute(query).fetchall()
+                if (excess := sum(count for count, _ in counts) - MAX_EVENTS) > 0:
+                    most, uid = counts[
+                        -1
+                    ]  # One user's flood must not cost the others their events.
+                    _trim(database, max(most - excess, 0), "uid IS ?", uid)
             self._has_failed = False
         except (OSError, sqlite3.Error) as error:
             if type(error) is sqlite3.DatabaseError and not self._has_failed:  # It is damaged.

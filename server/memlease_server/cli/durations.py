@@ -40,8 +40,8 @@ def parse_duration(text: str, what: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """Return text such as "45s", "12m", "5h" or "7d", rounded down."""
+    """Return text such as "45s", "12m", "5h" or "7d"."""
     for unit, size in ("d", 86400), ("h", 3600), ("m", 60):
         if seconds >= 2 * size:
-            return f"{seconds // size:.0f}{unit}"
+            return f"{seconds / size:.0f}{unit}"
     return f"{max(seconds, 0):.0f}s"

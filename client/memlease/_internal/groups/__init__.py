@@ -8,5 +8,6 @@ page and represents the node's ranks to the coordinator.
     member           one rank's side of the protocol on the page
     launchers        finds the job, rank and size for `Group.from_env`
     barrier          MegEngine's `group_barrier`, which calls a server and uses no page
+    reporting        tells the daemon, if one runs, that a barrier has broken
     barrier_stream   the stream on which `group_barrier` calls that server
 """

@@ -11,5 +11,6 @@ From the top down:
     jobs         runs deferred work, such as a finaliser's, on a helper thread
 
 `inheritance` keeps shared memory alive for forked children, `lock_file` shows the daemon that the
-process is alive, and `room` computes how much more the lease may allocate.
+process is alive, `process` describes the process to the daemon, and `room` computes how much more
+the lease may allocate.
 """
