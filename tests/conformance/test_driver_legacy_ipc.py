@@ -37,7 +37,7 @@ def test_another_process_opens_a_handle_and_closes_it_as_often():
         assert exporter.call(gpu.read, theirs, 4) == b"pong"
         exporter.call(free, theirs)
         stale = status(gpu.ipc_open(handle))
-        observe("open a freed allocation", stale, standin=Status.CUDA_ERROR_INVALID_HANDLE)
+        observe("open a freed allocation", stale, standin=Status.CUDA_ERROR_INVALID_VALUE)
 
 
 def share_among_virtual_memory():

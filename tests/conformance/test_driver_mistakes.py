@@ -12,8 +12,6 @@ from .gpu import MIB, OK, Status, check, status
 from .isolation import isolated, observe
 from .process import Process, RemoteError
 
-ILLEGAL_ADDRESS = Status.CUDA_ERROR_ILLEGAL_ADDRESS
-
 
 def dereference_device_memory():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -45,13 +43,11 @@ def remapped_without_access(size):
 
 @pytest.mark.parametrize("prepare", [read_only, unmapped, remapped_without_access])
 @isolated
-def test_a_forbidden_write_fails(prepare):
+def test_a_forbidden_copy_is_refused_and_does_no_harm(prepare):
     gpu.start()
     code = status(cu.cuMemcpyHtoD(prepare(gpu.granularity()), b"oops", 4))
-    later = status(cu.cuCtxSynchronize())
-    assert (code, later) != (OK, OK)
-    observe("the write", code, standin=ILLEGAL_ADDRESS)
-    observe("a later allocation", status(cu.cuMemAlloc(MIB)), standin=ILLEGAL_ADDRESS)
+    assert code == Status.CUDA_ERROR_INVALID_VALUE
+    assert status(cu.cuCtxSynchronize()) == status(cu.cuMemAlloc(MIB)) == OK
 
 
 @isolated(complaint="work queued")
@@ -63,7 +59,7 @@ def test_unmapping_does_not_wait_for_a_queued_copy():
     observe("the unmap", status(cu.cuMemUnmap(address, size)), standin=OK)
 
     outcome = status(cu.cuCtxSynchronize())
-    observe("the next sync", outcome, standin=ILLEGAL_ADDRESS)
+    observe("the next sync", outcome, standin=Status.CUDA_ERROR_LAUNCH_FAILED)
     assert status(cu.cuCtxSynchronize()) == outcome
 
 

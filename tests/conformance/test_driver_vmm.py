@@ -93,7 +93,7 @@ def test_bad_requests_are_refused_and_do_no_harm():
 
     foreign = status(cu.cuMemImportFromShareableHandle(gpu.memfd_create("foreign"), gpu.POSIX_FD))
     assert foreign != OK
-    observe("import a memfd", foreign)
+    observe("import a memfd", foreign, standin=Status.CUDA_ERROR_UNKNOWN)
 
     imported = gpu.import_and_close(gpu.export(gpu.create(size)))
     again = status(cu.cuMemExportToShareableHandle(imported, gpu.POSIX_FD, 0))
@@ -141,7 +141,7 @@ def test_what_expandable_segments_ask_of_the_driver():
     observe("fabric handles", cu.cuDeviceGetAttribute(attribute, 0)[1], standin=0)
     fabric = gpu.properties(handle_type=cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC)
     created = status(cu.cuMemCreate(size, fabric, 0))
-    observe("create with a fabric handle", created, standin=Status.CUDA_ERROR_NOT_SUPPORTED)
+    observe("create with a fabric handle", created, standin=Status.CUDA_ERROR_NOT_PERMITTED)
 
 
 def time_import(size):

@@ -191,7 +191,7 @@ def test_a_peer_reads_memory_and_gets_no_context_for_it(box, kind):
 def test_a_read_only_view_is_read_only_for_a_peer(box):
     worker = box.worker(fresh=True)
     worker(lambda: hold("array", on_gpu2(far_memory, "view")))
-    with pytest.raises(CudaError, match="ILLEGAL_ADDRESS"):
+    with pytest.raises(CudaError, match="INVALID_VALUE"):
         worker(lambda: gpus()[3].clear(address_of(held("array")), 1, LEGACY_STREAM))
 
 

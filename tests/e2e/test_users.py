@@ -413,3 +413,26 @@ def test_no_other_user_can_map_a_table_even_when_a_value_in_it_is_shared(shared)
 
     assert ben(read_whole_segment).rstrip(b"\0") == b"public" * 16
     anna(lambda: [ml.delete(each.name) for each in ml.list_buffers()])
+
+
+def test_a_user_sees_no_other_users_names_in_any_listing_or_event(shared):
+    def work():
+        hold("view", ml.put("secret buffer", pattern(2 * MiB)).view())
+        ml.put("secret spare", pattern(2 * MiB)).swap_out()
+        ml.region("secret region", "cpu")
+        with pytest.raises(ml.BarrierError):
+            ml.Group("secret group", 2, 0).barrier(timeout=0.01)
+        with pytest.raises(ml.OutOfMemoryError):
+            ml.alloc(127 * MiB, "cpu")
+
+    anna, ben = shared.user(ANNA, env={"RANK": "secret"}), shared.user(BEN)
+    anna(work)
+    with pytest.raises(ml.OutOfMemoryError, match=f"a buffer .* pinned by pid {anna(os.getpid)}"):
+        ben(lambda: ml.alloc(127 * MiB, "cpu"))
+    listings = [("ls", "--all"), ("ps",), ("events",), ("events", "--tenant", f"{ANNA}/")]
+    for listing in listings:
+        seen, shown = (shared.cli_as(uid, *listing, "--json") for uid in (BEN, OPERATOR))
+        assert seen.returncode == 0 and "secret" not in seen.stdout and "secret" in shown.stdout
+    assert "cannot allocate 127 MiB" in shared.cli_as(BEN, "events").stdout
+    assert "secret group" in shared.cli_as(ANNA, "events").stdout
+    assert shared.cli_as(BEN, "describe", "secret buffer", "--tenant", f"{ANNA}/").returncode == 1

@@ -117,7 +117,7 @@ class Box:
         daemon = self._daemon
         if daemon and daemon.process.poll() is None:
             wait_until(lambda: not daemon.stats()["leases"], "the leases to end")
-            for buffer in list(list_all(daemon.call, all=True)):
+            for buffer in [b for b in list_all(daemon.call, all=True) if b.uid == os.geteuid()]:
                 with contextlib.suppress(ml.NotFoundError):
                     daemon.call("DeleteBuffer", DeleteBufferRequest(id=buffer.id))
             wait_until(self._is_empty, "all memory to come back")

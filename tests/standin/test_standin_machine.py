@@ -19,7 +19,7 @@ from .machine import POISON
 
 pytestmark = pytest.mark.standin
 SIZE = 2 * MIB
-ILLEGAL = Status.CUDA_ERROR_ILLEGAL_ADDRESS
+REFUSED = Status.CUDA_ERROR_INVALID_VALUE
 
 
 def visible_uuids():
@@ -115,10 +115,10 @@ def reach_across(legacy, ask):
     [
         ((0, 1), False, True, (OK, OK, OK)),
         ((0, 1), True, True, (OK, OK, OK)),
-        ((0, 1), False, False, (None, ILLEGAL, ILLEGAL)),
-        ((0, 1), True, False, (None, OK, ILLEGAL)),
-        ((), False, True, (Status.CUDA_ERROR_INVALID_DEVICE, ILLEGAL, ILLEGAL)),
-        ((), True, True, (Status.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, OK, ILLEGAL)),
+        ((0, 1), False, False, (None, REFUSED, REFUSED)),
+        ((0, 1), True, False, (None, OK, REFUSED)),
+        ((), False, True, (Status.CUDA_ERROR_INVALID_DEVICE, REFUSED, REFUSED)),
+        ((), True, True, (Status.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, OK, REFUSED)),
     ],
 )
 def test_a_gpu_reaches_anothers_memory_only_with_access(

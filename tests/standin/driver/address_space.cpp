@@ -27,7 +27,7 @@ void for_each_piece(Range range, CUdevice device, CUmemAccess_flags wanted, Visi
   for (size_t position = 0; position < range.size;) {
     const CUdeviceptr address = range.start + position;
     Mapping* mapping = find_at(mappings, address);
-    if (!mapping || !allows(*mapping, device, wanted)) raise_sticky(CUDA_ERROR_ILLEGAL_ADDRESS);
+    if (!mapping || !allows(*mapping, device, wanted)) raise_sticky(CUDA_ERROR_LAUNCH_FAILED);
     if (mapping->origin == Origin::opened && kill(mapping->exporter, 0) != 0 && errno == ESRCH) {
       complain("legacy IPC memory at %#llx was used after its exporter had died", address);
     }
@@ -84,7 +84,11 @@ void drop_legacy_mappings(const Context& context) {
 }
 
 void check_access(Range range, CUdevice device, CUmemAccess_flags wanted) {
-  for_each_piece(range, device, wanted, [](const Piece&) {});
+  for (CUdeviceptr address = range.start; address < range.end();) {
+    const Mapping* mapping = find_at(mappings, address);
+    require(mapping && allows(*mapping, device, wanted));
+    address = mapping->range.end();
+  }
 }
 
 void read_device(Range range, CUdevice device, uint8_t* to) {

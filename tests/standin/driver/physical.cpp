@@ -27,7 +27,7 @@ namespace {
 class File {
  public:
   File(const std::string& path, int flags) : fd(open(path.c_str(), flags | O_CLOEXEC, 0666)) {
-    require(fd >= 0, errno == ENOENT ? CUDA_ERROR_INVALID_HANDLE : CUDA_ERROR_OPERATING_SYSTEM);
+    require(fd >= 0, errno == ENOENT ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_OPERATING_SYSTEM);
   }
   File(const File&) = delete;
   ~File() { close(fd); }
@@ -109,13 +109,13 @@ std::shared_ptr<Physical> Physical::from_descriptor(int fd) {
   std::error_code ignored;
   const auto link = "/proc/self/fd/" + std::to_string(fd);
   const std::optional<PhysicalId> id = id_of(std::filesystem::read_symlink(link, ignored));
-  require(id.has_value());
+  require(id.has_value(), CUDA_ERROR_UNKNOWN);
   return std::make_shared<Physical>(*id, fd);
 }
 
 std::shared_ptr<Physical> Physical::from_id(const PhysicalId& id) {
   const BooksLock lock;
-  require(!reap(id, lock), CUDA_ERROR_INVALID_HANDLE);
+  require(!reap(id, lock));
   const File file(path_of(id), O_RDWR);
   file.lock(LOCK_SH);
   return std::make_shared<Physical>(id, file.fd);

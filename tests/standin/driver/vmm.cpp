@@ -66,7 +66,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
     const int card = card_for(properties);
     // Libraries try a fabric handle first, and go on without one.
     require(properties->requestedHandleTypes <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-            CUDA_ERROR_NOT_SUPPORTED);
+            CUDA_ERROR_NOT_PERMITTED);
     auto physical = Physical::create(card, size);
     *handle = add_handle(physical, properties->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE);
   });
