@@ -11,6 +11,8 @@ MACHINE := .venv-gpu-machine
 MACHINE_PYTHON := 3.12
 MACHINE_SITE := lib/python$(MACHINE_PYTHON)/site-packages
 MACHINE_TORCH := $(shell sed -n 's/^torch==//p' requirements/gpu-machine.txt)
+VLLM := .venv-vllm
+SITE = lib/$(shell $(PYTHON) -c 'import sys; print("python%d.%d" % sys.version_info[:2])')/site-packages
 NATIVE := CMakeLists.txt $(shell find client/native common/native -type f)
 PUBLIC_V1 := client/memlease/v1
 COMMON_V1 := common/memlease_common/v1
@@ -21,7 +23,7 @@ QUICKLY := -n $(JOBS) --dist worksteal --ignore tests/training
 # The extra that suits this machine's driver, if it has one.
 CUDA_EXTRA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (1[23]).*/[cuda\1]/p')
 
-.PHONY: demo test test-operations test-pytorch mutants test-torch-cuda test-numpy test-slow test-systemd fuzz sanitize lint proto check-proto reference dist test-dist bench soak gpu-check gpu-wheels gpu-rehearsal clean
+.PHONY: demo test test-operations test-pytorch mutants test-torch-cuda test-vllm test-numpy test-slow test-systemd fuzz sanitize lint proto check-proto reference dist test-dist bench soak gpu-check gpu-wheels gpu-rehearsal clean
 
 demo: $(VENV)/.product
 	$(BIN)/memlease demo
@@ -43,6 +45,12 @@ test-numpy: $(VENV)/.tests
 # PyTorch's CUDA build takes 6 GB, so each version has an environment of its own.
 test-torch-cuda: $(TORCH_CUDA)/.tests
 	$(TORCH_CUDA)/bin/python -m pytest $(QUICKLY) -m torch_cuda $(ARGS)
+
+# vLLM's workers run on the host, and then over the stand-in with PyTorch's CUDA build.
+test-vllm: $(VLLM)/.tests $(TORCH_CUDA)/.tests
+	$(VLLM)/bin/python -m pytest tests/e2e/test_vllm.py -m vllm $(ARGS)
+	PYTHONPATH=$(abspath $(TORCH_CUDA))/$(SITE) \
+	  $(VLLM)/bin/python -m pytest tests/e2e/test_vllm_on_gpus.py -m vllm $(ARGS)
 
 test-slow: $(VENV)/.tests
 	$(BIN)/pytest -m slow $(ARGS)
@@ -125,7 +133,7 @@ gpu-rehearsal: $(MACHINE)/.ready gpu-wheels
 	tests/gpu_rehearsal.sh $(MACHINE) $(ARGS)
 
 clean:
-	rm -rf build $(VENV) .venv-torch-cuda* $(MACHINE)
+	rm -rf build $(VENV) .venv-torch-cuda* $(VLLM) $(MACHINE)
 
 $(VENV)/.product: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
@@ -139,6 +147,15 @@ $(VENV)/.tests: $(VENV)/.product $(wildcard requirements/*)
 $(TORCH_CUDA)/.tests: pyproject.toml $(NATIVE) $(wildcard requirements/*) $(TORCH_CUDA)/pyvenv.cfg
 	$(TORCH_CUDA)/bin/pip install --quiet --requirement requirements/tests.txt torch==$(TORCH) \
 	  --editable .
+	touch $@
+
+# It borrows the packages of .venv, memlease among them.
+$(VLLM)/.tests: $(VENV)/.tests
+	$(PYTHON) -m venv --clear --without-pip $(VLLM)
+	echo 'import site; site.addsitedir("$(abspath $(VENV))/$(SITE)")' > $(VLLM)/$(SITE)/borrowed.pth
+	$(VLLM)/bin/python -m pip install --quiet --no-compile --requirement requirements/vllm.txt
+	$(VLLM)/bin/python -m pip install --quiet --no-compile --no-deps \
+	  --requirement requirements/vllm-no-deps.txt
 	touch $@
 
 ifeq ($(TORCH),$(MACHINE_TORCH))

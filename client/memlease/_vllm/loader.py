@@ -1,0 +1,110 @@
+"""`--load-format memlease`: the first engine loads the weights, and later engines attach them."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
+from vllm.model_executor.model_loader.base_loader import bind_model_loader
+from vllm.model_executor.offloader import NoopOffloader, get_offloader
+from vllm.preload.utils import record_external_weight_charge
+
+import memlease as ml
+from memlease._vllm import keys, logger, sleep, weights, worker
+
+
+class Loader(BaseModelLoader):  # type: ignore[misc]
+    def __init__(self, load_config: Any) -> None:
+        super().__init__(load_config)
+        self._default = DefaultModelLoader(dataclasses.replace(load_config, load_format="auto"))
+        worker.install()
+
+    def download_model(self, model_config: Any) -> None:
+        self._default.download_model(model_config)
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Any:
+        return self._default.get_all_weights(model_config, model)
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        self._default.load_weights(model, model_config)
+
+    def get_external_weight_memory(self, vllm_config: Any) -> int:
+        """A GPU's worker calls this before it allocates anything, or measures the free memory."""
+        model_config = vllm_config.model_config
+        if model_config.enable_sleep_mode and model_config.sleep_mode_backend == "cumem":
+            logger.info("Using memlease's sleep back end, as vLLM's own cannot free shared weights")
+            model_config.sleep_mode_backend = "memlease"
+        name, device = keys.name(vllm_config), f"gpu{torch.cuda.current_device()}"
+        resident = {
+            each.name: each
+            for each in ml.list_buffers()
+            if each.name.startswith(keys.PREFIX) and (each.device, each.state) == (device, "resident")
+        }
+        size = resident.pop(name).size if name in resident else 0
+        # vLLM would count the weights that stopped engines have left as memory that is taken.
+        share = vllm_config.cache_config.resolved_gpu_memory_utilization
+        for buffer in resident.values():
+            free, total = torch.cuda.mem_get_info()
+            if free + size < share * total:
+                with contextlib.suppress(ml.InUseError, ml.NotFoundError, ml.OutOfMemoryError):
+                    buffer.swap_out()
+        record_external_weight_charge(name, size)
+        return size
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        try:
+            _require_shareable(vllm_config, model_config)
+            return self._attach(vllm_config, prefix)
+        except weights.Unshareable as reason:
+            logger.warning("Loading %s without sharing it: %s", model_config.model, str(reason))
+        return self._default.load_model(vllm_config, model_config, prefix)
+
+    def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **options: Any) -> None:
+        """Programs reload after a sleep of level 2, through which shared weights have been kept."""
+        if model not in sleep.shared_weights:
+            self._default.reload_model(vllm_config, model_config, model, **options)
+        elif sleep.shared_weights[model].files != keys.files(self._default, model_config, model):
+            worker.refuse_update()
+
+    def _attach(self, config: Any, prefix: str) -> Any:
+        name, action = keys.name(config), "Attached"
+
+        def load() -> Any:
+            nonlocal action
+            action = "Loaded and shared"
+            return weights.load(self._default, config, prefix)
+
+        with sleep.outside_pool():
+            skeleton = weights.skeleton(config, prefix)
+            files = keys.files(self._default, config.model_config, skeleton)
+            version = keys.version(config, skeleton, files)
+            stored = ml.torch.shared_model(name, load, version=version)
+            torch.cuda.empty_cache()
+        try:
+            model = weights.build(stored, config, prefix)
+        except weights.Unshareable:
+            with contextlib.suppress(ml.NotFoundError):
+                ml.delete(name)
+            raise
+        model.load_weights = worker.refuse_update  # Trainers' worker extensions call it directly.
+        sleep.shared_weights[model] = sleep.SharedWeights(stored, files)
+        bind_model_loader(model, self)
+        logger.info("%s the weights %s", action, name)
+        return model
+
+
+def _require_shareable(config: Any, model_config: Any) -> None:
+    has_layers = bool(config.compilation_config.static_forward_context)
+    obstacles = {
+        "it is a draft model": has_layers or model_config is not config.model_config,
+        "weight transfer changes the weights": config.weight_transfer_config is not None,
+        "expert load balancing moves the weights": config.parallel_config.enable_eplb,
+        "elastic expert parallelism moves the weights": config.parallel_config.enable_elastic_ep,
+        "some weights are offloaded": not isinstance(get_offloader(), NoopOffloader),
+        "it has Engram tables": config.engram_config is not None,
+        "it is for another device": config.device_config.device_type not in ("cpu", "cuda"),
+    }
+    for reason, applies in obstacles.items():
+        if applies:
+            raise weights.Unshareable(reason)
