@@ -31,15 +31,13 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
 
     def get_external_weight_memory(self, vllm_config: Any) -> int:
         """A GPU's worker calls this before it allocates anything, or measures the free memory."""
-        model_config = vllm_config.model_config
-        if model_config.enable_sleep_mode and model_config.sleep_mode_backend == "cumem":
-            logger.info("Using memlease's sleep back end, as vLLM's own cannot free shared weights")
-            model_config.sleep_mode_backend = "memlease"
+        _select_sleep_backend(vllm_config.model_config)
         name, device = keys.name(vllm_config), f"gpu{torch.cuda.current_device()}"
         resident = {
             each.name: each
             for each in ml.list_buffers()
-            if each.name.startswith(keys.PREFIX) and (each.device, each.state) == (device, "resident")
+            if each.name.startswith(keys.PREFIX)
+            and (each.device, each.state) == (device, "resident")
         }
         size = resident.pop(name).size if name in resident else 0
         # vLLM would count the weights that stopped engines have left as memory that is taken.
@@ -53,6 +51,7 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
         return size
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        _select_sleep_backend(model_config)
         try:
             _require_shareable(vllm_config, model_config)
             return self._attach(vllm_config, prefix)
@@ -79,7 +78,7 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
             skeleton = weights.skeleton(config, prefix)
             files = keys.files(self._default, config.model_config, skeleton)
             version = keys.version(config, skeleton, files)
-            stored = ml.torch.shared_model(name, load, version=version)
+            stored = ml.torch.shared_model(name, load, version=version, swappable=False)
             torch.cuda.empty_cache()
         try:
             model = weights.build(stored, config, prefix)
@@ -92,6 +91,12 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
         bind_model_loader(model, self)
         logger.info("%s the weights %s", action, name)
         return model
+
+
+def _select_sleep_backend(model_config: Any) -> None:
+    """vLLM's default back end would leave the shared weights on the GPU."""
+    if model_config.enable_sleep_mode and model_config.sleep_mode_backend == "cumem":
+        model_config.sleep_mode_backend = "memlease"
 
 
 def _require_shareable(config: Any, model_config: Any) -> None:

@@ -39,8 +39,8 @@ def _wrapped(original: Callable[..., Any], replacement: Callable[..., Any]) -> C
 
 def _uses_regions(worker: Any) -> bool:
     model = worker.model_config
-    chosen = worker.load_config.load_format, model.sleep_mode_backend
-    return bool(model.enable_sleep_mode) and chosen == ("memlease", "memlease")
+    is_chosen = worker.load_config.load_format == model.sleep_mode_backend == "memlease"
+    return bool(is_chosen and model.enable_sleep_mode and worker.device.type == "cuda")
 
 
 def _maybe_get_memory_pool_context(worker: Any, original: Any, tag: str) -> Any:
@@ -58,7 +58,9 @@ def determine_available_memory(worker: Any, original: Any) -> Any:
     if not _uses_regions(worker) or worker.cache_config.kv_cache_memory_bytes:
         return size
     capacity, free = ml.device.get_mem_status_bytes(f"gpu{worker.device.index}")
-    return min(size, free - max(capacity // 100, 32 << 20))  # The other regions still grow a little.
+    return min(
+        size, free - max(capacity // 100, 32 << 20)
+    )  # The other regions still grow a little.
 
 
 def reload_weights(

@@ -9,19 +9,6 @@ import os
 import sys
 
 
-
-def env(folder, **extra):
-    return {
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_CACHE_ROOT": str(folder / "cache"),
-        "VLLM_CONFIG_ROOT": str(folder / "config"),
-        **extra,
-    }
-
-
 SETTINGS = {
     "dtype": "float32",
     "enforce_eager": True,
@@ -30,19 +17,6 @@ SETTINGS = {
     "compilation_config": {"custom_ops": ["none"]},
     "kernel_config": {"enable_jit_warmup": False},
 }
-
-
-def save_llama(folder, seed=0, **sizes):
-    """A small model with random weights, and no tokenizer."""
-    import torch
-    import transformers
-
-    torch.manual_seed(seed)
-    usual = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512}
-    config = transformers.LlamaConfig(
-        num_hidden_layers=2, num_attention_heads=4, initializer_range=0.2, **usual | sizes
-    )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
 
 
 def on_host():
@@ -82,7 +56,9 @@ def on_standin():
 
     sys.setdlopenflags(os.RTLD_LAZY)  # The kernels refer to a function that the stand-in lacks.
     vllm.platforms.builtin_platform_plugins["cuda"] = lambda: "vllm.platforms.cuda.CudaPlatform"
-    type(vllm.platforms.current_platform).dist_backend = "gloo"
+    platform = type(vllm.platforms.current_platform)
+    platform.dist_backend = "gloo"
+    platform.get_accelerator_view_from_cpu_tensor = staticmethod(torch.Tensor.cuda)
 
     from vllm.v1.worker import gpu_worker
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -161,7 +137,10 @@ class _Operators:
         for token, slot in enumerate(slots.tolist()):
             if slot >= 0:
                 block, offset = divmod(slot, key_cache.size(2))
-                key_cache[block, :, offset], value_cache[block, :, offset] = key[token], value[token]
+                key_cache[block, :, offset], value_cache[block, :, offset] = (
+                    key[token],
+                    value[token],
+                )
 
     def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, **batch):
         import torch
