@@ -33,7 +33,7 @@ def workers(box, processes):
 
 @pytest.fixture
 def llama(box, workers):
-    workers[0](engines.save_llama, box.folder / "llama")
+    workers[0](engines.save_model, box.folder / "llama")
     return box.folder / "llama"
 
 
@@ -115,7 +115,7 @@ def test_a_restart_attaches_until_the_checkpoint_changes(box, workers, llama):
     one_copy = box.used()
     first(lambda: engines.llm().sleep())
 
-    second(engines.save_llama, llama, 1)  # The same sizes and headers.
+    second(engines.save_model, llama, 1)  # The same sizes and headers.
     assert "Loaded and shared" in start(second, llama)
     assert second(engines.generate) == second(transformers_tokens, llama) != old
     assert len(box.client().list_buffers()) == 1
@@ -189,7 +189,7 @@ def test_an_engine_for_weight_transfer_has_its_own_weights_and_can_change_them(b
     worker, newer = workers[0], box.folder / "newer"
     log = start(worker, llama, weight_transfer_config={"backend": "ipc"})
     assert "without sharing it: weight transfer" in log and not box.client().list_buffers()
-    worker(engines.save_llama, newer, 1)
+    worker(engines.save_model, newer, 1)
     worker(lambda: engines.worker().reload_weights(weights_path=str(newer)))
     assert worker(engines.generate) == worker(transformers_tokens, newer)
 
@@ -224,7 +224,7 @@ def test_a_model_that_cannot_be_rebuilt_loads_as_usual(box, workers, llama, reas
     worker = workers[0]
     assert re.search(f"without sharing it: .*{reason}", worker(start_unusual))
     assert worker(engines.generate) == worker(transformers_tokens, llama)
-    box.wait_for_used(0)
+    assert not box.client().list_buffers()
 
 
 def test_the_back_end_moves_each_tag_as_vllm_expects(box, workers):

@@ -31,7 +31,7 @@ def workers(box, processes):
 
 @pytest.fixture
 def llama(box, workers):
-    workers[0](engines.save_llama, box.folder / "llama", 0, 1024)
+    workers[0](engines.save_model, box.folder / "llama", 0, 1024)
     return box.folder / "llama"
 
 
@@ -40,8 +40,15 @@ def start(worker, folder, **options):
 
 
 def checksums():
-    tensors = engines.model().named_parameters()
-    return {name: zlib.crc32(each.detach().cpu().numpy()) for name, each in tensors}
+    """It leaves out the scales, which only a kernel could set."""
+    import torch
+
+    tensors = {name: each.detach().cpu() for name, each in engines.model().named_parameters()}
+    return {
+        name: zlib.crc32(each.flatten().view(torch.uint8).numpy())
+        for name, each in tensors.items()
+        if each.numel() > 100
+    }
 
 
 def addresses():
@@ -90,13 +97,30 @@ def test_two_engines_share_weights_and_sleep_and_a_failed_wake_is_retried(box, w
     assert first(checksums) == expected and first(addresses) == before
 
 
-def test_the_cache_has_one_size_whether_the_weights_are_loaded_or_attached(workers, llama):
-    sizes = []
-    for action in "Loaded and shared", "Attached":
-        assert action in start(workers[0], llama, gpu_memory_utilization=0.15)
-        sizes.append(workers[0](cache_bytes))
-    assert sizes[1] == pytest.approx(sizes[0], abs=4 * MiB)
-    assert 0 < sizes[0] <= 0.15 * 2048 * MiB - WEIGHTS
+def test_the_cache_has_one_size_whether_the_weights_are_loaded_attached_or_replaced(workers, llama):
+    def cache_after(action):
+        assert action in start(worker, llama, gpu_memory_utilization=0.15)
+        return worker(cache_bytes)
+
+    worker = workers[0]
+    cold = cache_after("Loaded")
+    assert 0 < cold <= 0.15 * 2048 * MiB - WEIGHTS
+    assert cache_after("Attached") == pytest.approx(cold, abs=4 * MiB)
+    worker(engines.save_model, llama, 1, 1024)
+    assert cache_after("Loaded") == pytest.approx(cold, abs=4 * MiB)
+
+
+def test_weights_that_fill_most_of_the_room_are_loaded_and_then_replaced_by_smaller_ones(
+    box, workers, llama
+):
+    worker, neighbour = workers[0], box.worker()
+    neighbour(lambda: hold("block", ml.alloc(CAPACITY - 128 * MiB, "gpu0")))
+    options = {"enable_sleep_mode": False, "gpu_memory_utilization": 0.06}
+    assert "Loaded and shared" in start(worker, llama, enable_extensible_kv_cache=False, **options)
+    worker(engines.save_model, llama, 1, 768)
+    assert "Loaded and shared" in start(worker, llama, enable_extensible_kv_cache=False, **options)
+    (buffer,) = box.client().list_buffers()
+    assert buffer.size < 0.6 * WEIGHTS
 
 
 def test_the_default_budget_fits_beside_a_stopped_engines_weights_and_within_the_daemon(
@@ -130,3 +154,35 @@ def test_weights_that_are_not_shared_sleep_too_with_expandable_segments(box, wor
     assert box.gpus.used_bytes(0) <= awake - WEIGHTS - 64 * MiB
     worker(lambda: engines.llm().wake_up())
     assert worker(checksums) == expected
+
+
+@pytest.mark.parametrize("case", ["experts", "fp8", "draft", "compiled", "lora"])
+def test_other_engines_attach_and_wake_with_the_weights_of_a_plain_load(box, workers, case):
+    worker, folder = workers[0], box.folder / "model"
+    worker(lambda: engines.save_model(folder, kind="mixtral" if case == "experts" else "llama"))
+    draft = {"method": "draft_model", "model": str(folder), "num_speculative_tokens": 2}
+    options = {
+        "fp8": {"quantization": "fp8"},
+        "draft": {"speculative_config": draft},
+        "compiled": {"enforce_eager": False, "compilation_config": {}},
+        "lora": {"enable_lora": True},
+    }.get(case, {}) | {"dtype": "bfloat16", **SMALL_CACHE}
+    start(worker, folder, load_format="auto", enable_sleep_mode=False, **options)
+    expected = worker(checksums)
+    for action in "Loaded and shared", "Attached":
+        log = start(worker, folder, **options)
+        assert action in log and ("it is a draft model" in log) == (case == "draft")
+        worker(lambda: engines.llm().sleep())
+        worker(lambda: engines.llm().wake_up())
+        assert worker(checksums) == expected
+
+
+def test_with_another_load_format_the_back_end_leaves_sleep_to_vllm(workers, llama):
+    def back_end():
+        with engines.logged() as lines:
+            return type(engines.worker().sleep_mode_backend).__name__, lines
+
+    options = {"sleep_mode_backend": "memlease", "enable_sleep_mode": False, **SMALL_CACHE}
+    start(workers[0], llama, load_format="auto", **options)
+    kind, (line,) = workers[0](back_end)
+    assert kind == "CuMemBackend" and "needs --load-format memlease" in line

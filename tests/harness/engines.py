@@ -53,21 +53,24 @@ def _freeze_modules():
     gc.freeze = gc.unfreeze = lambda: None
 
 
-def save_llama(folder, seed=0, width=256):
+def save_model(folder, seed=0, width=256, kind="llama", **settings):
     """A small model with random weights, and no tokenizer."""
     import torch
     import transformers
 
     torch.manual_seed(seed)
-    config = transformers.LlamaConfig(
+    config = transformers.AutoConfig.for_model(
+        kind,
         vocab_size=512,
         hidden_size=width,
         intermediate_size=2 * width,
         num_hidden_layers=2,
         num_attention_heads=4,
+        num_key_value_heads=4,
         initializer_range=0.2,
+        **settings,
     )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
 def start(folder, **options):

@@ -8,7 +8,6 @@ import itertools
 import os
 import sys
 
-
 SETTINGS = {
     "dtype": "float32",
     "enforce_eager": True,
@@ -46,7 +45,7 @@ def on_host():
     CPUWorker.wake_up = lambda worker, tags: worker.sleep_mode_backend.resume(tags)
 
     vllm.LLM = functools.partial(vllm.LLM, **SETTINGS, kv_cache_memory_bytes=32 << 20)
-    _register_llama()
+    _register_models()
 
 
 def on_standin():
@@ -69,15 +68,16 @@ def on_standin():
     GPUModelRunner.profile_cudagraph_memory = lambda _: 0
     gpu_worker.Worker.compile_or_warm_up_model = lambda _: gpu_worker.CompilationTimes(0, 0)
     vllm.LLM = functools.partial(vllm.LLM, **SETTINGS)
-    _register_llama()
+    _register_models()
 
 
-def _register_llama():
+def _register_models():
     """Otherwise vLLM starts another process, only to inspect the class."""
     from vllm import ModelRegistry
-    from vllm.model_executor.models.llama import LlamaForCausalLM
+    from vllm.model_executor.models import llama, mixtral
 
-    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+    for kind in llama.LlamaForCausalLM, mixtral.MixtralForCausalLM:
+        ModelRegistry.register_model(kind.__name__, kind)
 
 
 def _requests(indices, starts):

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import gc
 from typing import Any
 
 import torch
 from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
 from vllm.model_executor.model_loader.base_loader import bind_model_loader
 from vllm.model_executor.offloader import NoopOffloader, get_offloader
-from vllm.preload.utils import record_external_weight_charge
+from vllm.preload.utils import record_external_weight_charge, record_external_weight_fallback
 
 import memlease as ml
 from memlease._vllm import keys, logger, sleep, weights, worker
@@ -32,19 +33,18 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
     def get_external_weight_memory(self, vllm_config: Any) -> int:
         """A GPU's worker calls this before it allocates anything, or measures the free memory."""
         _select_sleep_backend(vllm_config.model_config)
-        name, device = keys.name(vllm_config), f"gpu{torch.cuda.current_device()}"
-        resident = {
-            each.name: each
-            for each in ml.list_buffers()
-            if each.name.startswith(keys.PREFIX)
-            and (each.device, each.state) == (device, "resident")
+        name, device = keys.name(vllm_config), _device(vllm_config)
+        _release_idle(device)  # What an earlier engine in this process has left.
+        ours = [each for each in ml.list_buffers() if each.name.startswith(keys.PREFIX)]
+        here = {
+            each.name: each for each in ours if (each.device, each.state) == (device, "resident")
         }
-        size = resident.pop(name).size if name in resident else 0
-        # vLLM would count the weights that stopped engines have left as memory that is taken.
+        size = here.pop(name).size if name in here else 0
+        # vLLM would not start if the weights of stopped engines were in the way.
         share = vllm_config.cache_config.resolved_gpu_memory_utilization
-        for buffer in resident.values():
+        for buffer in here.values():
             free, total = torch.cuda.mem_get_info()
-            if free + size < share * total:
+            if min(free, ml.device.get_mem_status_bytes(device)[1]) + size < share * total:
                 with contextlib.suppress(ml.InUseError, ml.NotFoundError, ml.OutOfMemoryError):
                     buffer.swap_out()
         record_external_weight_charge(name, size)
@@ -57,6 +57,7 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
             return self._attach(vllm_config, prefix)
         except weights.Unshareable as reason:
             logger.warning("Loading %s without sharing it: %s", model_config.model, str(reason))
+        _release_idle(_device(vllm_config))
         return self._default.load_model(vllm_config, model_config, prefix)
 
     def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **options: Any) -> None:
@@ -72,25 +73,40 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
         def load() -> Any:
             nonlocal action
             action = "Loaded and shared"
-            return weights.load(self._default, config, prefix)
+            record_external_weight_fallback(name)  # Any older copy has been deleted.
+            with _charged(_device(config)):
+                return weights.load(self._default, config, prefix)
 
-        with sleep.outside_pool():
-            skeleton = weights.skeleton(config, prefix)
-            files = keys.files(self._default, config.model_config, skeleton)
-            version = keys.version(config, skeleton, files)
-            stored = ml.torch.shared_model(name, load, version=version, swappable=False)
-            torch.cuda.empty_cache()
-        try:
-            model = weights.build(stored, config, prefix)
-        except weights.Unshareable:
-            with contextlib.suppress(ml.NotFoundError):
-                ml.delete(name)
-            raise
+        skeleton = weights.skeleton(config, prefix)
+        files = keys.files(self._default, config.model_config, skeleton)
+        version = keys.version(config, skeleton, files)
+        stored = ml.torch.shared_model(name, load, version=version, swappable=False)
+        _release_idle(_device(config))
+        model = weights.build(stored, config, prefix)
         model.load_weights = worker.refuse_update  # Trainers' worker extensions call it directly.
         sleep.shared_weights[model] = sleep.SharedWeights(stored, files)
         bind_model_loader(model, self)
         logger.info("%s the weights %s", action, name)
         return model
+
+
+def _device(config: Any) -> str:
+    on_gpu = config.device_config.device_type == "cuda"
+    return f"gpu{torch.cuda.current_device()}" if on_gpu else "cpu"
+
+
+def _release_idle(device: str) -> None:
+    if device != "cpu":
+        gc.collect()
+        torch.cuda.empty_cache()
+        ml.release_all(device)
+
+
+def _charged(device: str) -> contextlib.AbstractContextManager[None]:
+    """Allocate through the daemon, which can make room, as PyTorch's own allocator cannot."""
+    if device == "cpu":
+        return contextlib.nullcontext()
+    return sleep.pool(ml.region(f"vllm/loading on {device}", device))
 
 
 def _select_sleep_backend(model_config: Any) -> None:

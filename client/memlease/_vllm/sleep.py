@@ -34,7 +34,6 @@ class SharedWeights:
 
 
 _regions: dict[str, ml.Region] = {}  # By tag.
-_pools: list[tuple[Any, contextlib.ExitStack]] = []  # Those in use. The innermost is last.
 shared_weights = weakref.WeakKeyDictionary[Any, SharedWeights]()  # By vLLM's model.
 
 
@@ -44,29 +43,14 @@ def region(tag: str, device: str) -> ml.Region:
 
 
 @contextlib.contextmanager
-def pool(tag: str) -> Iterator[None]:
-    """Put the CUDA tensors that the block creates into the tag's region."""
-    device = f"gpu{torch.cuda.current_device()}"
-    _pools.append((ml.torch.mem_pool(region(tag, device)), contextlib.ExitStack()))
+def pool(region: ml.Region) -> Iterator[None]:
+    """Put the CUDA tensors that the block creates into a region."""
     try:
-        with _pools[-1][1] as stack:
-            stack.enter_context(torch.cuda.use_mem_pool(_pools[-1][0]))
+        # The pool frees its idle memory when it is dropped.
+        with torch.cuda.use_mem_pool(ml.torch.mem_pool(region)):
             yield
     finally:
-        _pools.pop()  # A pool frees its idle memory when it is dropped.
-        ml.release_all(device)
-
-
-@contextlib.contextmanager
-def outside_pool() -> Iterator[None]:
-    """Leave the innermost pool for the block, because a pool in use keeps what is freed."""
-    for _, stack in _pools[-1:]:
-        stack.close()
-    try:
-        yield
-    finally:
-        for left, stack in _pools[-1:]:
-            stack.enter_context(torch.cuda.use_mem_pool(left))
+        ml.release_all(region.device)
 
 
 class SleepBackend(SleepModeBackend):  # type: ignore[misc]

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,7 +31,7 @@ class Unshareable(Exception):
 
 def skeleton(config: Any, prefix: str) -> Any:
     """Build the model on the meta device, and check that it accepts processed weights."""
-    with _temporary_model(config), _on_failure_unshareable(config):
+    with _temporary_model(config), _on_failure_unshareable():
         with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
             model = initialize_model(config, prefix=prefix)
         remove_bytecode_hooks(model)
@@ -44,7 +43,6 @@ def load(loader: Any, config: Any, prefix: str) -> Any:
     """Load the model as usual, and return a module that is the only owner of its storages."""
     with _temporary_model(config):
         model = loader.load_model(config, config.model_config, prefix)
-    remove_bytecode_hooks(model)
     tensors, kinds, aliases = collect_tensors(model)
     manifest, storages = build_manifest(tensors, kinds)
     stored = torch.nn.Module()
@@ -52,10 +50,11 @@ def load(loader: Any, config: Any, prefix: str) -> Any:
     for index, storage in enumerate(storages):
         as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         stored.register_buffer(str(index), as_bytes)
-    for tensor in tensors.values():  # vLLM may still refer to the model.
-        tensor.data = tensor.new_empty(0)
-    del model
-    gc.collect()
+    _empty(model)
+    with _temporary_model(config), _on_failure_unshareable(), _ReadOnly(stored):
+        trial = build(stored, config, prefix)  # Nothing is stored that cannot be used.
+    _empty(trial)
+    _require_data(trial)
     return stored
 
 
@@ -68,13 +67,16 @@ def build(stored: Any, config: Any, prefix: str) -> Any:
         for index, each in enumerate(stored.buffers())
     ]
     parts = rebuild_tensors(manifest, storages), manifest, aliases, attributes
-    with _on_failure_unshareable(config):
-        with _ReadOnly(stored):
-            model = build_model_from_processed_weights(
-                config, config.model_config, prefix, *parts, config.load_config
-            )
-        _require_data(model)
-    return model
+    return build_model_from_processed_weights(
+        config, config.model_config, prefix, *parts, config.load_config
+    )
+
+
+def _empty(model: Any) -> None:
+    """Take the storages away from a model, since vLLM may still refer to its layers."""
+    remove_bytecode_hooks(model)
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.new_empty(0)
 
 
 def _require_data(model: Any) -> None:
@@ -83,7 +85,7 @@ def _require_data(model: Any) -> None:
         for key, value in vars(module).items():
             tensors = filter(torch.is_tensor, tree_leaves(value))
             if any(each.is_meta and each.numel() for each in tensors):
-                raise ValueError(f"{path}.{key} is neither a parameter nor a buffer")
+                raise Unshareable(f"{path}.{key} is neither a parameter nor a buffer")
 
 
 class _ReadOnly(TorchDispatchMode):  # type: ignore[misc]
@@ -117,20 +119,15 @@ def _temporary_model(config: Any) -> Iterator[None]:
             yield
     finally:
         model.hf_config, model.hf_text_config, config.quant_config = originals
-        _forget_layers(config)
+        config.compilation_config.static_forward_context.clear()
+        config.compilation_config.static_all_moe_layers.clear()
+        _ROPE_DICT.clear()
 
 
 @contextlib.contextmanager
-def _on_failure_unshareable(config: Any) -> Iterator[None]:
+def _on_failure_unshareable() -> Iterator[None]:
     """Not every model's code works on the meta device, or with weights that are processed."""
     try:
         yield
     except Exception as error:
-        _forget_layers(config)
         raise Unshareable(str(error)) from error
-
-
-def _forget_layers(config: Any) -> None:
-    config.compilation_config.static_forward_context.clear()
-    config.compilation_config.static_all_moe_layers.clear()
-    _ROPE_DICT.clear()

@@ -44,7 +44,9 @@ def _uses_regions(worker: Any) -> bool:
 
 
 def _maybe_get_memory_pool_context(worker: Any, original: Any, tag: str) -> Any:
-    return sleep.pool(tag) if _uses_regions(worker) else original(tag)
+    if not _uses_regions(worker):
+        return original(tag)
+    return sleep.pool(sleep.region(tag, f"gpu{worker.device.index}"))
 
 
 def extensible_kv_cache_unsupported_reason(worker: Any, original: Any) -> Any:
@@ -53,14 +55,18 @@ def extensible_kv_cache_unsupported_reason(worker: Any, original: Any) -> Any:
 
 
 def determine_available_memory(worker: Any, original: Any) -> Any:
-    """Keep the KV cache within what the daemon will grant, which is less than the whole GPU."""
+    # vLLM measures from its start, when a copy that has since been replaced was still there.
+    charges = worker._external_weight_charges
+    replaced, charges.fallback_bytes = charges.fallback_bytes, 0
+    worker.init_snapshot.free_memory += replaced
+    if worker.cache_config.enable_extensible_kv_cache:
+        worker.init_free_memory += replaced
     size = original()
     if not _uses_regions(worker) or worker.cache_config.kv_cache_memory_bytes:
         return size
+    # The daemon grants less than the whole GPU, and the other regions still grow a little.
     capacity, free = ml.device.get_mem_status_bytes(f"gpu{worker.device.index}")
-    return min(
-        size, free - max(capacity // 100, 32 << 20)
-    )  # The other regions still grow a little.
+    return min(size, free - max(capacity // 100, 32 << 20))
 
 
 def reload_weights(
