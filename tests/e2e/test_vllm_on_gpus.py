@@ -186,3 +186,21 @@ def test_with_another_load_format_the_back_end_leaves_sleep_to_vllm(workers, lla
     start(workers[0], llama, load_format="auto", **options)
     kind, (line,) = workers[0](back_end)
     assert kind == "CuMemBackend" and "needs --load-format memlease" in line
+
+
+def test_workers_that_quantise_together_do_not_share(workers, llama):
+    def start_as_one_of_two():
+        from vllm.config import ParallelConfig
+
+        from memlease._vllm import weights
+
+        def skeleton(*arguments, original=weights.skeleton):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(ParallelConfig, "world_size_across_dp", 2)
+                return original(*arguments)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(weights, "skeleton", skeleton)
+            return engines.start(llama, dtype="bfloat16", quantization="fp8", **SMALL_CACHE)
+
+    assert "without sharing it: its workers quantise" in workers[0](start_as_one_of_two)

@@ -102,11 +102,13 @@ def logged():
 
 def stop():
     import torch
+    from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
     from memlease._vllm import sleep
 
     if _running:
         _running.pop().llm_engine.engine_core.shutdown()
+        LAYERWISE_INFO.clear()  # There vLLM keeps for ever the layers that it has quantised.
         gc.collect()
     torch.cuda.empty_cache()
     sleep._regions.clear()  # The next test has another client.

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.compilation.wrapper import remove_bytecode_hooks
 from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+from vllm.model_executor.model_loader.base_loader import _has_online_quant
 from vllm.model_executor.model_loader.utils import (
     build_model_from_processed_weights,
     initialize_model,
@@ -36,6 +37,9 @@ def skeleton(config: Any, prefix: str) -> Any:
             model = initialize_model(config, prefix=prefix)
         remove_bytecode_hooks(model)
         check_ipc_quant_support(model)
+    # A worker that loads would wait for ever for one that attaches.
+    if config.parallel_config.world_size_across_dp > 1 and _has_online_quant(model):
+        raise Unshareable("its workers quantise the weights together")
     return model
 
 
