@@ -27,7 +27,7 @@ def two_workers(env, prepare):
             stack.callback(worker.kill)
             worker.start(prepare)
         for worker in workers:
-            worker.result()
+            worker.result(seconds=280)  # The first import also compiles vLLM.
             worker(_freeze_modules)
         yield workers
 

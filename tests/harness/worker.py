@@ -44,8 +44,8 @@ class Worker:
     def done(self):
         return self._connection.poll()
 
-    def result(self):
-        assert self._connection.poll(_TIMEOUT), "the worker hangs"
+    def result(self, seconds=_TIMEOUT):
+        assert self._connection.poll(seconds), "the worker hangs"
         try:
             succeeded, value = cloudpickle.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
