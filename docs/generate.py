@@ -21,6 +21,7 @@ PIN = ROOT / "tests/release/surface.txt"
 MODULES = [ml, *(getattr(ml, name) for name in ml._ON_DEMAND)]
 # Other classes' constructors are private.
 CONSTRUCTED = [ml.Client, ml.Group, ml.Holder, ml.device.Locator, ml.lms.DummyScheduler]
+CONSTRUCTED += [ml.torch.CheckpointReader, ml.torch.CheckpointWriter]
 PROTOCOLS = ["__enter__", "__cuda_array_interface__", "__dlpack__", "__dlpack_device__"]
 PROTOS = ["memory", "lease", "buffer", "region", "barrier", "group", "stats", "local"]
 HEADERS = {

@@ -23,6 +23,7 @@ SHAPES = {
     "large_values": (2, 0),
     "small_values": (4, 4),
     "loader": (1, 1),
+    "checkpoints": (6, 3),
     "lookup": (4, 4),
     "swap": (7, 5),
     "restart": (4, 4),

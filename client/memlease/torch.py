@@ -1,8 +1,9 @@
 """Charging PyTorch's memory to memlease, and sharing or swapping the weights of models."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch.utils.data._utils import collate as torch_collate
@@ -17,7 +18,20 @@ from memlease_common.errors import DataLossError, InvalidArgumentError, quote
 from memlease_common.units import parse_seconds
 
 __all__ = ["adopt", "collate", "install", "mem_pool", "shared_model", "sleep", "wake"]
+__all__ += ["CheckpointReader", "CheckpointWriter"]
 __dir__ = __all__.copy
+
+if TYPE_CHECKING:
+    from memlease._internal.checkpoints.reader import CheckpointReader
+    from memlease._internal.checkpoints.writer import CheckpointWriter
+else:
+
+    def __getattr__(name: str) -> object:  # torch.distributed.checkpoint is slow to import.
+        if module := {"CheckpointReader": "reader", "CheckpointWriter": "writer"}.get(name):
+            imported = importlib.import_module(f"memlease._internal.checkpoints.{module}")
+            return getattr(imported, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 _Model = TypeVar("_Model", bound="torch.nn.Module")
 
