@@ -6,6 +6,7 @@ shards exists somewhere, and there is no commit record that could disagree.
 
 writer, reader  the two public classes
 staging         the copy that `async_save` makes before it returns
+filling         copies stored items into the state that is being loaded
 copier          the process that copies shards from memory to the folder
 storage         the saves of one name, in one node's memory and in the folder
 shards          what a shard contains, and its file

@@ -1,7 +1,6 @@
 """`CheckpointReader`, and the steps of a load."""
 
 import functools
-import io
 import os
 import pickle
 from typing import Any
@@ -12,6 +11,7 @@ from torch.distributed.checkpoint import Metadata, StorageReader
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from memlease._internal.checkpoints import shards
+from memlease._internal.checkpoints.filling import fill
 from memlease._internal.checkpoints.ranks import Ranks, require_known_release, variables_of
 from memlease._internal.checkpoints.storage import Storage, whole_saves
 from memlease._internal.client import Client
@@ -134,14 +134,10 @@ class _Loading:
             wanted.setdefault(key, []).append(item)
 
         def read_own() -> list[str]:
-            remote = []
-            for key, items in wanted.items():
-                holders = self._holders.get(self._owners[key])
-                if holders and self._ranks.rank not in holders:
-                    remote.append(key)
-                else:
-                    _fill(items, self._item(key), planner)
-            return remote
+            remote = {key: None for key in wanted if self._is_remote(key)}
+            own = (key for key in wanted if key not in remote)
+            fill(planner, ((wanted[key], self._item(key)) for key in own))
+            return list(remote)
 
         receivers: dict[str, list[int]] = {}
         for rank, keys in enumerate(self._ranks.all_gather(read_own)):
@@ -163,7 +159,7 @@ class _Loading:
             data = ranks.transfer(data, shape.numel() * dtype.itemsize, sender, others)
             try:
                 if ranks.rank in others:
-                    _fill(wanted[key], data.view(dtype).view(shape), planner)
+                    fill(planner, [(wanted[key], data.view(dtype).view(shape))])
             except Exception as error:  # The other ranks would hang if this one left now.
                 errors.append(error)
         if errors:
@@ -172,6 +168,10 @@ class _Loading:
     def _describe(self, keys: dict[str, list[int]]) -> dict[str, tuple[Any, Any]]:
         own = ((key, self._item(key)) for key in keys if self._sender(key) == self._ranks.rank)
         return {key: (tensor.dtype, tensor.shape) for key, tensor in own}
+
+    def _is_remote(self, key: str) -> bool:
+        holders = self._holders.get(self._owners[key], [])
+        return bool(holders) and self._ranks.rank not in holders
 
     def _sender(self, key: str) -> int:
         holders = self._holders[shard := self._owners[key]]
@@ -185,20 +185,3 @@ class _Loading:
         if rank not in self._opened:
             self._opened[rank] = self._storage.open(self.save, rank)
         return self._opened[rank]
-
-
-def _fill(items: list[Any], stored: Any, planner: Any) -> None:
-    for item in items:
-        if item.type == LoadItemType.BYTE_IO:
-            planner.load_bytes(item, io.BytesIO(shards.to_bytes(stored)))
-            continue
-        source, target = stored, planner.resolve_tensor(item).detach()
-        if item.lengths != stored.shape:
-            ranges = zip(item.storage_offsets, item.lengths, strict=True)
-            source = stored[tuple(slice(start, start + length) for start, length in ranges)]
-        if source.shape != target.shape:
-            raise ValueError(
-                f"{item.dest_index.fqn} was saved with the shape {list(source.shape)}, and cannot "
-                f"be loaded into the shape {list(target.shape)}"
-            )
-        planner.commit_tensor(item, target.copy_(source))
