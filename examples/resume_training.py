@@ -1,5 +1,6 @@
 """Trains a small model, and resumes from memory whenever torchrun restarts it.
 
+    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1    # Or Gloo may fail to connect after a restart.
     torchrun --standalone --nproc-per-node 2 --max-restarts 3 examples/resume_training.py fsdp
 
 Pass ddp in place of fsdp for DistributedDataParallel, and add a folder to write each save there

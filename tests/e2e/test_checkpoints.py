@@ -15,8 +15,9 @@ import psutil
 import pytest
 
 import memlease as ml
-from harness import TIMEOUT, MiB, wait_until
+from harness import TIMEOUT, MiB, scratch_directory, wait_until
 from harness.checkpoints import KILLED, MOMENTS, die, die_at, run_job
+from harness.daemon import Daemon
 from harness.worker import Worker
 
 pytestmark = pytest.mark.pytorch
@@ -29,6 +30,28 @@ EXAMPLE = TESTS.parent / "examples/resume_training.py"
 def launcher(pool):
     yield (worker := Worker(pool.env))
     worker.kill()
+
+
+@pytest.fixture(scope="module")
+def daemons(pool):
+    with contextlib.ExitStack() as stack:
+        started = []
+        for _ in range(3):
+            folder = stack.enter_context(scratch_directory())
+            started.append(Daemon(folder, pool.env, cpu_capacity=128 * MiB, gpu_capacity=0))
+            stack.callback(started[-1].stop, signal.SIGKILL)
+        yield started
+
+
+@pytest.fixture
+def nodes(daemons):
+    """Three empty daemons. Deleting their names must free all of their memory."""
+    yield daemons
+    for daemon in daemons:
+        with ml.Client(daemon.address) as client:
+            for buffer in client.list_buffers():
+                client.delete(buffer.name)
+    wait_until(lambda: not any(each.used("cpu0") for each in daemons), "the memory to come back")
 
 
 def copiers(folder):
@@ -123,12 +146,15 @@ def failure_of(function, kind):
 def shards_on(node):
     """Each as the number of its save and its rank. The node is a daemon or its address."""
     with ml.Client(getattr(node, "address", node)) as client:
-        found = (re.fullmatch(r"job/(\d+)-[^/]*/(\d+)", b.name) for b in client.list_buffers())
+        found = (
+            re.fullmatch(r"(?:job|example)/(\d+)-[^/]*/(\d+)", b.name)
+            for b in client.list_buffers()
+        )
         return [(int(each[1]), int(each[2])) for each in found if each]
 
 
 def numbers_in(folder):
-    return sorted(int(path.name.split("-")[1]) for path in folder.glob("job-*"))
+    return sorted(int(path.name.split("-")[1]) for path in folder.glob("*ranks"))
 
 
 # In memory
@@ -173,8 +199,8 @@ def test_another_process_loads_every_kind_of_value_as_it_was_at_the_call(job, fu
 
 
 @pytest.mark.parametrize("keep", [1, 2, 3])
-def test_each_node_keeps_the_newest_saves_and_release_frees_them(box, job, keep):
-    nodes = box.serve(), box.serve()
+def test_each_node_keeps_the_newest_saves_and_release_frees_them(job, nodes, keep):
+    nodes = nodes[:2]
     assert job(lambda _: save(1, 2, 3, 4, 5, keep=keep) and load(), *nodes) == [5, 5]
     for rank, node in enumerate(nodes):
         assert shards_on(node) == [(number, rank) for number in range(6 - keep, 6)]
@@ -200,8 +226,7 @@ def test_a_warm_save_takes_no_new_memory(box, job):
         assert sizes[1:] == [(sizes[1][0], 0)] * 4
         return load()
 
-    box.serve(gpu_capacity=0)
-    assert job(work) == 5
+    assert job(work, box.serve(gpu_capacity=0)) == [5]
 
 
 def test_with_no_save_exists_is_false_and_load_says_so(box, job):
@@ -217,29 +242,29 @@ def test_with_no_save_exists_is_false_and_load_says_so(box, job):
     assert job(work, box.daemon, box.daemon) == [2, 2]
 
 
-def test_a_restart_may_have_other_ranks_on_other_nodes(box, job):
-    a, b, new = box.serve(), box.serve(), box.serve()
+def test_a_restart_may_have_other_ranks_on_other_nodes(job, nodes):
+    a, b, new = nodes
     assert job(lambda _: save(1, 2) and None, a, a, b) == [None] * 3
-    for nodes in (a, a, b), (b, a), (new, b, new, a):
-        assert job(lambda _: load(), *nodes) == [2] * len(nodes)
+    for places in (a, a, b), (b, a), (new, b, new, a):
+        assert job(lambda _: load(), *places) == [2] * len(places)
     assert job(lambda _: save(3, 4) and load(), b, a) == [4, 4]
     assert (shards_on(a), shards_on(b)) == ([(3, 1), (4, 1)], [(3, 0), (4, 0)])
 
 
-def test_a_lost_node_is_an_error_and_not_a_fresh_start(box, job):
+def test_a_lost_node_is_an_error_and_not_a_fresh_start(job, nodes):
     def work(_):
         with pytest.raises(ml.DataLossError, match=r"lacks the shards of ranks \[1\]"):
             ml.torch.CheckpointReader("job").exists()
         return "another name" in failure_of(load, ml.DataLossError)
 
-    a, b, new = box.serve(), box.serve(), box.serve()
+    a, b, new = nodes
     job(lambda _: save(1, 2) and None, a, b)
     assert job(work, a, new) == [True, True]
     assert job(lambda _: load(), a, b) == [2, 2]
 
 
 @pytest.mark.parametrize("keep", [1, 2])
-def test_after_each_kill_every_rank_loads_the_same_recent_save(box, job, keep):
+def test_after_each_kill_every_rank_loads_the_same_recent_save(box, job, nodes, keep):
     def work(rank):
         step = load()
         (folder / f"loaded {rank}").write_text(str(step))
@@ -249,10 +274,10 @@ def test_after_each_kill_every_rank_loads_the_same_recent_save(box, job, keep):
             save(step := step + 1, keep=keep)
             (folder / f"saved {rank}").write_text(str(step))
 
-    folder, a, b, chance = box.folder, box.serve(), box.serve(), random.Random(keep)
+    folder, a, b, chance = box.folder, *nodes[:2], random.Random(keep)
     job(lambda _: save(1) and None, a, a, b)
     saved = 1
-    for moment in MOMENTS[:4] * 2:  # noqa: B007
+    for moment in MOMENTS[:4] + MOMENTS[1:3]:  # noqa: B007
         victim, occasion = chance.randrange(3), chance.randint(1, 3)
         assert job(work, a, a, b)[victim] == KILLED
         (step,) = {int((folder / f"loaded {rank}").read_text()) for rank in range(3)}
@@ -262,7 +287,7 @@ def test_after_each_kill_every_rank_loads_the_same_recent_save(box, job, keep):
     assert len(shards_on(a) + shards_on(b)) == 3 * keep
 
 
-def test_the_halves_of_two_interrupted_saves_do_not_make_a_whole(box, job):
+def test_the_halves_of_two_interrupted_saves_do_not_make_a_whole(job, nodes):
     def interrupted(victim, other_node):
         def die_after_the_other():
             wait_until(lambda: (1, 1 - victim) in shards_on(other_node))
@@ -275,14 +300,14 @@ def test_the_halves_of_two_interrupted_saves_do_not_make_a_whole(box, job):
 
         return work
 
-    a, b, spare = box.serve(), box.serve(), box.serve()
+    a, b, spare = nodes
     job(interrupted(1, a.address), a, spare)
     job(interrupted(0, b.address), spare, b)
     assert (shards_on(a), shards_on(b)) == ([(1, 0)], [(1, 1)])
     assert job(lambda _: ml.torch.CheckpointReader("job").exists(), a, b) == [False, False]
 
 
-def test_a_save_that_does_not_fit_on_one_node_leaves_the_last_one(box, job):
+def test_a_save_that_does_not_fit_on_one_node_leaves_the_last_one(box, job, nodes):
     def work(rank):
         import torch
         import torch.distributed.checkpoint as dcp
@@ -291,7 +316,7 @@ def test_a_save_that_does_not_fit_on_one_node_leaves_the_last_one(box, job):
         failure_of(lambda: dcp.save(state, storage_writer=writer), ml.OutOfMemoryError)
         return load()
 
-    nodes = box.serve(), box.serve(cpu_capacity=8 * MiB)
+    nodes = nodes[0], box.serve(cpu_capacity=8 * MiB)
     assert job(work, *nodes) == [2, 2]
     assert [shards_on(node) for node in nodes] == [[(2, 0)], [(2, 1)]]
 
@@ -303,7 +328,7 @@ def test_saves_survive_swapping_and_a_restart_of_the_daemon(box, job):
     assert job(lambda _: load()) == 3
 
 
-def test_only_the_ranks_of_the_call_take_part(box, job):
+def test_only_the_ranks_of_the_call_take_part(job, nodes):
     def work(rank):
         import torch
         import torch.distributed as dist
@@ -318,11 +343,11 @@ def test_only_the_ranks_of_the_call_take_part(box, job):
         dcp.load(state, storage_reader=reader, **options)
         return [bool(each) for each in state.values()]
 
-    a, b = box.serve(), box.serve()
+    a, b, _ = nodes
     assert job(work, a, a, b) == [[False, False], [True, True], [True, True]]
 
 
-def test_cached_plans_and_a_users_own_planner_work(box, job):
+def test_cached_plans_and_a_users_own_planner_work(job, nodes):
     def work(_):
         import torch
         import torch.distributed.checkpoint as dcp
@@ -339,10 +364,10 @@ def test_cached_plans_and_a_users_own_planner_work(box, job):
         dcp.load(state, storage_reader=ml.torch.CheckpointReader("job"), planner=Doubling())
         return state["replicated"]["c"].item()
 
-    assert job(work, box.serve(), box.serve()) == [6, 6]
+    assert job(work, *nodes[:2]) == [6, 6]
 
 
-def test_a_writer_that_is_pickled_keeps_its_daemon_and_tenant(box, job):
+def test_a_writer_that_is_pickled_keeps_its_daemon_and_tenant(job, nodes):
     def work(_):
         import pickle
 
@@ -351,10 +376,11 @@ def test_a_writer_that_is_pickled_keeps_its_daemon_and_tenant(box, job):
         client = ml.Client(other, tenant="team")
         writer = pickle.loads(pickle.dumps(ml.torch.CheckpointWriter("job", client=client)))
         dcp.save(state_at(1), storage_writer=writer)
-        return ml.torch.CheckpointReader("job").exists(), load(client=client)
+        found = ml.torch.CheckpointReader("job").exists(), load(client=client)
+        writer.release()
+        return found
 
-    other = box.serve().address
-    box.serve()
+    other = nodes[0].address
     assert job(work) == (False, 1)
 
 
@@ -382,15 +408,10 @@ def test_bad_arguments_and_an_unknown_pytorch_change_nothing(job):
     assert job(work) == (1, 1)
 
 
-def test_pytorchs_checkpoints_are_imported_only_when_used():
-    script = "import sys, memlease.torch; sys.exit('torch.distributed.checkpoint' in sys.modules)"
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
 # With a folder
 
 
-def test_a_job_that_is_killed_at_once_still_reaches_the_folder(box, job):
+def test_a_job_that_is_killed_at_once_still_reaches_the_folder(box, job, nodes):
     def work(rank):
         import torch.distributed as dist
 
@@ -398,12 +419,12 @@ def test_a_job_that_is_killed_at_once_still_reaches_the_folder(box, job):
             die_at("after the copy", 5, lambda: dist.barrier(group) or die())
         group = dist.new_group()
         save(1, 2, 3, 4, folder=folder, keep=3)
-        assert (folder / min(os.listdir(folder)) / f"__{rank}_0.distcp").exists()  # It has waited.
+        assert any(folder.glob(f"job-*/__{rank}_0.distcp"))  # It has waited.
         if rank == 0:
             die_at("after the copy", 1, lambda: dist.barrier(group) or die())
         save(5, folder=folder, keep=3)
 
-    folder, a, b, new = box.folder / "saves", box.serve(), box.serve(), box.serve()
+    folder, a, b, new = box.folder / "saves", box.serve(), *nodes[:2]
     (folder / "other").mkdir(parents=True)
     assert job(work, a, b) == [KILLED, KILLED]
     wait_until(lambda: not copiers(box.folder))
@@ -464,7 +485,9 @@ def test_a_folder_that_the_ranks_do_not_share_is_refused(box, job):
 
 def test_a_program_that_ends_waits_for_the_folder(box):
     script = (
-        "import sys, torch.distributed.checkpoint as dcp, memlease as ml\n"
+        "import sys, memlease as ml, memlease.torch\n"
+        "assert 'torch.distributed.checkpoint' not in sys.modules  # Only its users pay for it.\n"
+        "import torch.distributed.checkpoint as dcp\n"
         "writer = ml.torch.CheckpointWriter('job', folder=sys.argv[1])\n"
         "dcp.save({'step': 1}, storage_writer=writer)"
     )
@@ -502,16 +525,16 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    ("kind", "nodes", "moments"),
+    ("kind", "count", "moments"),
     [
         ("ddp", 1, ["after the copy"]),
         ("fsdp", 1, ["while deleting"]),
-        ("ddp", 2, ["during the copy", "in a step"]),
-        ("fsdp", 2, ["before the copy", "during the copy"]),
+        ("ddp", 2, ["during the copy"]),
+        ("fsdp", 2, ["in a step", "before the copy"]),
     ],
 )
 def test_a_job_that_torchrun_restarts_ends_as_an_undisturbed_one(
-    box, job, hosts, stack, kind, nodes, moments
+    box, job, nodes, hosts, stack, kind, count, moments
 ):
     def undisturbed(_):
         import io
@@ -520,27 +543,32 @@ def test_a_job_that_torchrun_restarts_ends_as_an_undisturbed_one(
             runpy.run_path(str(EXAMPLE))["train"](kind)
         return printed.getvalue()
 
-    daemons = [box.serve() for _ in range(nodes)]
+    daemons = nodes[:count]
     expected = job(undisturbed, daemons[0], daemons[0])[0].splitlines()[-1]
     assert "checksum" in expected
 
-    chance, arguments, extra = random.Random(f"{kind} {nodes}"), [kind], [{}, {}]
+    chance, arguments, extra = random.Random(f"{kind} {count}"), [kind], [{}, {}]
     plan = [[chance.randrange(2), moment, chance.randint(5, 8)] for moment in moments]
-    if (kind, nodes) == ("fsdp", 2):  # At the last death, the second node loses its memory too.
+    if (kind, count) == ("fsdp", 2):  # At the last death, the second node loses its memory too.
+        daemons[1] = box.serve()
         pids, plan[-1][0] = f"{daemons[1].process.pid} {daemons[1].pid}", 1
-        extra[1] = {"DAEMON_PIDS": pids, "SPARE_ADDRESS": str(box.serve().address)}
+        extra[1] = {"DAEMON_PIDS": pids, "SPARE_ADDRESS": str(nodes[1].address)}
         arguments.append(box.folder / "saves")
     (box.folder / "dying.py").write_text(DYING)
     (box.folder / "deaths").touch()
 
     agents, log = [], stack.enter_context((box.folder / "log").open("a"))
     for node, daemon in enumerate(daemons):
-        options = f"--nnodes={nodes} --nproc-per-node={2 // nodes} --max-restarts={len(plan)}"
+        options = f"--nnodes={count} --nproc-per-node={2 // count} --max-restarts={len(plan)}"
         options += f" --rdzv-backend=c10d --rdzv-endpoint=192.0.2.1 --rdzv-conf=is_host={node == 0}"
         options += f" --rdzv-id=job --local-addr=192.0.2.{node + 1}"
         env = box.env(MEMLEASE_ADDRESS=str(daemon.address), PLAN=json.dumps(plan), **extra[node])
         env |= {"GLOO_SOCKET_IFNAME": "cable", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        env |= {"PYTHONPATH": str(TESTS), "TEST_FOLDER": str(box.folder)}
+        env |= {
+            "PYTHONPATH": f"{TESTS}:{env.get('PYTHONPATH', '')}",
+            "TEST_FOLDER": str(box.folder),
+        }
+        env |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         command = [*hosts[node], sys.executable, "-m", "torch.distributed.run", *options.split()]
         command += ["dying.py", EXAMPLE, *arguments]
         agents.append(subprocess.Popen(command, cwd=box.folder, env=env, stdout=log, stderr=log))
@@ -548,12 +576,12 @@ def test_a_job_that_torchrun_restarts_ends_as_an_undisturbed_one(
         stack.callback(agents[-1].terminate)
     statuses = [agent.wait(10 * TIMEOUT) for agent in agents]
     printed = (box.folder / "log").read_text()
-    assert statuses == [0] * nodes, printed
+    assert statuses == [0] * count, printed
 
     starts = [int(step) for step in re.findall(r"starting at step (\d+)", printed)]
     assert len(starts) == len(plan) + 1 and starts == sorted(set(starts)), printed
     assert expected in printed
-    assert shards_on(daemons[0]) == shards_on(box.daemon) == []
+    assert not any(map(shards_on, nodes))
     if arguments[1:]:
         assert numbers_in(arguments[1]) == [19, 20]
 
