@@ -110,7 +110,7 @@ def _start() -> Connection:
 
 
 def _serve(connection: Connection) -> None:
-    seen = {}
+    seen: dict[Request, None] = {}
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = connection.recv()
