@@ -214,8 +214,12 @@ def test_a_warm_save_takes_no_new_memory(box, job):
 
         import torch.distributed.checkpoint as dcp
 
+        def is_idle():
+            gc.collect()
+            return not ml.stats()["leases"][0]["liveBytes"]
+
         def memory():
-            wait_until(lambda: gc.collect() < 0 or not ml.stats()["leases"][0]["liveBytes"])
+            wait_until(is_idle)
             device = ml.stats()["devices"][0]
             return device["usedBytes"] + device["cachedBytes"], device["cachedBytes"]
 
@@ -441,7 +445,8 @@ def test_a_job_that_is_killed_at_once_still_reaches_the_folder(box, job, nodes):
 
     damaged = next(folder.glob("job-*4-*/__1_0.distcp"))
     os.truncate(damaged, 1000)
-    assert "is damaged" in job(lambda _: failure_of(lambda: load(folder=folder), ml.DataLossError))
+    (message,) = job(lambda _: failure_of(lambda: load(folder=folder), ml.DataLossError), new)
+    assert "is damaged" in message
 
 
 def test_a_full_disk_is_reported_and_loses_nothing_and_so_does_a_killed_copier(box, job, need):

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from memlease._internal.checkpoints import shards
-from memlease._internal.checkpoints.storage import Save, Storage, from_identity, whole_saves
+from memlease._internal.checkpoints.storage import Found, Save, Storage, from_identity, whole_saves
 from memlease_common import runtime
 from memlease_common.errors import NotFoundError, quote
 
@@ -136,24 +136,26 @@ def _answer(request: Request) -> str | None:
 
 def _update_folder(storage: Storage, keep: int, own_rank: int) -> None:
     _tidy(storage, keep)
+    written = storage.in_folder()
     for save, ranks in sorted(storage.in_memory().items()):
-        for rank in sorted(ranks, key=lambda each: each != own_rank):
-            if _is_wanted(storage, save, rank):
+        if missing := _missing(written, save, ranks):
+            for rank in sorted(missing, key=lambda each: each != own_rank):
                 # This is a lock: one of the node's copiers runs `copy`, and the others wait.
                 copy = functools.partial(_copy, storage, save, rank)
                 name = f"{storage.buffer_name(save, rank)}/copy"
                 storage.client.get_or_create(name, copy, persistent=False, ttl=0.001)
-        _tidy(storage, keep)
+            _tidy(storage, keep)
 
 
-def _is_wanted(storage: Storage, save: Save, rank: int) -> bool:
-    found = storage.in_folder()
-    return rank not in found.get(save, ()) and all(save > each for each in whole_saves([found]))
+def _missing(written: Found, save: Save, ranks: set[int]) -> set[int]:
+    """Return the shards that the folder lacks, unless it has a newer save that is whole."""
+    missing = ranks.difference(written.get(save, ()))
+    return missing if missing and [save] > whole_saves([written])[:1] else set()
 
 
 def _copy(storage: Storage, save: Save, rank: int) -> bytes:
     with contextlib.suppress(NotFoundError):  # The save has failed, and its ranks have deleted it.
-        if _is_wanted(storage, save, rank):
+        if _missing(storage.in_folder(), save, {rank}):
             shard = storage.client.get(storage.buffer_name(save, rank))
             storage.path(save).mkdir(parents=True, exist_ok=True)
             shards.write_file(storage.file_path(save, rank), shard)
