@@ -70,6 +70,13 @@ def test_every_dtype_of_the_format_comes_back(run):
     assert comes_back_the_same(run, "in.safetensors")
 
 
+def test_a_header_in_another_writers_style_comes_back(run):
+    late, early = ({"shape": [1], "dtype": "U8", "data_offsets": [n, n + 1]} for n in (1, 0))
+    text = json.dumps({"late": late, "é": early, "__metadata__": {}}, indent=1).encode()
+    Path("in.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + b"ab")
+    assert comes_back_the_same(run, "in.safetensors")
+
+
 @pytest.mark.parametrize(
     "metadata",
     [None, {"b": 'é\n"\\\x01', "a": "", "c": "1"}, {"tags": "x" * 5 * MiB}],

@@ -18,6 +18,7 @@ _READABLE = _SAFETENSORS, _NPY
 WRITABLE = *_READABLE, _JSON
 _TAG = "safetensors:"  # A JSON object follows, with what the file had beside its arrays.
 _MAX_TAG_BYTES = 6 << 20
+_MAX_HEADER = 1 << 20  # A longer header keeps its meaning, but not its spacing and order.
 
 
 def check_suffix(file: Path, known: Sequence[str]) -> str:
@@ -55,7 +56,7 @@ def _save_safetensors(file: Path, name: str, value: Any, tag: str) -> None:
     """Write the arrays under their dotted paths, and everything else as JSON in the metadata."""
     if tag.startswith(_TAG):
         kept = json.loads(tag.removeprefix(_TAG))
-        tensor_files.write(file, value, kept["metadata"], kept["shapes"])
+        tensor_files.write(file, tensor_files.Contents(value, **kept))
         return
     arrays, metadata = {}, {}
     for path, each in _leaves(value, name, ()):
@@ -65,7 +66,9 @@ def _save_safetensors(file: Path, name: str, value: Any, tag: str) -> None:
             arrays[path] = each
         else:
             metadata[path] = json.dumps(each, default=_as_json)
-    tensor_files.write(file, tensor_files.aligned(arrays), metadata or None, {})
+    tensor_files.write(
+        file, tensor_files.Contents(tensor_files.aligned(arrays), metadata or None, {})
+    )
 
 
 def load(source: str) -> tuple[Any, str | None]:
@@ -95,7 +98,7 @@ def _load_safetensors(found: model_files.Found) -> tuple[tensor_files.Arrays, st
         with _as_memlease_error(f"read {quote(str(file))} as {_SAFETENSORS}"):
             if not file.is_file():
                 raise ValueError("there is no such file")
-            its_arrays, its_metadata, its_shapes = tensor_files.read(file)
+            its_arrays, its_metadata, its_shapes, header = tensor_files.read(file)
             if repeated := [key for key in its_arrays if prefix + key in arrays]:
                 raise ValueError(f"another shard has the tensor {quote(repeated[0])} too")
         arrays |= {prefix + key: array for key, array in its_arrays.items()}
@@ -105,7 +108,10 @@ def _load_safetensors(found: model_files.Found) -> tuple[tensor_files.Arrays, st
             for key, text in its_metadata.items():
                 if metadata.setdefault(key, text) != text:
                     metadata[f"{prefix}{file.name}:{key}"] = text
-    tag = _TAG + json.dumps({"metadata": metadata, "shapes": shapes}, ensure_ascii=False)
+    kept: dict[str, object] = {"metadata": metadata, "shapes": shapes}
+    if header and len(found) == 1 and not prefix and len(header) <= _MAX_HEADER:
+        kept["header"] = header
+    tag = _TAG + json.dumps(kept, ensure_ascii=False)
     if len(tag.encode()) > _MAX_TAG_BYTES:
         raise InvalidArgumentError(
             f"the metadata of {quote(str(found[0][1]))} is over 6 MiB: save the file with less"

@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import safetensors
@@ -35,15 +35,19 @@ _KINDS = {text: kind for kind, text in _DTYPES.items()}
 _NUMBERS_IN_ITEM = {"F4": 2, "F6_E2M3": 4, "F6_E3M2": 4}  # These are smaller than a byte.
 
 
-def read(file: Path) -> tuple[Arrays, Metadata, Shapes]:
-    """Map a file's tensors, in the order of their bytes.
+class Contents(NamedTuple):
+    arrays: Arrays
+    metadata: Metadata
+    shapes: Shapes  # Of the tensors that are flat, because their rows do not end on a whole byte.
+    header: str | None = None  # The file's own, if `write` would otherwise spell it differently.
 
-    A tensor whose rows do not end on a whole byte becomes flat, and its shape is returned too.
-    """
+
+def read(file: Path) -> Contents:
+    """Map a file's tensors, in the order of their bytes."""
     with safetensors.safe_open(file, "numpy"):  # This checks the header against the file.
         data = numpy.memmap(file, "u1", "r")
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-    header = json.loads(data[8:start].tobytes())
+    header = json.loads(text := data[8:start].tobytes())
     metadata = header.pop("__metadata__", None)
     arrays: Arrays = {}
     shapes: Shapes = {}
@@ -57,7 +61,8 @@ def read(file: Path) -> tuple[Arrays, Metadata, Shapes]:
             shape = [*shape[:-1], shape[-1] // count]
         dtype = dtypes.to_numpy(_DTYPES[kind])
         arrays[key] = numpy.ndarray(shape, dtype, data, start + entry["data_offsets"][0])
-    return arrays, metadata, shapes
+    is_usual = text == _header(arrays, metadata, shapes)
+    return Contents(arrays, metadata, shapes, None if is_usual else text.decode())
 
 
 def aligned(arrays: Arrays) -> Arrays:
@@ -65,8 +70,17 @@ def aligned(arrays: Arrays) -> Arrays:
     return dict(sorted(arrays.items(), key=lambda item: -item[1].dtype.alignment))
 
 
-def write(file: Path, arrays: Arrays, metadata: Metadata, shapes: Shapes) -> None:
-    """Write the arrays in their order, under the header that safetensors itself would write."""
+def write(file: Path, contents: Contents) -> None:
+    text = contents.header.encode() if contents.header else _header(*contents[:3])
+    with file.open("wb") as output:
+        output.write(len(text).to_bytes(8, "little") + text)
+        for array in contents.arrays.values():
+            plain = numpy.ascontiguousarray(array, array.dtype.newbyteorder("="))
+            output.write(plain.reshape(-1).view("u1").data)
+
+
+def _header(arrays: Arrays, metadata: Metadata, shapes: Shapes) -> bytes:
+    """Return the header that safetensors itself would write for arrays in this order."""
     if "__metadata__" in arrays:
         raise ValueError("that format reserves the key '__metadata__'")
     header: dict[str, object] = {} if metadata is None else {"__metadata__": metadata}
@@ -80,9 +94,4 @@ def write(file: Path, arrays: Arrays, metadata: Metadata, shapes: Shapes) -> Non
         header[key] = {"dtype": kind, "shape": shape, "data_offsets": [end, end + array.nbytes]}
         end += array.nbytes
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with file.open("wb") as output:
-        output.write(len(text).to_bytes(8, "little") + text)
-        for array in arrays.values():
-            plain = numpy.ascontiguousarray(array, array.dtype.newbyteorder("="))
-            output.write(plain.reshape(-1).view("u1").data)
+    return text + b" " * (-len(text) % 8)
