@@ -31,12 +31,12 @@ def run(quick: bool) -> Findings:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with rig.scratch() as folder, rig.daemon() as daemon:
-        original = _tiny_model(folder / "tiny") if quick else _download()
+        original = tiny_model(folder / "tiny") if quick else download()
         ways = _ways(original, folder / "converted", daemon)
         rounds = [{name: way() for name, way in ways.items()} for _ in range(1 if quick else 3)]
     if len({outcome.logits for each in rounds for outcome in each.values()}) != 1:
         raise AssertionError("the outputs differ between the ways of loading")
-    medians = {name: _median([each[name] for each in rounds]) for name in ways}
+    medians = {name: median([each[name] for each in rounds]) for name in ways}
     note = (
         "Times are the slowest worker's, with the imports done and the file in the page cache. "
         "Total PSS is that of the workers, their parent and the daemon."
@@ -45,11 +45,11 @@ def run(quick: bool) -> Findings:
     return Findings(title, list(_figures(medians)), note)
 
 
-def _download() -> Path:
+def download() -> Path:
     return Path(snapshot_download(_MODEL, allow_patterns=["config.json", "model.safetensors"]))
 
 
-def _tiny_model(folder: Path) -> Path:
+def tiny_model(folder: Path) -> Path:
     config = transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
     return folder
@@ -100,7 +100,7 @@ def _finish_imports(skeleton: Callable[[], Any], daemon: rig.Daemon) -> None:
         memlease.torch.shared_model("warm-up", small, client=client)
 
 
-def _median(outcomes: list[Outcome]) -> Outcome:
+def median(outcomes: list[Outcome]) -> Outcome:
     *numbers, logits = zip(*outcomes, strict=True)
     return Outcome(*map(Median.of, numbers), logits[0])
 

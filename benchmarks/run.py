@@ -24,6 +24,7 @@ BENCHMARKS = ["allocation", "fragmentation", "footprint", "cycle", "lookup", "sw
 BENCHMARKS += ["entry_points", "calls", "frameworks", "barriers", "cluster", "restart", "scale"]
 BENCHMARKS += ["tenfold", "replay", "budget", "batch", "llama", "operators", "host_tensors"]
 BENCHMARKS += ["large_values", "small_values", "loader", "idle_model"]
+BENCHMARKS += ["pretrained"]
 _ON_REQUEST = ["soak"]
 _PACKAGES = re.compile(r"memlease|numpy|torch|transformers|safetensors|cupy.*|cuda.bindings")
 

@@ -127,7 +127,7 @@ def test_the_benchmarks_of_groups_work(tmp_path, need):
     assert (len(figures(found, "barriers")), len(figures(found, "cluster"))) == (7, 8)
 
 
-@pytest.mark.parametrize("name", ["model", "replay", "budget", "batch"])
+@pytest.mark.parametrize("name", ["model", "pretrained", "replay", "budget", "batch"])
 def test_the_benchmarks_of_models_work(tmp_path, name):
     result = run(name, "--json", tmp_path / "figures.json")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -61,6 +61,14 @@ def run(
             "from the daemon only if host memory has a quota or there is no GPU.",
         ),
     ] = False,
+    share_models: Annotated[
+        bool,
+        typer.Option(
+            "--share-models",
+            help="Load each model of transformers, sentence-transformers and diffusers once on "
+            "this node, and share its weights among processes.",
+        ),
+    ] = False,
     runtime_dir: RuntimeDirOption = None,
 ) -> None:
     """Run a Python program with its memory managed by the daemon.
@@ -92,6 +100,8 @@ def run(
         hooks += ["numpy", "torch_cpu"]
     elif numpy:
         hooks += ["numpy"]
+    if share_models:
+        hooks += ["transformers", "diffusers"]
     site = Path(memlease.__file__).parent / "_internal" / "hooks" / "site"
     paths = [str(site), os.environ.get("PYTHONPATH")]
     settings = {

@@ -13,9 +13,11 @@ import sys
 # For each hook, its framework and the module that installs it.
 _HOOKS = {
     "cupy": ("cupy", "memlease.cupy"),
+    "diffusers": ("diffusers", "memlease.huggingface"),
     "numpy": ("numpy", "memlease.numpy"),
     "torch": ("torch", "memlease._internal.hooks.torch_cuda"),
     "torch_cpu": ("torch", "memlease._internal.hooks.torch_host"),
+    "transformers": ("transformers", "memlease.huggingface"),
 }
 _NAMES = os.environ.get("MEMLEASE_HOOKS", "").split(",")
 _CHOSEN = [_HOOKS[name] for name in _NAMES if name in _HOOKS]
