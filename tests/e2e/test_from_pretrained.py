@@ -17,7 +17,17 @@ import pytest
 
 import memlease as ml
 from harness.daemon import MEMLEASE
-from harness.pretrained import facts, is_shared, llama, logits, lora, run_pickled, save_llama, step
+from harness.pretrained import (
+    facts,
+    is_shared,
+    llama,
+    logits,
+    lora,
+    run_pickled,
+    save_llama,
+    step,
+    unet,
+)
 
 pytestmark = pytest.mark.pytorch
 
@@ -146,14 +156,12 @@ def converted_after_changes_that_leave_the_weights_alone(folder):
     return model.model.layers[0].mlp, (logits(adapted), facts(adapted))
 
 
-def unet(folder, **saving):
+def a_pipeline(folder, **saving):
     import diffusers
     import torch
 
     if not folder.exists():
-        blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D"]}
-        model = diffusers.UNet2DModel(8, block_out_channels=[32], layers_per_block=1, **blocks)
-        pipeline = diffusers.DDPMPipeline(model, diffusers.DDPMScheduler())
+        pipeline = diffusers.DDPMPipeline(unet(), diffusers.DDPMScheduler())
         pipeline.save_pretrained(folder, **saving)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, torch_dtype=torch.float64)
     pipeline.set_progress_bar_config(disable=True)
@@ -162,8 +170,8 @@ def unet(folder, **saving):
     return pipeline.unet, output.tolist()
 
 
-def sharded_unet(folder):
-    return unet(folder, max_shard_size="200KB")
+def a_sharded_pipeline(folder):
+    return a_pipeline(folder, max_shard_size="200KB")
 
 
 def sentences(folder):
@@ -181,8 +189,8 @@ LOADS = [
     a_new_head,
     an_adapters_folder,
     converted_after_changes_that_leave_the_weights_alone,
-    unet,
-    sharded_unet,
+    a_pipeline,
+    a_sharded_pipeline,
     sentences,
 ]
 
@@ -301,7 +309,7 @@ def test_what_cannot_be_shared_loads_as_usual_and_a_line_says_why(box, programs,
     assert result == expected and f"LlamaForCausalLM is not shared, because {REASONS[load]}" in line
 
 
-@pytest.mark.parametrize("load", [sharded_llama, unet])
+@pytest.mark.parametrize("load", [sharded_llama, a_pipeline])
 def test_a_daemon_without_room_leaves_a_plain_load(box, load):
     box.serve(cpu_capacity="64KiB")
     programs, folder = Programs(box), box.folder / "model"

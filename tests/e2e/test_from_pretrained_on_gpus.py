@@ -8,7 +8,7 @@ import pytest
 import memlease as ml
 from harness import MiB, scratch_directory
 from harness.inside import held, hold, start_afresh
-from harness.pretrained import facts, llama, logits, lora, save_llama, step
+from harness.pretrained import facts, llama, logits, lora, save_llama, step, unet
 from harness.worker import Worker
 
 pytestmark = pytest.mark.torch_cuda
@@ -102,6 +102,50 @@ def test_each_way_to_a_gpu_ends_with_one_copy_there(box, two, way):
     assert first == second and len(first[1]) == 1
     assert 32 * MiB < box.used("gpu0") <= 34 * MiB
     assert first[0][0] == workers[0](lambda: facts(plain().base_model)[0])
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("way", ["device_map", "to"])
+def test_the_first_load_peaks_at_one_copy(box, two, way):
+    worker, _, folder = two
+    worker(lambda: __import__("torch").cuda.empty_cache())
+    before = box.gpus.used_bytes(0)
+    with box.gpus.stall("cuMemMap", pid=worker.pid) as filling:  # The shared copy exists by then.
+        worker.start(lambda: WAYS[way](folder) and None)
+        filling.wait_until_entered()
+        peak = box.gpus.used_bytes(0) - before
+    worker.result()
+    assert 32 * MiB < peak <= 1.1 * 32 * MiB
+
+
+@pytest.mark.standin
+def test_a_model_on_two_gpus(box, two):
+    *workers, folder = two
+    device_map = {"model.layers": 1, "model.embed_tokens": 0, "lm_head": 0}
+    device_map |= {"model.norm": 0, "model.rotary_emb": 0}
+    for worker in workers:
+        worker(lambda: hold("model", loaded(folder, device_map=device_map)))
+    assert (box.used("gpu0"), box.used("gpu1")) == (34 * MiB, 2 * MiB)
+    assert worker(lambda: facts(held("model").cpu()) == facts(llama(**SIZES)))
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("options", [{}, {"device_map": "cuda"}], ids=["to", "device_map"])
+def test_a_diffusers_pipeline(box, two, options):
+    def program(folder):
+        import diffusers
+        import torch
+
+        model, before = unet(), torch.cuda.memory_allocated()
+        if not folder.exists():
+            diffusers.DDPMPipeline(model, diffusers.DDPMScheduler()).save_pretrained(folder)
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **options).to("cuda")
+        assert torch.cuda.memory_allocated() == before
+        assert facts(pipeline.unet) == facts(model.cuda())
+        return copies_on_gpus()
+
+    first, second = (worker(program, box.folder / "pipeline") for worker in two[:2])
+    assert first == second and len(first) == 1
 
 
 def test_weights_that_were_changed_on_the_host_reach_the_gpu_as_they_are(two):

@@ -29,6 +29,15 @@ def save_llama(folder, seed=0, sizes=None, **options):
     return folder
 
 
+def unet():
+    import diffusers
+    import torch
+
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D"]}
+    return diffusers.UNet2DModel(8, block_out_channels=[32], layers_per_block=1, **blocks).eval()
+
+
 def lora(model):
     import peft
     import torch

@@ -5,6 +5,7 @@ is what the library made it, and what the program has done to it since.
 """
 
 import logging
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -90,25 +91,29 @@ def convert(model: Any, function: Any, apply: Callable[[Any], Any]) -> None:
     """Do what `apply(function)` does for `Module.to`, and share the converted tensors."""
     attached = _attached.get(model)
     if attached and getattr(function, "__qualname__", "").startswith(_CONVERSIONS):
-        samples = [
-            torch.empty((2,) * rank, dtype=dtype, device=device)
-            for device, dtype, rank in sorted(attached.kinds, key=str)
-        ]
-        results = list(map(function, samples))
-        if any(result is not sample for result, sample in zip(results, samples, strict=True)):
-            del _attached[model]
-            try:
-                return _convert(model, attached, results, function, apply)
-            except CannotShare as reason:
-                report(model, reason)
+        try:
+            if change := _effect(function, attached):
+                _convert(model, _attached.pop(model), change, function, apply)
+                return
+        except CannotShare as reason:
+            _attached.pop(model, None)
+            report(model, reason)
     apply(function)
-    return None
+
+
+def _effect(function: Any, attached: _Attached) -> list[object]:
+    """Describe what a conversion does to each kind of tensor. It is empty if nothing changes."""
+    kinds = sorted(attached.kinds, key=str)
+    samples = [torch.empty((2,) * rank, dtype=dtype, device=at) for at, dtype, rank in kinds]
+    results = list(map(function, samples))
+    if all(map(operator.is_, results, samples)):
+        return []
+    return [(device_name(each.device), each.dtype, each.stride()) for each in results]
 
 
 def _convert(
-    model: Any, old: _Attached, results: list[Any], function: Any, apply: Callable[[Any], Any]
+    model: Any, old: _Attached, change: object, function: Any, apply: Callable[[Any], Any]
 ) -> None:
-    change = [(device_name(each.device), each.dtype, each.stride()) for each in results]
     if len(old.digests) < len(old.paths):
         raise CannotShare("it was moved or converted after it had reached a GPU")
     found = [getattr(*slot).detach() for _, slot in _slots(model)]
