@@ -18,7 +18,7 @@ NO_DOWNLOADS = {"USE_HUB_KERNELS": "0"}  # transformers would fetch kernels for 
 
 
 @pytest.fixture(scope="module")
-def installed(pool):
+def installed(pool, pytestconfig):
     """Two workers that are this file's own, since `install` cannot be undone, and a model."""
 
     def install():
@@ -26,7 +26,8 @@ def installed(pool):
         llama()
 
     with scratch_directory() as folder, contextlib.ExitStack() as stack:
-        workers = [Worker(pool.env | NO_DOWNLOADS).start(install) for _ in range(2)]
+        order = {} if pytestconfig.getoption("--real-gpu") else {"CUDA_VISIBLE_DEVICES": "0,1,3,2"}
+        workers = [Worker(pool.env | NO_DOWNLOADS | env).start(install) for env in ({}, order)]
         for worker in workers:
             stack.callback(worker.kill)
         for worker in workers:
@@ -179,19 +180,50 @@ def test_a_write_changes_only_the_writers_weights(two, way):
 
 
 @pytest.mark.standin
-def test_a_gpu_is_known_by_its_identity_and_not_by_its_number(box, two):
-    *_, folder = two
+def test_a_gpu_is_known_by_its_identity_and_not_by_its_number(two):
+    first, with_two_swapped, folder = two
 
     def program(device):
-        ml.huggingface.install()
         return str(loaded(folder, device_map=device).device), len(copies_on_gpus())
 
-    assert two[0](program, "cuda:1") == ("cuda:1", 1)
-    assert box.worker(env={"CUDA_VISIBLE_DEVICES": "1", **NO_DOWNLOADS})(program, "cuda:0") == (
-        "cuda:0",
-        1,
-    )
-    assert two[0](program, "cuda:0") == ("cuda:0", 2)
+    assert first(program, "cuda:2") == ("cuda:2", 1)
+    assert with_two_swapped(program, "cuda:3") == ("cuda:3", 1)
+    assert with_two_swapped(program, "cuda:2") == ("cuda:2", 2)
+
+
+def merge_without_kernels(model):
+    import peft
+    import torch
+
+    adapted = lora(model)
+    for layer in adapted.modules():
+        if isinstance(layer, peft.tuners.lora.Linear):
+            layer.get_delta_weight = lambda _: torch.ones(32, 32).cuda()
+    adapted.merge_and_unload()
+
+
+def step_without_kernels(model):
+    import torch
+
+    model.model.norm.weight.grad = torch.ones(32).cuda()
+    torch.optim.SGD(model.parameters()).step()
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("change", [merge_without_kernels, step_without_kernels])
+def test_merging_and_training_first_make_a_private_copy(two, change):
+    writer, reader, folder = two
+
+    def write_as_a_kernel_would():
+        import torch
+
+        change(model := loaded(folder).cuda())
+        with torch._C.DisableTorchFunctionSubclass():
+            return model.model.norm.weight.data.copy_(torch.zeros(32)).cpu().tolist()
+
+    reader(lambda: hold("model", loaded(folder).cuda()))
+    assert writer(write_as_a_kernel_would) == [0] * 32
+    assert reader(lambda: held("model").model.norm.weight.tolist()) == [1] * 32
 
 
 @pytest.mark.real_gpu
