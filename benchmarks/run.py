@@ -25,7 +25,7 @@ BENCHMARKS += ["entry_points", "calls", "frameworks", "barriers", "cluster", "re
 BENCHMARKS += ["tenfold", "replay", "budget", "batch", "llama", "operators", "host_tensors"]
 BENCHMARKS += ["large_values", "small_values", "loader", "idle_model"]
 BENCHMARKS += ["checkpoints", "pretrained"]
-_ON_REQUEST = ["soak"]
+_ON_REQUEST = ["soak", "gpu_models"]
 _PACKAGES = re.compile(r"memlease|numpy|torch|transformers|safetensors|cupy.*|cuda.bindings")
 
 

@@ -38,7 +38,7 @@ LEFT_OUT = "coordinators deploying group* launchers http2 models observing torch
 LONG = ROOT / "tests/e2e/test_fine_tuning.py"
 PLUGINS = ["pytest_asyncio.plugin", "pytest_timeout", "xdist.plugin"]  # Whatever else is there.
 
-TOTAL_SECONDS = 405
+TOTAL_SECONDS = 540
 FIRST_SHARE = 0.75  # Of the total, by which the first tests must have ended.
 BENCHMARK_SHARE = 0.15  # Of the total, for each.
 GRACE_SECONDS = 5
@@ -223,7 +223,8 @@ class Check:
         first = [self.tests("long", 2, LONG)] if LONG.exists() else []
         first.append(self.tests("first", jobs, *suites))
         alone = self.tests("alone", 1, *suites)
-        benchmarks = [self.benchmark(name) for name in ("gpu", "frameworks")]
+        names = ["gpu", "frameworks"] + ([] if self.options.stand_in else ["gpu_models"])
+        benchmarks = [self.benchmark(name) for name in names]
         rest = self.tests("rest", jobs, "tests/e2e", required=False)
         self.sections += [*first, alone, *benchmarks, rest]
 
