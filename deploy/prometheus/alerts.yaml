@@ -28,7 +28,7 @@ groups:
         expr: increase(memlease_out_of_memory_total[5m]) > 0
         labels: { severity: warning }
         annotations:
-          summary: Requests on {{ $labels.device }} fail by {{ $labels.cause }}. See `memlease top`.
+          summary: Requests on {{ $labels.device }} fail by {{ $labels.cause }}. See `memlease events`.
       - alert: MemleaseDiskTierFull
         expr: memlease_tier_used_bytes{tier="disk"} > 0.9 * memlease_tier_capacity_bytes
         for: 10m
@@ -52,3 +52,14 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: A barrier has waited for two minutes. `memlease groups` names the missing rank.
+      - alert: MemleaseBarrierBroken
+        expr: increase(memlease_barrier_failures_total[5m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A rank has died, left or been late. `memlease events` names it.
+      # The ranks of a cancelled job die together, so this counts the scrapes that saw a death.
+      - alert: MemleaseWorkersDying
+        expr: changes(memlease_worker_deaths_total[15m]) > 2
+        labels: { severity: warning }
+        annotations:
+          summary: Workers keep dying. `memlease events` names them.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 import socketserver
 import threading
@@ -39,6 +40,10 @@ _SWAP_DIRECTIONS = {
     pb.EVENT_KIND_SWAPPED_IN: "in",
     pb.EVENT_KIND_REGION_WOKE: "in",
 }
+_FAILURES = {
+    pb.EVENT_KIND_WORKER_DIED: ("worker_deaths", "Workers that were killed, or that crashed."),
+    pb.EVENT_KIND_BARRIER_BROKEN: ("barrier_failures", "Reports that a barrier is broken."),
+}
 
 
 def families(stats: pb.GetStatsResponse) -> Iterator[Metric]:
@@ -67,6 +72,11 @@ def families(stats: pb.GetStatsResponse) -> Iterator[Metric]:
             "Memory that is in use in leases' blocks and buffers.",
             sum(e.live_bytes for e in leases),
         ),
+        (
+            "leases_mapped_bytes",
+            "Buffers that leases have views of. A buffer counts once for each lease.",
+            sum(each.mapped_bytes for each in leases),
+        ),
         ("buffers", "Buffers that take up memory.", stats.buffer_count),
         ("lost_buffers", "Buffers whose memory was lost in a restart.", stats.lost_buffer_count),
         (
@@ -89,16 +99,29 @@ def families(stats: pb.GetStatsResponse) -> Iterator[Metric]:
 
 
 def _tenants(stats: pb.GetStatsResponse) -> Iterator[Metric]:
-    largest = sorted(stats.tenants, key=lambda each: -each.used_bytes)[:_MAX_TENANTS]
-    rows = [([show_tenant(t.tenant, t.uid, shared=stats.shared), t.device], t) for t in largest]
-    used = [(labels, each.used_bytes) for labels, each in rows]
-    quotas = [(labels, each.quota_bytes) for labels, each in rows if each.HasField("quota_bytes")]
+    largest = sorted(stats.tenants, key=lambda each: -each.used_bytes)
+    tiers = {tier.name for tier in stats.tiers}
+
+    def rows(
+        field: str, wanted: Callable[[pb.TenantStats], bool]
+    ) -> Iterator[tuple[Sequence[str], float]]:
+        for each in itertools.islice(filter(wanted, largest), _MAX_TENANTS):
+            tenant = show_tenant(each.tenant, each.uid, shared=stats.shared)
+            yield [tenant, each.device], getattr(each, field)
+
     yield _family(
         "tenant_used_bytes",
         "The tenant's resident memory. A uid's figure includes its labels.",
         "tenant device",
-        used,
+        rows("used_bytes", lambda each: each.device not in tiers),
     )
+    yield _family(
+        "tenant_swapped_bytes",
+        "The tenant's memory in a tier. A uid's figure includes its labels.",
+        "tenant tier",
+        rows("used_bytes", lambda each: each.device in tiers),
+    )
+    quotas = rows("quota_bytes", lambda each: each.HasField("quota_bytes"))
     yield _family("tenant_quota_bytes", "The tenant's quota.", "tenant device", quotas)
 
 
@@ -106,6 +129,7 @@ def _events(stats: pb.GetStatsResponse) -> Iterator[Metric]:
     # Every series is exported from zero, because rate() would otherwise miss its first event.
     names = [device.name for device in stats.devices]
     refusals = {(d, c): 0 for d in names for c in ("capacity", "quota", "tier", "descriptors")}
+    refusals["", "descriptors"] = 0  # A lease that is refused has no device.
     moved = {
         (d, t.name, direction): [0.0] * 3
         for d in names
@@ -134,6 +158,9 @@ def _events(stats: pb.GetStatsResponse) -> Iterator[Metric]:
     ):
         rows = [(labels, sums[index]) for labels, sums in moved.items()]
         yield _family(name, text, "device tier direction", rows)
+    for kind, (name, text) in _FAILURES.items():
+        count = sum(total.count for total in stats.event_totals if total.kind == kind)
+        yield CounterMetricFamily(f"memlease_{name}", text, count)
 
 
 def _pool_family(kind: str, field: str, text: str, pools: Iterable[Any]) -> Metric:

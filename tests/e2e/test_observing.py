@@ -81,6 +81,7 @@ def test_metrics_pass_promtool_and_have_all_that_the_alerts_use(box, need):
     assert {(entry["level"], entry["pid"]) for entry in entries} == {("info", daemon.pid)}
     (port,) = re.findall(r"serving metrics on 127.0.0.1:(\d+)", daemon.log)
     _kept = box.client(tenant="a").alloc(4 * MiB, "cpu")
+    box.client(tenant="cold").put("archive", pattern(2 * MiB)).swap_out()
     do_everything(box.client())
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     text = direct.open(f"http://127.0.0.1:{port}/metrics").read().decode()
@@ -92,7 +93,10 @@ def test_metrics_pass_promtool_and_have_all_that_the_alerts_use(box, need):
     assert values["memlease_tenant_used_bytes", "a", "cpu0"] == 4 * MiB
     assert values["memlease_out_of_memory_total", "capacity", "cpu0"] == 1
     assert values["memlease_out_of_memory_total", "gpu0", "quota"] == 0
-    assert values["memlease_swap_bytes_total", "cpu0", "disk", "out"] == 3 * MiB
+    assert values["memlease_swap_bytes_total", "cpu0", "disk", "out"] == 5 * MiB
+    assert values["memlease_tenant_swapped_bytes", "cold", "disk"] == 2 * MiB
+    assert ("memlease_tenant_used_bytes", "cold", "disk") not in values
+    assert values["memlease_worker_deaths_total",] == 0
 
     subprocess.run(["promtool", "check", "rules", RULES / "alerts.yaml"], check=True)
     subprocess.run(["promtool", "test", "rules", RULES / "alerts_test.yaml"], check=True)
