@@ -29,8 +29,19 @@ def test_the_demo_runs_on_the_gpu_if_there_is_one_and_says_which(box, device):
     result = cli("demo", env=box.env(**({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})))
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("Using the host" if device == "cpu" else "Using the GPU")
-    assert ("to disk" if device == "cpu" else "to pinned_host") in result.stdout
-    assert "every byte was right" in result.stdout
+    story = " ".join(result.stdout.replace("|", "").split())
+    (pid,) = re.findall(r"which is pid (\d+), leaked", story)
+    for claim in (
+        "A copy each would take 96 MiB. Memory in use is 3[24] MiB",
+        f"The oldest moved to {'disk' if device == 'cpu' else 'pinned_host'}",
+        f"OutOfMemoryError: cannot allocate 56 MiB .* Held by pid {pid} ",
+        "BarrierError: group 'demo' is broken: rank 0 died",
+        "fell from (128|130) MiB to 3[24] MiB",
+        rf" eviction .* refusal .* death \S+ pid {pid} ",
+        r" barrier \S+ group 'demo'",
+        "every byte was right",
+    ):
+        assert re.search(claim, story), story
 
 
 def test_stats_and_ps_show_a_worker(box):

@@ -50,8 +50,8 @@ from memlease_server.cli.output import printable
 def _demo() -> None:
     """Run a short demonstration with a temporary daemon.
 
-    Three workers allocate, share and swap memory, and wait for each other at barriers. One worker
-    is then killed, to show that the daemon reclaims its memory.
+    Three workers share one copy of a value, and the daemon keeps more data than fits. One worker
+    then leaks memory, is named in an out-of-memory error, and is killed.
     """
     from memlease_server.cli.demo import run_demo
 

@@ -1,4 +1,4 @@
-"""`memlease demo`: worker processes allocate, share and swap memory under a temporary daemon.
+"""`memlease demo`: workers share, swap, run out of memory and die, under a temporary daemon.
 
 `_narrate` runs in the main process and `_work` in each worker. They keep in step through a barrier,
 so both must call it the same number of times.
@@ -10,8 +10,9 @@ import multiprocessing
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy
@@ -20,121 +21,113 @@ import memlease as ml
 from memlease_common.units import format_size
 
 _WORKERS = 3
-_SIZE = 32 << 20
-_MODEL = 48 << 20
-_CAPACITY = 208 << 20  # This leaves room for one model beside the other arrays, but not for two.
+_CAPACITY = 160 << 20
+_LAYER = 16 << 20
+_BATCH = 56 << 20  # Two batches fit beside the model, but three do not.
+_LEAK = 96 << 20
 _TIMEOUT = 60.0
-_LOOPBACK = "127.0.0.1"
+_MEMLEASE = sys.executable, "-P", "-m", "memlease_server"
 
 
 def run_demo() -> None:
-    with _temporary_daemon() as address, ml.Client(address) as client:
-        device = _choose_device(client)
-        port = ml.create_mm_server(_LOOPBACK, 0)
+    with _temporary_daemon() as address, ml.connect(address):
+        device = _choose_device()
         spawn = multiprocessing.get_context("spawn")
         workers = [
-            spawn.Process(target=_work, args=(address, device, port, rank), daemon=True)
-            for rank in range(_WORKERS)
+            spawn.Process(target=_work, args=(address, device, n), name=f"rank {n}", daemon=True)
+            for n in range(_WORKERS)
         ]
         for worker in workers:
             worker.start()
-        _narrate(client, workers, _barrier_for(port, rank=_WORKERS))
-    print("Every byte was checked, and every byte was right.")
+        _narrate(device, workers, ml.Group("demo", _WORKERS + 1, _WORKERS))
+        print("\n5. Afterwards, `memlease events` says what happened")
+        command = [*_MEMLEASE, "events", "--runtime-dir", address]
+        for line in subprocess.check_output(command, text=True).splitlines():
+            _quote(line)
+    print("\nEvery array was checked, and every byte was right.")
 
 
-def _narrate(client: ml.Client, workers: list[Any], barrier: Callable[[], None]) -> None:
-    def used() -> int:
-        return sum(device["usedBytes"] for device in client.stats()["devices"])
+def _narrate(device: str, workers: list[Any], group: ml.Group) -> None:
+    print("\n1. Workers share one copy of a value")
+    model = {"name": "tiny", "layers": [{"weight": _pattern(_LAYER, n)} for n in range(2)]}
+    ml.put("model", model, device=device)
+    group.barrier(_TIMEOUT)
+    _say(f"{_WORKERS} workers called ml.get('model'), and each got a dict of layers of arrays.")
+    _say(f"A copy each would take {_total('leases', 'mappedBytes')}. Memory in use is {_used()}.")
 
-    def report(step: str, text: str) -> None:
-        print(f"  {step:<9}{text:<66}used: {format_size(used())}", flush=True)
+    print("\n2. The daemon keeps more data than fits")
+    batches = [ml.put(f"batch {n}", _pattern(_BATCH, n), device=device) for n in range(3)]
+    _say(f"This process put {format_size(3 * _BATCH)} more, in three batches.")
+    tier = batches[0].state
+    for n in reversed(range(3)):
+        _check(ml.get(f"batch {n}"), n)
+    _say(f"The oldest moved to {tier} to make room, and ml.get brought it back.")
+    for batch in batches:
+        ml.delete(batch.name)
 
-    size = format_size(_SIZE)
-    barrier()
-    report("allocate", f"{_WORKERS} workers each filled {size} from a heap of their own")
-    report("barrier", "the workers and this process waited for each other at a barrier")
-    barrier()
-    barrier()
-    report("share", f"one worker put {size} of weights, and all read the same copy")
+    print("\n3. An out-of-memory error names the holder")
+    group.barrier(_TIMEOUT)
+    group.barrier(_TIMEOUT)
+    leaker = workers.pop(0)
+    _say(f"Rank 0, which is pid {leaker.pid}, leaked memory. This process then asked for some:")
+    with _shown(ml.OutOfMemoryError):
+        ml.alloc(_BATCH, device)
 
-    weights = client.open("weights")
-    weights.swap_out()
-    report("swap", f"the weights were swapped out to {weights.state}")
-    weights.swap_in()
-    barrier()
-    barrier()
-    report("swap", "the weights were swapped in, and all workers read them again")
-
-    # One barrier starts the step, one follows each worker's load, and one ends the step.
-    for _ in range(1 + _WORKERS + 1):
-        barrier()
-    model, room = format_size(_MODEL), format_size(_CAPACITY - (_WORKERS + 1) * _SIZE)
-    report("turns", f"each worker ran a {model} model in turn, in the {room} left")
-    before, victim, start = used(), workers.pop(), time.monotonic()
-    victim.kill()
-    while used() > before - _SIZE:
-        _require(time.monotonic() < start + _TIMEOUT, "the killed worker's memory was not freed")
-        time.sleep(0.001)
-    took = (time.monotonic() - start) * 1000
-    report("kill", f"pid {victim.pid} got SIGKILL, and its memory was freed in {took:.0f} ms")
-
-    client.put("done", b"")
+    print("\n4. A killed worker's memory comes back, and the barrier names the worker")
+    before = _used()
+    leaker.kill()
+    _say("Rank 0 got SIGKILL. The others were waiting for it at a barrier, which raised:")
+    with _shown(ml.BarrierError):
+        group.barrier(_TIMEOUT)
+    ml.alloc(_BATCH, device, timeout=_TIMEOUT).free()
+    ml.release_all(device)
+    _say(f"Memory in use fell from {before} to {_used()}, and the same request succeeded.")
     for worker in workers:
         worker.join(_TIMEOUT)
         _require(worker.exitcode == 0, f"worker {worker.pid} failed")
-    client.delete("weights")
-    client.delete("done")
-    report("finish", "the other workers found their data intact, and exited")
+    ml.delete("model")
 
 
-def _work(address: str, device: str, port: int, rank: int) -> None:
+def _work(address: str, device: str, rank: int) -> None:
     ml.connect(address)
-    barrier = _barrier_for(port, rank)
-    mine = _filled(_SIZE, device, rank)
-    barrier()
-    barrier()
+    group = ml.Group("demo", _WORKERS + 1, rank)
+    model = ml.get("model", timeout=_TIMEOUT)
+    group.barrier(_TIMEOUT)
+    group.barrier(_TIMEOUT)  # Before this barrier, the main process fills the device.
+    _leaked = ml.alloc(_LEAK, device, timeout=_TIMEOUT) if rank == 0 else None
+    group.barrier(_TIMEOUT)
     if rank == 0:
-        ml.put("weights", _pattern(_SIZE, _WORKERS), device=device)
-    _check(ml.get("weights", timeout=_TIMEOUT), _WORKERS)
-    barrier()
-    barrier()  # Between these two barriers, the main process swaps the weights out and in.
-    _check(ml.get("weights"), _WORKERS)
-    barrier()
-    barrier()
-    _take_turns(device, rank, barrier)
-    barrier()
-    ml.get("done", timeout=_TIMEOUT)
-    _check(mine, rank)
+        time.sleep(_TIMEOUT)  # It is killed here.
+    with contextlib.suppress(ml.BarrierError):
+        group.barrier(_TIMEOUT)
+    for n, layer in enumerate(model["layers"]):
+        _check(layer["weight"], n)
 
 
-def _take_turns(device: str, rank: int, barrier: Callable[[], None]) -> None:
-    """Load a model into a region, and use it twice. Only one worker's model fits at a time."""
-    region = ml.region("model", device)
-    held = ml.get("weights")  # While this view exists, the daemon can evict only the models.
-    for loader in range(_WORKERS):
-        if loader == rank:
-            with region:
-                model = _filled(_MODEL, device, rank)
-            region.park()
-        barrier()
-    for _ in range(2):
-        with region.awake():
-            _check(model, rank)
-    region.sleep(discard=True)
-    del held
+def _say(text: str, first: str = "   ", rest: str = "   ") -> None:
+    print(textwrap.fill(text, 100, initial_indent=first, subsequent_indent=rest), flush=True)
 
 
-def _filled(size: int, device: str, seed: int) -> Any:
-    array = ml.empty(size, "uint8", device)
-    if device == "cpu":
-        array[:] = _pattern(size, seed)
+def _quote(text: str) -> None:
+    _say(text, "   | ", "   |     ")
+
+
+@contextlib.contextmanager
+def _shown(expected: type[ml.Error]) -> Iterator[None]:
+    try:
+        yield
+    except expected as error:
+        _quote(f"{expected.__name__}: {error}")
     else:
-        array.set(_pattern(size, seed))
-    return array
+        _require(False, f"there was no {expected.__name__}")
 
 
-def _barrier_for(port: int, rank: int) -> Callable[[], None]:
-    return lambda: ml.group_barrier(_LOOPBACK, port, _WORKERS + 1, rank, timeout=_TIMEOUT)
+def _total(rows: str, field: str) -> str:
+    return format_size(sum(row[field] for row in ml.stats()[rows]))
+
+
+def _used() -> str:
+    return _total("devices", "usedBytes")
 
 
 def _pattern(size: int, seed: int) -> Any:
@@ -151,19 +144,20 @@ def _require(condition: bool, problem: str) -> None:
         raise ml.Error(f"the demo failed: {problem}")
 
 
-def _choose_device(client: ml.Client) -> str:
-    gpus = [device["uuid"] for device in client.stats()["devices"] if device["uuid"]]
+def _choose_device() -> str:
+    gpus = [device["uuid"] for device in ml.stats()["devices"] if device["uuid"]]
+    limit = f"The demo's own daemon may hand out {format_size(_CAPACITY)}."
     if gpus and importlib.util.find_spec("cupy"):
-        print(f"Using the GPU {gpus[0]}.")
+        print(f"Using the GPU {gpus[0]}. {limit}")
         return str(gpus[0])
-    print("Using the host: " + ("CuPy is not installed." if gpus else "there is no usable GPU."))
+    print(f"Using the host: {'CuPy is not installed' if gpus else 'no GPU is usable'}. {limit}")
     return "cpu"
 
 
 @contextlib.contextmanager
 def _temporary_daemon() -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="memlease-demo-", dir="/var/tmp") as directory:
-        command = [sys.executable, "-P", "-m", "memlease_server", "serve", "--idle-exit", "10"]
+        command = [*_MEMLEASE, "serve", "--idle-exit", "10"]
         command += ["--runtime-dir", directory, "--swap-dir", directory]
         command += [f"--{kind}-capacity={_CAPACITY}" for kind in ("cpu", "gpu")]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
