@@ -125,7 +125,8 @@ class _Daemon:
         swap_dir = machine.make_swap_dir(settings)
         path = catalogue.path_in(settings.state_path, directory)
         owner = f"{socket.gethostname()}:{path}"
-        migration.move_catalogue(settings, path)
+        migration.move_database(settings)
+        migration.move_database(settings, beside)
         stored = catalogue.Catalogue(path, lock, lambda: prefix_of(owner, swap_dir))
         migration.move_swap_files(settings, stored.name)
         self.engine = engine = Engine(store)

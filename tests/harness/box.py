@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 
 import memlease as ml
 from harness import MiB, inside, scratch_directory, wait_until
@@ -93,9 +94,9 @@ class Box:
         worker(lambda: ml.connect(address, **options) and None)
         return worker
 
-    def bare_worker(self, env=(), prefix=()):
+    def bare_worker(self, env=(), prefix=(), python=sys.executable):
         """A new process that has not connected."""
-        self._own_workers.append(Worker(self._pool.env | dict(env), prefix))
+        self._own_workers.append(Worker(self._pool.env | dict(env), prefix, python))
         return self._own_workers[-1]
 
     def client(self, **options):

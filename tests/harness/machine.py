@@ -40,9 +40,9 @@ class Machine:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         }
 
-    def worker(self, **variables):
+    def worker(self, python=sys.executable, **variables):
         prefix = [*self._enter, "env", *(f"{key}={value}" for key, value in variables.items())]
-        self._workers.append(self._box.bare_worker(self._env, prefix))
+        self._workers.append(self._box.bare_worker(self._env, prefix, python))
         return self._workers[-1]
 
     def run(self, command, **variables):

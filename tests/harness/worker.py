@@ -21,11 +21,11 @@ class WorkerDied(Exception):
 
 
 class Worker:
-    def __init__(self, env, prefix=()):
+    def __init__(self, env, prefix=(), python=sys.executable):
         ours, theirs = socket.socketpair()
         start = f"import sys; sys.path.append({_TESTS!r}); import harness.inside as i; i.main()"
         with theirs:
-            command = [*prefix, sys.executable, "-c", start, str(theirs.fileno())]
+            command = [*prefix, python, "-c", start, str(theirs.fileno())]
             self.process = start_stoppable(command, env=env, pass_fds=[theirs.fileno()])
         self.pid = self.process.pid
         self.busy = False

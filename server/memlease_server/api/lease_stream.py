@@ -32,6 +32,7 @@ from memlease_server.restart.recovered_leases import RecoveredLeases
 log = logging.getLogger("memlease")
 
 _HOLDS_PER_STATEMENT = 1000
+_EXIT_NOTE_REVISION = 2  # Before it, an orderly exit looks the same as a death.
 
 
 class StreamContext:
@@ -66,7 +67,7 @@ class LeaseStream:
         self._node, self._recovered = streams.node, streams.recovered
         self.peer, self._send, self._on_end = peer, send, on_end
         self._lease: Lease | None = None
-        self._hello_received = self._ended = False
+        self._hello_received = self._ended = self._notes_its_exit = False
         self._pid: int | None = None
         self._watch: ExitWatch | None = None
 
@@ -148,6 +149,7 @@ class LeaseStream:
             )
         if hello.key and not 16 <= len(hello.key) <= 64:
             raise InvalidArgumentError("a lease's key is 16 to 64 bytes")
+        self._notes_its_exit = hello.least_revision >= _EXIT_NOTE_REVISION
         earlier = self._recovered.find(hello.key, self.peer)
         if hello.resume and not self._ended:
             if not earlier:
@@ -231,7 +233,7 @@ class LeaseStream:
 
     async def _end(self, *, is_orderly: bool = False) -> None:
         if lease := self._lease:
-            if not is_orderly and (how := _cause_of_death(lease)):
+            if not is_orderly and self._notes_its_exit and (how := _cause_of_death(lease)):
                 leases.record_death(self._node, lease, how)
             del self._service.leases[self.token], self._engine.listeners[lease]
             self._lease, lease.counters = None, ()

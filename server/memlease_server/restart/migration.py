@@ -9,6 +9,7 @@ import itertools
 import logging
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from memlease_common import runtime
@@ -19,8 +20,9 @@ from memlease_server.restart.catalogue import path_in
 log = logging.getLogger("memlease")
 
 
-def move_catalogue(settings: Settings, path: Path) -> None:
-    """Move an earlier release's catalogue to `path`, unless a catalogue is there already."""
+def move_database(settings: Settings, beside: Callable[[Path], Path] = Path) -> None:
+    """Move the catalogue, or the file `beside` it, to its new place, unless one is there."""
+    path = beside(path_in(settings.state_path, settings.runtime_dir))
     if path.exists():
         return
     # A daemon that was upgraded while running has moved its files but kept its old runtime
@@ -28,12 +30,12 @@ def move_catalogue(settings: Settings, path: Path) -> None:
     places = settings.state_dir or settings.swap_dir or temporary_swap_dir(), settings.state_path
     runtime_dirs = settings.runtime_dir, *_former_runtime_dirs(settings)
     for runtime_dir, directory in itertools.product(runtime_dirs, places):
-        old = path_in(directory, runtime_dir)
+        old = beside(path_in(directory, runtime_dir))
         if _is_own(old):
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            logs = [(Path(f"{old}-wal"), Path(f"{path}-wal"))]
+            logs = [(Path(f"{old}-{end}"), Path(f"{path}-{end}")) for end in ("wal", "journal")]
             _move([*(pair for pair in logs if _is_own(pair[0])), (old, path)])
-            log.info("moved the catalogue from %s", quote(str(old)))
+            log.info("moved %s to %s", quote(str(old)), quote(str(path)))
             return
 
 
