@@ -32,7 +32,8 @@ ALSO_NEEDED = [
     *["pip", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist>=3.2"],
     *["hpack", "hyperframe"],  # For h2.
 ]
-OPTIONAL = ["accelerate", "torch", "transformers"]  # A test that lacks one is skipped.
+# A test that lacks one of these is skipped.
+OPTIONAL = ["accelerate", "diffusers", "peft", "sentence_transformers", "torch", "transformers"]
 # These say little or nothing about a GPU, and need time, programs and packages of their own.
 LEFT_OUT = "coordinators deploying group* launchers http2 models observing torch_host"
 LONG = ROOT / "tests/e2e/test_fine_tuning.py"
