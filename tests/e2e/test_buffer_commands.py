@@ -184,9 +184,11 @@ def test_ls_lists_a_tenants_buffers_and_rm_deletes_them(box, run):
 
     titles, brief, kept, timed, hint = (" ".join(row.split()) for row in run("ls")[1].splitlines())
     assert re.match(r"other tenants: .*\bred\b.* Pass --tenant", hint)
-    assert titles == "NAME SIZE DEVICE STATE LASTS"
-    assert kept == "kept 1 MiB cpu0 resident until deleted"
-    assert brief.endswith("with its creator") and timed.endswith(" s more")
+    assert titles == "NAME SIZE DEVICE STATE LASTS CREATOR AGE USED VERSION READERS"
+    assert re.fullmatch(
+        rf"kept 1 MiB cpu0 resident until deleted \S+:{os.getpid()} \d+s \d+s \d+ -", kept
+    )
+    assert "with its creator" in brief and "60m more" in timed
     listed = json.loads(run("ls", "--json", "--tenant", "red")[1])
     assert [buffer["name"] for buffer in listed["buffers"]] == ["other"]
 
@@ -238,7 +240,7 @@ def test_the_grpcurl_commands_in_the_docs_work(box, need):
 
     answers = re.sub(r"}\n{", "},{", shell(walk))
     _, _, published, listed, read = json.loads(f"[{answers}]")
-    assert listed["buffers"] == [published["buffer"]]
+    assert listed["buffers"][0].items() > published["buffer"].items()
     assert read["data"] in walk
     client = box.client()
     assert f"`{client.get('pair')!r}`" in page

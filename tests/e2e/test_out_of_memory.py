@@ -129,10 +129,10 @@ def test_shared_memory_is_backed_when_it_is_granted(box):
 
 def test_a_daemon_out_of_descriptors_refuses_and_carries_on(box):
     box.serve(prefix=["prlimit", "--nofile=200"])
-    client = box.client(quota="1GiB")  # So that each of its own values needs a descriptor.
+    client = box.client()
     with pytest.raises(ml.OutOfMemoryError) as caught:
         for number in range(200):
-            client.put(str(number), b"x", persistent=False)
+            client.put(str(number), b"x").share(everyone=True)  # A shared value has a descriptor.
     assert caught.value.cause == "descriptors"
     assert bytes(client.get("0")) == b"x"
     for number in range(10):

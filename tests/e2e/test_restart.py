@@ -62,6 +62,8 @@ def test_all_that_a_worker_holds_outlasts_two_daemons(box, device, transport):
         return all(has_pattern(held(name), seed) for name, seed in seeds.items())
 
     worker(set_up)
+    states = {"asleep": "asleep", "awake": "awake"}.items()
+    wait_until(lambda: states <= {(e["name"], e["state"]) for e in usage(daemon)[1][0]["regions"]})
     before = usage(daemon)
     for number in signal.SIGKILL, signal.SIGTERM:
         daemon.restart(number)

@@ -297,7 +297,7 @@ def test_the_commands_move_a_buffer_and_show_its_tier(box):
     assert box.cli("swap", "out", "x").stdout == "x (4 MiB): pinned_host\n"
     assert re.search("gpu0 +pinned_host", box.cli("ls").stdout)
     assert re.search(r"pinned_host +512 MiB +4 MiB", box.cli("stats").stdout)
-    assert re.search(rf"{worker.pid} +\d+ +0 B +0 B +4 MiB +0 B", box.cli("ps").stdout)
+    assert re.search(rf"{worker.pid} +\d+ +0 B +0 B +0 B +4 MiB +0 B", box.cli("ps").stdout)
     assert box.cli("swap", "in", "x").returncode == 0
     assert worker(lambda: ml.open("x").state) == "resident"
     assert box.cli("swap", "out", "absent").returncode == 1

@@ -112,7 +112,8 @@ def test_other_languages_read_write_and_delete_by_name_and_by_id(box):
     client.put("name", np.arange(3, dtype="u1"))
     view = client.get("name")
     got = call("GetBuffer", pb.GetBufferRequest(name="name"))
-    assert [each for each in list_all(call) if each.name == "name"] == [got.buffer]
+    (listed,) = list_all(call, name="name")
+    assert all(getattr(listed, field.name) == value for field, value in got.buffer.ListFields())
     assert (got.buffer.size_bytes, list(got.layout.arrays[0].shape)) == (3, [3])
     call("WriteBuffer", pb.WriteBufferRequest(id=got.buffer.id, offset_bytes=1, data=b"\7"))
     assert call("ReadBuffer", pb.ReadBufferRequest(name="name")).data == bytes(view) == b"\0\7\2"

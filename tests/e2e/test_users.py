@@ -436,3 +436,6 @@ def test_a_user_sees_no_other_users_names_in_any_listing_or_event(shared):
     assert "cannot allocate 127 MiB" in shared.cli_as(BEN, "events").stdout
     assert "secret group" in shared.cli_as(ANNA, "events").stdout
     assert shared.cli_as(BEN, "describe", "secret buffer", "--tenant", f"{ANNA}/").returncode == 1
+    assert (
+        "deleted 2 buffers" in shared.cli_as(OPERATOR, "rm", "--all", "--tenant", f"{ANNA}/").stdout
+    )

@@ -12,10 +12,9 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
-from memlease_common.v1 import region_pb2 as memlease_dot_v1_dot_region__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17memlease/v1/lease.proto\x12\x0bmemlease.v1\x1a\x18memlease/v1/region.proto\"\xe5\x02\n\x05Hello\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x05\x12\x18\n\x0bquota_bytes\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x0b\n\x03key\x18\x05 \x01(\x0c\x12\x0e\n\x06resume\x18\x06 \x01(\x08\x12\x16\n\x0eleast_revision\x18\x07 \x01(\x05\x12\x44\n\x12\x64\x65vice_quota_bytes\x18\x08 \x03(\x0b\x32(.memlease.v1.Hello.DeviceQuotaBytesEntry\x12\x17\n\x0fwants_lock_file\x18\t \x01(\x08\x12\x0f\n\x07\x63ommand\x18\n \x01(\t\x12%\n\x07regions\x18\x0b \x01(\x0b\x32\x14.memlease.v1.Regions\x1a\x37\n\x15\x44\x65viceQuotaBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x0e\n\x0c_quota_bytes\"\x82\x01\n\x07Welcome\x12\x10\n\x08lease_id\x18\x01 \x01(\x03\x12\x13\n\x0blease_token\x18\x02 \x01(\t\x12$\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x13.memlease.v1.Device\x12\x10\n\x08revision\x18\x04 \x01(\x05\x12\x10\n\x03uid\x18\x05 \x01(\x03H\x00\x88\x01\x01\x42\x06\n\x04_uid\"A\n\tStatement\x12&\n\x05holds\x18\x01 \x03(\x0b\x32\x17.memlease.v1.StatedHold\x12\x0c\n\x04last\x18\x02 \x01(\x08\"[\n\nStatedHold\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\x03\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x19\n\x11\x64\x65scriptor_wanted\x18\x04 \x01(\x08\"C\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x03\x12\x15\n\rgranule_bytes\x18\x03 \x01(\x03\"\x92\x01\n\x07Reclaim\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x37\n\nheap_bytes\x18\x02 \x03(\x0b\x32#.memlease.v1.Reclaim.HeapBytesEntry\x12\x10\n\x08hold_ids\x18\x03 \x03(\x03\x1a\x30\n\x0eHeapBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\">\n\x0cReleasedHold\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x12\n\nkept_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06\x64irect\x18\x03 \x01(\x08\"N\n\x07Segment\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x0f\n\x07hold_id\x18\x03 \x01(\x03\x12\x12\n\nipc_handle\x18\x04 \x01(\x0c\":\n\tReceivers\x12\x10\n\x08\x63hannels\x18\x01 \x03(\t\x12\x0c\n\x04pids\x18\x02 \x03(\x05\x12\r\n\x05piped\x18\x03 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17memlease/v1/lease.proto\x12\x0bmemlease.v1\"\xbe\x02\n\x05Hello\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x05\x12\x18\n\x0bquota_bytes\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x0b\n\x03key\x18\x05 \x01(\x0c\x12\x0e\n\x06resume\x18\x06 \x01(\x08\x12\x16\n\x0eleast_revision\x18\x07 \x01(\x05\x12\x44\n\x12\x64\x65vice_quota_bytes\x18\x08 \x03(\x0b\x32(.memlease.v1.Hello.DeviceQuotaBytesEntry\x12\x17\n\x0fwants_lock_file\x18\t \x01(\x08\x12\x0f\n\x07\x63ommand\x18\n \x01(\t\x1a\x37\n\x15\x44\x65viceQuotaBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x0e\n\x0c_quota_bytes\"\x82\x01\n\x07Welcome\x12\x10\n\x08lease_id\x18\x01 \x01(\x03\x12\x13\n\x0blease_token\x18\x02 \x01(\t\x12$\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x13.memlease.v1.Device\x12\x10\n\x08revision\x18\x04 \x01(\x05\x12\x10\n\x03uid\x18\x05 \x01(\x03H\x00\x88\x01\x01\x42\x06\n\x04_uid\"A\n\tStatement\x12&\n\x05holds\x18\x01 \x03(\x0b\x32\x17.memlease.v1.StatedHold\x12\x0c\n\x04last\x18\x02 \x01(\x08\"[\n\nStatedHold\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\x03\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x19\n\x11\x64\x65scriptor_wanted\x18\x04 \x01(\x08\"C\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x03\x12\x15\n\rgranule_bytes\x18\x03 \x01(\x03\"\x92\x01\n\x07Reclaim\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x37\n\nheap_bytes\x18\x02 \x03(\x0b\x32#.memlease.v1.Reclaim.HeapBytesEntry\x12\x10\n\x08hold_ids\x18\x03 \x03(\x03\x1a\x30\n\x0eHeapBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\">\n\x0cReleasedHold\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x12\n\nkept_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06\x64irect\x18\x03 \x01(\x08\"N\n\x07Segment\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x0f\n\x07hold_id\x18\x03 \x01(\x03\x12\x12\n\nipc_handle\x18\x04 \x01(\x0c\":\n\tReceivers\x12\x10\n\x08\x63hannels\x18\x01 \x03(\t\x12\x0c\n\x04pids\x18\x02 \x03(\x05\x12\r\n\x05piped\x18\x03 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,26 +25,26 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_HELLO_DEVICEQUOTABYTESENTRY']._serialized_options = b'8\001'
   _globals['_RECLAIM_HEAPBYTESENTRY']._options = None
   _globals['_RECLAIM_HEAPBYTESENTRY']._serialized_options = b'8\001'
-  _globals['_HELLO']._serialized_start=67
-  _globals['_HELLO']._serialized_end=424
-  _globals['_HELLO_DEVICEQUOTABYTESENTRY']._serialized_start=353
-  _globals['_HELLO_DEVICEQUOTABYTESENTRY']._serialized_end=408
-  _globals['_WELCOME']._serialized_start=427
-  _globals['_WELCOME']._serialized_end=557
-  _globals['_STATEMENT']._serialized_start=559
-  _globals['_STATEMENT']._serialized_end=624
-  _globals['_STATEDHOLD']._serialized_start=626
-  _globals['_STATEDHOLD']._serialized_end=717
-  _globals['_DEVICE']._serialized_start=719
-  _globals['_DEVICE']._serialized_end=786
-  _globals['_RECLAIM']._serialized_start=789
-  _globals['_RECLAIM']._serialized_end=935
-  _globals['_RECLAIM_HEAPBYTESENTRY']._serialized_start=887
-  _globals['_RECLAIM_HEAPBYTESENTRY']._serialized_end=935
-  _globals['_RELEASEDHOLD']._serialized_start=937
-  _globals['_RELEASEDHOLD']._serialized_end=999
-  _globals['_SEGMENT']._serialized_start=1001
-  _globals['_SEGMENT']._serialized_end=1079
-  _globals['_RECEIVERS']._serialized_start=1081
-  _globals['_RECEIVERS']._serialized_end=1139
+  _globals['_HELLO']._serialized_start=41
+  _globals['_HELLO']._serialized_end=359
+  _globals['_HELLO_DEVICEQUOTABYTESENTRY']._serialized_start=288
+  _globals['_HELLO_DEVICEQUOTABYTESENTRY']._serialized_end=343
+  _globals['_WELCOME']._serialized_start=362
+  _globals['_WELCOME']._serialized_end=492
+  _globals['_STATEMENT']._serialized_start=494
+  _globals['_STATEMENT']._serialized_end=559
+  _globals['_STATEDHOLD']._serialized_start=561
+  _globals['_STATEDHOLD']._serialized_end=652
+  _globals['_DEVICE']._serialized_start=654
+  _globals['_DEVICE']._serialized_end=721
+  _globals['_RECLAIM']._serialized_start=724
+  _globals['_RECLAIM']._serialized_end=870
+  _globals['_RECLAIM_HEAPBYTESENTRY']._serialized_start=822
+  _globals['_RECLAIM_HEAPBYTESENTRY']._serialized_end=870
+  _globals['_RELEASEDHOLD']._serialized_start=872
+  _globals['_RELEASEDHOLD']._serialized_end=934
+  _globals['_SEGMENT']._serialized_start=936
+  _globals['_SEGMENT']._serialized_end=1014
+  _globals['_RECEIVERS']._serialized_start=1016
+  _globals['_RECEIVERS']._serialized_end=1074
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,3 @@
-from memlease_common.v1 import region_pb2 as _region_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -7,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Hello(_message.Message):
-    __slots__ = ("tenant", "priority", "quota_bytes", "pid", "key", "resume", "least_revision", "device_quota_bytes", "wants_lock_file", "command", "regions")
+    __slots__ = ("tenant", "priority", "quota_bytes", "pid", "key", "resume", "least_revision", "device_quota_bytes", "wants_lock_file", "command")
     class DeviceQuotaBytesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -25,7 +24,6 @@ class Hello(_message.Message):
     DEVICE_QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
     WANTS_LOCK_FILE_FIELD_NUMBER: _ClassVar[int]
     COMMAND_FIELD_NUMBER: _ClassVar[int]
-    REGIONS_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     priority: int
     quota_bytes: int
@@ -36,8 +34,7 @@ class Hello(_message.Message):
     device_quota_bytes: _containers.ScalarMap[str, int]
     wants_lock_file: bool
     command: str
-    regions: _region_pb2.Regions
-    def __init__(self, tenant: _Optional[str] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pid: _Optional[int] = ..., key: _Optional[bytes] = ..., resume: bool = ..., least_revision: _Optional[int] = ..., device_quota_bytes: _Optional[_Mapping[str, int]] = ..., wants_lock_file: bool = ..., command: _Optional[str] = ..., regions: _Optional[_Union[_region_pb2.Regions, _Mapping]] = ...) -> None: ...
+    def __init__(self, tenant: _Optional[str] = ..., priority: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., pid: _Optional[int] = ..., key: _Optional[bytes] = ..., resume: bool = ..., least_revision: _Optional[int] = ..., device_quota_bytes: _Optional[_Mapping[str, int]] = ..., wants_lock_file: bool = ..., command: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("lease_id", "lease_token", "devices", "revision", "uid")

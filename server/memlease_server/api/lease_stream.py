@@ -155,7 +155,6 @@ class LeaseStream:
             if not earlier:
                 raise NotFoundError("the daemon has no such lease to resume: open a new one")
             self._resume(earlier)
-            self._note_regions(earlier, hello.regions)
             return
         if earlier:  # Its client never saw the Welcome.
             self._recovered.end(earlier)

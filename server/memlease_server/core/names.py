@@ -160,7 +160,7 @@ def publish(node: Node, buffer: Buffer) -> None:
     advance(buffer, BufferState.PUBLISHED)
     if buffer.persistent:
         _transfer_to_tenant(buffer)
-    moves.mark_used(node, buffer)
+    moves.note_use(node, buffer)
     expire_after(node, buffer, buffer.ttl)
     node.scheduler.notify(key)
 

@@ -62,6 +62,7 @@ class LeaseChannel:
         )
         self._hello.MergeFrom(hello)
         self._closed = False
+        self._regions: OpenLeaseRequest | None = None
         self._disconnected_at = 0.0
         self._ready: Connection | None = None  # The latest connection, once it is reconciled.
         self._goodbye_sent_to: Connection | None = None
@@ -134,9 +135,9 @@ class LeaseChannel:
 
     def report_regions(self, regions: Regions) -> None:
         """Tell this daemon and every later one about the lease's regions. It may block."""
-        self._hello.regions.CopyFrom(regions)
+        self._regions = OpenLeaseRequest(regions=regions)
         if not self.ended:
-            self.latest.stream.send(OpenLeaseRequest(regions=regions), wait=True)
+            self.latest.stream.send(self._regions, wait=True)
 
     # Reconnecting
 
@@ -205,6 +206,8 @@ class LeaseChannel:
                 connection.local.return_descriptors(connection.token, fds)
             close_all(fds.values())
         if statement.last:
+            if self._regions:
+                connection.stream.send(self._regions, wait=True)
             connection.stream.send(OpenLeaseRequest(settled=True), wait=True)
             self._make_ready(connection)
             if self._closed:
