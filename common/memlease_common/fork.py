@@ -56,8 +56,8 @@ class InChild(enum.Enum):
     # Last, the state of the threads that the child does not have is reset.
     FORGET_GPU_WAITS = enum.auto()
     RESET_TORCH_CACHE = enum.auto()
-    FORGET_MODEL_CALLS = enum.auto()
     STOP_TRAINING_SCOPES = enum.auto()
+    RELEASE_MODELS = enum.auto()
 
 
 Step = Before | InParent | InChild

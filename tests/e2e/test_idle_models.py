@@ -104,6 +104,14 @@ def test_every_use_of_a_swapped_out_model_sees_its_weights(box):
             model[0][0](torch.ones(1024)).sum().backward()
             return model[0][0].weight.grad
 
+        class Double(torch.autograd.Function):
+            forward = staticmethod(lambda _, weight: 2 * weight)
+            backward = staticmethod(lambda _, gradient: 2 * gradient)
+
+        def through_a_custom_function(model):
+            Double.apply(model[0][2].weight).sum().backward()
+            return model[0][2].weight.grad
+
         uses = [
             lambda model: model[0][0](torch.ones(1024)),
             lambda model: model.state_dict()["0.0.weight"],
@@ -114,9 +122,18 @@ def test_every_use_of_a_swapped_out_model_sees_its_weights(box):
             lambda model: pickle.loads(pickle.dumps(model))(torch.ones(1024)),
             lambda model: saved(model)[0][2].weight,
             trained,
+            through_a_custom_function,
+            lambda model: torch.jit.trace(model, torch.ones(1024))(torch.ones(1024)),
+            lambda model: torch.jit.script(model)(torch.ones(1024)),
         ]
         attach(0)
+        swap_out(0)
+        for misuse in torch.utils.dlpack.to_dlpack, lambda w: setattr(torch.ones(1), "data", w):
+            with pytest.raises((RuntimeError, BufferError)):
+                misuse(held(0)[0][0].weight)
         for number, use in enumerate(uses):
+            drop(0)
+            attach(0)
             swap_out(0)
             weight = held(0)[0][0].weight
             assert (weight.shape, weight.dtype) == ((1024, 1024), torch.float32)
@@ -161,7 +178,6 @@ def test_a_model_stays_while_anything_else_could_touch_its_weights(box):
         attach(1, swappable=False)
         with pytest.raises(ml.InUseError):
             swap_out(1)
-        assert torch.jit.script(held(1)) is not None
 
         attach(2)
         compiled = torch.compile(held(2), backend="eager", fullgraph=True)
@@ -170,6 +186,62 @@ def test_a_model_stays_while_anything_else_could_touch_its_weights(box):
             swap_out(2)
 
     box.worker(fresh=True)(keep_in_every_way)
+
+
+def test_an_interrupted_call_a_lost_root_an_attribute_or_a_new_version_keeps_no_model(box):
+    def swap_out_each():
+        import types
+
+        def interrupt(*_):
+            raise KeyboardInterrupt
+
+        attach(0)
+        with held(0)[0][1].register_forward_hook(interrupt):
+            try:
+                answer(held(0))
+            except KeyboardInterrupt:
+                hold("holder", types.SimpleNamespace(weight=held(0)[0][0].weight))
+        swap_out(0)
+
+        attach(1)
+        hold(1, held(1)[0][2])
+        swap_out(1)
+        assert answer(held(1)) == answer(build(1)[0][2])
+
+        attach(2)
+        ml.delete("model 2")
+        for _ in range(2):
+            ml.alloc(19 * MiB, "cpu").free()
+            assert call(2)
+
+    box.serve(cpu_capacity=ROOM_FOR_TWO)
+    box.worker()(swap_out_each)
+
+
+def test_a_forked_pool_and_its_parent_serve_more_models_than_fit(box):
+    def serve():
+        import multiprocessing
+
+        import torch
+
+        torch.set_num_threads(1)
+        for seed in range(4):
+            attach(seed)
+        here, there = multiprocessing.Pipe()
+
+        def work():
+            for seed in iter(there.recv, None):
+                there.send(call(seed))
+
+        (child := multiprocessing.get_context("fork").Process(target=work)).start()
+        for seed in 0, 1, 2, 3, 1, 0:
+            here.send(seed)
+            assert here.recv() and call(3 - seed)
+        here.send(None)
+        child.join()
+
+    box.serve(cpu_capacity=ROOM_FOR_TWO)
+    box.worker(fresh=True)(serve)
 
 
 def test_sleep_keeps_the_addresses_and_a_wake_without_room_can_be_repeated(box):

@@ -51,7 +51,9 @@ def test_six_models_take_turns_in_room_for_two_and_keep_their_addresses(box):
     assert states.count("resident") == 2 and "disk" in states
 
 
-@pytest.mark.parametrize("way", ["copy_", "data", "setitem", "load_state_dict", "asleep"])
+@pytest.mark.parametrize(
+    "way", ["copy_", "data", "setitem", "keyword", "load_state_dict", "asleep"]
+)
 def test_a_write_changes_every_view_in_its_process_and_nothing_elsewhere(box, way):
     def write():
         import torch
@@ -64,6 +66,7 @@ def test_a_write_changes_every_view_in_its_process_and_nothing_elsewhere(box, wa
         {
             "data": lambda: model.rows.data.view(7, -1).copy_(new.view(7, -1)),
             "setitem": lambda: model.rows.__setitem__(slice(None), new.cuda()),
+            "keyword": lambda: torch.squeeze(input=model.rows).copy_(new),
             "load_state_dict": lambda: model.load_state_dict({"rows": new}),
         }.get(way, lambda: model.rows.copy_(new))()
         assert model() == new.numpy().tobytes() and torch.equal(tail.cpu(), new[-16:])

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from memlease_common.errors import InvalidArgumentError, NotFoundError
-from memlease_server.core import moves, segments, snapshots
+from memlease_server.core import moves, reclaim, segments, snapshots
 from memlease_server.core.events import Kind
 from memlease_server.core.model import (
     Backing,
+    BufferState,
     Caller,
     ClaimHold,
     CopyHold,
@@ -149,6 +150,8 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
             moves.free_if_unused(node, buffer)
         case ReferenceHold(buffer=buffer):
             del buffer.holds[hold]
+            if buffer.state is BufferState.UNLINKED:
+                reclaim.request_holds(node, [view for view in buffer.views if view.lease is lease])
             moves.free_if_unused(node, buffer)
         case MappingHold(segment=segment):
             del segment.mappings[hold]

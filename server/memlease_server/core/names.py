@@ -22,6 +22,7 @@ from memlease_server.core.model import (
     ClaimHold,
     Name,
     Readers,
+    ReferenceHold,
     Role,
     Tenant,
     advance,
@@ -251,9 +252,15 @@ def unlink(node: Node, buffer: Buffer, why: Kind | None = Kind.BUFFER_DELETED) -
 
 
 def request_views(node: Node, buffer: Buffer) -> None:
-    """Ask clients to release their views, which they cache after their arrays are gone."""
+    """Ask clients to release their views, which they cache after their arrays are gone.
+
+    A lease that keeps the buffer anyway is not asked, so that it can still be asked to let it move.
+    """
     if buffer.holds:
-        reclaim.request_holds(node, buffer.views)
+        keepers = {
+            e.lease for e in buffer.holds if isinstance(e, ReferenceHold) and not e.in_transit
+        }
+        reclaim.request_holds(node, [view for view in buffer.views if view.lease not in keepers])
 
 
 def expire_after(node: Node, buffer: Buffer, seconds: float | None) -> None:

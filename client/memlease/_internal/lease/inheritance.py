@@ -14,7 +14,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from memlease_common import fork, signals
 from memlease_common.drivers import pages
@@ -59,7 +59,8 @@ class _Child:
                 flags[index] = 1
 
         for index, thing in self.kept.items():
-            weakref.finalize(thing, report, index).atexit = False
+            finaliser = _reports[id(thing)] = weakref.finalize(thing, report, index)
+            finaliser.atexit = False
 
     def release_dropped(self) -> None:
         with signals.suppress(OSError):
@@ -80,6 +81,7 @@ _forking = _Forking()
 _children: set[_Child] = set()
 _unwatched: list[_Child] = []
 _inherited: Registry[object] = Registry()  # The objects that the parent keeps for this process.
+_reports: dict[int, Callable[[], object]] = {}  # Each tells the parent of a drop, by object id.
 _polling = threading.Lock()  # Held while a thread polls. It is never waited for.
 
 
@@ -102,6 +104,12 @@ def release_dropped() -> None:
         child.release_dropped()
         if not child.kept:
             _children.discard(child)
+
+
+def report_drop(thing: object) -> None:
+    """Tell the parent that this child no longer uses an inherited object's memory."""
+    if report := _reports.pop(id(thing), None):
+        report()
 
 
 def is_kept(thing: object) -> bool:
@@ -134,6 +142,7 @@ def _poll() -> None:
 def _report_drops() -> None:
     global _polling
     _polling = threading.Lock()
+    _reports.clear()
     child, _forking.child = _forking.child, None
     if child:
         child.report_drops()

@@ -4,9 +4,11 @@ A tensor's class is changed in place, so that every reference to the tensor sees
 its own class back as soon as there is nothing left to guard against.
 """
 
+import contextlib
 import copy
 import functools
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -21,6 +23,7 @@ _DESCRIPTIONS = {
 # The functions that write to their first argument, though their names do not end in "_".
 _WRITERS = {f"__{name}__" for name in ("setitem", "iand", "ior", "ixor", "ifloordiv", "imod")}
 _WRITERS |= {"__ilshift__", "__irshift__", "__ipow__", "__idiv__"}
+_WRITERS |= {"__dlpack__"}  # The other library may write.
 _COLLECTIVES = "allreduce", "broadcast", "recv", "reduce", "scatter"
 
 
@@ -36,6 +39,7 @@ class _Sleep(NamedTuple):
     owner: Owner
     kind: type
     attributes: dict[str, Any]
+    description: Any  # A tensor with the same shape, dtype and device, and no memory.
     parked: list[Any]  # Once the tensor is emptied, a tensor that has its storage and its gradient.
 
 
@@ -51,9 +55,8 @@ class Asleep(_Guard):
     def __torch_function__(
         cls, func: _Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in _DESCRIPTIONS:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **(kwargs or {}))
+        if func in _DESCRIPTIONS and (state := vars(args[0]).get("_sleep")):
+            return func(state.description, *args[1:], **(kwargs or {}))
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
@@ -62,47 +65,71 @@ class Asleep(_Guard):
     ) -> Any:
         """Also catch the calls, such as `torch.tensor`, that ignore `__torch_function__`."""
         for each in tree_leaves((args, kwargs)):
-            _wake(each)
+            wake(each)
         return func(*args, **(kwargs or {}))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _wake(self).__reduce_ex__(protocol)
+        return wake(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return _wake(self).__deepcopy__(memo)
+        return wake(self).__deepcopy__(memo)
 
 
 def arm(tensor: Any, owner: Owner) -> None:
     """Make any new use of a tensor call `owner.wake` first."""
-    state = _Sleep(owner, type(tensor), dict(vars(tensor)), [])
+    description = _without_memory(_Description, tensor, tensor.device)
+    state = _Sleep(owner, type(tensor), dict(vars(tensor)), description, [])
     vars(tensor).update(_sleep=state, _is_param=isinstance(tensor, torch.nn.Parameter))
     tensor.__class__ = Asleep
 
 
+class _Description(torch.Tensor):  # type: ignore[misc]
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        return NotImplemented
+
+
+def _without_memory(kind: type, like: Any, device: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.Tensor._make_wrapper_subclass(
+            kind, like.shape, like.stride(), dtype=like.dtype, device=device
+        )
+
+
 def empty(tensor: Any) -> None:
-    """Take an armed tensor's storage away, so that not even C++ code can reach it."""
+    """Take an armed tensor's storage away, so that C++ code gets an error and not a fault."""
     with torch._C.DisableTorchFunctionSubclass():
         if tensor._use_count() > 1:  # C++ code has it, and would not see the change.
             return
-        hollow = torch.Tensor._make_wrapper_subclass(
-            Asleep, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-        )
-        torch._C._swap_tensor_impl(tensor, hollow)
+        hollow = _without_memory(Asleep, tensor, "meta")
+        if tensor.requires_grad:  # A custom autograd function links its inputs before it uses them.
+            hollow.requires_grad_().register_hook(functools.partial(_pass_on, weakref.ref(tensor)))
+        with contextlib.suppress(RuntimeError):  # C++ code has a weak reference.
+            torch._C._swap_tensor_impl(tensor, hollow)
+            tensor._sleep.parked.append(hollow)
     hollow.__class__ = torch.Tensor
-    tensor._sleep.parked.append(hollow)
+
+
+def _pass_on(tensor: Callable[[], Any], gradient: Any) -> Any:
+    if (alive := tensor()) is not None:
+        torch.autograd.backward(alive, gradient, create_graph=torch.is_grad_enabled())
+    return gradient
 
 
 def disarm(tensor: Any) -> None:
-    if state := vars(tensor).get("_sleep") if type(tensor) is Asleep else None:
-        while state.parked:
-            torch._C._swap_tensor_impl(tensor, state.parked.pop())
+    attributes = vars(tensor)
+    if isinstance(tensor, Asleep) and (state := attributes.get("_sleep")):
+        if state.parked:
+            torch._C._swap_tensor_impl(tensor, state.parked[0])
+            state.parked.clear()
         tensor.__class__ = state.kind
-        for key in "_sleep", "_is_param":
-            del vars(tensor)[key]
-        vars(tensor).update(state.attributes | vars(tensor))
+        del attributes["_sleep"], attributes["_is_param"]
+        attributes.update(state.attributes | attributes)
 
 
-def _wake(value: Any) -> Any:
+def wake(value: Any) -> Any:
     if type(value) is Asleep and (state := vars(value).get("_sleep")):
         state.owner.wake()
     return value
@@ -127,9 +154,11 @@ class Shared(_Guard):
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
-        if args and type(first := args[0]) is Shared and (owner := first._owner):
+        # A view is always of the first argument, except that `set_` makes one of its second.
+        base = args[-1] if func is torch.Tensor.set_ else args[0] if args else kwargs.get("input")
+        if type(base) is Shared and (owner := base._owner):
             for each in result if isinstance(result, tuple | list) else (result,):
-                if type(each) is torch.Tensor and torch._C._is_alias_of(each, first):
+                if type(each) is torch.Tensor and torch._C._is_alias_of(each, base):
                     protect(each, owner)
         return result
 
@@ -155,7 +184,7 @@ def unprotect(tensor: Any) -> None:
 
 
 def _before_write(tensors: Iterable[Any]) -> None:
-    for tensor in map(_wake, tensors):
+    for tensor in map(wake, tensors):
         if type(tensor) is Shared and (owner := tensor._owner) and owner.has(tensor):
             owner.make_private()
 

@@ -12,6 +12,7 @@ import secrets
 import sys
 import threading
 import time
+import traceback
 import weakref
 from typing import Any
 
@@ -58,8 +59,9 @@ def manage(
     ]
     _parts[model] = parts
     for part in parts if copy_on_write else ():
-        part.protect()
+        part.protect(model)
     for module in (model, *model.children()) if swappable and parts else ():
+        _hide_hooks_from_torchscript()
         module.register_forward_pre_hook(_Hook(parts, begins=True), prepend=True)
         module.register_forward_hook(_Hook(parts, begins=False), always_call=True)
 
@@ -80,24 +82,50 @@ class _Hook:
         self._parts, self._begins = parts, begins
 
     def __call__(self, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            for part in self._parts:
-                part.calls.append(None) if self._begins else part.end_call()
-            for part in self._parts if self._begins else ():
-                part.wake()
+        if torch.compiler.is_compiling():
+            return
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_name != "_call_impl":
+            frame = frame.f_back
+        for part in self._parts:
+            part.calls.add(id(frame)) if self._begins else part.end_call(id(frame))
+        for part in self._parts if self._begins else ():
+            part.wake()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ([], self._begins)
 
 
+@functools.cache
+def _hide_hooks_from_torchscript() -> None:
+    """TorchScript cannot compile the hooks, and needs none, since it keeps the weights in place."""
+    from torch.jit import _recursive
+
+    inspect_module = _recursive.infer_concrete_type_builder
+
+    def without_hooks(module: Any, *arguments: Any, **keywords: Any) -> Any:
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            guards.wake(tensor)
+        for hooks in module._forward_pre_hooks, module._forward_hooks:
+            for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
+                del hooks[key]
+        return inspect_module(module, *arguments, **keywords)
+
+    _recursive.infer_concrete_type_builder = without_hooks
+
+
 class Weights:
     """The part of a shared model that is on one device. It keeps no tensor alive."""
+
+    is_room_short = False  # Whether the daemon has ever asked this process for a model.
 
     def __init__(
         self, model: Any, block: Block, connector: Connector, name: str, swappable: bool
     ) -> None:
-        self.calls: list[None] = []  # One item for each call that is under way.
-        self._model, self._view = weakref.ref(model), weakref.ref(block._owner)
+        self.calls: set[int] = set()  # The ids of the frames of the calls that are under way.
+        # The program may keep only a part of the model.
+        self._modules = [weakref.ref(module) for module in model.modules()]
+        self._view = weakref.ref(block._owner)
         self._connector, self._name, self._swappable = connector, name, swappable
         self._range = range(block._address, block._address + block.size)
         self._lock = threading.RLock()
@@ -107,7 +135,9 @@ class Weights:
         self._armed: list[weakref.ref[Any]] = []
         _all[id(self)] = self
         view: View = block._owner
-        view.companion = take_reference(view.session, view.buffer_id)
+        reference = take_reference(view.session, view.buffer_id)
+        view.session.handles[id(reference)] = reference  # It is kept for a forked child too.
+        view.companion = self, reference
         self._listen(view)
 
     def has(self, tensor: Any) -> bool:
@@ -117,7 +147,9 @@ class Weights:
 
     def _tensors(self) -> list[Any]:
         """Return the model's tensors in this memory, once for each place that has them."""
-        found = find_tensors(model) if (model := self._model()) is not None else ()
+        alive = [module for reference in self._modules if (module := reference()) is not None]
+        inner = {id(child) for module in alive for child in module.children()}
+        found = (each for root in alive if id(root) not in inner for each in find_tensors(root))
         places = {(id(place), key): place[key] for _, place, key in found}
         plain = torch.Tensor, torch.nn.Parameter, guards.Shared
         return [each for each in places.values() if type(each) in plain and self.has(each)]
@@ -144,17 +176,24 @@ class Weights:
             self._armed.pop()
         self._is_awake = True
 
-    def end_call(self) -> None:
-        if self.calls:
-            self.calls.pop()
-        if self.calls or not (view := self._view()):
+    def end_call(self, frame_id: int) -> None:
+        self.calls.discard(frame_id)
+        if not (view := self._view()):
             return
         now = self._used_at = time.monotonic()
         if _last_report[0][0] != id(self) or now > _last_report[0][1] + _REPORT_SECONDS:
             _last_report[0] = id(self), now
             view.session.report_use(view.hold_id)
-        if self._asked_at is not None and now > self._asked_at + _TURN_SECONDS:
+        if self._asked_at is not None and not self.calls and now > self._asked_at + _TURN_SECONDS:
             run_off_main_thread(self._sleep_if_idle)
+
+    def _is_being_called(self) -> bool:
+        """Also forget the calls that Ctrl-C has ended, for which PyTorch runs no hook."""
+        ended = set(self.calls)
+        for top in sys._current_frames().values() if ended else ():
+            ended -= {id(frame) for frame, _ in traceback.walk_stack(top)}
+        self.calls -= ended
+        return bool(self.calls)
 
     # Sleeping
 
@@ -168,7 +207,7 @@ class Weights:
 
     def answer(self) -> None:
         """Sleep now if the model is idle, and otherwise as soon as it is."""
-        self._asked_at = time.monotonic()
+        self._asked_at, Weights.is_room_short = time.monotonic(), True
         used_at = self._used_at
         time.sleep(max(used_at + _PAUSE_SECONDS - self._asked_at, 0))
         if not (used_at == self._used_at and self._sleep_if_idle()) and (view := self._view()):
@@ -181,11 +220,12 @@ class Weights:
 
     def _sleep_if_idle(self) -> bool:
         """Return False if it is worth trying again."""
-        if self.calls or not self._lock.acquire(blocking=False):
+        if self._is_being_called() or not self._lock.acquire(blocking=False):
             return False
         try:
             view = self._view()
-            if not (view and self._is_mapped and view.session.usable) or self._must_stay(view):
+            can_wake = view and (view.session.usable or view.session.inherited)
+            if not (view and self._is_mapped and can_wake) or self._must_stay(view):
                 self._asked_at = None
                 return True
             if not self._are_unused(self._tensors(), view):
@@ -214,7 +254,7 @@ class Weights:
             if not (view := self._view()):
                 return
             if self._is_mapped:
-                if self.calls or view.access.writes or self._has_changed(view):
+                if self._is_being_called() or view.access.writes or self._has_changed(view):
                     why = "it is being called" if self.calls else "its weights may have changed"
                     raise InUseError(f"the shared model {quote(self._name)} cannot sleep: {why}")
                 if view.gpu:
@@ -277,7 +317,8 @@ class Weights:
         stored = collections.Counter(
             id(item)
             for holder in gc.get_referrers(*others)
-            if holder is not others and isinstance(holder, dict | list)
+            if holder is not others
+            and (isinstance(holder, dict | list) or hasattr(holder, "__dict__"))
             for item in gc.get_referents(holder)
         )
         if all(counts[id(each)] + 1 <= stored[id(each)] for each in others):
@@ -285,11 +326,20 @@ class Weights:
         self._searched_at = time.monotonic()
         return False
 
+    def after_fork(self) -> None:
+        """If room is short, let the parent swap out what this child may never use."""
+        self._lock, self.calls = threading.RLock(), set()
+        if (view := self._view()) and not view.gpu and self._swappable:
+            if Weights.is_room_short:
+                self._sleep_if_idle()
+            if not self._is_mapped:
+                inheritance.report_drop(view)
+
     # Copying on write
 
-    def protect(self) -> None:
+    def protect(self, model: Any) -> None:
         """Guard the tensors on a GPU, where a write to a read-only mapping would be fatal."""
-        if not ((view := self._view()) and view.gpu and (model := self._model()) is not None):
+        if not ((view := self._view()) and view.gpu):
             return
         guards.watch_training()
         # Statistics are updated by functions that do not look as if they write.
@@ -301,15 +351,11 @@ class Weights:
 
     def make_private(self) -> None:
         """Put a writable copy in place of the weights, so that every view of them sees it."""
-        self.calls.append(None)
-        try:
-            self.wake()
-            run_off_main_thread(self._make_private)
-        finally:
-            self.calls.pop()
+        run_off_main_thread(self._make_private)
 
     def _make_private(self) -> None:
         with self._lock:
+            self._wake(_WAKE_SECONDS)
             if not ((view := self._view()) and (gpu := view.gpu)) or view.access.writes:
                 return
             tensors, size = self._tensors(), len(self._range)
@@ -321,7 +367,7 @@ class Weights:
                 gpu.copy(target.data_ptr(), self._range.start, size, LEGACY_STREAM)
                 gpu.wait(LEGACY_STREAM)
                 view.remap(self._connector.session(), copy._info.id, Access.WRITE)
-            view.companion = None
+            view.companion = self
             for tensor in tensors:
                 guards.unprotect(tensor)
         # Training needs the room, and PyTorch's own allocator would not ask for it.
@@ -357,10 +403,9 @@ def _references(things: list[Any]) -> list[int]:
     return [count - baseline for count in map(sys.getrefcount, things)]
 
 
-def _forget_calls() -> None:
+def _after_fork() -> None:
     for weights in _all.alive():
-        weights._lock = threading.RLock()
-        weights.calls.clear()
+        weights.after_fork()
 
 
-fork.register(fork.InChild.FORGET_MODEL_CALLS, _forget_calls)
+fork.register(fork.InChild.RELEASE_MODELS, _after_fork)
