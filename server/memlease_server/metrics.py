@@ -99,7 +99,7 @@ def families(stats: pb.GetStatsResponse) -> Iterator[Metric]:
 
 
 def _tenants(stats: pb.GetStatsResponse) -> Iterator[Metric]:
-    largest = sorted(stats.tenants, key=lambda each: -each.used_bytes)
+    largest = sorted([*stats.tenants, *stats.tenants_in_tiers], key=lambda each: -each.used_bytes)
     tiers = {tier.name for tier in stats.tiers}
 
     def rows(

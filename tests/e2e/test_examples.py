@@ -128,7 +128,7 @@ def test_a_cupy_pipeline_loses_no_frame_on_a_gpu_that_holds_few(box, start, firs
 
 def test_an_operator_finds_the_holder_and_the_stall_and_lowers_the_quota(box, start):
     box.serve(cpu_capacity="1GiB", gpu_capacity=0)
-    page = (ROOT / "docs/operations.md").read_text()
+    page = (ROOT / "docs/inspecting.md").read_text().partition("## When a job is in trouble")[2]
     ps, groups, quota = map(shlex.split, re.findall(r"^\$ memlease (.*)", page, re.MULTILINE))
     job = start("stalled_job.py")
 
@@ -137,7 +137,7 @@ def test_an_operator_finds_the_holder_and_the_stall_and_lowers_the_quota(box, st
 
     wait_until(lambda: box.daemon.used("cpu0") > 48 << 20)
     pid = shown(groups, r"\ntrainers +4 +1 +0-1,3 +2 \(pid (\d+)\)")[1]
-    shown(ps, rf"COMMAND *\n\d+ +{pid} +training .* cpu0 +python")
+    shown(ps, rf"COMMAND *\n\d+ +{pid} +training .* cpu0 +- +python")
     shown(["top"], rf"group trainers has waited \d+ s for rank 2 \(pid {pid}\)")
 
     assert re.search(r"training is .* MiB over on cpu0", box.cli(*quota).stdout)

@@ -49,7 +49,7 @@ def test_watch_streams_each_event_to_grpcurl(box, need):
     command.append("memlease.v1.StatsService/Watch")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
         try:
-            assert watcher.stdout.readline() == "{}\n"
+            assert watcher.stdout.readline() == "{\n"  # The first response has no events.
             do_everything(box.client())
             kinds = []
             while "LEASE_ENDED" not in kinds:
@@ -60,7 +60,7 @@ def test_watch_streams_each_event_to_grpcurl(box, need):
         "LEASE_OPENED BUFFER_PUBLISHED SWAPPED_OUT SWAPPED_IN BUFFER_DELETED REGION_SLEPT "
         "REGION_WOKE OUT_OF_MEMORY LEASE_ENDED"
     )
-    (swap,) = daemon.call("Watch", pb.WatchRequest(after_sequence=2)).events[:1]
+    (swap,) = daemon.call("Watch", pb.WatchRequest(after_sequence=3)).events[:1]
     assert (swap.name, swap.size_bytes, swap.device, swap.detail) == (NASTY, MiB, "cpu0", "disk")
     assert swap.duration_seconds > 0
 

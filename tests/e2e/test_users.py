@@ -252,20 +252,19 @@ def test_grpc_gives_stats_to_the_group_and_the_rest_for_a_token(shared, need):
 def test_one_users_flood_leaves_room_for_another(box, need):
     need("root", os.geteuid() == 0)
     daemon = box.serve(prefix=["prlimit", "--nofile=600"], group=MEMBERS, gpu_capacity=0)
-    # With a quota, each of a lease's own values has a descriptor.
-    anna, address = box.worker(prefix=becoming(ANNA), quota="1GiB"), daemon.address
+    anna, address = box.worker(prefix=becoming(ANNA)), daemon.address
 
     def flood():
         buffers = []
         with pytest.raises(ml.OutOfMemoryError, match="descriptors"):
             while True:
-                buffers.append(ml.put(str(len(buffers)), bytes(pages.PAGE), persistent=False))
+                buffers.append(ml.create(str(len(buffers)), pages.PAGE, "cpu"))
         with pytest.raises(ml.OutOfMemoryError):
             ml.Client(address)
         sockets = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(700)]
         for each in sockets:
             each.connect(str(address / "local.sock"))
-        hold("sockets", sockets)
+        hold("sockets", (sockets, buffers))
         return len(buffers)
 
     assert anna(flood) > 100

@@ -142,7 +142,7 @@ class GetStatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("daemon_pid", "leases", "devices", "tiers", "buffer_count", "request_count", "tenants", "shared", "version", "lost_buffer_count", "event_totals", "descriptors_left", "kept", "catalogue_error", "swap_files", "uptime_seconds", "groups", "stopping", "saved_bytes", "to_save_bytes")
+    __slots__ = ("daemon_pid", "leases", "devices", "tiers", "buffer_count", "request_count", "tenants", "shared", "version", "lost_buffer_count", "event_totals", "descriptors_left", "kept", "catalogue_error", "swap_files", "uptime_seconds", "groups", "stopping", "saved_bytes", "to_save_bytes", "tenants_in_tiers")
     DAEMON_PID_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -163,6 +163,7 @@ class GetStatsResponse(_message.Message):
     STOPPING_FIELD_NUMBER: _ClassVar[int]
     SAVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     TO_SAVE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_IN_TIERS_FIELD_NUMBER: _ClassVar[int]
     daemon_pid: int
     leases: _containers.RepeatedCompositeFieldContainer[LeaseStats]
     devices: _containers.RepeatedCompositeFieldContainer[DeviceStats]
@@ -183,7 +184,8 @@ class GetStatsResponse(_message.Message):
     stopping: bool
     saved_bytes: int
     to_save_bytes: int
-    def __init__(self, daemon_pid: _Optional[int] = ..., leases: _Optional[_Iterable[_Union[LeaseStats, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., buffer_count: _Optional[int] = ..., request_count: _Optional[int] = ..., tenants: _Optional[_Iterable[_Union[TenantStats, _Mapping]]] = ..., shared: bool = ..., version: _Optional[str] = ..., lost_buffer_count: _Optional[int] = ..., event_totals: _Optional[_Iterable[_Union[EventTotal, _Mapping]]] = ..., descriptors_left: _Optional[int] = ..., kept: bool = ..., catalogue_error: _Optional[str] = ..., swap_files: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., groups: _Optional[_Iterable[_Union[_group_pb2.GroupStats, _Mapping]]] = ..., stopping: bool = ..., saved_bytes: _Optional[int] = ..., to_save_bytes: _Optional[int] = ...) -> None: ...
+    tenants_in_tiers: _containers.RepeatedCompositeFieldContainer[TenantStats]
+    def __init__(self, daemon_pid: _Optional[int] = ..., leases: _Optional[_Iterable[_Union[LeaseStats, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., buffer_count: _Optional[int] = ..., request_count: _Optional[int] = ..., tenants: _Optional[_Iterable[_Union[TenantStats, _Mapping]]] = ..., shared: bool = ..., version: _Optional[str] = ..., lost_buffer_count: _Optional[int] = ..., event_totals: _Optional[_Iterable[_Union[EventTotal, _Mapping]]] = ..., descriptors_left: _Optional[int] = ..., kept: bool = ..., catalogue_error: _Optional[str] = ..., swap_files: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., groups: _Optional[_Iterable[_Union[_group_pb2.GroupStats, _Mapping]]] = ..., stopping: bool = ..., saved_bytes: _Optional[int] = ..., to_save_bytes: _Optional[int] = ..., tenants_in_tiers: _Optional[_Iterable[_Union[TenantStats, _Mapping]]] = ...) -> None: ...
 
 class LeaseStats(_message.Message):
     __slots__ = ("id", "pid", "tenant", "reserved_bytes", "live_bytes", "priority", "quota_bytes", "pinned_host_bytes", "disk_bytes", "uid", "absent", "uses", "quotas", "mapped_bytes", "command", "regions")

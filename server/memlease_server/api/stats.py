@@ -87,8 +87,9 @@ class StatsHandlers:
                 **_usage(pool),
             )
         for pool in node.pools:
+            rows = response.tenants_in_tiers if pool in node.tiers else response.tenants
             for tenant in sorted({*pool.by_tenant, *pool.quotas, *pool.priorities}):
-                response.tenants.add(
+                rows.add(
                     tenant=str(tenant),
                     uid=tenant.uid,
                     device=pool.name,

@@ -64,7 +64,8 @@ def ls(
         print_table(f"TENANT {_COLUMNS} CHARGED", map(rows.with_charges, found))
         return
     print_table(_COLUMNS, map(rows.row, found))
-    labels = {each.tenant for each in stats.tenants if each.uid == os.geteuid() and each.used_bytes}
+    tenants = *stats.tenants, *stats.tenants_in_tiers
+    labels = {each.tenant for each in tenants if each.uid == os.geteuid() and each.used_bytes}
     if others := sorted(labels - {daemon.tenant, str(os.geteuid())}):
         hint = f"other tenants: {', '.join(others)}. Pass --tenant or --all to list their buffers"
         print(printable(hint), file=sys.stderr)

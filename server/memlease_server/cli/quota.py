@@ -60,9 +60,10 @@ def quota(
         if device is None or (size is None and priority is None):
             raise InvalidArgumentError("give TENANT DEVICE and then SIZE, --priority N, or both")
         _change(daemon, tenant, parse_devices(device), size, priority)
+    stats = daemon.stats()
     rows = [
         (name, row)
-        for row in daemon.stats().tenants
+        for row in (*stats.tenants, *stats.tenants_in_tiers)
         for name in [tenants.show_tenant(row.tenant, row.uid, shared=shared)]
         if tenant is None or tenant.removesuffix("/") in (name, f"{row.uid}/{row.tenant}")
     ]

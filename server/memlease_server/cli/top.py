@@ -154,7 +154,7 @@ def _tenant_table(stats: GetStatsResponse) -> Table:
     """A uid's row includes its labels."""
     pools = [each.name for each in stats.devices] + [each.name for each in stats.tiers]
     used: dict[str, dict[str, int]] = {}
-    for each in stats.tenants:
+    for each in (*stats.tenants, *stats.tenants_in_tiers):
         name = show_tenant(each.tenant, each.uid, shared=stats.shared)
         used.setdefault(name, {})[each.device] = each.used_bytes
     largest = sorted(used, key=lambda name: -sum(used[name].values()))[:_MAX_TENANTS]
