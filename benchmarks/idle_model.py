@@ -1,6 +1,5 @@
 """A call to a shared model that was swapped out to disk, against a plain read of its bytes."""
 
-import mmap
 from functools import partial
 
 import torch
@@ -40,20 +39,17 @@ def run(quick: bool) -> Findings:
             first(row)
             return rig.seconds(first, row)
 
-        def read() -> None:
-            PlainFile(file.path, mmap.mmap(-1, size, mmap.MAP_PRIVATE)).read()
-
         variants = {"displacing": displacing, "room": with_room, "resident": resident}
-        reads = {"new": partial(rig.seconds, read), "warm": partial(rig.seconds, file.read)}
-        times = rig.interleave(variants | reads, rounds)
+        times = rig.interleave(variants | {"read": partial(rig.seconds, file.read)}, rounds)
         if not torch.equal(first(row), answer):
             raise AssertionError("the model gives another answer after it was swapped")
     what, target = f"a call to a model of {size_text(size)}", ("at most", 1.2)
     figures = [
-        ratio(f"{what} that displaces another / read", times["displacing"], times["new"], target),
-        ratio(f"{what} that has room / read", times["room"], times["new"], target),
-        ratio("the first / a read into memory that is ready", times["displacing"], times["warm"]),
+        ratio(f"{what} that displaces another / read", times["displacing"], times["read"], target),
+        ratio(f"{what} that has room / read", times["room"], times["read"], target),
         duration("a call to the resident model", times["resident"]),
     ]
-    note = "A read bypasses the page cache and, except where stated, goes into new memory."
+    note = (
+        "The plain read bypasses the page cache, and goes into memory that has its pages already."
+    )
     return Findings("a call to a model that was swapped out", figures, note)

@@ -22,7 +22,7 @@ SHAPES = {
     "cycle": (17, 3),
     "large_values": (2, 0),
     "small_values": (5, 5),
-    "idle_model": (4, 2),
+    "idle_model": (3, 2),
     "loader": (1, 1),
     "checkpoints": (6, 3),
     "lookup": (4, 4),

@@ -84,10 +84,14 @@ METHODS = {
 
 def list_all(call: Callable[[str, Any], Any], **which: Any) -> Iterator[buffer_pb2.Buffer]:
     """Yield the buffers on every page of ListBuffers. `which` are fields of its request."""
+    for page in pages_of(call, **which):
+        yield from page.buffers
+
+
+def pages_of(call: Callable[[str, Any], Any], **which: Any) -> Iterator[Any]:
     request = memory_pb2.ListBuffersRequest(page_size=MAX_PAGE, **which)
     while True:
-        page = call("ListBuffers", request)
-        yield from page.buffers
+        yield (page := call("ListBuffers", request))
         if not page.next_page_token:
             return
         request.page_token = page.next_page_token

@@ -4,8 +4,7 @@ import functools
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from memlease_common import table as native
 from memlease_common.errors import InvalidArgumentError
@@ -140,7 +139,7 @@ class _Writer:
         self._epoch = epoch()
         self._now = node.scheduler.now + self._epoch
         self._pins = functools.cache(slabs.readers)
-        self._of_slab: Callable[[Buffer], bytes] = functools.cache(self._describe_slab)
+        self._in_common = functools.cache(self._serialise_common)
         self._programs = {(each.tenant, each.pid): each.program for each in node.leases.values()}
 
     def add_buffers(self, buffers: list[Buffer]) -> None:
@@ -170,29 +169,30 @@ class _Writer:
 
     def add_small_value(self, name: str, entry: native.Entry, slab: Buffer) -> None:
         version, pid = entry.version or 1, entry.creator_pid
-        into = self._add(
-            id=entry.id or 1,
-            name=name,
-            size_bytes=entry.size,
-            version=version,
-            persistent=not entry.lease_mark,
-            creator_pid=pid,
-            creator=self._programs.get((slab.tenant, pid)),
-            published_seconds=version / 1e6,
-            used_seconds=min(last_use_of(entry), self._now),
-        )
-        into.MergeFromString(self._of_slab(slab))
+        into = self._add()
+        into.MergeFromString(self._in_common(slab, pid, not entry.lease_mark))
+        into.id, into.name, into.size_bytes, into.version = entry.id or 1, name, entry.size, version
+        into.published_seconds = version / 1e6
+        into.used_seconds = min(last_use_of(entry), self._now)
         if entry.expires != math.inf:
             into.ttl_seconds = max(entry.expires - self._now, 0)
         if pids := self._pins(slab).get(entry.slot):
             into.reader_pids.extend(sorted(set(pids)))
             into.used_seconds = self._now
 
-    def _describe_slab(self, slab: Buffer) -> bytes:
-        """Return the fields that all of a slab's values have in common, serialised."""
-        fields: dict[str, Any] = {"tenant": str(slab.tenant), "uid": slab.tenant.uid}
-        fields |= {"device": slab.device.id, "state": _state_of(slab), "ipc": buffer_pb2.IPC_FD}
-        return buffer_pb2.Buffer(published=True, **fields).SerializeToString()
+    def _serialise_common(self, slab: Buffer, pid: int, persistent: bool) -> bytes:
+        """Return the fields that many small values have in common."""
+        return buffer_pb2.Buffer(
+            device=slab.device.id,
+            state=_state_of(slab),
+            published=True,
+            persistent=persistent,
+            ipc=buffer_pb2.IPC_FD,
+            tenant=str(slab.tenant),
+            uid=slab.tenant.uid,
+            creator_pid=pid,
+            creator=self._programs.get((slab.tenant, pid), ""),
+        ).SerializeToString()
 
 
 def _segments_of(buffers: list[Buffer]) -> dict[Segment, None]:

@@ -20,6 +20,7 @@ A command that needs the client package or NumPy imports it only when the comman
 `memlease serve` never loads them. A command's docstring is its help text.
 """
 
+import gc
 import io
 import sys
 from importlib import metadata
@@ -111,6 +112,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Escape characters that the terminal's encoding lacks, as Python does on stderr.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.argv[1:2] == ["ls"]:  # The collector would examine every row many times over.
+        gc.disable()
     try:
         app(prog_name="memlease")
     except Error as error:

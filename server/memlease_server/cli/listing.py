@@ -6,18 +6,19 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
 
 from memlease_common.errors import InvalidArgumentError, NotFoundError, quote
 from memlease_common.layout import size_of
+from memlease_common.tasks import Task
 from memlease_common.units import format_size
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1 import stats_pb2
 from memlease_common.v1.buffer_pb2 import BUFFER_STATE_LOST, Buffer, Layout
-from memlease_common.wire import BUFFER_STATES, check_name, list_all
+from memlease_common.wire import BUFFER_STATES, check_name, list_all, pages_of
 from memlease_server.cli import events
 from memlease_server.cli.daemons import Daemon, JsonOption, RuntimeDirOption, TenantOption
 from memlease_server.cli.durations import format_duration
@@ -54,7 +55,7 @@ def ls(
     if all_ and tenant is not None:
         raise InvalidArgumentError("--all lists every tenant: leave out --tenant or --all")
     daemon = Daemon(runtime_dir, tenant)
-    found = list_all(daemon.call, lost=lost, all=all_, unnamed=all_)
+    found = _reading_ahead(pages_of(daemon.call, lost=lost, all=all_, unnamed=all_))
     if json:
         print_json(pb.ListBuffersResponse(buffers=found))
         return
@@ -69,6 +70,16 @@ def ls(
     if others := sorted(labels - {daemon.tenant, str(os.geteuid())}):
         hint = f"other tenants: {', '.join(others)}. Pass --tenant or --all to list their buffers"
         print(printable(hint), file=sys.stderr)
+
+
+def _reading_ahead(pages: Iterator[pb.ListBuffersResponse]) -> Iterator[Buffer]:
+    """Let the daemon prepare each page while the one before it is formatted."""
+    page = next(pages, None)
+    while page:
+        if not (task := Task(lambda: next(pages, None))).start():
+            task.run()
+        yield from page.buffers
+        page = task.result()
 
 
 def describe(

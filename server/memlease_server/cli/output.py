@@ -56,18 +56,19 @@ def _text(cell: Cell) -> Text:
 def print_table(titles: str, rows: Iterable[Iterable[Cell]]) -> None:
     """Print one line for each row. Rich would take a minute for a hundred thousand rows."""
     size_text = functools.cache(format_size)
-    columns = []
+    columns, formats = [], []
     for title, *cells in zip(titles.split(), *rows, strict=True):
         is_size = bool(cells) and isinstance(cells[0], int)
         texts = [title, *map(size_text if is_size else str, cells)]
-        is_ascii = (joined := "".join(texts)).isascii() and joined.isprintable()
-        if is_ascii:
-            width = max(map(len, texts))
-            columns.append([(each.rjust if is_size else each.ljust)(width) for each in texts])
+        if (joined := "".join(texts)).isascii() and joined.isprintable():
+            formats.append(f"%{'' if is_size else '-'}{max(map(len, texts))}s")
         else:
             width = max(map(cell_len, texts := list(map(printable, texts))))
-            columns.append([each + " " * (width - cell_len(each)) for each in texts])
-    print("\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True)))
+            texts = [each + " " * (width - cell_len(each)) for each in texts]
+            formats.append("%s")
+        columns.append(texts)
+    line = "  ".join(formats)
+    print("\n".join((line % cells).rstrip() for cells in zip(*columns, strict=True)))
 
 
 def as_dict(message: Message) -> dict[str, Any]:

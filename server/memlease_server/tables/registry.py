@@ -140,18 +140,21 @@ class Tables:
         if not (table and (directory := table.directory)):
             return []
         for _ in range(2):  # A short page would seem to be the last.
-            entries = [directory.find(name)] if name else directory.page(after, count)
-            held = [table.slabs.holding(each) if each.is_live else None for each in entries]
-            if name or all(held):
+            entries = directory.page(after, count) if not name else [directory.find(name)]
+            by_id = {slab.id: slab for slab in table.slabs}
+            # A name that is not UTF-8 is damaged, and would not say where the next page starts.
+            found = [
+                (text, entry, slab)
+                for entry in entries
+                if (slab := by_id.get(entry.slab))
+                and (text := (raw := entry.name).decode(errors="replace")).encode() == raw
+            ]
+            if name:
+                return found if name > after and entries[0].is_live else []
+            if len(found) == len(entries):
                 break
             table.sweep()
-        # A name that is not UTF-8 is damaged, and would not say where the next page starts.
-        texts = [each.name.decode(errors="replace") for each in entries]
-        return [
-            (text, entry, slab)
-            for text, entry, slab in zip(texts, entries, held, strict=True)
-            if slab and text > after and text.encode() == entry.name
-        ]
+        return found
 
     def count(self) -> int:
         return sum(table.directory.count() for table in self._tables.values() if table.directory)
