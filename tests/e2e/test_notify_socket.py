@@ -5,10 +5,11 @@ import signal
 import socket
 import threading
 
+import numpy as np
 import pytest
 
 import memlease as ml
-from harness import MiB, wait_until
+from harness import MiB, tables, wait_until
 from harness.inside import has_pattern, pattern
 from memlease.v1.memory_pb2 import SetQuotaRequest
 from memlease_common import wire
@@ -140,3 +141,25 @@ def test_a_service_with_no_store_supervises_itself_and_says_how_it_is(box, syste
     assert daemon.stop(signal.SIGUSR2) == os.EX_TEMPFAIL
     daemon.start()
     assert "EXTEND_TIMEOUT_USEC" in systemd.heard and has_pattern(box.client().get("x"))
+
+
+def test_small_values_that_return_from_disk_beyond_the_store_outlast_a_kill(box, systemd):
+    daemon = box.serve(systemd.env, gpu_capacity=0, cpu_capacity=32 * MiB)
+    with box.client() as client:
+        tables.open_table(client)
+        for name in "kept", "deleted", "changed":
+            client.put(name, np.zeros(100, "u1"))
+        client.alloc(32 * MiB - 128 * 1024, "cpu").free(direct=True)
+        assert client.open("kept").state == "disk"
+        for number in range(STORE):
+            client.put(f"large {number}", pattern(2 * MiB))
+        assert not client.get("kept").any()
+        client.delete("deleted")
+        client.get("changed", writable=True)[:] = 7
+        client.put("new", np.ones(100, "u1"))
+    wait_until(lambda: not daemon.stats()["leases"])
+    box.client().open("changed").swap_in()  # Which waits for the copy.
+    systemd.restart(daemon, signal.SIGKILL)
+    client = box.client()
+    assert [client.get(name)[99] for name in ("kept", "changed", "new")] == [0, 7, 1]
+    assert "deleted" not in [each.name for each in client.list_buffers()]

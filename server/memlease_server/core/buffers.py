@@ -283,7 +283,7 @@ async def write(node: Node, caller: Caller, buffer: Buffer, offset: int, data: b
         moves.note_use(node, buffer)
         snapshots.invalidate(node, buffer)
         await Write(buffer.memory, buffer.offset + offset, data)
-        await moves.ensure_snapshot(node, buffer, buffer.memory)
+        await moves.ensure_snapshot(node, buffer.slab or buffer, buffer.memory)
 
 
 async def swap_out(node: Node, buffer: Buffer) -> None:

@@ -146,7 +146,7 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
             moves.note_use(node, buffer)
             if hold.writable:
                 snapshots.invalidate(node, buffer)
-                moves.schedule_snapshot(node, buffer)
+                moves.schedule_snapshot(node, buffer.slab or buffer)
             moves.free_if_unused(node, buffer)
         case ReferenceHold(buffer=buffer):
             del buffer.holds[hold]

@@ -264,7 +264,7 @@ def resolve_missing(node: Node) -> list[Buffer]:
     """Restore buffers with missing memory from their snapshots. Return those that are lost."""
     disconnected = [lease for lease in node.leases.values() if lease.disconnected]
     may_return = {hold.segment for lease in disconnected for hold in lease.holds_of(SegmentHold)}
-    # A table has snapshots only if it was frozen, and then its clients can change no value.
+    # A slab has a snapshot only while its clients can put no value into it.
     views = (view for lease in disconnected for view in lease.holds_of(ViewHold))
     written = {v.buffer.slab or v.buffer for v in views if v.writable and not v.buffer.is_table}
     may_change = {buffer for buffer in written if buffer.segment in may_return}

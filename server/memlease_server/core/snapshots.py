@@ -6,7 +6,15 @@ descriptor store is full. The next daemon uses the snapshot if the memory is not
 
 from memlease_server.core import segments, tiers
 from memlease_server.core.actions import Copy
-from memlease_server.core.model import MISSING, Backing, Buffer, BufferState, PoolKind, Segment
+from memlease_server.core.model import (
+    MISSING,
+    Backing,
+    Buffer,
+    BufferState,
+    PoolKind,
+    Role,
+    Segment,
+)
 from memlease_server.core.node import Node
 
 
@@ -19,8 +27,11 @@ def lacks_disk_copy(buffer: Buffer) -> bool:
 
 def is_needed(buffer: Buffer, memory: Segment) -> bool:
     """Return whether a running daemon keeps a snapshot. A writable buffer cannot have one."""
-    if memory.stored or buffer.state is BufferState.UNLINKED or buffer.is_table or buffer.slab:
+    if memory.stored or buffer.state is BufferState.UNLINKED or buffer.slab:
         return False
+    if buffer.is_table:  # A slab that is not stored takes no new values.
+        writers = any(view.writable for value in buffer.in_slots for view in value.views)
+        return buffer.role is Role.SLAB and not writers
     writers = any(view.writable for view in buffer.views)
     return not writers and buffer.backing is not Backing.LEGACY
 
@@ -54,5 +65,6 @@ def discard(node: Node, buffer: Buffer) -> None:
 def invalidate(node: Node, buffer: Buffer) -> None:
     """Discard a snapshot that may be stale, unless it is the buffer's only remaining copy."""
     segments.drop_clean(node, buffer)
-    if buffer.memory.handle is not MISSING:
+    is_sealed = buffer.role is Role.SLAB and is_needed(buffer, buffer.memory)
+    if buffer.memory.handle is not MISSING and not is_sealed:
         discard(node, buffer.slab or buffer)

@@ -147,7 +147,7 @@ class Slabs:
     def store(self, buffer: Buffer) -> tuple[Buffer, int] | None:
         """Copy a buffer into a free slot, and return the slab and the slot."""
         slab = self._latest.get(self._kind(buffer.size, buffer.priority, buffer.creator))
-        if not (slab and is_usable(slab)):
+        if not (slab and _takes_values(slab)):
             return None
         slot = _map(slab).store(os.pread(buffer.memory.handle.fd, buffer.size, 0))
         snapshots.invalidate(self._node, slab)
@@ -161,7 +161,7 @@ class Slabs:
         key = slot_size, _, lease = self._kind(size, priority, creator)
         similar = [each for each in self if (each.slot_size, each.priority, each.creator) == key]
         for slab in reversed(similar):
-            if is_usable(slab) and 8 * _map(slab).free_slots() >= slot_count(slab):
+            if _takes_values(slab) and 8 * _map(slab).free_slots() >= slot_count(slab):
                 break
         else:
             wanted = self._next_size(sum(each.size for each in similar), lease)
@@ -239,6 +239,11 @@ def _is_in_memory(slab: Buffer) -> bool:
 def is_usable(slab: Buffer) -> bool:
     """Return whether the daemon may change a slab now. A locked slab may be on its way to disk."""
     return slab.state is BufferState.PUBLISHED and not slab.locked and _is_in_memory(slab)
+
+
+def _takes_values(slab: Buffer) -> bool:
+    """A slab that the descriptor store lacks survives through its snapshot, so it cannot grow."""
+    return is_usable(slab) and slab.memory.stored
 
 
 def _map(slab: Buffer) -> native.Slab:
