@@ -112,7 +112,7 @@ def test_no_ending_leaves_files_and_the_directory_serves_again(box, number):
     wait_until(lambda: not daemon.stats()["leases"] and not daemon.used("cpu0"))
     assert daemon.stop() == 0
     assert sorted(os.listdir(daemon.address)) == ["leases", "lock", "stopping"]  # All are locks.
-    assert not os.listdir(daemon.swap_dir)
+    assert [name.partition("-")[0] for name in os.listdir(daemon.swap_dir)] == ["history"]
     assert set(os.listdir("/dev/shm")) <= shared_before
 
 
