@@ -194,3 +194,27 @@ def test_values_on_disk_are_served_while_a_stopped_client_has_the_directory(box)
     sleeper.resume()
     wait_until(lambda: "a" in listed(daemon))
     assert stamps(client) == all_but(1) | {"a": -1}
+
+
+def test_a_changed_expiry_outlasts_the_directory(box):
+    daemon = box.serve(cpu_capacity="16MiB", supervise=True)
+    put_values(client := box.client())
+    client.put("kept", stamped(-1, SIZE), ttl=3600)
+    evict_everything(client)
+    for name, time in ("kept", "never"), ("1", "0"), ("2", "2h"):
+        assert box.cli("expire", name, time).returncode == 0
+    wait_until(lambda: "1" not in listed(daemon))
+    close(daemon, client)
+    daemon.stop(signal.SIGKILL)
+    daemon.start()
+    assert [each.name for each in list_all(daemon.call) if each.HasField("ttl_seconds")] == ["2"]
+    assert stamps(box.client()) == all_but(1) | {"kept": -1}
+
+
+def test_a_refusal_names_a_tenants_small_values_as_one_holder(box):
+    box.serve(cpu_capacity="16MiB")
+    put_values(client := box.client())
+    with pytest.raises(ml.OutOfMemoryError) as refusal:
+        client.alloc("17MiB", "cpu")
+    (holder,) = refusal.value.holders
+    assert holder.buffer == "(small values)" and holder.size_bytes > SIZE * COUNT

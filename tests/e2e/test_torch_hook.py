@@ -477,7 +477,8 @@ def test_a_forked_child_leaves_its_parents_tensors_and_lease_alone(box, hooked):
 
     def fork():
         hold("tensor", filled(MiB))
-        with hazards.in_background(lambda: empty(3000)):
+        # Even in plain PyTorch, a child hangs if another thread had the allocator's lock.
+        with hazards.in_background(lambda: ml.alloc(3000, "cpu")):
             return in_child(child)
 
     worker = hooked()

@@ -1,6 +1,7 @@
 """The handlers of MemoryService for heaps and buffers."""
 
 import contextlib
+import math
 from collections.abc import AsyncIterator, Container
 from typing import Any, TypeVar
 
@@ -187,6 +188,7 @@ class MemoryHandlers:
             if buffer.state is not BufferState.PUBLISHED:
                 raise names.missing_error(self._node, buffer.key)
             names.expire_after(self._node, buffer, ttl)
+            buffer.ttl = math.inf if ttl is None else ttl
             self._node.mark_changed(buffer)
         return self._with_buffer(pb.ExpireBufferResponse(), caller, buffer)
 

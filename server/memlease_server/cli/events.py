@@ -110,7 +110,10 @@ def _from_file(
     settings = config.load(None, {"runtime_dir": directory}, os.environ)
     path = history.beside(catalogue.path_in(settings.state_path, settings.runtime_dir))
     if not path.exists():
-        raise unavailable
+        raise DaemonUnavailableError(
+            f"{unavailable}. To read a stopped daemon's history, set MEMLEASE_STATE_DIR to its "
+            "state directory, which is usually its swap directory"
+        )
     rules = AccessRules()
     tenant = rules.named(rules.owner, request.tenant) if request.tenant else None
     try:

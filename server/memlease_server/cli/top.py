@@ -170,7 +170,7 @@ def _warnings(stats: GetStatsResponse) -> Iterable[Text]:
         if not group.failure
     ]
     if stats.lost_buffer_count:
-        lines.append(f"{stats.lost_buffer_count} buffers were lost: see `memlease ls --lost`")
+        lines.append(f"lost buffers: {stats.lost_buffer_count}. See `memlease ls --lost`")
     if stats.catalogue_error:
         lines.append(f"the catalogue cannot be written: {stats.catalogue_error}")
     return [Text(printable(line), "red") for line in [""] * bool(lines) + lines]

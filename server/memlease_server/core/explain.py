@@ -73,10 +73,10 @@ def recorded(
 
 def _top_holders(
     node: Node, pool: Pool, uid: int, counts: Covers
-) -> list[tuple[Holder, Buffer | None]]:
+) -> list[tuple[Holder, list[Buffer]]]:
     """Return the largest holders of a pool's memory, without other users' buffer names."""
-    holders: list[tuple[Holder, Buffer | None]] = [
-        (Holder(lease.charged[pool], str(lease.tenant), pid=lease.pid), None)
+    holders: list[tuple[Holder, list[Buffer]]] = [
+        (Holder(lease.charged[pool], str(lease.tenant), pid=lease.pid), [])
         for lease in node.leases.values()
         if lease.charged[pool] and counts(lease.tenant, lease)
     ]
@@ -86,19 +86,27 @@ def _top_holders(
         for each in islice(largest, _MAX_EXAMINED)
         if not each.memory.lease and counts(each.tenant, None)
     )
-    for buffer in islice(unleased, _TOP_HOLDERS):
-        name = buffer.name if buffer.tenant.uid == uid else ""
-        holders.append((Holder(buffer.memory.size, str(buffer.tenant), buffer=name), buffer))
+    tables: dict[Tenant, list[Buffer]] = {}  # A table's pieces count as one holder.
+    values: list[list[Buffer]] = []
+    for buffer in unleased:
+        if buffer.is_table:
+            tables.setdefault(buffer.tenant, []).append(buffer)
+        elif len(values) < _TOP_HOLDERS:
+            values.append([buffer])
+    for pieces in *values, *tables.values():
+        tenant, size = pieces[0].tenant, sum(each.memory.size for each in pieces)
+        name = pieces[0].name if tenant.uid == uid else ""
+        holders.append((Holder(size, str(tenant), buffer=name), pieces))
     return sorted(holders, key=lambda each: -each[0].size_bytes)[:_TOP_HOLDERS]
 
 
-def _describe(holder: Holder, buffer: Buffer | None) -> str:
+def _describe(holder: Holder, pieces: list[Buffer]) -> str:
     who, facts = f"pid {holder.pid}", [format_size(holder.size_bytes)]
-    if buffer:
+    if pieces:
         who = f"buffer {holder.buffer[:60]!r}" if holder.buffer else "a buffer"
-        if buffer.state is BufferState.UNLINKED and buffer.name:
+        if all(each.state is BufferState.UNLINKED and each.name for each in pieces):
             facts.append("deleted")
-        if pids := buffer.holder_pids:
+        if pids := sorted({pid for each in pieces for pid in each.holder_pids}):
             more = f" and {len(pids) - _MAX_PIDS} more" if len(pids) > _MAX_PIDS else ""
             facts.append(f"pinned by pid {' '.join(map(str, pids[:_MAX_PIDS]))}{more}")
     return f"{who} of tenant {holder.tenant} ({', '.join(facts)})"

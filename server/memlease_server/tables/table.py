@@ -357,6 +357,8 @@ class Table:
             if not place:
                 return buffer
             is_saved = slab is not None and self.saved.has(slab, place[1])
+            if is_saved and buffer.ttl is not None:  # The saved record has another expiry.
+                return None
             if self.directory.publish(entry_of(buffer, *place), is_saved):
                 self.directory.next_version(buffer.version)
                 names.unlink(node, buffer, None)
