@@ -403,3 +403,18 @@ def test_a_buffer_is_written_to_disk_again_only_if_its_last_file_will_not_do(box
     assert (daemon.swap_files() == [first]) == (change == "none")
     daemon.restart()
     assert (client.get("x") == expected).all()
+
+
+def test_a_buffer_that_displaces_one_of_its_size_takes_over_its_memory(box, device):
+    box.serve(cpu_capacity=6 * MiB, gpu_capacity=6 * MiB)
+    worker = box.worker()
+    worker(lambda: [ml.put(str(n), pattern(4 * MiB, n), device=device).name for n in range(2)])
+
+    def use(seed):
+        from memlease._internal import default
+
+        array = ml.get(str(seed))
+        assert has_pattern(array, seed)
+        return [segment_id for segment_id, _ in default.connector().session().mappings]
+
+    assert worker(use, 0) == worker(use, 1) == worker(use, 0) != []

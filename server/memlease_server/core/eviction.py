@@ -225,7 +225,9 @@ async def _swap_out(node: Node, request: Request, chosen: dict[Candidate, None])
     reclaim.request_holds(node, marks)
     try:
         for buffer in [each for each in chosen if isinstance(each, Buffer)]:
-            await moves.swap_out(node, buffer, _purpose(request))
+            # New pages cost a third as much as reading a buffer back into them.
+            fits = request.sizes == [_size(buffer)] and request.tenant.uid == buffer.tenant.uid
+            await moves.swap_out(node, buffer, _purpose(request), recycle=fits and request.swaps_in)
             _deselect(node, chosen, [buffer])
     except Error as failure:
         request.refusal = OutOfMemoryError(f"an idle buffer could not move: {failure}", "tier")

@@ -131,8 +131,11 @@ async def ask_for_holds(node: Node, holds: Sequence[Hold]) -> None:
     await reclaim.await_answers(node, [hold.lease for hold in holds])
 
 
-async def swap_out(node: Node, buffer: Buffer, why: str = "") -> None:
-    """Move a locked, resident buffer to the first tier with room. `why` is for the history."""
+async def swap_out(node: Node, buffer: Buffer, why: str = "", *, recycle: bool = False) -> None:
+    """Move a locked, resident buffer to the first tier with room. `why` is for the history.
+
+    With `recycle`, its memory goes to the cache, for a request that is about to take it.
+    """
     if reason := why_unmovable(buffer):
         raise InUseError(f"{buffer} never moves: {reason}")
     await reclaim_holds(node, [buffer])
@@ -146,13 +149,19 @@ async def swap_out(node: Node, buffer: Buffer, why: str = "") -> None:
         faster = any(t.used + t.exact(size) <= t.capacity for t in tiers.below(node, device)[:-1])
         clean = None if faster else await tiers.take_clean_copy(node, buffer)
         target = clean or await tiers.obtain(node, device, buffer.tenant, size, str(buffer))
-        await move(node, buffer, target, is_copied=bool(clean), why=why)
+        await move(node, buffer, target, is_copied=bool(clean), why=why, recycle=recycle)
     with contextlib.suppress(Cancelled):
         await segments.wait_until_destroyed(node, [source])
 
 
 async def move(
-    node: Node, buffer: Buffer, target: Segment, *, is_copied: bool = False, why: str = ""
+    node: Node,
+    buffer: Buffer,
+    target: Segment,
+    *,
+    is_copied: bool = False,
+    why: str = "",
+    recycle: bool = False,
 ) -> None:
     source, start = buffer.memory, node.scheduler.now
     buffer.move = Copy(source, target, buffer.size)
@@ -193,7 +202,7 @@ async def move(
         segments.keep_clean(node, buffer, source)
         return
     # Bypass the cache when leaving a device, so that the memory is really free.
-    segments.free(node, source, direct=source.pool is buffer.device)
+    segments.free(node, source, direct=source.pool is buffer.device and not recycle)
 
 
 async def ensure_snapshot(node: Node, buffer: Buffer, memory: Segment) -> None:
