@@ -19,6 +19,7 @@ tasks       runs work on a helper thread, and cancels it
 deadline    limits every wait inside a call
 signals     tells a signal handler's exception from any other
 finalisers  keeps the program's finalisers off helper threads, in C++
+files       tells whether a file has changed
 fork        lists what a fork does
 registry    a weak dictionary that is safe against other threads
 """

@@ -14,6 +14,8 @@ from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.model_inspection import collect_layer_backends
 from vllm.preload.utils import build_weight_cache_key
 
+from memlease_common.files import identity
+
 PREFIX = "vllm/"
 
 
@@ -61,13 +63,7 @@ def files(loader: Any, model_config: Any, model: Any) -> list[object]:
         place = each.model_or_path, each.subfolder, each.revision
         patterns = each.fall_back_to_pt, each.allow_patterns_overrides
         paths += loader._prepare_weights(*place, *patterns)[1]
-    return [_identity(path) for path in sorted(paths)]
-
-
-def _identity(path: str) -> object:
-    status = os.stat(path)
-    times = status.st_mtime_ns, status.st_ctime_ns
-    return os.path.realpath(path), status.st_ino, status.st_size, times
+    return [identity(path) for path in sorted(paths)]
 
 
 def _digest(*parts: object) -> str:

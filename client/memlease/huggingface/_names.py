@@ -14,6 +14,7 @@ from pathlib import Path
 
 from memlease._internal.client import default_client
 from memlease_common.errors import NotFoundError
+from memlease_common.files import identity
 
 _SNAPSHOT = re.compile(r"(.*/models--([^/]+))/snapshots/([0-9a-f]{40})(/.*)")
 _SHARD = re.compile(r"-\d+-of-\d+")
@@ -27,7 +28,7 @@ def of_checkpoint(files: Sequence[str | os.PathLike[str]], settings: object) -> 
         repository, label, commit, rest = in_cache.groups()
         place = f"{repository}@{_branch_at(Path(repository), commit)}{rest}"
     label = re.sub(r"[^\w.-]", "_", label, flags=re.ASCII)[:100]
-    identities = list(map(_identity, files))
+    identities = list(map(identity, files))
     return "/".join(["huggingface", label, _hash(place), _hash(identities), _hash(settings)])
 
 
@@ -55,11 +56,6 @@ def _branch_at(repository: Path, commit: str) -> str:
             if ref.read_bytes().strip() == commit.encode():
                 return str(ref.relative_to(refs))
     return commit
-
-
-def _identity(file: str | os.PathLike[str]) -> object:
-    found = os.stat(file)
-    return os.path.realpath(file), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def _hash(value: object) -> str:

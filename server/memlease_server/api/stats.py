@@ -43,8 +43,9 @@ class StatsHandlers:
         )
         for event in batch:
             may_know = caller.peer.admin or not event.tenant or caller.peer.uid == event.tenant.uid
-            hidden = event._replace(name="", message="", command="", holders=())
-            response.events.append(to_message(event if may_know else hidden, self._node.shared))
+            if not may_know:
+                event = event._replace(name="", message="", command="", holders=())
+            response.events.append(to_message(event, self._node.shared))
         return response
 
     async def GetStats(self, caller: Caller, _: object) -> stats_pb2.GetStatsResponse:

@@ -6,6 +6,7 @@ A dict whose values are None is used as an ordered set, so that the core is dete
 from __future__ import annotations
 
 import enum
+import functools
 from collections import Counter, OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -443,7 +444,7 @@ class Lease:
     def holds_of(self, kind: type[H]) -> list[H]:
         return [hold for hold in self.holds.values() if isinstance(hold, kind)]
 
-    @property
+    @functools.cached_property
     def program(self) -> str:
         """The name of the script or the module that the process runs, or else of its executable."""
         words = [word.rpartition("/")[2] for word in self.command.split()[:8]] or [""]

@@ -15,8 +15,8 @@ def report_failure(directory: Path, name: str, message: str) -> None:
             from memlease_common.users import own_label_or_tenant
             from memlease_common.v1.stats_pb2 import ReportBarrierRequest
 
-            transport = LocalTransport(directory, own_label_or_tenant(runtime.given_tenant(None)))
-            transport.timeout = _SECONDS
+            tenant = own_label_or_tenant(runtime.given_tenant(None))
+            transport = LocalTransport(directory, tenant, seconds=_SECONDS)
             try:
                 transport.call(
                     "ReportBarrier", ReportBarrierRequest(name=name, message=message), []

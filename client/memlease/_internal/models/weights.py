@@ -198,7 +198,7 @@ class Weights:
     # Sleeping
 
     def _listen(self, view: View) -> None:
-        """Wait to be asked for the mapping. The view is also asked for when its name is deleted."""
+        """Wait to be asked for the mapping, which happens only when the buffer is to move."""
         self._asked_at = None
         if self._swappable:
             session, hold_id = view.session, view.mapping.hold_id
