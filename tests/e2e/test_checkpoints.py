@@ -208,6 +208,28 @@ def test_each_node_keeps_the_newest_saves_and_release_frees_them(job, nodes, kee
     wait_until(lambda: not any(node.used("cpu0") for node in nodes))
 
 
+def test_a_later_run_without_the_folder_is_newer_than_the_folders_saves(box, job):
+    def work(_):
+        save(1, 2, 3, folder=folder).release()
+        save(7)
+        return load(reader=ml.torch.CheckpointReader("job", folder=folder))
+
+    folder = box.folder / "saves"
+    assert job(work) == 7
+
+
+def test_a_save_is_newer_than_one_from_a_clock_that_was_ahead(box, job):
+    def work(_):
+        save(1, folder=folder).release()
+        (saved,) = folder.iterdir()
+        saved.rename(folder / re.sub(r"-\d{8}T", "-29990101T", saved.name))
+        save(2, folder=folder).release()
+        return load(reader=ml.torch.CheckpointReader("job", folder=folder))
+
+    folder = box.folder / "saves"
+    assert job(work) == 2
+
+
 def test_a_warm_save_takes_no_new_memory(box, job):
     def work(_):
         import gc

@@ -1,12 +1,13 @@
 """The saves of one name, in one node's memory and in the folder."""
 
 import contextlib
+import datetime
 import functools
 import os
 import re
 import shutil
 import urllib.parse
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,14 +24,14 @@ from memlease_common.wire import check_name
 
 _MAX_NAME = 180  # A buffer's name and a file's have 255 bytes, and the save takes the rest.
 _SAVE = r"(\d{8,})-(\d{8}T\d{6}\.\d{6}Z)-(\d+)ranks"
-TIME_FORMAT = "%Y%m%dT%H%M%S.%fZ"
+_TIME_FORMAT = "%Y%m%dT%H%M%S.%fZ"
 
 
 class Save(NamedTuple):
     """Identifies a save. A newer save compares greater."""
 
+    time: str  # Later than that of every save that its ranks could see, whatever their clocks say.
     number: int  # One more than that of the newest save that was whole when it began.
-    time: str  # This tells it from an interrupted save of the same number.
     size: int  # How many ranks made it.
 
     def __str__(self) -> str:
@@ -38,7 +39,7 @@ class Save(NamedTuple):
 
     @classmethod
     def of(cls, match: re.Match[str]) -> "Save":
-        return cls(int(match[1]), match[2], int(match[3]))
+        return cls(match[2], int(match[1]), int(match[3]))
 
 
 Found = dict[Save, set[int]]  # The ranks whose shards exist.
@@ -52,6 +53,14 @@ def whole_saves(places: Iterable[Found]) -> list[Save]:
             merged.setdefault(save, set()).update(ranks)
     whole = [save for save, ranks in merged.items() if ranks.issuperset(range(save.size))]
     return sorted(whole, reverse=True)
+
+
+def next_save(places: Sequence[Found], now: datetime.datetime, size: int) -> Save:
+    """Numbers start again if the earlier saves are out of sight, so the time orders the saves."""
+    seen = (datetime.datetime.fromisoformat(save.time) for place in places for save in place)
+    time = max([now, *(each + datetime.timedelta(microseconds=1) for each in seen)])
+    number = next((save.number for save in whole_saves(places)), 0) + 1
+    return Save(time.strftime(_TIME_FORMAT), number, size)
 
 
 class Storage:

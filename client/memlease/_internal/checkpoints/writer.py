@@ -13,7 +13,7 @@ from torch.distributed.checkpoint import StorageWriter
 
 from memlease._internal.checkpoints import copier, shards
 from memlease._internal.checkpoints.ranks import Ranks, require_known_release, variables_of
-from memlease._internal.checkpoints.storage import TIME_FORMAT, Found, Save, Storage, whole_saves
+from memlease._internal.checkpoints.storage import Found, Save, Storage, next_save, whole_saves
 from memlease._internal.client import Client
 from memlease_common.errors import Error, InvalidArgumentError, quote
 
@@ -124,7 +124,7 @@ class _Saving:
             *ranks.all_gather(lambda: self._begin(plan, planner)), strict=True
         )
         whole = whole_saves(memories + folders)
-        save = Save(whole[0].number + 1 if whole else 1, times[0], ranks.size)
+        save = next_save(memories + folders, times[0], ranks.size)
         old = {
             each: at for each, at in memories[ranks.rank].items() if each not in whole[: keep - 1]
         }
@@ -149,13 +149,13 @@ class _Saving:
             if self._copier.failures[request] or not has_folder:
                 self._writer.wait()
 
-    def _begin(self, plan: Any, planner: Any) -> tuple[Found, Found, str]:
+    def _begin(self, plan: Any, planner: Any) -> tuple[Found, Found, datetime.datetime]:
         for item in plan.items:
             data = planner.resolve_data(item)
             is_bytes = isinstance(data, io.BytesIO)
             key = shards.key_of(item.index, is_bytes=is_bytes)
             self._shard[key] = shards.from_bytes(data.getbuffer()) if is_bytes else data.detach()
-        now = datetime.datetime.now(datetime.UTC).strftime(TIME_FORMAT)
+        now = datetime.datetime.now(datetime.UTC)
         return self._storage.in_memory(), self._storage.in_folder(), now
 
     def _make_room(
