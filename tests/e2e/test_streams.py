@@ -62,6 +62,23 @@ def test_a_third_stream_never_gets_a_block_that_a_second_still_uses(box, like, q
     assert box.worker(quota=quota)(check)
 
 
+@pytest.mark.torch_cuda
+def test_record_stream_keeps_a_block_from_its_own_stream(box):
+    def check():
+        gpu, owner, user = gpus()[0], new_stream("torch"), new_stream("torch")
+        with owner:
+            tensor = ml.empty(8 * MiB, "uint8", "gpu0", like="torch")
+            gpu.clear(tensor.data_ptr(), 8 * MiB, handle_of(user))
+            tensor[1:].record_stream(user)
+            del tensor
+            tensor = ml.empty(8 * MiB, "uint8", "gpu0", like="torch")
+        upload(tensor.data_ptr(), pattern(8 * MiB), handle_of(owner))
+        gpu.wait_for_all()
+        return download(tensor.data_ptr(), 8 * MiB) == pattern(8 * MiB).tobytes()
+
+    assert box.worker(quota=8 * MiB)(check)
+
+
 @pytest.mark.standin
 def test_a_few_streams_that_take_turns_never_wait(box):
     def churn():

@@ -179,6 +179,8 @@ class Client:
         like = arrays.choose_framework(like, gpu)
         dtype = dtypes.convert(dtype, like)
         block = self._allocate(math.prod(shape) * dtype.itemsize, device, 0, like)
+        if gpu and like == "torch":
+            arrays.watch_record_stream()
         if zero and block.size and gpu:
             gpu.clear(block.ptr, block.size, streams.current(gpu, like)[0])
         elif zero:

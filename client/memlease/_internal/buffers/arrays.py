@@ -1,5 +1,7 @@
 """Making a NumPy, CuPy or PyTorch array that uses a block's memory and keeps the block alive."""
 
+import functools
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -61,6 +63,12 @@ def from_block(
         _blocks[start] = block
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, -low), strides or None)
     # Each tensor gets its own storage, so that saving it does not save the rest of the block.
+    if high and not (strides or block._owner.gpu):
+        import torch
+
+        _blocks[block._address + offset] = block
+        flat = torch.frombuffer(block, dtype=dtype, count=math.prod(shape), offset=offset)
+        return flat.resize_(shape)  # Unlike `view`, this gives a tensor that has no base.
     return tensor_in(storage_over(block, offset + low, high - low), dtype, shape, -low, strides)
 
 
@@ -103,6 +111,23 @@ def bytes_over(block: Block, offset: int, size: int) -> memoryview:
 def block_at(address: int) -> Block | None:
     """Return the block behind a storage or other memory that starts here, and hides its owner."""
     return _blocks.get(address)
+
+
+@functools.cache
+def watch_record_stream() -> None:
+    """Make `Tensor.record_stream` protect a block. PyTorch protects only its own memory."""
+    import torch
+
+    original = torch.Tensor.record_stream
+
+    @functools.wraps(original)
+    def record_stream(tensor: Any, s: Any) -> None:
+        original(tensor, s)
+        is_plain = torch._C._has_storage(tensor) and not torch.compiler.is_compiling()
+        if is_plain and (block := block_at(tensor.untyped_storage().data_ptr())) is not None:
+            block._stream = native.MANY
+
+    torch.Tensor.record_stream = record_stream
 
 
 def _check_bounds(room: int, offset: int, size: int) -> None:
