@@ -1,6 +1,5 @@
 """`from_pretrained` of GPT-2 in four workers, with `ml.huggingface.install()` and without."""
 
-import copy
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -33,9 +32,7 @@ def run(quick: bool) -> Findings:
         figures = []
         for case, dtype in _DTYPES.items():
             rounds = [_round(source, dtype, daemon) for _ in range(1 if quick else 7)]
-            # A mapped file's tensors may be unaligned, which changes how their sums are rounded.
-            plain = run_workers(daemon.pid, partial(_aligned, source, dtype))
-            if {each[way].logits for each in rounds for way in (FIRST, ATTACH)} != {plain.logits}:
+            if len({outcome.logits for each in rounds for outcome in each.values()}) != 1:
                 raise AssertionError("the outputs differ between the ways of loading")
             figures += _figures(case, {way: median([r[way] for r in rounds]) for way in rounds[0]})
     note = (
@@ -50,10 +47,6 @@ def _finish_imports(source: Path) -> None:
     import memlease.huggingface._loaders  # noqa: F401
 
     transformers.GPT2LMHeadModel.from_pretrained(source, dtype=torch.bfloat16)
-
-
-def _aligned(source: Path, dtype: torch.dtype) -> Any:
-    return copy.deepcopy(transformers.GPT2LMHeadModel.from_pretrained(source, dtype=dtype))
 
 
 def _round(source: Path, dtype: torch.dtype, daemon: rig.Daemon) -> dict[str, Outcome]:

@@ -1,6 +1,7 @@
 """Charging PyTorch's memory to memlease, and sharing or swapping the weights of models."""
 
 import importlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -72,6 +73,7 @@ def shared_model(
     *,
     version: str | int | float | None = None,
     ttl: float | None = None,
+    source: str | os.PathLike[str] | None = None,
     timeout: float = 3600,
     allow_pickle: bool = False,
     swappable: bool = True,
@@ -85,6 +87,9 @@ def shared_model(
     are on the devices where `load` put them. On the host they are copied on write. On a GPU a
     write to them is a fatal CUDA error, unless you pass `copy_on_write`.
 
+    `source` is the file or folder that `load` reads. Once it has been removed, the stored model is
+    deleted by the next call that has a `source` and runs its `load`.
+
     While the model is not being called, the daemon may swap it out, and its next use brings it
     back. With `swappable=False` it stays on its device, and gets no hooks.
 
@@ -93,7 +98,8 @@ def shared_model(
     """
     connector = (client or default_client())._connector
     query = Query(name, timeout, allow_pickle=allow_pickle).checked()
-    model: _Model = shared.shared_model(connector, query, load, skeleton, version, ttl)
+    path = None if source is None else os.path.realpath(source)
+    model: _Model = shared.shared_model(connector, query, load, skeleton, version, ttl, path)
     weights.manage(model, connector, name, swappable=swappable, copy_on_write=copy_on_write)
     return model
 

@@ -53,7 +53,7 @@ def _fault(array: Array, size: int, *, whole: bool) -> str | None:
         return f"has the unknown dtype {quote(array.dtype)}: use one of {', '.join(ITEM_SIZES)}"
     if len(array.shape) > MAX_DIMENSIONS or min(array.shape, default=0) < 0:
         return f"needs a shape of at most {MAX_DIMENSIONS} numbers, none of them negative"
-    if array.offset_bytes < 0 or array.offset_bytes % (item_size or 1):
+    if array.offset_bytes < 0 or (array.offset_bytes % (item_size or 1) and not array.torch):
         return "needs an offset from 0 up that is a multiple of its item size"
     strides = array.strides_bytes
     if strides and (len(strides) != len(array.shape) or any(s % (item_size or 1) for s in strides)):

@@ -6,6 +6,7 @@ It cannot be undone, so each program runs in a fork of a worker that has done th
 import logging.handlers
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -174,6 +175,18 @@ def a_sharded_pipeline(folder):
     return a_pipeline(folder, max_shard_size="200KB")
 
 
+def a_file_whose_tensors_are_unaligned(folder):
+    if not folder.exists():
+        file = save_llama(folder) / "model.safetensors"
+        data = file.read_bytes()
+        end = 8 + int.from_bytes(data[:8], "little")
+        header = data[8:end] + b" " * ((19 - end) % 64)  # As in GPT-2's own file.
+        file.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+    model = loaded(folder)
+    assert {each.data_ptr() % 64 for each in model.parameters()} == {19}
+    return model, logits(model)
+
+
 def sentences(folder):
     from sentence_transformers import SentenceTransformer
 
@@ -191,6 +204,7 @@ LOADS = [
     converted_after_changes_that_leave_the_weights_alone,
     a_pipeline,
     a_sharded_pipeline,
+    a_file_whose_tensors_are_unaligned,
     sentences,
 ]
 
@@ -236,6 +250,20 @@ def test_new_files_are_loaded_and_every_copy_of_the_old_ones_is_deleted(box, pro
 
     box_folder = box.folder
     assert programs.sharing(program) == ["model", "other"]
+
+
+def test_the_copies_of_a_removed_folder_go_when_another_model_is_stored(box, programs):
+    def program():
+        big = {"vocab_size": 1 << 15}
+        gone, kept, new = (save_llama(folder / each, sizes=big) for each in ("gone", "kept", "new"))
+        held, *_ = loaded(gone), loaded(gone).bfloat16(), loaded(kept)
+        shutil.rmtree(gone)
+        loaded(new)
+        assert logits(held) == logits(llama(**big))
+        return sorted(each.name.split("/")[1] for each in ml.list_buffers())
+
+    folder = box.folder
+    assert programs.sharing(program) == ["kept", "new"]
 
 
 def test_a_branch_that_moves_supersedes_its_copy_but_not_a_pinned_commits(box, programs):
@@ -293,7 +321,17 @@ def from_a_state_dict(folder):
     return type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict())
 
 
+def a_distributed_checkpoint(folder):
+    import torch.distributed.checkpoint as dcp
+
+    (model := llama()).config.save_pretrained(other := folder.parent / "distributed")
+    writer = dcp.HuggingFaceStorageWriter(str(other), save_distributed=True)
+    dcp.save({key: each.clone() for key, each in model.state_dict().items()}, storage_writer=writer)
+    return loaded(other)
+
+
 REASONS = {
+    a_distributed_checkpoint: "it is a distributed checkpoint",
     merged_and_then_converted: "its weights were changed",
     quantised: "it is quantised",
     offloaded: "its device map offloads",
@@ -307,6 +345,23 @@ def test_what_cannot_be_shared_loads_as_usual_and_a_line_says_why(box, programs,
     expected = programs.plain(lambda: logits(load(save_llama(folder))))
     result, (line,) = programs.logged(lambda: logits(load(folder)))
     assert result == expected and f"LlamaForCausalLM is not shared, because {REASONS[load]}" in line
+
+
+def test_diffusers_other_loaders_work_as_usual_and_a_line_says_why(box, programs):
+    def program():
+        import diffusers
+
+        (model := diffusers.AutoencoderKL()).save_pretrained(folder)
+        file = folder / "diffusion_pytorch_model.safetensors"
+        again = diffusers.AutoencoderKL.from_single_file(str(file), config=str(folder))
+        assert facts(again) == facts(model.eval())
+        with pytest.raises(OSError, match="no file named"):
+            diffusers.AutoencoderKL.from_pretrained(folder, use_flashpack=True)
+
+    folder = box.folder / "model"
+    _, (single, packed) = programs.logged(program)
+    assert "AutoencoderKL is not shared, because from_single_file" in single
+    assert "AutoencoderKL is not shared, because it is in FlashPack's format" in packed
 
 
 @pytest.mark.parametrize("load", [sharded_llama, a_pipeline])

@@ -353,6 +353,26 @@ def test_a_new_version_or_an_expiry_loads_afresh(box):
     assert box.worker()(check) == [1, 1, 2, 2, 2, 3, 4, 5]
 
 
+def test_a_model_is_deleted_once_its_source_is_removed_but_not_if_it_is_only_out_of_sight(box):
+    def work(folder):
+        import torch
+
+        def share(name):
+            (source := folder / name / "weights").parent.mkdir()
+            source.touch()
+            ml.torch.shared_model(name, lambda: torch.nn.Linear(1024, 512), source=source)
+            return source
+
+        removed, unmounted, _ = map(share, ["removed", "unmounted", "kept"])
+        ml.torch.shared_model("no source", lambda: torch.nn.Linear(1024, 512))
+        removed.unlink(), unmounted.unlink(), unmounted.parent.rmdir()
+        unmounted.parent.symlink_to("/proc")  # Another file system is now in its place.
+        share("new")
+        return [each.name for each in ml.list_buffers()]
+
+    assert box.worker()(work, box.folder) == ["kept", "new", "no source", "unmounted"]
+
+
 def test_a_process_that_only_attaches_gets_hidden_states_and_keeps_the_stored_hooks(box):
     def load_hooked():
         import torch

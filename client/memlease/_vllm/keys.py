@@ -14,7 +14,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.model_inspection import collect_layer_backends
 from vllm.preload.utils import build_weight_cache_key
 
-from memlease_common.files import identity
+from memlease_common.files import Identity, identity
 
 PREFIX = "vllm/"
 
@@ -31,7 +31,7 @@ def name(config: Any) -> str:
     return f"{PREFIX}{os.path.basename(source)[:64]}/{digest}"
 
 
-def version(config: Any, skeleton: Any, files: list[object]) -> str:
+def version(config: Any, skeleton: Any, files: list[Identity]) -> str:
     """Identify all else that the weights depend on. `skeleton` is the model on the meta device."""
     return _digest(
         files,
@@ -47,7 +47,7 @@ def version(config: Any, skeleton: Any, files: list[object]) -> str:
     )
 
 
-def files(loader: Any, model_config: Any, model: Any) -> list[object]:
+def files(loader: Any, model_config: Any, model: Any) -> list[Identity]:
     """Identify the files that `loader` would read, and download those that are missing.
 
     vLLM's own key covers only their headers, which stay the same when a model is trained further.

@@ -80,7 +80,8 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
         skeleton = weights.skeleton(config, prefix)
         files = keys.files(self._default, config.model_config, skeleton)
         version = keys.version(config, skeleton, files)
-        stored = ml.torch.shared_model(name, load, version=version, swappable=False)
+        source = files[0].path if files else None
+        stored = ml.torch.shared_model(name, load, version=version, source=source, swappable=False)
         _release_idle(_device(config))
         model = weights.build(stored, config, prefix)
         model.load_weights = worker.refuse_update  # Trainers' worker extensions call it directly.

@@ -12,6 +12,7 @@ from vllm.device_allocator.sleep_mode_backend import CuMemBackend, SleepModeBack
 
 import memlease as ml
 from memlease._vllm import logger
+from memlease_common.files import Identity
 
 _DISCARDED = "kv_cache", "workspace"
 
@@ -21,7 +22,7 @@ class SharedWeights:
     """What `shared_model` has returned, with the methods of a region."""
 
     stored: Any
-    files: list[object]
+    files: list[Identity]
     state: str = "awake"
 
     def sleep(self, discard: bool) -> None:

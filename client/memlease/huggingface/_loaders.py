@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from memlease._internal.imports import when_imported
 from memlease.huggingface import _sharing
 from memlease.huggingface._sharing import CannotShare
 
@@ -47,10 +48,12 @@ def patch_transformers(module: Any) -> None:
                 )
                 return info, None
             except CannotShare as reason:
-                _sharing.report(model, reason)
+                _sharing.report(type(model), reason)
         return original(model, state_dict, checkpoint_files, load_config, expected_keys)
 
     base._load_pretrained_model = staticmethod(load)
+    if hasattr(base, name := "_load_and_finalize_distributed_pretrained_model"):
+        _report_calls(base, name, "it is a distributed checkpoint")
     _share_conversions(base)
 
 
@@ -126,11 +129,31 @@ def patch_diffusers(module: Any) -> None:
                 state_dict.clear()
             return model, *_sharing.load(model, files, settings, fill)
         except CannotShare as reason:
-            _sharing.report(model, reason)
+            _sharing.report(type(model), reason)
         return load_plainly()
 
     base._load_pretrained_model = classmethod(load)
+    _report_calls(base, "from_pretrained", "it is in FlashPack's format", keyword="use_flashpack")
+    when_imported("diffusers.loaders.single_file_model", _patch_single_files)
     _share_conversions(base)
+
+
+def _patch_single_files(module: Any) -> None:
+    _report_calls(module.FromOriginalModelMixin, "from_single_file", "from_single_file loads it")
+
+
+def _report_calls(owner: type, name: str, reason: str, keyword: str | None = None) -> None:
+    """Report the calls of a method that fills a model by itself, or does so given `keyword`."""
+    found = inspect.getattr_static(owner, name)
+    original = getattr(found, "__func__", found)
+
+    @functools.wraps(original)
+    def load(first: Any, *arguments: Any, **keywords: Any) -> Any:
+        if keyword is None or keywords.get(keyword):
+            _sharing.report(first if isinstance(first, type) else type(first), reason)
+        return original(first, *arguments, **keywords)
+
+    setattr(owner, name, classmethod(load) if isinstance(found, classmethod) else load)
 
 
 def _check(model: Any, quantizer: object, mesh: object) -> None:

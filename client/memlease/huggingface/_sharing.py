@@ -6,6 +6,7 @@ is what the library made it, and what the program has done to it since.
 
 import logging
 import operator
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ class _Attached(NamedTuple):
     """What a model has of a shared copy. It holds no tensor, so the copy can be swapped out."""
 
     name: str
+    source: str  # The checkpoint's first file.
     paths: dict[int, str]  # By address.
     digests: dict[str, bytes]
     kinds: set[tuple[Any, Any, int]]  # The tensors' devices, dtypes and numbers of dimensions.
@@ -80,10 +82,10 @@ def load(model: Any, files: Any, settings: object, fill: Callable[[], Any]) -> A
             {path: each for path, each in now.items() if each is not empty[path]}, result
         )
 
-    stored = _share(name, load_tensors)
+    stored = _share(name, source := os.path.realpath(files[0]), load_tensors)
     for path, tensor in stored.tensors.items():
         setattr(*slots[path], tensor)
-    _hand_over(model, name, stored)
+    _hand_over(model, name, source, stored)
     return stored.result
 
 
@@ -97,7 +99,7 @@ def convert(model: Any, function: Any, apply: Callable[[Any], Any]) -> None:
                 return
         except CannotShare as reason:
             _attached.pop(model, None)
-            report(model, reason)
+            report(type(model), reason)
     apply(function)
 
 
@@ -122,7 +124,9 @@ def _convert(
     if {path: _digest(each) for path, each in sources.items()} != old.digests:
         raise CannotShare("its weights were changed before it was moved or converted")
     name = _names.derived(old.name, change)
-    stored = _share(name, lambda: _Holder({path: function(t) for path, t in sources.items()}))
+    stored = _share(
+        name, old.source, lambda: _Holder({path: function(t) for path, t in sources.items()})
+    )
     unused = dict(stored.tensors)
 
     def shared_or_converted(tensor: Any) -> Any:
@@ -132,23 +136,23 @@ def _convert(
         return function(tensor)
 
     apply(shared_or_converted)
-    _hand_over(model, name, stored)
+    _hand_over(model, name, old.source, stored)
 
 
-def _share(name: str, make: Callable[[], _Holder]) -> _Stored:
+def _share(name: str, source: str, make: Callable[[], _Holder]) -> _Stored:
     try:
-        return shared_model(name, make, swappable=False).stored
+        return shared_model(name, make, source=source, swappable=False).stored
     except Error as error:
         raise CannotShare(f"the daemon cannot provide it: {error}") from None
 
 
-def _hand_over(model: Any, name: str, stored: _Stored) -> None:
+def _hand_over(model: Any, name: str, source: str, stored: _Stored) -> None:
     """Treat the model as one that `shared_model` has returned."""
     tensors = stored.tensors
     paths = {each.data_ptr(): path for path, each in tensors.items() if each.numel()}
     digests = {path: stored.digests[path] for path in paths.values() if path in stored.digests}
     kinds = {(each.device, each.dtype, each.dim()) for each in tensors.values()}
-    _attached[model] = _Attached(name, paths, digests, kinds)
+    _attached[model] = _Attached(name, source, paths, digests, kinds)
     weights.manage(model, default_client()._connector, name, swappable=True, copy_on_write=True)
 
 
@@ -179,8 +183,8 @@ def device_name(device: Any) -> str:
     return "cpu" if device.type == "cpu" else str(torch.cuda.get_device_properties(device).uuid)
 
 
-def report(model: Any, reason: CannotShare) -> None:
+def report(kind: type, reason: object) -> None:
     # A handler may keep the record, and an exception's traceback would keep the weights.
     logging.getLogger("memlease").warning(
-        "memlease: %s is not shared, because %s", type(model).__name__, str(reason)
+        "memlease: %s is not shared, because %s", kind.__name__, str(reason)
     )

@@ -29,8 +29,9 @@ JSON, PICKLE, PICKLE_BUFFER, LAYOUT = '"json"', '"pickle"', '"pickle buffer"', '
 _STRUCTURE_KEY = "__memlease_structure__"
 
 _ALIGNMENT = 256
+_VECTOR = 64  # How a kernel on the host rounds a sum can depend on the address modulo this.
 _STEP = 256 << 20  # Ctrl-C and progress are seen after this many bytes.
-_ZEROS = source_of(numpy.zeros(_ALIGNMENT, "u1"))
+_ZEROS = source_of(numpy.zeros(_ALIGNMENT + _VECTOR, "u1"))
 _MAX_LAYOUT_BYTES = MAX_MESSAGE - (1 << 20)
 
 
@@ -115,6 +116,7 @@ class Packer:
 
     def __init__(self, target: Target, tag: str | None = None) -> None:
         self.target = target
+        self.keeps_alignment = False  # Of the tensors that are on the host and stay there.
         self._layout = Layout(tag=tag)
         self._items: dict[Gpu | None, list[_Item]] = {}
         self._keys = {_STRUCTURE_KEY}
@@ -188,6 +190,9 @@ class Packer:
 
     def _append(self, part: Part, stored: _Range) -> None:
         offset, size = round_up(part.size, _ALIGNMENT), stored.end - stored.start
+        if self.keeps_alignment and not part.gpu:
+            in_place = all(item.array.torch and not item.source.gpu for item in stored.items)
+            offset += stored.start % _VECTOR if in_place else 0
         part.ranges.append((offset, stored))
         part.size = offset + size
         for item in stored.items:

@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from memlease._internal.buffers import pickling, reading, reducers, writing
 from memlease._internal.buffers.packing import Own, Packer
 from memlease._internal.connector import Connector
-from memlease._internal.models import format1, skeletons
+from memlease._internal.models import format1, skeletons, source_files
 from memlease._internal.models.skeletons import Unpicklable, is_hooks
 from memlease._internal.models.tensors import find_tensors
 from memlease_common.errors import InvalidArgumentError, quote
@@ -37,6 +37,7 @@ def shared_model(
     skeleton: Callable[[], Any] | None,
     version: object,
     ttl: float | None,
+    source: str | None,
 ) -> Any:
     name, tag = query.name, reading.MODEL_TAG + _version_text(version)
 
@@ -47,12 +48,18 @@ def shared_model(
             raise InvalidArgumentError(
                 f"buffer {quote(name)} was not made by shared_model: delete it, or use another name"
             )
-        return version is not None and layout.tag != tag
+        return version is not None and layout.tag.partition("\n")[0] != tag
+
+    def create() -> Any:
+        if source is not None:
+            options.tag = f"{tag}\n{source_files.describe(source)}"
+            source_files.delete_orphans(connector.session())
+        return _checked(load())
 
     pickler = _SkippingPickler if skeleton else _ModelPickler
     options = writing.Options(ttl=ttl, tag=tag, pickler=pickler, staged=True)
     options.timeout = min(query.timeout, _ROOM_SECONDS)
-    opened = reading.open_or_create(connector, query, lambda: _checked(load()), options, is_stale)
+    opened = reading.open_or_create(connector, query, create, options, is_stale)
     empty: Any = skeletons.build(skeleton) if skeleton else None
     if format1.describes(opened.layout):
         return format1.fill(empty, opened.value(query._replace(like="torch")), name)
@@ -94,6 +101,10 @@ def _checked(model: Any) -> Any:
 
 class _ModelPickler(pickling.Pickler, cloudpickle.Pickler):  # type: ignore[misc]
     """Also pickles what models often have: lambdas, local classes and parametrisations."""
+
+    def __init__(self, file: io.BytesIO, packer: Packer, value: object) -> None:
+        super().__init__(file, packer, value)
+        packer.keeps_alignment = True  # Weights that map a file are often unaligned.
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType):

@@ -8,6 +8,7 @@ import torch
 
 _MAX_DEPTH = 8  # How deeply to search the lists and dicts in a module's attribute.
 _OWN_ATTRIBUTES = frozenset(vars(torch.nn.Module()))  # Most of a model's attributes are these.
+_SCALARS = frozenset([bool, int, float, str])
 
 
 def find_tensors(model: Any, wanted: Container[str] = ()) -> Iterator[tuple[str, Any, Any]]:
@@ -19,7 +20,7 @@ def find_tensors(model: Any, wanted: Container[str] = ()) -> Iterator[tuple[str,
     for prefix, module in model.named_modules(remove_duplicate=False):
         for container in module._parameters, module._buffers, vars(module):
             for key, value in list(container.items()):
-                if key in _OWN_ATTRIBUTES:
+                if key in _OWN_ATTRIBUTES or type(value) in _SCALARS:
                     continue
                 path = f"{prefix}.{key}" if prefix else key
                 if value is None and container is not module._parameters and path in wanted:
