@@ -79,6 +79,16 @@ def test_record_stream_keeps_a_block_from_its_own_stream(box):
     assert box.worker(quota=8 * MiB)(check)
 
 
+@pytest.mark.torch_cuda
+def test_a_programs_first_tensor_belongs_to_its_current_stream(box):
+    def check():
+        with new_stream("torch"):
+            first = ml.empty(MiB, "uint8", "gpu0", like="torch").data_ptr()
+            return ml.empty(MiB, "uint8", "gpu0", like="torch").data_ptr() == first
+
+    assert box.worker(fresh=True)(check)
+
+
 @pytest.mark.standin
 def test_a_few_streams_that_take_turns_never_wait(box):
     def churn():

@@ -178,9 +178,9 @@ class Client:
         like = like or ("torch" if dtypes.is_torch_dtype(dtype) else None)
         like = arrays.choose_framework(like, gpu)
         dtype = dtypes.convert(dtype, like)
-        block = self._allocate(math.prod(shape) * dtype.itemsize, device, 0, like)
         if gpu and like == "torch":
-            arrays.watch_record_stream()
+            arrays.follow_torch_streams()
+        block = self._allocate(math.prod(shape) * dtype.itemsize, device, 0, like)
         if zero and block.size and gpu:
             gpu.clear(block.ptr, block.size, streams.current(gpu, like)[0])
         elif zero:

@@ -114,10 +114,11 @@ def block_at(address: int) -> Block | None:
 
 
 @functools.cache
-def watch_record_stream() -> None:
-    """Make `Tensor.record_stream` protect a block. PyTorch protects only its own memory."""
+def follow_torch_streams() -> None:
+    """Prepare for CUDA tensors in blocks. `record_stream` protects only PyTorch's own memory."""
     import torch
 
+    torch.cuda.init()  # `with stream:` does not do this, and until then the stream is not seen.
     original = torch.Tensor.record_stream
 
     @functools.wraps(original)
