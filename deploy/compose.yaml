@@ -5,7 +5,7 @@ x-gpus: &gpus
 
 services:
   memlease:
-    image: memlease:0.1.0
+    image: memlease:0.2.0
     build: { context: .., dockerfile: deploy/Dockerfile }
     pull_policy: build
     command: [memlease, serve, --cpu-capacity=8GiB, --pinned-capacity=6GiB]
@@ -25,7 +25,7 @@ services:
 
   # Replace this image with your own, which must have memlease installed.
   worker:
-    image: memlease:0.1.0
+    image: memlease:0.2.0
     pull_policy: never
     command:
       - python

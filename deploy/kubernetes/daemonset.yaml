@@ -43,7 +43,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       initContainers:
         - name: directories # The kubelet creates the directories with root as their owner.
-          image: memlease:0.1.0
+          image: memlease:0.2.0
           command: [chown, "10001:10001", /run/memlease, /var/lib/memlease]
           securityContext:
             runAsUser: 0
@@ -54,7 +54,7 @@ spec:
             - { name: swap, mountPath: /var/lib/memlease }
       containers:
         - name: memlease
-          image: memlease:0.1.0
+          image: memlease:0.2.0
           command:
             - memlease
             - serve
@@ -113,7 +113,7 @@ spec:
       containers:
         # Replace this image with your own, which must have memlease installed.
         - name: worker
-          image: memlease:0.1.0
+          image: memlease:0.2.0
           command:
             - python
             - -c

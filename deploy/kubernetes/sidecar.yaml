@@ -32,7 +32,7 @@ spec:
       initContainers:
         - name: memlease
           restartPolicy: Always # This makes the container a sidecar.
-          image: memlease:0.1.0
+          image: memlease:0.2.0
           command:
             - memlease
             - serve
@@ -66,7 +66,7 @@ spec:
       containers:
         # Replace this image with your own, which must have memlease installed.
         - name: worker
-          image: memlease:0.1.0
+          image: memlease:0.2.0
           command:
             - python
             - -c
