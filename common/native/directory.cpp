@@ -254,7 +254,8 @@ bool Directory::restore(std::string_view records, std::string_view slots) {
 }
 
 Census Directory::sweep(const std::map<std::uint64_t, std::pair<std::size_t, std::size_t>>& slabs,
-                        const std::set<std::uint64_t>& lease_marks, const SlotSets& saved) {
+                        const std::set<std::uint64_t>& lease_marks, const SlotSets& saved,
+                        const SlotSets& pinned) {
   Census census;
   for (const auto& [id, slots] : slabs) census.referenced[id].resize(slots.second);
   const double now = unix_time();
@@ -272,6 +273,7 @@ Census Directory::sweep(const std::map<std::uint64_t, std::pair<std::size_t, std
       const bool is_saved = word & kSaved && has_slot(saved, record);
       if (word & kSaved && !is_saved) bucket &= ~kSaved;
       census.referenced[record.slab][record.slot] = is_saved ? Census::kSaved : Census::kUnsaved;
+      if (has_slot(pinned, record)) note_use(word, record);
       ++census.values;
       record_bytes += size_of(record);
     }
@@ -281,10 +283,12 @@ Census Directory::sweep(const std::map<std::uint64_t, std::pair<std::size_t, std
   return census;
 }
 
-void Directory::note_use(const Entry& entry) const {
+void Directory::note_use(const Entry& entry) const { note_use(entry.word, entry.record); }
+
+void Directory::note_use(std::uint64_t word, const Record& record) const {
   // The second of publication needs no write, since the version says when that was.
-  const std::uint64_t now = time(nullptr), offset = entry.word & kOffset;
-  if (now <= std::max(entry.record.used, entry.record.version / 1'000'000) || offset % 8) return;
+  const std::uint64_t now = time(nullptr), offset = word & kOffset;
+  if (now <= std::max(record.used, record.version / 1'000'000) || offset % 8) return;
   memory_.at<AtomicWord>(offset + offsetof(Record, used))->store(now, std::memory_order_relaxed);
 }
 

@@ -35,7 +35,7 @@ struct Record {
   std::uint16_t layout_size;
   std::uint16_t name_size;
   std::uint32_t creator_pid;
-  std::uint64_t used;  // The second of the last get, in Unix time. No other field ever changes.
+  std::uint64_t used;  // The second of the last use, in Unix time. No other field ever changes.
 };
 
 // A name's bucket and its record, as they were at one moment.
@@ -109,9 +109,10 @@ class Directory {
   bool restore(std::string_view records, std::string_view slots);
   // Deletes the records that have expired, whose lease is not in `lease_marks`, or that are not in
   // `slabs`, which gives the slot size and the number of slots of each slab. A record stays flagged
-  // as saved only if its slot is in `saved`.
+  // as saved only if its slot is in `saved`. The values in `pinned` count as used now.
   Census sweep(const std::map<std::uint64_t, std::pair<std::size_t, std::size_t>>& slabs,
-               const std::set<std::uint64_t>& lease_marks, const SlotSets& saved);
+               const std::set<std::uint64_t>& lease_marks, const SlotSets& saved,
+               const SlotSets& pinned);
   // Returns the first `count` live entries whose names come after `after`, in order of name.
   std::vector<Entry> page(std::string_view after, std::size_t count) const;
   std::optional<std::string> name_of(std::uint64_t id) const;
@@ -138,6 +139,7 @@ class Directory {
   // Copies a bucket's record, and returns its name and layout, which may still change.
   std::optional<std::string_view> read(std::uint64_t word, Record& record) const;
   bool append(Entry& entry, Record record, std::string_view layout, std::uint64_t flags);
+  void note_use(std::uint64_t word, const Record& record) const;
   void wake() const;
   // Calls `visit(bucket, word, record, text)` for each record that is not deleted. `text` is the
   // name and the layout, or nothing if the record is damaged.

@@ -139,11 +139,14 @@ void Slab::drop_stale_pins(int fd) {
 }
 
 // A writer pins its slot until the directory refers to it, so such a slot is never marked.
-void Slab::mark() {
+std::string Slab::mark() {
+  std::string pinned((count_ + 7) / 8, 0);
   for (std::size_t slot = 0; slot < count_; ++slot) {
     std::uint64_t seen = states_[slot];
     if ((seen & ~kKept) == kLive) states_[slot].compare_exchange_strong(seen, seen | kMarked);
+    if (seen & kPins) pinned[slot / 8] |= 1 << slot % 8;
   }
+  return pinned;
 }
 
 void Slab::collect(std::string_view referenced, const std::vector<std::size_t>& kept) {

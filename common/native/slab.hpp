@@ -10,6 +10,7 @@
 
 #include <map>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -62,7 +63,8 @@ class Slab {
   // Removes the pins of processes that have gone.
   void drop_stale_pins(int fd);
   // Marks the live slots that nobody is working on. Call it before the directory is scanned.
-  void mark();
+  // Returns a bit for each slot that is pinned, as in `SlotSets`.
+  std::string mark();
   // Frees the marked slots that are not in use.
   void collect(std::string_view referenced, const std::vector<std::size_t>& kept);
   // Returns whether any slot was pinned or taken since the last call.

@@ -49,7 +49,11 @@ void bind_slab(nb::module_& module) {
       .def("readers", &Slab::readers)
       .def("held_slots", &Slab::held_slots)
       .def("drop_stale_pins", &Slab::drop_stale_pins)
-      .def("mark", &Slab::mark)
+      .def("mark",
+           [](Slab& slab) {
+             const std::string pinned = slab.mark();
+             return nb::bytes(pinned.data(), pinned.size());
+           })
       .def("collect",
            [](Slab& slab, nb::bytes referenced, const std::vector<std::size_t>& kept) {
              slab.collect(view_of(referenced), kept);
@@ -133,8 +137,9 @@ void bind_directory(nb::module_& module) {
       .def("sweep",
            [](Directory& directory,
               const std::map<std::uint64_t, std::pair<std::size_t, std::size_t>>& slabs,
-              const std::set<std::uint64_t>& lease_marks, const BytesBySlab& saved) {
-             return directory.sweep(slabs, lease_marks, slot_sets_of(saved));
+              const std::set<std::uint64_t>& lease_marks, const BytesBySlab& saved,
+              const BytesBySlab& pinned) {
+             return directory.sweep(slabs, lease_marks, slot_sets_of(saved), slot_sets_of(pinned));
            })
       .def("page", &Directory::page)
       .def("name_of", [](const Directory& directory,

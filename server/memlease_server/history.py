@@ -116,7 +116,15 @@ class History:
         if not (event.kind in _KEPT or is_eviction) or len(self._pending) >= _MAX_PENDING:
             return
         message = to_message(event, self._shared)
-        key = event.kind, event.tenant, event.pid, event.name, event.device, event.detail
+        key = (
+            event.kind,
+            event.tenant,
+            event.pid,
+            event.name,
+            event.device,
+            event.detail,
+            event.size,
+        )
         row_id, first = self._recent.get(key, (0, None))
         if first and message.time_seconds < first.time_seconds + _REPEAT_SECONDS:
             first.count += 1
@@ -173,9 +181,8 @@ class History:
                 query = "SELECT count(*), uid FROM events GROUP BY uid ORDER BY 1"
                 counts = database.execute(query).fetchall()
                 if (excess := sum(count for count, _ in counts) - MAX_EVENTS) > 0:
-                    most, uid = counts[
-                        -1
-                    ]  # One user's flood must not cost the others their events.
+                    # One user's flood must not cost the others their events.
+                    most, uid = counts[-1]
                     _trim(database, max(most - excess, 0), "uid IS ?", uid)
             self._has_failed = False
         except (OSError, sqlite3.Error) as error:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 from collections import Counter
 
 import cloudpickle
@@ -17,8 +18,10 @@ import pytest
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import drop, held, hold, pattern
-from memlease.v1.memory_pb2 import ListBuffersRequest
+from harness.tables import sweep
+from memlease.v1.memory_pb2 import DeleteBufferRequest, ListBuffersRequest
 from memlease_common.wire import list_all
+from memlease_server.core.model import Lease
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Workers cannot import this file.
 
@@ -245,6 +248,47 @@ def test_refusals_are_kept_with_their_holders_and_logged_at_a_limited_rate(box):
     assert not history(box, "--since", "2100-01-01 12:00")
 
 
+def test_refusals_of_different_sizes_are_different_events(box):
+    box.serve(cpu_capacity=16 * MiB)
+    box.worker()(lambda: [ml.alloc(n * MiB, "cpu", failsafe=True) for n in (20, 20, 30)])
+    noon = f"ZONE{time.gmtime().tm_hour - 12}"
+    for since in "yesterday", " Today", "9:00":
+        _, twice, once = box.cli("events", "--since", since, TZ=noon).stdout.splitlines()
+        assert "allocate 20 MiB" in twice and twice.endswith("[2 times]") and "30 MiB" in once
+    assert not box.cli("events", "--since", "15:00", TZ=noon).stdout
+    assert "yesterday" in box.cli("events", "--since", "25:00").stderr
+
+
+def test_a_regions_eviction_names_the_region_and_the_request(box):
+    def park():
+        with (region := ml.region("cache", "cpu")):
+            hold("array", ml.zeros(10 * MiB, "u1", "cpu"))
+        region.park()
+
+    box.serve(cpu_capacity=16 * MiB)
+    box.worker(fresh=True)(park)
+    pid = box.worker()(lambda: ml.alloc(10 * MiB, "cpu").free() or os.getpid())
+    assert (
+        "the parked region 'cache' (10 MiB on cpu0) moved to disk: "
+        f"evicted because pid {pid} needed 10 MiB"
+    ) in output(box, "events")
+
+
+@pytest.mark.parametrize(
+    ("command", "program"),
+    [
+        ("python3.11 -u -W ignore -Xdev /srv/load.py -c x", "load.py"),
+        ("python -m uvicorn app [rank 1]", "uvicorn"),
+        ("python -Ic import x", "python"),
+        ("python [Process-1]", "python"),
+        ("/bin/ray::Worker -x y", "ray::Worker"),
+        ("", ""),
+    ],
+)
+def test_a_creator_is_named_after_its_script(command, program):
+    assert Lease.program.func(types.SimpleNamespace(command=command)) == program
+
+
 def test_a_worker_dies_only_if_it_does_not_exit_in_order(box):
     daemon = box.serve()
     start = "import os, multiprocessing as mp, memlease as ml\nwork = lambda: ml.alloc(9, 'cpu')\n"
@@ -353,6 +397,29 @@ def test_rm_selects_by_name_by_pattern_and_by_last_use(box):
     output(box, "rm", "--all")
     assert not names() and has_other(box) and held("view")[0] == pattern(1)[0]
     drop("view")
+
+
+def test_a_use_after_the_listing_or_a_view_that_lasted_saves_a_buffer_from_rm(box):
+    daemon, client = box.serve(), box.client()
+    client.put("large", pattern(2 * MiB))
+    for number in range(40):
+        client.put(f"small {number}", b"x")
+    reader = box.worker(fresh=True)
+    reader(lambda: hold("view", ml.get("small 38")))
+    listed_at = time.time() + 1.1  # A small value has only the second of its use.
+    wait_until(lambda: time.time() > listed_at + 0.6)
+    sweep(client)
+    reader.kill()
+    client.get("large"), client.get("small 39")
+
+    def delete(name):
+        daemon.call("DeleteBuffer", DeleteBufferRequest(name=name, unused_since_seconds=listed_at))
+
+    delete("small 37")
+    for name in "large", "small 38", "small 39":
+        with pytest.raises(ml.InUseError):
+            delete(name)
+    assert all(time.time() - each.published_seconds < 600 for each in list_all(daemon.call))
 
 
 def has_other(box):

@@ -26,8 +26,9 @@ pytestmark = pytest.mark.operations
 
 
 def test_the_demo_runs_on_the_gpu_if_there_is_one_and_says_which(box, device):
-    result = cli("demo", env=box.env(**({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})))
-    assert result.returncode == 0, result.stderr
+    env = box.env(MEMLEASE_QUOTA="8MiB", MEMLEASE_STATE_DIR=str(own := box.folder / "own"))
+    result = cli("demo", env=env | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}))
+    assert result.returncode == 0 and not own.exists(), result.stderr
     assert result.stdout.startswith("Using the host" if device == "cpu" else "Using the GPU")
     story = " ".join(result.stdout.replace("|", "").split())
     (pid,) = re.findall(r"which is pid (\d+), leaked", story)

@@ -71,7 +71,7 @@ std::size_t run(std::uint64_t seed, bool at_once) {
     if (random() % 4 == 0) scribble(exposed[random() % 2], random);
 
     slab.drop_stale_pins(fds[1]);
-    slab.mark();
+    const std::string pinned = slab.mark();
     const SlotSets saved = {{7, std::string(random() % 16, char(random()))}};
     for (const std::size_t slot : slab.held_slots()) CHECK(slot < slab.count());
     if (round % 20 == 19) {
@@ -80,7 +80,8 @@ std::size_t run(std::uint64_t seed, bool at_once) {
       restored.restore(records, saved.at(7));
       for (const Entry& listed : restored.page("", 20)) check(listed);
     }
-    const Census census = directory.sweep({{7, {kSlotSize, slab.count()}}}, {}, saved);
+    const Census census =
+        directory.sweep({{7, {kSlotSize, slab.count()}}}, {}, saved, {{7, pinned}});
     slab.collect(census.referenced.at(7), {});
     values = census.values;
     for (const Entry& listed : directory.page("", 20)) check(listed);

@@ -277,16 +277,18 @@ class ListBuffersResponse(_message.Message):
     def __init__(self, buffers: _Optional[_Iterable[_Union[_buffer_pb2.Buffer, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class DeleteBufferRequest(_message.Message):
-    __slots__ = ("name", "id", "only_unpublished", "only_name")
+    __slots__ = ("name", "id", "only_unpublished", "only_name", "unused_since_seconds")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     ONLY_UNPUBLISHED_FIELD_NUMBER: _ClassVar[int]
     ONLY_NAME_FIELD_NUMBER: _ClassVar[int]
+    UNUSED_SINCE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: int
     only_unpublished: bool
     only_name: bool
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., only_unpublished: bool = ..., only_name: bool = ...) -> None: ...
+    unused_since_seconds: float
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., only_unpublished: bool = ..., only_name: bool = ..., unused_since_seconds: _Optional[float] = ...) -> None: ...
 
 class DeleteBufferResponse(_message.Message):
     __slots__ = ("id", "has_table")
@@ -469,14 +471,16 @@ class MarkRegionResponse(_message.Message):
     def __init__(self, hold_id: _Optional[int] = ..., give_way: bool = ...) -> None: ...
 
 class StoreRegionRequest(_message.Message):
-    __slots__ = ("device", "size_bytes", "extents")
+    __slots__ = ("device", "size_bytes", "extents", "name")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     EXTENTS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     device: str
     size_bytes: int
     extents: _containers.RepeatedCompositeFieldContainer[_region_pb2.Extent]
-    def __init__(self, device: _Optional[str] = ..., size_bytes: _Optional[int] = ..., extents: _Optional[_Iterable[_Union[_region_pb2.Extent, _Mapping]]] = ...) -> None: ...
+    name: str
+    def __init__(self, device: _Optional[str] = ..., size_bytes: _Optional[int] = ..., extents: _Optional[_Iterable[_Union[_region_pb2.Extent, _Mapping]]] = ..., name: _Optional[str] = ...) -> None: ...
 
 class StoreRegionResponse(_message.Message):
     __slots__ = ("hold_id", "swap_file_path", "descriptor_ticket")

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Container
 from typing import Any, TypeVar
 
 from memlease_common.devices import HOST
-from memlease_common.errors import InvalidArgumentError
+from memlease_common.errors import InUseError, InvalidArgumentError
 from memlease_common.layout import check_layout
 from memlease_common.units import parse_seconds, parse_size
 from memlease_common.v1 import buffer_pb2
@@ -29,6 +29,7 @@ from memlease_server.core.model import (
     ViewHold,
 )
 from memlease_server.core.node import Node
+from memlease_server.engine import epoch
 from memlease_server.restart import receivers
 from memlease_server.tables import slabs
 from memlease_server.tables.registry import Tables
@@ -200,6 +201,9 @@ class MemoryHandlers:
         ):
             return pb.DeleteBufferResponse(id=lost.original_id)
         async with self._found(caller, request) as buffer:
+            is_conditional = request.HasField("unused_since_seconds")
+            if is_conditional and buffer.last_use + epoch() > request.unused_since_seconds:
+                raise InUseError(f"{buffer} has been used since that time, so it is kept")
             if buffer.state is BufferState.DRAFT and request.only_name:
                 names.release_name(self._node, buffer)
             elif buffer.state is BufferState.DRAFT or not request.only_unpublished:

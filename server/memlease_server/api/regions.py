@@ -5,6 +5,7 @@ import os
 from memlease_common.errors import InvalidArgumentError
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1.region_pb2 import REGION_USE_IN_TURN, REGION_USE_PARKED
+from memlease_common.wire import check_name
 from memlease_server.core import regions
 from memlease_server.core.model import Caller, PoolKind
 from memlease_server.core.node import Node
@@ -33,7 +34,8 @@ class RegionHandlers:
         self, caller: Caller, request: pb.StoreRegionRequest
     ) -> pb.StoreRegionResponse:
         pool = self._node.device(request.device)
-        hold = await regions.store(self._node, caller, pool, request.size_bytes, request.extents)
+        size, name = request.size_bytes, check_name(request.name, "region's name", least=0)
+        hold = await regions.store(self._node, caller, pool, size, request.extents, name)
         path = os.fsencode(hold.segment.handle) if pool.kind is PoolKind.HOST else b""
         return pb.StoreRegionResponse(hold_id=hold.id, swap_file_path=path)
 

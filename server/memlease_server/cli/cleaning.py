@@ -1,12 +1,13 @@
 """The commands that delete buffers, now or later: `rm` and `expire`."""
 
+import contextlib
 import fnmatch
 import time
 from typing import Annotated
 
 import typer
 
-from memlease_common.errors import InvalidArgumentError, NotFoundError, quote
+from memlease_common.errors import InUseError, InvalidArgumentError, NotFoundError, quote
 from memlease_common.units import format_size
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1.buffer_pb2 import BUFFER_STATE_LOST, Buffer
@@ -66,9 +67,10 @@ def rm(
         errors = [_no_such(name) for name in {*names} - {each.name for each in found}]
         if match:
             found = [b for b in found if any(fnmatch.fnmatchcase(b.name, each) for each in match)]
-        if idle is not None:
-            found = [each for each in found if _is_unused(each, idle)]
-        _delete_all(daemon, found, dry_run)
+        since = None if idle is None else time.time() - idle
+        if since is not None:
+            found = [each for each in found if _is_unused(each, since)]
+        _delete_all(daemon, found, since, dry_run)
     if any(errors):
         raise NotFoundError("; ".join(filter(None, errors)))
 
@@ -90,21 +92,22 @@ def _pattern_hint(name: str) -> str:
     return ". For a pattern, use --match" if {*name} & {*"*?["} else ""
 
 
-def _is_unused(buffer: Buffer, seconds: float) -> bool:
+def _is_unused(buffer: Buffer, since: float) -> bool:
     is_lost = buffer.state == BUFFER_STATE_LOST  # Its last use is not known.
-    return not (buffer.reader_pids or is_lost) and buffer.used_seconds <= time.time() - seconds
+    return not (buffer.reader_pids or is_lost) and buffer.used_seconds <= since
 
 
-def _delete_all(daemon: Daemon, found: list[Buffer], dry_run: bool) -> None:
-    """Delete by id, so that a buffer which has replaced one of these is left alone."""
+def _delete_all(daemon: Daemon, found: list[Buffer], since: float | None, dry_run: bool) -> None:
+    """Spare a buffer that has replaced one of these, or that has been used `since`."""
     deleted = found
     if not dry_run:
         deleted = []
         with progress_bar("deleting", len(found), in_bytes=False) as advance:
             for each in found:
-                if not _delete(
-                    daemon, each.name, 0 if each.state == BUFFER_STATE_LOST else each.id
-                ):
+                request = pb.DeleteBufferRequest(name=each.name, unused_since_seconds=since)
+                request.id = 0 if each.state == BUFFER_STATE_LOST else each.id
+                with contextlib.suppress(NotFoundError, InUseError):
+                    daemon.call("DeleteBuffer", request)
                     deleted.append(each)
                 advance(1)
     size = sum(part.size_bytes for each in deleted for part in (each, *each.parts.values()))
@@ -113,10 +116,10 @@ def _delete_all(daemon: Daemon, found: list[Buffer], dry_run: bool) -> None:
     print("\n".join([*lines, f"{'would delete' if dry_run else 'deleted'} {total}"]))
 
 
-def _delete(daemon: Daemon, name: str, buffer_id: int = 0) -> str:
+def _delete(daemon: Daemon, name: str) -> str:
     """Return why the buffer was not found, or nothing if it has been deleted."""
     try:
-        daemon.call("DeleteBuffer", pb.DeleteBufferRequest(name=name, id=buffer_id))
+        daemon.call("DeleteBuffer", pb.DeleteBufferRequest(name=name))
     except NotFoundError as error:
         return f"{error}{_pattern_hint(name)}"
     return ""

@@ -7,6 +7,7 @@ so both must call it the same number of times.
 import contextlib
 import importlib.util
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,8 @@ _MEMLEASE = sys.executable, "-P", "-m", "memlease_server"
 
 
 def run_demo() -> None:
+    for name in [name for name in os.environ if name.startswith("MEMLEASE_")]:
+        del os.environ[name]  # They are the settings of the user's own daemon and workers.
     with _temporary_daemon() as address, ml.connect(address):
         device = _choose_device()
         spawn = multiprocessing.get_context("spawn")

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json as json_module
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from memlease_common.errors import DaemonUnavailableError, Error, quote
+from memlease_common.errors import DaemonUnavailableError, Error, InvalidArgumentError, quote
 from memlease_common.units import format_size
 from memlease_common.users import own_label_or_tenant
 from memlease_common.v1 import stats_pb2 as pb
@@ -31,6 +32,7 @@ _TITLES = {
     pb.EVENT_KIND_DAEMON_STOPPED: "stop",
 }
 _RECONNECT_SECONDS = 0.5
+_DAYS_AGO = {"today": 0, "yesterday": 1}
 
 
 def events(
@@ -38,8 +40,8 @@ def events(
         str | None,
         typer.Option(
             metavar="TIME",
-            help="How far back to go, such as 90m, 24h or 7d, or a local time such as "
-            "'2027-01-31 14:00'. Default: the whole history.",
+            help="How far back to go, such as 90m, 24h or 7d, or a local time such as yesterday, "
+            "14:00 or '2027-01-31 14:00'. Default: the whole history.",
         ),
     ] = None,
     follow: Annotated[
@@ -71,10 +73,20 @@ def events(
 
 
 def _start(since: str) -> float:
-    if "-" in since.strip()[1:]:
-        with contextlib.suppress(ValueError, OverflowError):
-            return datetime.datetime.fromisoformat(since.strip()).timestamp()
-    return time.time() - parse_duration(since.lower().removesuffix("ago"), "--since")
+    text = since.strip()
+    if text.lower() in _DAYS_AGO:
+        text = str(datetime.date.today() - datetime.timedelta(_DAYS_AGO[text.lower()]))
+    elif re.fullmatch(r"\d\d?:\d\d(:\d\d)?", text):
+        text = f"{datetime.date.today()} {'0' * (text[1] == ':')}{text}"
+    if "-" not in text[1:]:
+        return time.time() - parse_duration(re.sub("(?i)ago$", "", text), "--since")
+    try:
+        return datetime.datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError):
+        raise InvalidArgumentError(
+            f"--since cannot be {quote(since)}: write a time such as 24h, yesterday, 14:00 or "
+            "'2027-01-31 14:00'"
+        ) from None
 
 
 def list_all(daemon: Daemon, request: pb.ListEventsRequest) -> Iterator[pb.Event]:
@@ -111,8 +123,9 @@ def _from_file(
     path = history.beside(catalogue.path_in(settings.state_path, settings.runtime_dir))
     if not path.exists():
         raise DaemonUnavailableError(
-            f"{unavailable}. To read a stopped daemon's history, set MEMLEASE_STATE_DIR to its "
-            "state directory, which is usually its swap directory"
+            f"{unavailable}. There is no history in {quote(str(path.parent))} either, so the "
+            "daemon had nothing to record, or had another state directory. In that case, set "
+            "MEMLEASE_STATE_DIR to that directory, which is usually its swap directory"
         )
     rules = AccessRules()
     tenant = rules.named(rules.owner, request.tenant) if request.tenant else None
@@ -136,8 +149,7 @@ def explain(event: pb.Event) -> str:
             move = f"{what} moved {way} {event.detail} in {event.duration_seconds:.2f} s"
             return f"{move}: {event.message}" if event.message else move
         case pb.EVENT_KIND_REGION_SLEPT:
-            size = format_size(event.size_bytes)
-            return f"{event.message}: {size} moved from {event.device} to {event.detail}"
+            return f"the parked region {what} moved to {event.detail}: {event.message}"
         case pb.EVENT_KIND_BUFFER_LOST:
             return f"{what} was lost: the daemon's log says why"
         case pb.EVENT_KIND_DAEMON_STARTED:

@@ -4,6 +4,7 @@ import functools
 import json as json_module
 import math
 import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ from memlease_common.tasks import Task
 from memlease_common.units import format_size
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1 import stats_pb2
-from memlease_common.v1.buffer_pb2 import BUFFER_STATE_LOST, Buffer, Layout
+from memlease_common.v1.buffer_pb2 import BUFFER_STATE_LOST, Array, Buffer, Layout
 from memlease_common.wire import BUFFER_STATES, check_name, list_all, pages_of
 from memlease_server.cli import events
 from memlease_server.cli.daemons import Daemon, JsonOption, RuntimeDirOption, TenantOption
@@ -132,12 +133,19 @@ def _label(buffer: Buffer) -> str:
     return "" if buffer.tenant == str(buffer.uid) else buffer.tenant
 
 
+def _array_name(array: Array) -> str:
+    """The arrays inside a pickle have only numbers."""
+    if array.dtype in ('"json"', '"pickle"', '"layout"'):
+        return "(structure)"
+    return "-" if re.fullmatch(r"(#\d+)?", array.key) else array.key
+
+
 def _print_layout(layout: Layout) -> None:
     if not layout.arrays:
         print("Layout: plain bytes\n")
         return
     shown = layout.arrays[:_MAX_ARRAYS]
-    rows = [(a.key or "-", a.dtype, str(tuple(a.shape)), size_of(a)) for a in shown]
+    rows = [(_array_name(a), a.dtype, str(tuple(a.shape)), size_of(a)) for a in shown]
     print_table("ARRAY DTYPE SHAPE SIZE", rows)
     more = len(layout.arrays) - len(shown)
     print(f"and {more} more, which --json shows\n" if more else "")

@@ -151,11 +151,13 @@ def _processes(leases: Sequence[LeaseStats], lines: dict[int, str]) -> list[Rend
 
 
 def _tenant_table(stats: GetStatsResponse) -> Table:
-    """A uid's row includes its labels."""
     pools = [each.name for each in stats.devices] + [each.name for each in stats.tiers]
     used: dict[str, dict[str, int]] = {}
-    for each in (*stats.tenants, *stats.tenants_in_tiers):
+    entries = [*stats.tenants, *stats.tenants_in_tiers]
+    with_labels = {str(each.uid) for each in entries if each.tenant != str(each.uid)}
+    for each in entries:
         name = show_tenant(each.tenant, each.uid, shared=stats.shared)
+        name += " and its labels" if each.tenant in with_labels else ""
         used.setdefault(name, {})[each.device] = each.used_bytes
     largest = sorted(used, key=lambda name: -sum(used[name].values()))[:_MAX_TENANTS]
     rows: list[list[Cell]] = [[name, *(used[name].get(p, 0) for p in pools)] for name in largest]

@@ -222,6 +222,8 @@ async def _swap_out(node: Node, request: Request, chosen: dict[Candidate, None])
         return False
     # Workers move their own regions, while the daemon moves the buffers.
     marks = [each for each in chosen if isinstance(each, RegionMark) and each in pool.marks]
+    for mark in marks:
+        mark.why_wanted = _purpose(request)
     reclaim.request_holds(node, marks)
     try:
         for buffer in [each for each in chosen if isinstance(each, Buffer)]:

@@ -176,10 +176,11 @@ def drop(node: Node, hold: Hold, *, clean: bool) -> None:
             hold.buffer.loan = None
 
 
-def record_copy_event(node: Node, kind: Kind, hold: CopyHold, seconds: float = 0.0) -> None:
+def record_copy_event(
+    node: Node, kind: Kind, hold: CopyHold, seconds: float = 0.0, name: str = ""
+) -> None:
     what = {"device": hold.device.name, "size": hold.size, "detail": hold.segment.pool.name}
-    if kind is Kind.REGION_SLEPT and any(
-        m.wanted and m.lease is hold.lease for m in hold.device.marks
-    ):
-        what["message"] = "a parked region was evicted"
+    if kind is Kind.REGION_SLEPT:
+        wanted = (each for each in hold.device.marks if each.wanted and each.lease is hold.lease)
+        what |= {"name": name, "message": next((each.why_wanted for each in wanted), "")}
     node.events.note(kind, hold.lease.tenant, hold.lease, seconds=seconds, **what)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import re
 from collections import Counter, OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,9 @@ from memlease_common.units import round_up
 from memlease_server.core.scheduler import Cancelled
 
 H = TypeVar("H", bound="Hold")
+
+# Python's options come first. -W and -X take a value, and after -c there is no script.
+_PYTHON_SCRIPT = re.compile(r"(?:\S*/)?python\S*(?: -[WX] \S+| -(?![a-zA-Z]*c )\S+)*+ ([^-\[]\S*)")
 
 
 class PoolKind(enum.Enum):
@@ -384,6 +388,7 @@ class RegionMark(Hold):
     size: int
     parked: bool
     since: float
+    why_wanted: str = "evicted"
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -447,10 +452,8 @@ class Lease:
     @functools.cached_property
     def program(self) -> str:
         """The name of the script or the module that the process runs, or else of its executable."""
-        words = [word.rpartition("/")[2] for word in self.command.split()[:8]] or [""]
-        if words[0].startswith("python") and "-c" not in words[:3]:
-            return next((each for each in words[1:] if each[:1] not in "-["), words[0])[:40]
-        return words[0][:40]
+        script = _PYTHON_SCRIPT.match(self.command)
+        return (script[1] if script else self.command.partition(" ")[0]).rpartition("/")[2][:40]
 
     def quota_on(self, pool: Pool) -> int | None:
         if not self.device_quotas:

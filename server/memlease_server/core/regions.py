@@ -38,7 +38,7 @@ def mark(
 
 
 async def store(
-    node: Node, caller: Caller, pool: Pool, size: int, parts: Sequence[Part]
+    node: Node, caller: Caller, pool: Pool, size: int, parts: Sequence[Part], name: str = ""
 ) -> CopyHold:
     lease = holds.check_hold_limit(caller)
     if not 0 < size <= lease.heap[pool] or size % PAGE:
@@ -60,7 +60,7 @@ async def store(
             segments.free(node, target)
             raise
     hold = holds.grant(node, caller, CopyHold, target, pool, size)
-    holds.record_copy_event(node, Kind.REGION_SLEPT, hold, node.scheduler.now - start)
+    holds.record_copy_event(node, Kind.REGION_SLEPT, hold, node.scheduler.now - start, name)
     return hold
 
 

@@ -44,7 +44,7 @@ _SECONDS_PER_GUARD = 1e-4
 class Tables:
     def __init__(self, engine: Engine, node: Node) -> None:
         """Take over the tables that were restored from the catalogue."""
-        self._engine, self._node = engine, node
+        self._engine, self._node, node.epoch = engine, node, epoch()
         self._tables: dict[Tenant, Table] = {}
         self._calls: Counter[Name] = Counter()  # How many calls are using each name.
         self._finished: set[Name] = set()  # The names whose last call is about to be answered.

@@ -214,8 +214,8 @@ class Slabs:
         mapped = {slab: _map(slab) for slab in slabs if is_usable(slab)}
         for slab, slots in mapped.items():
             slots.drop_stale_pins(slab.memory.handle.fd)
-            slots.mark()
-        census = directory.sweep(self.shapes(), lease_marks, saved)
+        pinned = {slab.id: bits for slab in mapped if (bits := mapped[slab].mark()).strip(b"\0")}
+        census = directory.sweep(self.shapes(), lease_marks, saved, pinned)
         for slab in slabs:
             referenced = census.referenced(slab.id)
             is_empty = not referenced.lstrip(b"\0") and not (slab.in_slots or slab.locked)

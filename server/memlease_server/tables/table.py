@@ -229,7 +229,7 @@ class Table:
         marks = self._leases().keys() - {0}
         saved = {slab.id: self.saved.slots(slab.id) for slab in self.slabs}
         if self._is_waiting:  # Only the missing directory knows which slots are unused.
-            directory.sweep(self.slabs.shapes(), marks, saved)
+            directory.sweep(self.slabs.shapes(), marks, saved, {})
             return None
         census = self.slabs.sweep(directory, marks, saved, urgent=urgent)
         self.values, self._needed_size = census.values, census.needed_size

@@ -29,7 +29,7 @@ class SleepingHeap:
 
     def __init__(self, heap: Heap, name: str, kept: Ranges, *, discard: bool) -> None:
         """`kept` lists the pages that are saved even if the contents are discarded."""
-        self._heap, self._session, self._kept = heap, heap.session, kept
+        self._heap, self._session, self._name, self._kept = heap, heap.session, name, kept
         for gpu in heap.backing.gpus_with_access():
             streams.synchronize(gpu)
         heap.release_idle()
@@ -107,9 +107,11 @@ class SleepingHeap:
     def _store(self) -> HostCopy | GpuCopy:
         if self._heap.gpu:
             extents = self._extents([hold for _, _, hold in self._segments])
-            return GpuCopy(self._session, self._heap.device_id, extents)
+            return GpuCopy(self._session, self._heap.device_id, extents, self._name)
         scattered = _ScatteredPages(self._runs([address for address, _, _ in self._segments]))
-        return HostCopy(self._session, scattered, sum(size for _, _, size in self._parts))
+        return HostCopy(
+            self._session, scattered, sum(size for _, _, size in self._parts), self._name
+        )
 
     def _restore_on_host(self, response: pb.AllocateResponse) -> list[int]:
         # The pages are filled elsewhere and then moved, so that no thread can read them early.

@@ -29,7 +29,13 @@ class HostCopy:
     hold: Hold
 
     def __init__(
-        self, session: Session, source: End, size: int, *, spare_descriptors: bool = False
+        self,
+        session: Session,
+        source: End,
+        size: int,
+        name: str = "",
+        *,
+        spare_descriptors: bool = False,
     ) -> None:
         self._size = size
         self._fd: int | None = None
@@ -47,7 +53,7 @@ class HostCopy:
             self._fd = fds.pop()
             return Hold(session, response.hold_id, undo=functools.partial(os.close, self._fd))
 
-        request = pb.StoreRegionRequest(device=HOST, size_bytes=size)
+        request = pb.StoreRegionRequest(device=HOST, size_bytes=size, name=name)
         self.hold = session.call("StoreRegion", request, write)
 
     def load(self, target: End) -> None:
@@ -66,8 +72,10 @@ class GpuCopy:
 
     hold: Hold
 
-    def __init__(self, session: Session, device_id: str, source: Iterable[Extent]) -> None:
-        request = pb.StoreRegionRequest(device=device_id, extents=source)
+    def __init__(
+        self, session: Session, device_id: str, source: Iterable[Extent], name: str = ""
+    ) -> None:
+        request = pb.StoreRegionRequest(device=device_id, extents=source, name=name)
         request.size_bytes = sum(extent.size_bytes for extent in request.extents)
         self.hold = session.call("StoreRegion", request, lambda got, _: Hold(session, got.hold_id))
 
