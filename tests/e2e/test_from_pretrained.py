@@ -347,6 +347,19 @@ def test_what_cannot_be_shared_loads_as_usual_and_a_line_says_why(box, programs,
     assert result == expected and f"LlamaForCausalLM is not shared, because {REASONS[load]}" in line
 
 
+def test_a_load_without_data_stores_nothing_for_later_processes(box, programs):
+    def peek():
+        import accelerate
+
+        with accelerate.init_empty_weights():
+            return loaded(folder, use_kernels=False).device.type
+
+    folder = box.folder / "model"
+    programs.plain(lambda: save_llama(folder))
+    device, (line,) = programs.logged(peek)
+    assert device == "meta" and "loaded without data" in line and not programs.copies()
+
+
 def test_diffusers_other_loaders_work_as_usual_and_a_line_says_why(box, programs):
     def program():
         import diffusers

@@ -169,10 +169,7 @@ def test_a_model_stays_while_anything_else_could_touch_its_weights(box):
         held(0)(torch.rand(1024)).sum().backward()
         optimizer.step()
         trained = answer(held(0))
-        with pytest.raises(ml.InUseError):
-            swap_out(0)
-        with pytest.raises(ml.InUseError, match="may have changed"):
-            ml.torch.sleep(held(0))
+        swap_out(0)
         assert answer(held(0)) == trained != answer(build(0))
 
         attach(1, swappable=False)
@@ -186,6 +183,41 @@ def test_a_model_stays_while_anything_else_could_touch_its_weights(box):
             swap_out(2)
 
     box.worker(fresh=True)(keep_in_every_way)
+
+
+def test_a_process_keeps_its_changes_to_more_models_than_fit(box):
+    def change(model):
+        model[0][0].weight.data[700] += 1
+        model[0][2].bias.data[-1] = 5
+        return model
+
+    def serve():
+        for seed in range(4):
+            attach(seed)
+            change(held(seed))
+        ml.torch.sleep(held(3))
+        return [answer(held(seed % 4)) == answer(change(build(seed % 4))) for seed in range(8)]
+
+    box.serve(cpu_capacity=ROOM_FOR_TWO)
+    assert box.worker(fresh=True)(serve) == [True] * 8
+    assert box.worker()(lambda: attach(0) or call(0))
+
+
+def test_a_saved_model_keeps_its_own_hooks_and_loads_without_memlease(box):
+    def save():
+        import io
+
+        import torch
+
+        attach(0)
+        held(0).register_forward_hook(print)
+        swap_out(0)
+        torch.save(held(0), file := io.BytesIO())
+        assert b"memlease" not in file.getvalue()
+        model = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        return list(model._forward_hooks.values()), answer(model[0]) == answer(build(0))
+
+    assert box.worker()(save) == ([print], True)
 
 
 def test_an_interrupted_call_a_lost_root_an_attribute_or_a_new_version_keeps_no_model(box):

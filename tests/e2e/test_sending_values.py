@@ -191,6 +191,20 @@ def test_an_array_that_may_go_to_another_machine_is_copied(box):
     assert box.worker()(check)
 
 
+@pytest.mark.pytorch
+def test_a_tensor_in_a_private_heap_is_sent_as_pytorch_sends_any_other(box):
+    def send():
+        from multiprocessing.reduction import ForkingPickler
+
+        import torch.multiprocessing
+
+        ml.alloc(1, "cpu_shared")  # From now on, memlease sees what is sent.
+        tensor = ml.empty(4, torch.int32, "cpu").fill_(7)
+        return ForkingPickler.loads(ForkingPickler.dumps(tensor)).tolist()
+
+    assert box.worker()(send) == [7] * 4
+
+
 def test_other_arrays_are_sent_as_before(box):
     def check():
         ml.put("name", pattern(1000))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 import xxhash
+from torch._subclasses import FakeTensor
 
 from memlease._internal.client import default_client
 from memlease._internal.models import weights
@@ -78,9 +79,10 @@ def load(model: Any, files: Any, settings: object, fill: Callable[[], Any]) -> A
         finally:  # The model must not keep this copy alive.
             for path, slot in slots.items():
                 setattr(*slot, empty[path])
-        return _Holder(
-            {path: each for path, each in now.items() if each is not empty[path]}, result
-        )
+        filled = {path: each for path, each in now.items() if each is not empty[path]}
+        if any(each.is_meta or isinstance(each, FakeTensor) for each in filled.values()):
+            raise CannotShare("its weights were loaded without data, as under init_empty_weights")
+        return _Holder(filled, result)
 
     stored = _share(name, source := os.path.realpath(files[0]), load_tensors)
     for path, tensor in stored.tensors.items():

@@ -44,7 +44,8 @@ def _reduce(value: Any) -> Reduced | None:
         return _reduce_tensor(value)
     if reducers.is_storage(value):
         # PyTorch's own reducer would move the storage out of its block.
-        is_ours = arrays.block_at(reducers.bytes_of(value).data_ptr()) is not None
+        block = arrays.block_at(reducers.bytes_of(value).data_ptr())
+        is_ours = block is not None and lending.is_shared(block)
         return reducers.reduce_storage(value, lambda data: data) if is_ours else None
     if sources.is_array(value):  # It is CuPy's.
         if (block := arrays.block_at(value.data.mem.ptr)) and _may_send(block, value):

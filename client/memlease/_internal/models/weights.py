@@ -30,6 +30,7 @@ from memlease._internal.models.tensors import find_tensors
 from memlease_common import fork
 from memlease_common.deadline import within
 from memlease_common.drivers.cuda import LEGACY_STREAM
+from memlease_common.drivers.pages import window
 from memlease_common.errors import Error, InUseError, InvalidArgumentError, quote
 from memlease_common.registry import Registry
 from memlease_common.tasks import run_off_main_thread
@@ -41,6 +42,7 @@ _TURN_SECONDS = 2.0  # until the daemon has waited this long.
 _REPORT_SECONDS = 0.1  # Calls to one model are reported no more often than this.
 _SEARCH_SECONDS = 5.0  # Between two searches for what else refers to a model's tensors.
 _MAX_COPIED_BUFFER = 1 << 20
+_CHUNK = 256 << 10  # Changes to weights on the host are kept in pieces of this size.
 
 _parts: "weakref.WeakKeyDictionary[Any, list[Weights]]" = weakref.WeakKeyDictionary()
 _all: "Registry[Weights]" = Registry()
@@ -64,6 +66,8 @@ def manage(
         _hide_hooks_from_torchscript()
         module.register_forward_pre_hook(_Hook(parts, begins=True), prepend=True)
         module.register_forward_hook(_Hook(parts, begins=False), always_call=True)
+        for hooks in module._forward_pre_hooks, module._forward_hooks:
+            hooks.__reduce_ex__ = functools.partial(_reduce_other_hooks, weakref.ref(hooks))
 
 
 def parts_of(model: Any) -> "list[Weights]":
@@ -76,7 +80,7 @@ def parts_of(model: Any) -> "list[Weights]":
 
 
 class _Hook:
-    """Keeps the weights mapped during a call. A copied or pickled model's hook has no weights."""
+    """Keeps the weights mapped during a call. A copy of it has no weights."""
 
     def __init__(self, parts: "list[Weights]", begins: bool) -> None:
         self._parts, self._begins = parts, begins
@@ -94,6 +98,12 @@ class _Hook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ([], self._begins)
+
+
+def _reduce_other_hooks(hooks: Any, _protocol: int) -> tuple[Any, ...]:
+    """Leave the hooks out of a module's pickle, which then loads without memlease."""
+    others = [item for item in hooks().items() if not isinstance(item[1], _Hook)]
+    return collections.OrderedDict, (), None, None, iter(others)
 
 
 @functools.cache
@@ -133,6 +143,7 @@ class Weights:
         self._used_at = self._searched_at = -_SEARCH_SECONDS
         self._asked_at: float | None = None
         self._armed: list[weakref.ref[Any]] = []
+        self._changes: list[tuple[int, bytes]] = []  # What it has written to, while it is unmapped.
         _all[id(self)] = self
         view: View = block._owner
         reference = take_reference(view.session, view.buffer_id)
@@ -164,6 +175,9 @@ class Weights:
         with self._lock:
             if (view := self._view()) and not self._is_mapped:
                 view.remap(self._connector.session(), view.buffer_id, Access.PRIVATE, timeout)
+                while self._changes:
+                    address, data = self._changes.pop()
+                    window(address, len(data))[:] = data
                 self._is_mapped = True
                 self._listen(view)
             self._disarm()
@@ -234,9 +248,6 @@ class Weights:
             tensors = self._arm()
             if self.calls or not self._are_unused(tensors, view):
                 return False
-            if self._has_changed(view):
-                self._asked_at = None
-                return True
             if view.gpu and not streams.try_synchronize(view.gpu.users()):
                 return False
             self._unmap(view)
@@ -254,7 +265,7 @@ class Weights:
             if not (view := self._view()):
                 return
             if self._is_mapped:
-                if self._is_being_called() or view.access.writes or self._has_changed(view):
+                if self._is_being_called() or self._is_private(view):
                     why = "it is being called" if self.calls else "its weights may have changed"
                     raise InUseError(f"the shared model {quote(self._name)} cannot sleep: {why}")
                 if view.gpu:
@@ -276,7 +287,11 @@ class Weights:
         return tensors
 
     def _unmap(self, view: View) -> None:
-        self._is_mapped, self._asked_at = False, None
+        changes = []
+        for start in self._range[::_CHUNK] if self._has_changed(view) else ():
+            if native.has_private_pages(start, size := min(_CHUNK, self._range.stop - start)):
+                changes.append((start, bytes(window(start, size))))
+        self._is_mapped, self._asked_at, self._changes = False, None, changes
         for reference in self._armed:
             if (tensor := reference()) is not None:
                 guards.empty(tensor)
@@ -286,11 +301,15 @@ class Weights:
         """Return whether the weights are private, or code may have their addresses built in."""
         compiler = sys.modules.get("torch._dynamo.convert_frame")
         has_compiled = vars(compiler).get("FRAME_COUNTER", 1) if compiler else 0
-        return bool(view.access.writes or has_compiled or (view.gpu and streams.captured_on))
+        return bool(self._is_private(view) or has_compiled or (view.gpu and streams.captured_on))
+
+    def _is_private(self, view: View) -> bool:
+        """Return whether the process may have changed the weights, and cannot tell where."""
+        is_known = view.gpu or native.has_private_pages(self._range.start, 1) is not None
+        return view.access.writes or not is_known
 
     def _has_changed(self, view: View) -> bool:
-        changed = not view.gpu and native.has_private_pages(self._range.start, len(self._range))
-        return changed is not False
+        return not view.gpu and bool(native.has_private_pages(self._range.start, len(self._range)))
 
     def _are_unused(self, tensors: list[Any], view: View) -> bool:
         """Return whether these tensors are all that can reach the memory, and none is in use."""
@@ -330,7 +349,7 @@ class Weights:
         """If room is short, let the parent swap out what this child may never use."""
         self._lock, self.calls = threading.RLock(), set()
         if (view := self._view()) and not view.gpu and self._swappable:
-            if Weights.is_room_short:
+            if Weights.is_room_short and not (self._is_mapped and self._has_changed(view)):
                 self._sleep_if_idle()
             if not self._is_mapped:
                 inheritance.report_drop(view)
