@@ -90,18 +90,19 @@ def _recovery(buffers: int, rounds: int) -> Figure:
 @contextlib.contextmanager
 def recovery(buffers: int) -> Iterator[Callable[[], float]]:
     """Yields what kills the daemon, and times a worker's next put."""
-    with rig.daemon() as daemon, ml.Client(daemon.address, quota=rig.QUOTA) as client:
+    with rig.daemon() as daemon, ml.Client(daemon.address) as client:
         for number in range(buffers):
-            client.put(str(number), np.full(1024, number), persistent=False)
+            client.put(str(number), np.full(1024, number, rig.LONG_DTYPE), persistent=False)
+        rig.require_no_table(client)
 
         def once() -> float:
             start = time.perf_counter()
             _kill(daemon)
-            client.put("after", b"1", replace=True, persistent=False)
+            client.put("after", np.ones(1, rig.LONG_DTYPE), replace=True, persistent=False)
             return time.perf_counter() - start
 
         yield once
-        assert all((client.get(str(number)) == number).all() for number in range(buffers))
+        assert all((client.get(str(n))[rig.FIELD] == n).all() for n in range(buffers))
 
 
 def _kill(daemon: rig.Daemon) -> None:

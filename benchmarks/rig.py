@@ -13,7 +13,7 @@ import timeit
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from figures import Median
 
@@ -21,14 +21,20 @@ ROOT = Path(__file__).resolve().parents[1]
 MEMLEASE = [sys.executable, "-m", "memlease_server"]
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
-# A client with a quota keeps each value that ends with its lease in a buffer of its own, however
-# small. That is how a benchmark gives the daemon many buffers, and not one table.
-QUOTA = "1TiB"
+# An array of this dtype has a layout that is too long for a table. That is how a benchmark gives
+# the daemon many ordinary buffers, which would otherwise take more than 1 MiB each.
+FIELD = "f" * 4096
+LONG_DTYPE = [(FIELD, "i8")]
 
 _UNROLLED = 10
 _TIMEOUT = 60
 
 K = TypeVar("K")
+
+
+def require_no_table(client: Any) -> None:
+    if client._connector.session().table:
+        raise AssertionError("the values are in a table, and not in ordinary buffers")
 
 
 def interleave(variants: Mapping[K, Callable[[], float]], rounds: int) -> dict[K, float]:
