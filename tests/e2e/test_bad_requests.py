@@ -234,14 +234,17 @@ def test_extreme_requests_leave_records_that_the_next_daemon_can_read(box):
     session, successes = box.client()._connector.session(), set()
     methods = [m for m in wire.METHODS.values() if m.service.endswith("MemoryService")]
     methods = [m for m in methods if "Lease" not in m.name and m.name != "Stop"]
-    for method in chance.choices(methods, k=4000):
+    needed = {"Allocate", "CreateBuffer", "DeleteBuffer", "SetQuota", "LendBlock"}
+    for count, method in enumerate(chance.choices(methods, k=40_000)):
+        if count >= 4000 and successes >= needed:  # Any new field changes what the seed gives.
+            break
         request = extreme(method.request(), chance, session.channel.holds.ids()[-4:])
         try:
             session.call(method.name, request, lambda *_: None)
             successes.add(method.name)
         except ml.Error as error:
             assert type(error) is not ml.Error, (request, daemon.log)
-    assert successes >= {"Allocate", "CreateBuffer", "DeleteBuffer", "SetQuota", "LendBlock"}
+    assert successes >= needed
     used = box.used()
     daemon.restart()
     assert box.used() <= used and "damaged" not in daemon.log and "Traceback" not in daemon.log
