@@ -235,7 +235,8 @@ def test_extreme_requests_leave_records_that_the_next_daemon_can_read(box):
     methods = [m for m in wire.METHODS.values() if m.service.endswith("MemoryService")]
     methods = [m for m in methods if "Lease" not in m.name and m.name != "Stop"]
     needed = {"Allocate", "CreateBuffer", "DeleteBuffer", "SetQuota", "LendBlock"}
-    for count, method in enumerate(chance.choices(methods, k=40_000)):
+    weights = [4 if method.name in needed else 1 for method in methods]
+    for count, method in enumerate(chance.choices(methods, weights, k=40_000)):
         if count >= 4000 and successes >= needed:  # Any new field changes what the seed gives.
             break
         request = extreme(method.request(), chance, session.channel.holds.ids()[-4:])

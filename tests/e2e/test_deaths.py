@@ -14,6 +14,8 @@ from harness.box import CAPACITY
 from harness.inside import fill, has_pattern, held, hold, pattern
 from harness.worker import WorkerDied
 
+pytestmark = pytest.mark.operations
+
 NO_CACHE = {"MEMLEASE_CACHE_SECONDS": "0"}
 
 

@@ -23,6 +23,8 @@ from memlease.v1.memory_pb2 import DeleteBufferRequest, ListBuffersRequest
 from memlease_common.wire import list_all
 from memlease_server.core.model import Lease
 
+pytestmark = pytest.mark.operations
+
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Workers cannot import this file.
 
 
