@@ -222,14 +222,15 @@ async def _swap_out(node: Node, request: Request, chosen: dict[Candidate, None])
         return False
     # Workers move their own regions, while the daemon moves the buffers.
     marks = [each for each in chosen if isinstance(each, RegionMark) and each in pool.marks]
+    why = _purpose(request)
     for mark in marks:
-        mark.why_wanted = _purpose(request)
+        mark.why_wanted = why
     reclaim.request_holds(node, marks)
     try:
         for buffer in [each for each in chosen if isinstance(each, Buffer)]:
             # New pages cost a third as much as reading a buffer back into them.
             fits = request.sizes == [_size(buffer)] and request.tenant.uid == buffer.tenant.uid
-            await moves.swap_out(node, buffer, _purpose(request), recycle=fits and request.swaps_in)
+            await moves.swap_out(node, buffer, why, recycle=fits and request.swaps_in)
             _deselect(node, chosen, [buffer])
     except Error as failure:
         request.refusal = OutOfMemoryError(f"an idle buffer could not move: {failure}", "tier")

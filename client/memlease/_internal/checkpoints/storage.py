@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import urllib.parse
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,12 +55,13 @@ def whole_saves(places: Iterable[Found]) -> list[Save]:
     return sorted(whole, reverse=True)
 
 
-def next_save(places: Sequence[Found], now: datetime.datetime, size: int) -> Save:
+def next_save(
+    places: Iterable[Found], whole: list[Save], now: datetime.datetime, size: int
+) -> Save:
     """Numbers start again if the earlier saves are out of sight, so the time orders the saves."""
     seen = (datetime.datetime.fromisoformat(save.time) for place in places for save in place)
     time = max([now, *(each + datetime.timedelta(microseconds=1) for each in seen)])
-    number = next((save.number for save in whole_saves(places)), 0) + 1
-    return Save(time.strftime(_TIME_FORMAT), number, size)
+    return Save(time.strftime(_TIME_FORMAT), whole[0].number + 1 if whole else 1, size)
 
 
 class Storage:

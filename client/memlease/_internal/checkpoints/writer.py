@@ -124,7 +124,7 @@ class _Saving:
             *ranks.all_gather(lambda: self._begin(plan, planner)), strict=True
         )
         whole = whole_saves(memories + folders)
-        save = next_save(memories + folders, times[0], ranks.size)
+        save = next_save(memories + folders, whole, times[0], ranks.size)
         old = {
             each: at for each, at in memories[ranks.rank].items() if each not in whole[: keep - 1]
         }

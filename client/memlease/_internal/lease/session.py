@@ -57,7 +57,7 @@ class Session:
         self.address = endpoint.directory
         self.inherited = False  # True in a forked child, where the lease is still the parent's.
         self.forks = 0
-        self.successors: list[Session] = []  # The first one replaces this session if it is lost.
+        self.successors: list[Session] = []  # The first takes over if this lease is lost.
         self.heaps: dict[object, Any] = {}
         self.framework_cache: FrameworkCache | None = None
         self.table: Any = None  # The tenant's table of small values, once it is known to have one.
