@@ -29,7 +29,7 @@ demo: $(VENV)/.product
 	$(BIN)/memlease demo
 
 test: $(VENV)/.tests
-	$(BIN)/pytest $(QUICKLY) -m 'not (alone or operations or pytorch)' $(ARGS)
+	$(BIN)/pytest $(QUICKLY) -m 'not (operations or pytorch)' $(ARGS)
 	$(BIN)/pytest tests/e2e -m alone $(ARGS)
 
 test-operations: $(VENV)/.tests

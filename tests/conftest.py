@@ -56,6 +56,8 @@ def pytest_collection_modifyitems(config, items):
     left_out = {"standin"} if check else set()
     if not check and "torch_cuda" not in config.getoption("markexpr"):
         left_out.add("torch_cuda")
+    if getattr(config, "workerinput", {}).get("workercount", 1) > 1:
+        left_out.add("alone")  # `make test` runs them all afterwards.
     on_request = "slow", "numpy_suite", "systemd", "dist", "vllm"
     left_out |= {mark for mark in on_request if mark not in config.getoption("markexpr")}
     for module in {item.module for item in items if "e2e" in item.path.parts}:
