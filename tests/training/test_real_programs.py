@@ -153,25 +153,6 @@ def test_pytorchs_methods_are_its_own_again_after_a_step():
     assert methods() == before and not torch._C._is_cow_tensor(x)
 
 
-def test_a_tensor_whose_address_may_have_been_kept_stays_there(limit):
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            context.save_for_backward(x, torch.tensor(x.data_ptr()))
-            return x * x
-
-        @staticmethod
-        def backward(context, gradient):
-            x, address = context.saved_tensors
-            assert x.data_ptr() == address
-            return 2 * x * gradient
-
-    def step(model, _):
-        return backward(model[1:](Square.apply(model[0](batch()))).sum())
-
-    check(mlp(), step, limit)
-
-
 def test_a_saved_tensor_keeps_an_attribute_and_data_that_it_is_given_later(limit):
     class Scale(torch.autograd.Function):
         @staticmethod

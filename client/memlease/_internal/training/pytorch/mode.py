@@ -11,6 +11,7 @@ from memlease._internal.training.dtr.rematerialiser import Rematerialiser
 from memlease._internal.training.lms.swapper import Swapper
 from memlease._internal.training.pytorch import convolution, special_cases, writes
 from memlease._internal.training.pytorch.backend import Backends, TorchBackend
+from memlease._internal.training.pytorch.custom_functions import CustomFunctions
 from memlease._internal.training.pytorch.operators import Estimate, Operator
 from memlease._internal.training.pytorch.recording import start_recording
 from memlease._internal.training.pytorch.rng import RandomCall
@@ -18,7 +19,7 @@ from memlease._internal.training.pytorch.tensors import has_storage, tensors_in,
 from memlease._internal.training.storage.handles import Entry
 from memlease._internal.training.storage.tracker import Tracker, TrackerScope
 
-_Tensor = torch.Tensor
+_Tensor, _is_grad_enabled = torch.Tensor, torch.is_grad_enabled
 _DEFAULT_DISPATCH = _Tensor.__torch_dispatch__
 # How many calls with the same shapes are timed. On a GPU, each timing waits for the stream.
 _GPU_TIMINGS, _HOST_TIMINGS = 2, 16
@@ -30,9 +31,11 @@ _operators: dict[int, Operator] = {}  # The key is an id, which is faster than a
 class TrackingMode(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
-    def __init__(self, scope: TrackerScope[Tracker], backends: Backends) -> None:
+    def __init__(
+        self, scope: TrackerScope[Tracker], backends: Backends, functions: CustomFunctions
+    ) -> None:
         super().__init__()
-        self._scope, self._backends = scope, backends
+        self._scope, self._backends, self._functions = scope, backends, functions
         self._passes, self._in_backward = 0, False  # These are updated only during an overrun.
 
     @classmethod
@@ -51,6 +54,8 @@ class TrackingMode(TorchDispatchMode):  # type: ignore[misc]
                 if not isinstance(func, torch._ops.OpOverload):
                     return func(*args, **kwargs or {})
                 operator = _operators[id(func)] = Operator(func)
+            if not _is_grad_enabled():
+                self._functions.note_operator_without_gradients()
             if operator.needs_no_tracking or not self._scope.active:
                 return operator.call(*args, **kwargs) if kwargs else operator.call(*args)
             if types and any(kind.__torch_dispatch__ is not _DEFAULT_DISPATCH for kind in types):
@@ -203,9 +208,12 @@ def _call_unlocked(operator: Operator, args: Any, kwargs: Any, tracker: Tracker)
     """Call a custom operator without the lock, as it may wait for a thread that needs the lock."""
     try:
         tracker.lock.release()
-        return operator.call(*args, **kwargs)
+        result = operator.call(*args, **kwargs)
     finally:
         tracker.lock.acquire()
+    for tensor in filter(has_storage, tensors_in([result])):
+        writes.note_kernel(tensor.untyped_storage())
+    return result
 
 
 def _count_growth(written: list[Any], old_sizes: list[int], tracker: Tracker) -> int | None:

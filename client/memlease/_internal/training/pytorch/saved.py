@@ -10,6 +10,7 @@ from memlease._internal.training.pytorch.backend import TorchBackend
 from memlease._internal.training.pytorch.tensors import (
     has_no_python_state,
     layout_of,
+    next_node_number,
     no_dispatch,
     tensor_over,
 )
@@ -21,7 +22,6 @@ from memlease._internal.training.storage.tracker import Tracker
 # such a tensor's data.
 _with_versions = functools.partial(torch._C._InferenceMode, False)
 _set_data = torch._C.TensorBase.data.__set__
-_next_node_number = torch._C._autograd._get_sequence_nr
 
 with _with_versions():
     _NO_DATA = torch.empty(0, device="cpu")
@@ -33,7 +33,7 @@ def _is_result(tensor: Any) -> bool:
     A strong reference to such a tensor would make a reference cycle.
     """
     node = tensor.grad_fn
-    return node is not None and node._sequence_nr() + 1 >= _next_node_number()
+    return node is not None and node._sequence_nr() + 1 >= next_node_number()
 
 
 class SavedTensor:

@@ -4,6 +4,7 @@ A storage is evicted only when saved tensors alone refer to it, so a tensor that
 reach always has its data.
 """
 
+import sys
 import weakref
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from memlease._internal.training.dtr.rematerialiser import Rematerialiser
 from memlease._internal.training.pytorch.backend import Backends
+from memlease._internal.training.pytorch.custom_functions import CustomFunctions
 from memlease._internal.training.pytorch.saved import EvictableTensor, SavedTensor
 from memlease._internal.training.pytorch.tensors import (
     base_of,
@@ -25,8 +27,10 @@ _PRUNE_INTERVAL = 4096  # The list of saved tensors grows by this many at least 
 
 
 class SavedTensorHooks:
-    def __init__(self, scope: TrackerScope[Tracker], backends: Backends) -> None:
-        self._scope, self._backends = scope, backends
+    def __init__(
+        self, scope: TrackerScope[Tracker], backends: Backends, functions: CustomFunctions
+    ) -> None:
+        self._scope, self._backends, self._functions = scope, backends, functions
         self._saved: list[weakref.ref[SavedTensor]] = []
         self._prune_at = _PRUNE_INTERVAL
 
@@ -43,7 +47,7 @@ class SavedTensorHooks:
         def pack_both(tensor: Any) -> tuple[bool, Any]:
             packed = outer[0](tensor)
             is_tensor = isinstance(packed, torch.Tensor)
-            return is_tensor, self.pack(packed) if is_tensor else packed
+            return is_tensor, self.pack(packed, sys._getframe().f_back) if is_tensor else packed
 
         def unpack_both(saved: tuple[bool, Any]) -> Any:
             is_tensor, packed = saved
@@ -51,8 +55,8 @@ class SavedTensorHooks:
 
         return torch.autograd.graph.saved_tensors_hooks(pack_both, unpack_both)
 
-    def pack(self, tensor: Any) -> SavedTensor:
-        saved = self._wrap(tensor)
+    def pack(self, tensor: Any, caller: Any = None) -> SavedTensor:
+        saved = self._wrap(tensor, caller or sys._getframe().f_back)
         if len(self._saved) > self._prune_at:
             self._saved = [each for each in self._saved if each()]
             self._prune_at = 2 * len(self._saved) + _PRUNE_INTERVAL
@@ -64,7 +68,7 @@ class SavedTensorHooks:
             if saved := self._saved.pop()():
                 saved.keep_original()
 
-    def _wrap(self, tensor: Any) -> SavedTensor:
+    def _wrap(self, tensor: Any, caller: Any) -> SavedTensor:
         manageable = self._scope.active and has_no_python_state(tensor) and has_storage(tensor)
         if not (manageable and (tensor.is_cpu or tensor.is_cuda)):
             return SavedTensor(tensor)
@@ -77,6 +81,7 @@ class SavedTensorHooks:
         wanted = counted > tracker.min_size if counted else _may_be_compiled_result(tensor, storage)
         if not (wanted and backend.is_current_stream):
             return SavedTensor(tensor)
+        self._functions.pin_if_needed(storage, caller)
         with tracker.lock:
             dtr = tracker if isinstance(tracker, Rematerialiser) else None
             entry = entry or tracker.track(storage, 0)

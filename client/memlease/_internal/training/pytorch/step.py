@@ -13,6 +13,7 @@ from memlease._internal import native
 from memlease._internal.hooks import torch_cache
 from memlease._internal.training.pytorch import saved, saved_hooks, writes
 from memlease._internal.training.pytorch.backend import Backends
+from memlease._internal.training.pytorch.custom_functions import CustomFunctions
 from memlease._internal.training.pytorch.mode import TrackingMode
 from memlease._internal.training.storage.backend import HOST
 from memlease._internal.training.storage.tracker import Tracker, TrackerScope
@@ -20,8 +21,9 @@ from memlease._internal.training.storage.tracker import Tracker, TrackerScope
 
 def install(scope: TrackerScope[Any], exits: contextlib.ExitStack) -> None:
     """Intercept this thread's operators and saved tensors until `exits` is closed."""
-    backends = Backends()
-    mode, hooks = TrackingMode(scope, backends), saved_hooks.SavedTensorHooks(scope, backends)
+    backends, functions = Backends(), CustomFunctions()
+    mode = TrackingMode(scope, backends, functions)
+    hooks = saved_hooks.SavedTensorHooks(scope, backends, functions)
     exits.enter_context(writes.listening(_StorageListener(scope, mode)))
     exits.callback(hooks.keep_originals)
     exits.enter_context(hooks.installed())

@@ -8,6 +8,7 @@ import torch
 no_dispatch = torch._C._DisableTorchDispatch  # Hides memlease's own operators from the mode.
 has_storage = torch._C._has_storage
 use_count = torch._C._storage_Use_Count
+next_node_number = torch._C._autograd._get_sequence_nr  # Each thread counts its autograd nodes.
 
 Layout = tuple[Any, int, Any, tuple[int, ...]]  # A tensor's dtype, offset, shape and strides.
 

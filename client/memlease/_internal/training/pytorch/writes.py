@@ -19,7 +19,12 @@ from typing import Any, Protocol
 
 import torch
 
-from memlease._internal.training.pytorch.tensors import as_bytes, has_storage, no_dispatch
+from memlease._internal.training.pytorch.tensors import (
+    as_bytes,
+    has_storage,
+    next_node_number,
+    no_dispatch,
+)
 
 _Tensor, _Storage = torch.Tensor, torch.UntypedStorage
 _is_marked = torch._C._is_cow_tensor
@@ -28,6 +33,7 @@ _resize = torch._C.StorageBase.resize_
 _DATA = torch._C.TensorBase.data
 # These attributes are set on a storage's Python object, which lives as long as the storage.
 _STATE, _MUST_STAY = "_memlease_state", "_memlease_must_stay"
+_HAD_ARRAY, _KERNEL_NODE = "_memlease_had_array", "_memlease_kernel_node"
 _TRUSTED_PACKAGES = "torch", "triton"  # These never keep the result of `data_ptr`.
 
 
@@ -82,6 +88,28 @@ def must_stay(storage: Any) -> bool:
     return _MUST_STAY in vars(storage)
 
 
+def pin(storage: Any) -> None:
+    setattr(storage, _MUST_STAY, True)
+
+
+def had_array(storage: Any) -> bool:
+    """Return whether the storage has been exported to NumPy, CuPy or DLPack."""
+    return _HAD_ARRAY in vars(storage)
+
+
+def _note_array(storage: Any) -> None:
+    setattr(storage, _HAD_ARRAY, True)
+
+
+def went_to_kernel(storage: Any) -> bool:
+    """Return whether Triton or a custom operator has had it since the last autograd node began."""
+    return bool(vars(storage).get(_KERNEL_NODE) == next_node_number())
+
+
+def note_kernel(storage: Any) -> None:
+    setattr(storage, _KERNEL_NODE, next_node_number())
+
+
 class OriginalRef(weakref.ref[Any]):
     """Refers weakly to a saved tensor, and strongly once its `data` may have been reassigned."""
 
@@ -115,31 +143,35 @@ def listening(listener: Listener) -> Iterator[None]:
                 setattr(owner, name, original)
 
 
-def expose(tensor: Any, *, is_kept: bool = False) -> None:
+def expose(tensor: Any, note: Callable[[Any], None] = note_kernel) -> None:
     """Give notice that code outside the dispatcher is about to get the tensor's address."""
     with torch._C.DisableTorchFunctionSubclass():
         if not has_storage(tensor) or torch._C._dispatch_keys(tensor).has(_PYTHON):
             return
-        _expose_storage(tensor.untyped_storage(), is_kept=is_kept)
+        _expose_storage(tensor.untyped_storage(), note)
 
 
-def _expose_storage(storage: Any, *, is_kept: bool) -> None:
+def _expose_storage(storage: Any, note: Callable[[Any], None]) -> None:
     for listener in _listeners:
         listener.will_expose(storage)
     unwatch(storage)
     setattr(storage, _STATE, _State.EXPOSED)
-    if is_kept:
-        setattr(storage, _MUST_STAY, True)
+    note(storage)
 
 
 def _exposing(method: Callable[..., Any], announce: Callable[..., None]) -> Callable[..., Any]:
     """Wrap a method that returns an address, so that it calls `announce` first."""
-    is_raw = method.__name__ == "data_ptr"  # An array or a capsule keeps the storage alive itself.
+    is_raw = method.__name__.endswith("data_ptr")
 
     @functools.wraps(method)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        announce(self, is_kept=is_raw and caller.partition(".")[0] not in _TRUSTED_PACKAGES)
+        caller = sys._getframe(1)
+        if not is_raw or caller.f_code.co_name == "__cuda_array_interface__":
+            announce(self, _note_array)  # An array keeps the storage alive itself.
+        elif caller.f_globals.get("__name__", "").partition(".")[0] in _TRUSTED_PACKAGES:
+            announce(self, note_kernel)
+        else:
+            announce(self, pin)
         return method(self, *args, **kwargs)
 
     return wrapper
@@ -164,7 +196,8 @@ _PYTHON = torch._C.DispatchKey.Python  # A subclass with this key has no memory 
 _WRAPPERS: dict[tuple[object, str], Any] = {
     **{
         (_Tensor, name): _exposing(getattr(_Tensor, name), expose)
-        for name in ("data_ptr", "numpy", "__dlpack__")
+        for name in ("data_ptr", "const_data_ptr", "numpy", "__dlpack__")
+        if hasattr(_Tensor, name)
     },
     **{
         (each, "to_dlpack"): _exposing(each.to_dlpack, expose)
