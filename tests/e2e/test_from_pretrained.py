@@ -133,6 +133,23 @@ def a_new_head(folder):
     return model.model, (logits(model), torch.rand(1).item())
 
 
+def a_constructor_that_draws_random_numbers_on_the_host(folder):
+    import torch
+    import transformers as tf
+
+    class Noisy(tf.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.noise = torch.nn.init.normal_(torch.zeros(4, device="cpu")).tolist()
+
+    if not folder.exists():
+        save_llama(folder)
+    torch.manual_seed(3)
+    model = Noisy.from_pretrained(folder)
+    assert all(model.noise)
+    return model, (model.noise, torch.rand(1).item())
+
+
 def an_adapters_folder(folder):
     import transformers as tf
 
@@ -200,6 +217,7 @@ LOADS = [
     experts_that_are_fused_and_saved_apart_again,
     t5_with_some_layers_kept_in_float32,
     a_new_head,
+    a_constructor_that_draws_random_numbers_on_the_host,
     an_adapters_folder,
     converted_after_changes_that_leave_the_weights_alone,
     a_pipeline,

@@ -15,6 +15,11 @@ from memlease._internal.imports import when_imported
 from memlease.huggingface import _sharing
 from memlease.huggingface._sharing import CannotShare
 
+_RANDOM_FILLS = {
+    *(torch.Tensor.normal_, torch.Tensor.uniform_),
+    *(torch.nn.init.normal_, torch.nn.init.uniform_, torch.nn.init.kaiming_uniform_),
+}
+
 
 def patch_transformers(module: Any) -> None:
     base = module.PreTrainedModel
@@ -55,6 +60,21 @@ def patch_transformers(module: Any) -> None:
     if hasattr(base, name := "_load_and_finalize_distributed_pretrained_model"):
         _report_calls(base, name, "it is a distributed checkpoint")
     _share_conversions(base)
+    contexts = base.get_init_context.__func__
+    base.get_init_context = classmethod(
+        functools.wraps(contexts)(lambda *a, **k: [*contexts(*a, **k), _SkipRandomFills()])
+    )
+
+
+class _SkipRandomFills(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """An empty model has no data to fill, but PyTorch takes up to a millisecond for each tensor."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _RANDOM_FILLS:
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+                return tensor
+        return func(*args, **kwargs or {})
 
 
 def _transformers_settings(model: Any, config: Any) -> object:
