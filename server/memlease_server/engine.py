@@ -242,7 +242,11 @@ class Engine:
 
     def _create(self, action: Create) -> list[Any]:
         legacy = action.backing is Backing.LEGACY
-        handles: list[Any] = self.backends[action.pool].create_all(action.sizes, legacy=legacy)
+        handles: list[Any]
+        if action.segments[0].sparse:
+            handles = [self.backends[action.pool].create_sparse(*action.sizes)]
+        else:
+            handles = self.backends[action.pool].create_all(action.sizes, legacy=legacy)
         for segment, handle in zip(action.segments, handles, strict=True):
             self.store_descriptor(segment, handle)
         return handles
@@ -260,7 +264,11 @@ class Engine:
             action.copied += size
 
         (source, old), (target, new) = _locate(action.source), _locate(action.target)
-        copy(self.backends[source], old, self.backends[target], new, action.size, progress)
+        prepare = None
+        if isinstance(action.target, Segment) and action.target.sparse:
+            prepare = new.populate
+            prepare(action.size, new.size)
+        copy(self.backends[source], old, self.backends[target], new, action.size, progress, prepare)
 
     def _export(self, action: Export) -> bytes:
         segment = action.segment

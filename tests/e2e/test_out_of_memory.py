@@ -10,6 +10,7 @@ import memlease as ml
 from harness import MiB, wait_until
 from harness.box import CAPACITY
 from harness.inside import drop, fill, has_pattern, held, hold, pattern
+from memlease_common.drivers.pages import HUGE_PAGE
 
 
 def refusal(worker, size, device):
@@ -125,6 +126,18 @@ def test_shared_memory_is_backed_when_it_is_granted(box):
     wait_until(lambda: backed_sizes(daemon.pid) == [block.size])  # Once it has closed the copy.
     with pytest.raises(ml.OutOfMemoryError):
         client.alloc("48MiB", "cpu_shared")
+
+
+@pytest.mark.parametrize("size", [2 * MiB + 1, 33 * MiB + 1, 40 * MiB])
+def test_memory_that_is_swapped_in_is_backed_to_its_end(box, size):
+    daemon = box.serve(cpu_capacity="64MiB")
+    client = box.client()
+    client.put("odd", pattern(size)).swap_out()
+    array = client.get("odd")
+    assert has_pattern(array)
+    wait_until(lambda: backed_sizes(daemon.pid) == [daemon.used("cpu0")])
+    if size > 32 * MiB:  # Or the kernel could not map its huge pages as such.
+        assert array.ctypes.data % HUGE_PAGE == 0
 
 
 def test_a_daemon_out_of_descriptors_refuses_and_carries_on(box):

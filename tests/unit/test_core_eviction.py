@@ -5,7 +5,7 @@ from simulation import GRANULE, Simulation
 
 import memlease as ml
 from memlease_server.core import buffers, eviction, moves, names, reclaim, regions
-from memlease_server.core.actions import Create
+from memlease_server.core.actions import Copy, Create
 from memlease_server.core.model import Buffer, Caller
 
 
@@ -51,6 +51,26 @@ def test_a_disk_that_is_really_full_strands_nothing_either():
             )
         assert outcome.done and not outcome.error
         assert world.host.used <= 6 * GRANULE
+
+
+def test_a_swap_in_makes_room_if_the_kernel_has_no_pages_for_it():
+    world = Simulation(capacity=8, tier=100)
+    lease = world.lease()
+    wanted, idle = fill(world, lease, [2, 2])
+    world.call(buffers.swap_out(world.node, wanted))
+    outcome = world.start(reading(world, lease, wanted))
+    refused = []
+    while world.pending:
+        action = world.pending[0][1]
+        if isinstance(action, Copy) and action.target.sparse:
+            refused.append(action.target.handle)
+        allocates = isinstance(action, Create) and not action.segments[0].sparse
+        is_full = (allocates and action.pool is world.host) or (
+            isinstance(action, Copy) and action.target.sparse
+        )
+        world.finish(0, ml.OutOfMemoryError("full") if is_full and idle.resident else None)
+    assert outcome.done and not outcome.error and wanted.resident and not idle.resident
+    assert refused and all(memory.destroyed for memory in refused)
 
 
 def test_a_region_wakes_though_the_device_and_the_tier_are_full():

@@ -11,6 +11,8 @@ from memlease_common.units import format_size, round_up
 
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = PAGE * (PAGE // 8)  # What one page of the page table covers.
+# From this size up, huge pages make a segment several times quicker to fill and to free.
+MIN_SIZE_FOR_HUGE_PAGES = 16 * HUGE_PAGE
 
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
@@ -31,8 +33,19 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 def _mmap(address: int | None, size: int, protection: int, flags: int, fd: int = -1) -> int:
     if address is not None:
-        flags |= _MAP_FIXED
-    return _checked(_libc.mmap(address, size, protection, flags, fd, 0), size)
+        return _checked(_libc.mmap(address, size, protection, flags | _MAP_FIXED, fd, 0), size)
+    if size < MIN_SIZE_FOR_HUGE_PAGES:
+        return _checked(_libc.mmap(None, size, protection, flags, fd, 0), size)
+    # At any other address, the kernel would map a huge page as 512 small ones.
+    room = _checked(_libc.mmap(None, size + HUGE_PAGE, _PROT_NONE, _ANONYMOUS, -1, 0), size)
+    address = round_up(room, HUGE_PAGE)
+    unmap(room, address - room)
+    unmap(address + round_up(size, PAGE), room + HUGE_PAGE - address)
+    try:
+        return _mmap(address, size, protection, flags, fd)
+    except BaseException:
+        unmap(address, size)
+        raise
 
 
 def _checked(result: int, size: int) -> int:
@@ -81,17 +94,18 @@ def map_copy_on_write(fd: int, size: int, address: int | None = None) -> int:
     return _mmap(address, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd)
 
 
-def back_with_huge_pages(fd: int, size: int) -> None:
-    """Back a memfd with huge pages if it can, whatever the system's default. Needs Linux 6.1."""
-    size -= size % HUGE_PAGE
-    room = reserve(size + HUGE_PAGE)
+def back_with_huge_pages(fd: int, start: int, end: int) -> None:
+    """Back part of a memfd with huge pages if it can, whatever the default. Needs Linux 6.1."""
+    start, end = round_up(start, HUGE_PAGE), end - end % HUGE_PAGE
+    if start >= end:
+        return
+    address = map_shared(fd, size := max(end, MIN_SIZE_FOR_HUGE_PAGES), writable=True)
     try:
-        address = map_shared(fd, size, writable=True, address=round_up(room, HUGE_PAGE))
-        for offset in range(0, size, HUGE_PAGE):
+        for offset in range(start, end, HUGE_PAGE):
             os.pwrite(fd, b"\0", offset)  # The kernel skips a range that has no page at all.
-        _libc.madvise(address, size, _MADV_COLLAPSE)
+        _libc.madvise(address + start, end - start, _MADV_COLLAPSE)
     finally:
-        unmap(room, size + HUGE_PAGE)
+        unmap(address, size)
 
 
 def move(source: int, size: int, target: int) -> None:

@@ -44,17 +44,24 @@ class Runs:
 
 
 def transfer(
-    source: End, target: End, size: int, progress: Callable[[int], None] = lambda _: None
+    source: End,
+    target: End,
+    size: int,
+    progress: Callable[[int], None] = lambda _: None,
+    prepare: Callable[[int, int], None] | None = None,
 ) -> None:
     """Copy `size` bytes. At most one end may be a memoryview.
 
-    No chunk is still in flight when this returns or raises.
+    `prepare` receives each chunk's start and end before the chunk is copied. No chunk is still in
+    flight when this returns or raises.
     """
     step = min(end.chunk_size for end in (source, target) if not isinstance(end, memoryview))
     this_thread = threading.local()
 
     def copy_chunk(start: int) -> int:
         end = min(start + step, size)
+        if prepare:
+            prepare(start, end)
         if isinstance(source, memoryview):
             chunk = source[start:end]
         else:

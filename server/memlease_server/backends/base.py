@@ -88,6 +88,7 @@ def copy(
     target_handle: Any,
     size: int,
     progress: Callable[[int], None],
+    prepare: Callable[[int, int], None] | None = None,
 ) -> None:
     """Copy `size` bytes, rounded up to whole pages, and report each chunk's size to `progress`."""
     if size := round_up(size, PAGE):
@@ -95,4 +96,4 @@ def copy(
             source.open(source_handle, size, writable=False) as reader,
             target.open(target_handle, size, writable=True) as writer,
         ):
-            transfer(reader, writer, size, progress)
+            transfer(reader, writer, size, progress, prepare)

@@ -20,9 +20,6 @@ from memlease_server.backends.base import Backend, DeviceBackend
 # Only the size is sealed. A write seal cannot be removed, so it would prevent reuse.
 _SEALS = linux.F_SEAL_SHRINK | linux.F_SEAL_GROW | linux.F_SEAL_SEAL
 
-# From this size up, huge pages make a segment several times quicker to fill and to free.
-_MIN_SIZE_FOR_HUGE_PAGES = 16 * pages.HUGE_PAGE
-
 # How many bytes one call to the driver pins. A CUDA copy must lie within one pinned range, so this
 # is a multiple of the chunk size of GPU copies.
 _PIECE = 256 << 20
@@ -39,6 +36,14 @@ class Memfd(NamedTuple):
         with explained("share a segment"):
             # A duplicate would share its locks, by which a slab tells its clients apart.
             return _reopen(self.fd, os.O_RDWR if writable else os.O_RDONLY)
+
+    def populate(self, start: int, end: int) -> None:
+        """Allocate the pages of a range that has no data, so that no access raises SIGBUS."""
+        with explained("make shared memory"):
+            if self.size >= pages.MIN_SIZE_FOR_HUGE_PAGES:
+                pages.back_with_huge_pages(self.fd, start, end)
+            if start < end:
+                os.posix_fallocate(self.fd, start, end - start)
 
 
 def _reopen(fd: int, mode: int) -> int:
@@ -63,22 +68,22 @@ def _adopt(inode: str, size: int, fd: int | None) -> Memfd:
     return Memfd(_reopen(check_memfd(fd, size, inode), os.O_RDWR), size, int(inode))
 
 
-def create_memfd(size: int, name: str = "memlease") -> Memfd:
-    """Create a sealed memfd. Its pages are allocated now, so that no later access raises SIGBUS."""
+def create_memfd(size: int, name: str = "memlease", *, sparse: bool = False) -> Memfd:
+    """Create a sealed memfd. A sparse one must be populated before anything else uses it."""
     with explained("make shared memory"):
         fd = linux.memfd_create(name)
         try:
-            if size >= _MIN_SIZE_FOR_HUGE_PAGES:
-                os.ftruncate(fd, size)
-                pages.back_with_huge_pages(fd, size)
-            os.posix_fallocate(fd, 0, size)
+            os.ftruncate(fd, size)
+            memfd = Memfd(fd, size, os.fstat(fd).st_ino)
+            if not sparse:
+                memfd.populate(0, size)
             # Without this mode, another user could reopen a read-only descriptor for writing.
             os.fchmod(fd, 0o600)
             fcntl.fcntl(fd, linux.F_ADD_SEALS, _SEALS)
         except BaseException:
             os.close(fd)
             raise
-    return Memfd(fd, size, os.fstat(fd).st_ino)
+    return memfd
 
 
 class HostBackend(DeviceBackend[Memfd]):
@@ -88,6 +93,9 @@ class HostBackend(DeviceBackend[Memfd]):
 
     def create(self, size: int, *, legacy: bool) -> Memfd:
         return create_memfd(size)
+
+    def create_sparse(self, size: int) -> Memfd:
+        return create_memfd(size, sparse=True)
 
     def destroy(self, handle: Memfd) -> None:
         os.close(handle.fd)

@@ -389,8 +389,17 @@ async def make_resident(
     if not buffer.resident:
         request = request_for(node, caller, buffer)
         request.will_retry = will_retry
+        # To allocate the pages takes half as long as to read them, so the two overlap.
+        request.sparse = buffer.device.kind is PoolKind.HOST
         (segment,) = await pressure.obtain(node, request)
-        await moves.move(node, buffer, segment)
+        try:
+            await moves.move(node, buffer, segment)
+        except OutOfMemoryError:
+            if not segment.sparse:
+                raise
+            request.sparse = False  # The kernel has refused pages, so room must be made first.
+            (segment,) = await pressure.obtain(node, request)
+            await moves.move(node, buffer, segment)
 
 
 def request_for(node: Node, caller: Caller, buffer: Buffer) -> Request:

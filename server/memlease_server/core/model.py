@@ -206,6 +206,7 @@ class Segment:
     handle: Any = None  # The back end's object, which is opaque to the core.
     users: int = 1  # A heap or a buffer, and the blocks lent from that heap.
     recycled: bool = False
+    sparse: bool = False  # True until the copy that fills it has allocated its pages.
     reusable: bool = True
     stored: bool = True  # False if the descriptor store did not take it.
     exposed: bool = False  # True once another user has received its descriptor.

@@ -168,6 +168,7 @@ async def move(
     try:
         if not is_copied:
             await buffer.move
+            target.sparse = False
         if source.pool.kind is not PoolKind.DISK:
             await ensure_snapshot(node, buffer, target)
     except BaseException:

@@ -133,7 +133,9 @@ async def _take(node: Node, request: Request, sizes: list[int]) -> list[Segment]
     if pool.queue:
         requests.charge_bypass(node, request)
         _leave_queue(node, request)
-    return await segments.take(node, pool, sizes, request.backing, request.tenant, request.lease)
+    return await segments.take(
+        node, pool, sizes, request.backing, request.tenant, request.lease, sparse=request.sparse
+    )
 
 
 def _leave_queue(node: Node, request: Request) -> None:

@@ -57,6 +57,7 @@ class Request:
     will_retry: bool = False
     turn: Hold | None = None  # A region's mark. It waits only while other regions are in use.
     swaps_in: bool = False  # A swap-in frees room in a tier, so it may overfill one first.
+    sparse: bool = False  # New host memory gets its pages from the copy that fills it.
     replaces: Name | None = None  # The name whose buffer the new memory will replace.
     obsolete: Callable[[], bool] = lambda: False  # If true, the request ends with no memory.
 

@@ -47,11 +47,20 @@ def fits(node: Node, pool: Pool, sizes: list[int], backing: Backing, uid: int) -
 
 
 async def take(
-    node: Node, pool: Pool, sizes: list[int], backing: Backing, tenant: Tenant, lease: Lease | None
+    node: Node,
+    pool: Pool,
+    sizes: list[int],
+    backing: Backing,
+    tenant: Tenant,
+    lease: Lease | None,
+    *,
+    sparse: bool = False,
 ) -> list[Segment]:
     """Take segments that `fits` has just allowed. They are charged before the first await."""
     taken = [_reserve(node, pool, size, backing, tenant, lease) for size in sizes]
     fresh = [segment for segment in taken if not segment.recycled]
+    for segment in fresh:
+        segment.sparse = sparse
     if fresh and pool.free * 100 < pool.capacity * pool.policy.reserve:
         empty_cache(node, pool)
     try:
@@ -71,7 +80,7 @@ async def take(
 
 def free(node: Node, segment: Segment, *, direct: bool = False) -> None:
     """Drop one reference to a segment. After the last, cache or destroy the segment."""
-    segment.reusable &= not direct
+    segment.reusable &= not (direct or segment.sparse)
     segment.users -= 1
     if segment.users:
         return

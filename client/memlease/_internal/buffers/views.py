@@ -13,7 +13,6 @@ from memlease._internal.lease.session import Session
 from memlease_common.devices import HOST
 from memlease_common.drivers import cuda, pages
 from memlease_common.drivers.cuda import Gpu
-from memlease_common.units import round_up
 from memlease_common.v1 import buffer_pb2, lease_pb2
 from memlease_common.v1 import memory_pb2 as pb
 
@@ -38,10 +37,9 @@ class Addresses:
     def __init__(self, gpu: Gpu | None, size: int) -> None:
         # A buffer's next segment may be rounded up further than its first.
         self.gpu, self.size = gpu, 2 * size
-        room = self.size + (0 if gpu else pages.HUGE_PAGE)
-        first = gpu.reserve(room) if gpu else pages.reserve(room)
-        self.start = first if gpu else round_up(first, pages.HUGE_PAGE)
-        weakref.finalize(self, gpu.unreserve if gpu else pages.unmap, first, room).atexit = False
+        self.start = gpu.reserve(self.size) if gpu else pages.reserve(self.size)
+        release = gpu.unreserve if gpu else pages.unmap
+        weakref.finalize(self, release, self.start, self.size).atexit = False
 
     def map(self, fd: int, size: int, writable: bool) -> Callable[[], Any]:
         """Map a segment, and return the function that unmaps it."""
