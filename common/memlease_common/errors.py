@@ -113,10 +113,11 @@ class OutOfMemoryError(Error, MemoryError):
     `cause` names the limit that was reached: "capacity", "quota", "tier" or "descriptors".
     `free_bytes` is what was left under that limit. `holders` lists who has the memory, largest
     first. `silent_pids` lists the processes that were asked for memory and did not answer.
+    `pinning_pids` lists those that keep the buffers among the holders in memory.
     """
 
     _reason, _status = "OUT_OF_MEMORY", "RESOURCE_EXHAUSTED"
-    _FIELDS = ("requested_bytes", "free_bytes", "holders", "silent_pids")
+    _FIELDS = ("requested_bytes", "free_bytes", "holders", "silent_pids", "pinning_pids")
 
     def __init__(
         self,
@@ -126,6 +127,7 @@ class OutOfMemoryError(Error, MemoryError):
         free_bytes: int = 0,
         holders: Sequence[Holder] = (),
         silent_pids: Sequence[int] = (),
+        pinning_pids: Sequence[int] = (),
     ) -> None:
         super().__init__(message)
         self.cause = cause
@@ -133,6 +135,7 @@ class OutOfMemoryError(Error, MemoryError):
         self.free_bytes = free_bytes
         self.holders = [Holder(*holder) for holder in holders]
         self.silent_pids = list(silent_pids)
+        self.pinning_pids = list(pinning_pids)
 
     def _metadata(self) -> dict[str, str]:
         values = {field: getattr(self, field) for field in self._FIELDS}
@@ -142,7 +145,7 @@ class OutOfMemoryError(Error, MemoryError):
 
     @classmethod
     def _from_metadata(cls, message: str, metadata: Mapping[str, str]) -> Self:
-        values = {field: json.loads(metadata[field]) for field in cls._FIELDS}
+        values = {field: json.loads(metadata[field]) for field in cls._FIELDS if field in metadata}
         values["holders"] = [Holder(*map(each.get, Holder._fields)) for each in values["holders"]]
         return cls(message, metadata["cause"], **values)
 

@@ -20,6 +20,10 @@ ITEM_SIZES = {
     **{f"float8_{kind}": 1 for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
 }
 
+# The dtypes of the arrays that describe a value. No framework knows them, so a client that cannot
+# rebuild the value fails, and does not return something else.
+JSON, PICKLE, PICKLE_BUFFER, LAYOUT = '"json"', '"pickle"', '"pickle buffer"', '"layout"'
+
 
 def size_of(array: Array) -> int:
     return math.prod(array.shape) * ITEM_SIZES.get(array.dtype, array.item_size_bytes)

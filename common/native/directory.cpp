@@ -307,6 +307,23 @@ std::vector<Entry> Directory::page(std::string_view after, std::size_t count) co
   return entries;
 }
 
+std::vector<Entry> Directory::last_records(const SlotSets& slots) const {
+  std::map<std::pair<std::uint64_t, std::uint32_t>, Entry> last;
+  const std::size_t end = first_record_ + std::min(appended(), memory_.size() - first_record_);
+  Record record;
+  for (std::size_t offset = first_record_; offset < end;) {
+    const auto text = read(offset, record);  // A writer that was killed may have left a gap.
+    if (text && has_slot(slots, record)) {
+      last[{record.slab, record.slot}] = {
+          record, std::string(text->substr(0, record.name_size)), {}};
+    }
+    offset += text ? size_of(record) : 8;
+  }
+  std::vector<Entry> entries;
+  for (auto& [slot, entry] : last) entries.push_back(std::move(entry));
+  return entries;
+}
+
 std::optional<std::string> Directory::name_of(std::uint64_t id) const {
   std::optional<std::string> name;
   for_each([&](AtomicWord&, std::uint64_t, const Record& record, auto text) {

@@ -115,6 +115,8 @@ class Directory {
                const SlotSets& pinned);
   // Returns the first `count` live entries whose names come after `after`, in order of name.
   std::vector<Entry> page(std::string_view after, std::size_t count) const;
+  // Returns the last record that was appended for each of these slots, though it may be deleted.
+  std::vector<Entry> last_records(const SlotSets& slots) const;
   std::optional<std::string> name_of(std::uint64_t id) const;
   std::size_t count() const;
   bool has_lease_marks() const;

@@ -142,6 +142,10 @@ void bind_directory(nb::module_& module) {
              return directory.sweep(slabs, lease_marks, slot_sets_of(saved), slot_sets_of(pinned));
            })
       .def("page", &Directory::page)
+      .def("last_records",
+           [](const Directory& directory, const BytesBySlab& slots) {
+             return directory.last_records(slot_sets_of(slots));
+           })
       .def("name_of", [](const Directory& directory,
                          std::uint64_t id) { return bytes_of(directory.name_of(id).value_or("")); })
       .def("count", &Directory::count)

@@ -40,7 +40,7 @@ from memlease_server.core.events import Kind
 from memlease_server.core.model import Pool
 from memlease_server.core.node import Node
 from memlease_server.descriptor_store import RESTART_STATUS, DescriptorStore
-from memlease_server.engine import Engine
+from memlease_server.engine import Engine, epoch
 from memlease_server.history import EventLog, History, beside
 from memlease_server.restart import catalogue, migration, receivers
 from memlease_server.restart.catalogue_writer import CatalogueWriter, DamagedCatalogueError
@@ -140,6 +140,7 @@ class _Daemon:
             # Starting from the clock keeps the ids distinct from those of an earlier daemon.
             first_id=time.time_ns() // 1000,
         )
+        node.epoch = epoch()
         self.history = History(beside(path), node.shared)
         node.events.listeners += self.history.add, EventLog().add
         access = AccessRules(shared=node.shared, admin_group=settings.admin_group)

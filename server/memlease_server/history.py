@@ -68,6 +68,7 @@ def to_message(event: Event, shared: bool) -> pb.Event:
         message=event.message[:_MAX_MESSAGE],
         command=event.command,
         holders=[pb.MemoryHolder(**holder._asdict()) for holder in event.holders],
+        pinning_pids=event.pinning_pids,
         count=1,
     )
 

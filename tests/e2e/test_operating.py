@@ -10,6 +10,7 @@ import sys
 import time
 import types
 from collections import Counter
+from multiprocessing.reduction import ForkingPickler
 
 import cloudpickle
 import numpy as np
@@ -18,7 +19,7 @@ import pytest
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import drop, held, hold, pattern
-from harness.tables import sweep
+from harness.tables import KEEPER, open_table, sweep
 from memlease.v1.memory_pb2 import DeleteBufferRequest, ListBuffersRequest
 from memlease_common.wire import list_all
 from memlease_server.core.model import Lease
@@ -195,8 +196,12 @@ def test_a_deleted_buffer_is_listed_with_its_reader_and_so_is_a_tenant_that_is_a
     client.put("weights", {"w": np.ones((4, MiB), "float16")}).swap_out()
     pid = reader(lambda: hold("old", ml.get("weights")) or os.getpid())
     client.put("weights", {"w": np.ones((2, MiB), "float32")}, replace=True, ttl=9000)
-    with pytest.raises(ml.OutOfMemoryError, match=rf"8 MiB, deleted, pinned by pid {pid}\)"):
+    with pytest.raises(
+        ml.OutOfMemoryError, match=rf"8 MiB, deleted, pinned by pid {pid}\)"
+    ) as caught:
         client.alloc(13 * MiB, "cpu")
+    assert caught.value.pinning_pids == [pid]
+    assert [each["pinningPids"] for each in history(box) if each["holders"]] == [[pid]]
 
     by_name = {(each["name"], each["deleted"]): each for each in listed(box, "--all")}
     assert by_name.keys() == {("archive", False), ("weights", False), ("weights", True)}
@@ -204,7 +209,8 @@ def test_a_deleted_buffer_is_listed_with_its_reader_and_so_is_a_tenant_that_is_a
     assert by_name["weights", False]["creatorPid"] == os.getpid()
     table = output(box, "ls", "--all")
     assert "deleted, held" in table and "2 MiB disk" in table and "2h more" in table
-    assert "cold" in box.cli("ls").stderr and "cold" in output(box, "top")
+    assert "cold" in box.cli("ls").stderr and "cold" in (top := output(box, "top"))
+    assert f"{os.geteuid()} and its labels" in top
     assert "disk" in output(box, "quota", "cold", "--json")
 
     described = output(box, "describe", "weights")
@@ -213,6 +219,9 @@ def test_a_deleted_buffer_is_listed_with_its_reader_and_so_is_a_tenant_that_is_a
     facts = json.loads(output(box, "describe", "weights", "--json"))
     assert [len(facts[key]) for key in ("buffers", "readers", "moves")] == [2, 1, 2]
     assert "has no buffer" in box.cli("describe", "other").stderr
+    client.put("object", types.SimpleNamespace(w=np.ones(1 << 14)))
+    arrays = output(box, "describe", "object").partition("SIZE\n")[2].partition("\n\n")[0]
+    assert [line.split()[0] for line in arrays.splitlines()] == ["-", "(structure)"]
 
 
 def test_a_small_value_shows_its_creator_and_its_readers(box):
@@ -224,6 +233,46 @@ def test_a_small_value_shows_its_creator_and_its_readers(box):
     found = {each["name"]: each for each in listed(box)}
     assert {each["creatorPid"] for each in found.values()} == {pid}
     assert found["last"]["readerPids"] == [reader(os.getpid)] and not found["v2"]["readerPids"]
+
+
+def test_a_deleted_small_value_is_listed_for_as_long_as_it_is_viewed(box):
+    daemon, client, reader, receiver = box.serve(), box.client(), box.worker(), box.worker()
+    open_table(client)
+    names = "deleted", "replaced", "removed", "sent", "kept", "unread"
+    versions = {name: client.put(name, pattern(100)).version for name in names}
+    reader(lambda: open_table() or hold("views", [ml.get(name) for name in names[:5]]))
+    reader(lambda: ml.get("unread") is None)
+    message = reader(lambda: bytes(ForkingPickler.dumps(held("views").pop(3))))
+    receiver(lambda: hold("view", pickle.loads(message)))
+    for name in "deleted", "sent", "unread":
+        client.delete(name)
+    client.put("replaced", pattern(100), replace=True)
+    output(box, "rm", "removed")
+
+    def deleted():
+        found = (each for each in list_all(daemon.call, unnamed=True) if each.deleted)
+        return {e.name: (e.version, e.reader_pids) for e in found if e.name != "(small values)"}
+
+    pids = dict.fromkeys(names[:3], reader(os.getpid)) | {"sent": receiver(os.getpid)}
+    expected = {name: (versions[name], [pid]) for name, pid in pids.items()}
+    wait_until(lambda: deleted() == expected)
+    for _ in range(20_000):  # The directory is replaced several times.
+        client.put("busy", b"x", replace=True)
+    assert deleted() == expected
+    assert "deleted, held" in output(box, "describe", "replaced")
+    reader(drop, "views")
+    receiver(drop, "view")
+    wait_until(lambda: not deleted())
+
+
+def test_a_tables_age_is_that_of_its_making_also_after_the_daemon_was_killed(box):
+    daemon, sleeper = box.serve(supervise=False), box.worker()
+    sleeper(lambda: open_table() or hold("view", ml.get(KEEPER)))
+    began = time.time()
+    daemon.restart()
+    sleeper(lambda: [ml.put(str(number), bytes(5000)) for number in range(2000)] and None)
+    ages = [began - each.published_seconds for each in list_all(daemon.call, unnamed=True)]
+    assert len(ages) > 2001 and max(map(abs, ages)) < 600
 
 
 # The history

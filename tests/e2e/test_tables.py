@@ -522,3 +522,22 @@ def test_a_stopped_client_that_has_the_only_copy_of_a_table_blocks_nobody(box):
     wait_until(lambda: names(client) == ["a", "b"])
     assert (client.get("a"), client.get("b")) == (b"old", b"new")
     assert not daemon.stats()["lostBufferCount"]
+
+
+@pytest.mark.operations
+def test_rm_all_also_deletes_the_values_whose_names_only_a_stopped_client_has(box):
+    daemon, sleeper = box.serve(supervise=False), box.worker(fresh=True)
+    sleeper(lambda: open_table() or ([ml.put(name, b"old") for name in "abc"] and None))
+    sleeper(lambda: hold("view", ml.get("a")))
+    sleeper.pause()
+    daemon.restart()
+    assert "(small values)" in box.cli("rm", "--all").stdout
+    sleeper.resume()
+    assert sleeper(lambda: (len(ml.list_buffers()), bytes(held("view")))) == (0, b"old")
+    with pytest.raises(ml.NotFoundError) as caught:
+        sleeper(ml.get, "b")
+    assert not isinstance(caught.value, ml.DataLossError)
+    sleeper(lambda: ml.put("new", b"new") and None)
+    assert box.client().get("new") == b"new"
+    sleeper(lambda: drop("view") or ml.delete("new"))
+    box.wait_for_used(0)

@@ -94,7 +94,7 @@ class WatchResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., last_sequence: _Optional[int] = ..., missed_count: _Optional[int] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("sequence", "time_seconds", "kind", "tenant", "pid", "name", "device", "size_bytes", "duration_seconds", "detail", "message", "command", "holders", "count")
+    __slots__ = ("sequence", "time_seconds", "kind", "tenant", "pid", "name", "device", "size_bytes", "duration_seconds", "detail", "message", "command", "holders", "count", "pinning_pids")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,7 @@ class Event(_message.Message):
     COMMAND_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
+    PINNING_PIDS_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     time_seconds: float
     kind: EventKind
@@ -123,7 +124,8 @@ class Event(_message.Message):
     command: str
     holders: _containers.RepeatedCompositeFieldContainer[MemoryHolder]
     count: int
-    def __init__(self, sequence: _Optional[int] = ..., time_seconds: _Optional[float] = ..., kind: _Optional[_Union[EventKind, str]] = ..., tenant: _Optional[str] = ..., pid: _Optional[int] = ..., name: _Optional[str] = ..., device: _Optional[str] = ..., size_bytes: _Optional[int] = ..., duration_seconds: _Optional[float] = ..., detail: _Optional[str] = ..., message: _Optional[str] = ..., command: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[MemoryHolder, _Mapping]]] = ..., count: _Optional[int] = ...) -> None: ...
+    pinning_pids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sequence: _Optional[int] = ..., time_seconds: _Optional[float] = ..., kind: _Optional[_Union[EventKind, str]] = ..., tenant: _Optional[str] = ..., pid: _Optional[int] = ..., name: _Optional[str] = ..., device: _Optional[str] = ..., size_bytes: _Optional[int] = ..., duration_seconds: _Optional[float] = ..., detail: _Optional[str] = ..., message: _Optional[str] = ..., command: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[MemoryHolder, _Mapping]]] = ..., count: _Optional[int] = ..., pinning_pids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class MemoryHolder(_message.Message):
     __slots__ = ("size_bytes", "tenant", "pid", "buffer")

@@ -94,6 +94,10 @@ class ListingHandlers:
                 start = after[1] if tenant == after[0] else ""
                 page = await self._tables.page(tenant, start, count + 1, request.name)
                 rows |= {(tenant, name, 0): (entry, slab) for name, entry, slab in page}
+                for name, entry, slab in self._tables.deleted(tenant) if request.unnamed else ():
+                    place = tenant, name, entry.id or 1
+                    if place > after and request.name in ("", name):
+                        rows[place] = entry, slab
         for place, buffer in self._candidates(request):
             is_shown = is_listed(buffer.tenant) or (request.all and caller.may_read(buffer))
             if is_shown and place > after and request.name in ("", place[1]):
@@ -106,7 +110,7 @@ class ListingHandlers:
             if isinstance(row := rows[place], list):
                 writer.add_buffers(row)
             else:
-                writer.add_small_value(place[1], *row)
+                writer.add_small_value(place[1], *row, is_deleted=bool(place[2]))
         if len(places) > count:
             (uid, label), name, number = places[count - 1]
             response.next_page_token = name if is_by_name else f"{uid}/{label}/{number}/{name}"
@@ -154,7 +158,7 @@ class _Writer:
         if self._caller.peer.admin or self._caller.owns(first):
             into.creator = first.program or self._programs.get((first.tenant, into.creator_pid), "")
         pids = {pid for each in buffers for pid in each.holder_pids}
-        if (slab := first.slab) and first.state is BufferState.PUBLISHED:
+        if slab := first.slab:
             pids.update(self._pins(slab).get(slabs.slot_at(slab, first.offset), ()))
         into.reader_pids.extend(sorted(pids)[:_MAX_READERS])
         is_viewed = pids and (slab or any(each.views for each in (first, *first.parts.values())))
@@ -167,12 +171,16 @@ class _Writer:
         for (pool, lease_id), size in charges.items():
             into.charges.add(pool=pool, size_bytes=size, lease_id=lease_id)
 
-    def add_small_value(self, name: str, entry: native.Entry, slab: Buffer) -> None:
+    def add_small_value(
+        self, name: str, entry: native.Entry, slab: Buffer, *, is_deleted: bool
+    ) -> None:
         version, pid = entry.version or 1, entry.creator_pid
         into = self._add()
         into.MergeFromString(self._in_common(slab, pid, not entry.lease_mark))
         into.id, into.name, into.size_bytes, into.version = entry.id or 1, name, entry.size, version
         into.published_seconds = version / 1e6
+        if is_deleted:
+            into.published, into.deleted = False, True
         into.used_seconds = min(last_use_of(entry), self._now)
         if entry.expires != math.inf:
             into.ttl_seconds = max(entry.expires - self._now, 0)

@@ -199,6 +199,7 @@ class MemoryHandlers:
         if not request.id and (
             lost := names.forget_loss(self._node, (caller.tenant, request.name))
         ):
+            self._tables.on_loss_deleted(caller.tenant, request.name)
             return pb.DeleteBufferResponse(id=lost.original_id)
         async with self._found(caller, request) as buffer:
             is_conditional = request.HasField("unused_since_seconds")

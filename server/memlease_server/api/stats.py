@@ -44,7 +44,7 @@ class StatsHandlers:
         for event in batch:
             may_know = caller.peer.admin or not event.tenant or caller.peer.uid == event.tenant.uid
             if not may_know:
-                event = event._replace(name="", message="", command="", holders=())
+                event = event._replace(name="", message="", command="", holders=(), pinning_pids=())
             response.events.append(to_message(event, self._node.shared))
         return response
 

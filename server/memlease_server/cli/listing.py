@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from memlease_common.errors import InvalidArgumentError, NotFoundError, quote
-from memlease_common.layout import size_of
+from memlease_common.layout import JSON, LAYOUT, PICKLE, size_of
 from memlease_common.tasks import Task
 from memlease_common.units import format_size
 from memlease_common.v1 import memory_pb2 as pb
@@ -135,7 +135,7 @@ def _label(buffer: Buffer) -> str:
 
 def _array_name(array: Array) -> str:
     """The arrays inside a pickle have only numbers."""
-    if array.dtype in ('"json"', '"pickle"', '"layout"'):
+    if array.dtype in (JSON, PICKLE, LAYOUT):
         return "(structure)"
     return "-" if re.fullmatch(r"(#\d+)?", array.key) else array.key
 

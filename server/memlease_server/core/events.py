@@ -48,6 +48,7 @@ class Event(NamedTuple):
     message: str = ""
     command: str = ""
     holders: Sequence[Holder] = ()
+    pinning_pids: Sequence[int] = ()
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from memlease_server.core.node import Node
 
 Covers = Callable[[Tenant, Lease | None], bool]
 
-_MAX_SILENT = 50
+_MAX_LISTED = 50  # For each list of pids.
 _TOP_HOLDERS = 5
 _MAX_PIDS = 8  # For each buffer.
 _MAX_EXAMINED = 1000  # How many of the largest buffers to search for those with no lease.
@@ -40,14 +40,16 @@ def out_of_memory(
 
     The error names only the holders whose memory `counts` against the limit.
     """
-    holders, silent = _top_holders(node, pool, requester.uid, counts), silent[:_MAX_SILENT]
+    holders, silent = _top_holders(node, pool, requester.uid, counts), silent[:_MAX_LISTED]
     sentences = [f"cannot allocate {format_size(size)} on {pool.name} ({cause}): {limit}"]
     if holders:
         sentences.append("Held by " + ", ".join(_describe(*each) for each in holders))
     if silent:
         sentences.append("No answer from " + ", ".join(f"pid {pid}" for pid in silent))
     message = ". ".join([*sentences, remedy or _REMEDIES[cause]])
-    return OutOfMemoryError(message, cause, size, free, [each for each, _ in holders], silent)
+    pinning = sorted({pid for _, pieces in holders for pid in _pinning(pieces)})[:_MAX_LISTED]
+    largest = [each for each, _ in holders]
+    return OutOfMemoryError(message, cause, size, free, largest, silent, pinning)
 
 
 def recorded(
@@ -67,6 +69,7 @@ def recorded(
         detail=refusal.cause,
         message=str(refusal),
         holders=refusal.holders,
+        pinning_pids=refusal.pinning_pids,
     )
     return refusal
 
@@ -100,13 +103,17 @@ def _top_holders(
     return sorted(holders, key=lambda each: -each[0].size_bytes)[:_TOP_HOLDERS]
 
 
+def _pinning(pieces: list[Buffer]) -> list[int]:
+    return sorted({pid for each in pieces for pid in each.holder_pids})
+
+
 def _describe(holder: Holder, pieces: list[Buffer]) -> str:
     who, facts = f"pid {holder.pid}", [format_size(holder.size_bytes)]
     if pieces:
         who = f"buffer {holder.buffer[:60]!r}" if holder.buffer else "a buffer"
         if all(each.state is BufferState.UNLINKED and each.name for each in pieces):
             facts.append("deleted")
-        if pids := sorted({pid for each in pieces for pid in each.holder_pids}):
+        if pids := _pinning(pieces):
             more = f" and {len(pids) - _MAX_PIDS} more" if len(pids) > _MAX_PIDS else ""
             facts.append(f"pinned by pid {' '.join(map(str, pids[:_MAX_PIDS]))}{more}")
     return f"{who} of tenant {holder.tenant} ({', '.join(facts)})"

@@ -44,7 +44,7 @@ _SECONDS_PER_GUARD = 1e-4
 class Tables:
     def __init__(self, engine: Engine, node: Node) -> None:
         """Take over the tables that were restored from the catalogue."""
-        self._engine, self._node, node.epoch = engine, node, epoch()
+        self._engine, self._node = engine, node
         self._tables: dict[Tenant, Table] = {}
         self._calls: Counter[Name] = Counter()  # How many calls are using each name.
         self._finished: set[Name] = set()  # The names whose last call is about to be answered.
@@ -155,6 +155,16 @@ class Tables:
                 break
             table.sweep()
         return found
+
+    def deleted(self, tenant: Tenant) -> list[tuple[str, native.Entry, Buffer]]:
+        """Return the same for the deleted values that are still viewed. Call `page` first."""
+        table = self._tables.get(tenant)
+        found = table.deleted.find(table.directory) if table and table.directory else ()
+        return [(entry.name.decode(errors="replace"), entry, slab) for entry, slab in found]
+
+    def on_loss_deleted(self, tenant: Tenant, name: str) -> None:
+        if name == names.TABLE_NAME and (table := self._tables.get(tenant)):
+            table.stop_waiting()
 
     def count(self) -> int:
         return sum(table.directory.count() for table in self._tables.values() if table.directory)

@@ -1,7 +1,7 @@
 """The slabs of one table. common/native/slab.hpp describes a slab's contents."""
 
 import os
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 
 from memlease_common import table as native
 from memlease_common.devices import HOST
@@ -79,6 +79,13 @@ def slot_at(slab: Buffer, offset: int) -> int:
     return (offset - offset_of(slab, 0)) // slab.slot_size
 
 
+def bits_of(slab: Buffer, slots: Iterable[int]) -> bytes:
+    bits = bytearray((slot_count(slab) + 7) // 8)
+    for slot in slots:
+        bits[slot // 8] |= 1 << slot % 8
+    return bytes(bits)
+
+
 def lend(node: Node, slab: Buffer, offset: int, size: int) -> Buffer:
     """Return an unnamed buffer that keeps a slot, which the caller has pinned."""
     slot = slot_at(slab, offset)
@@ -106,12 +113,16 @@ def require_unpinned(buffer: Buffer, slab: Buffer) -> None:
 
 
 def readers(slab: Buffer) -> dict[int, list[int]]:
-    """Return the pids that pin each slot. A forked child's pins count as its parent's."""
+    """Return the pids that view each slot. A forked child's pins count as its parent's."""
     if not _is_in_memory(slab):
         return {}
     slots = _map(slab)
     slots.drop_stale_pins(slab.memory.handle.fd)
-    return slots.readers()
+    found = slots.readers()
+    for lent in slab.in_slots:
+        if not lent.name and (pids := lent.holder_pids):
+            found.setdefault(slot_at(slab, lent.offset), []).extend(pids)
+    return found
 
 
 def viewed_slots(slab: Buffer, ignored: Set[Lease]) -> list[int]:

@@ -49,6 +49,7 @@ from memlease_server.core.model import (
 from memlease_server.core.node import Node
 from memlease_server.engine import Engine, epoch
 from memlease_server.tables import slabs
+from memlease_server.tables.deleted import DeletedValues
 from memlease_server.tables.entries import could_hold, entry_of, last_use_of, mark_of
 from memlease_server.tables.saved_names import SavedNames
 
@@ -71,6 +72,7 @@ class Table:
         self._names_in_use = names_in_use
         self.slabs = slabs.Slabs(node, tenant)
         self.saved = SavedNames(engine, node, self.slabs)
+        self.deleted = DeletedValues(self.slabs)
         self.buffer: Buffer | None = None  # The directory's buffer.
         self.directory: native.Directory | None = None  # None until `load`.
         self.frozen = True
@@ -174,6 +176,7 @@ class Table:
 
     def _fill(self, draft: Buffer, old: native.Directory) -> None:
         """Copy the frozen directory into a draft, and make the draft the directory."""
+        self.deleted.find(old)
         directory = _map(draft)
         directory.seed_ids(secrets.randbits(62))
         fits = directory.copy_from(old) and all(map(directory.guard, self.guarded))
@@ -202,6 +205,12 @@ class Table:
                 self.report_loss(str(error))
         self._drop_directory()
         return None
+
+    def stop_waiting(self) -> None:
+        """Give up a directory that only a stopped client has, so that its values never return."""
+        if self._is_missing():
+            self._drop_directory()
+            self._is_waiting = False
 
     def _drop_directory(self) -> None:
         if self.buffer:

@@ -18,14 +18,11 @@ from memlease._internal.buffers import dtypes, sources
 from memlease._internal.buffers.sources import Source, is_c_order, source_of, strides_for
 from memlease_common.drivers.cuda import Gpu
 from memlease_common.drivers.pages import address_of
-from memlease_common.layout import ITEM_SIZES, MAX_ARRAYS
+from memlease_common.layout import ITEM_SIZES, LAYOUT, MAX_ARRAYS
 from memlease_common.units import round_up
 from memlease_common.v1.buffer_pb2 import Array, Layout
 from memlease_common.wire import MAX_MESSAGE
 
-# The dtypes of the arrays that describe a value. No framework knows them, so a client that cannot
-# rebuild the value fails, and does not return something else.
-JSON, PICKLE, PICKLE_BUFFER, LAYOUT = '"json"', '"pickle"', '"pickle buffer"', '"layout"'
 _STRUCTURE_KEY = "__memlease_structure__"
 
 _ALIGNMENT = 256

@@ -20,9 +20,10 @@ from typing import Any, NamedTuple, NoReturn
 import numpy
 
 from memlease._internal.buffers import reducers, sources, structure
-from memlease._internal.buffers.packing import PICKLE_BUFFER, Own, Packer
+from memlease._internal.buffers.packing import Own, Packer
 from memlease._internal.heap.block import Block
 from memlease_common.errors import Error, quote
+from memlease_common.layout import PICKLE_BUFFER
 from memlease_common.signals import raise_if_from_handler
 
 _ATOMS = frozenset([str, bytes, int, float, bool, complex, type(None)])

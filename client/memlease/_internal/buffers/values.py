@@ -15,7 +15,6 @@ from google.protobuf.message import DecodeError
 from memlease._internal.buffers import (
     arrays,
     dtypes,
-    packing,
     pickling,
     sending,
     sources,
@@ -29,7 +28,7 @@ from memlease_common.errors import (
     InvalidArgumentError,
     quote,
 )
-from memlease_common.layout import ITEM_SIZES, size_of
+from memlease_common.layout import ITEM_SIZES, JSON, LAYOUT, PICKLE, PICKLE_BUFFER, size_of
 from memlease_common.signals import raise_if_from_handler
 from memlease_common.v1.buffer_pb2 import Array, Layout
 
@@ -56,13 +55,13 @@ def pack(
     if tree is NotImplemented:
         packer = Packer(target, tag)
         pickled = pickling.dumps(value, packer, pickler)
-        packer.add_structure(packed := packer.place(), packing.PICKLE, pickled)
+        packer.add_structure(packed := packer.place(), PICKLE, pickled)
         return packed
     packed = packer.place()
     packed.layout.keyed = keyed
     has_its_keys = not keyed or [array.key for array in packed.layout.arrays] == list(value)
     if not (is_flat and has_its_keys and packer.is_simple(packed)):
-        packer.add_structure(packed, packing.JSON, structure.to_bytes(tree))
+        packer.add_structure(packed, JSON, structure.to_bytes(tree))
     return packed
 
 
@@ -75,14 +74,14 @@ def layout_of_array(dtype: "numpy.dtype[Any]", shape: sources.Shape) -> bytes:
 
 
 def is_pickled(layout: Layout) -> bool:
-    return layout.keyed and bool(layout.arrays) and layout.arrays[-1].dtype == packing.PICKLE
+    return layout.keyed and bool(layout.arrays) and layout.arrays[-1].dtype == PICKLE
 
 
 def needs_own_mapping(layout: Layout, like: str | None) -> bool:
     """Return whether the value will have host arrays that a reader may write to."""
     if like == "torch" or is_pickled(layout):
         return True
-    return like is None and any(a.torch or a.dtype == packing.LAYOUT for a in layout.arrays)
+    return like is None and any(a.torch or a.dtype == LAYOUT for a in layout.arrays)
 
 
 def unpack(
@@ -99,13 +98,13 @@ def unpack(
         return memoryview(block) if like is None and not block._owner.gpu else flat(block, like)
     reader = _Reader(blocks, layout, like, writable)
     encoding = layout.arrays[-1].dtype if layout.keyed and layout.arrays else ""
-    if encoding not in (packing.JSON, packing.PICKLE):
+    if encoding not in (JSON, PICKLE):
         return reader.arrays_alone(keyed=layout.keyed)
     data = reader.raw(layout.arrays[-1])
     try:
-        if layout.arrays[0].dtype == packing.LAYOUT:
+        if layout.arrays[0].dtype == LAYOUT:
             reader.arrays = Layout.FromString(bytes(reader.raw(layout.arrays[0]))).arrays
-        if encoding == packing.JSON:
+        if encoding == JSON:
             return structure.Decoder(reader.array).load(data)
     except (ValueError, LookupError, TypeError, RecursionError, DecodeError) as error:
         raise_if_from_handler()
@@ -114,7 +113,7 @@ def unpack(
         raise InvalidArgumentError(
             f"the value's structure is not valid ({error}): store the value again"
         ) from None
-    buffers = [reader.raw(each) for each in reader.arrays if each.dtype == packing.PICKLE_BUFFER]
+    buffers = [reader.raw(each) for each in reader.arrays if each.dtype == PICKLE_BUFFER]
     return pickling.loads(data, reader.array, buffers, classes, writable)
 
 
