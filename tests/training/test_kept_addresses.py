@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils import cpp_extension
+from torch.utils.checkpoint import checkpoint
 
 import memlease as ml
 from training.steps import LAYER, backward, batch, check, mlp
@@ -91,6 +92,13 @@ def test_a_tensor_whose_address_python_has_taken_stays_there(limit, way):
 def test_a_plain_function_and_an_export_keep_nothing_in_memory(daemon):
     check_all_are_evictable(squaring(lambda x: None))
     check_all_are_evictable(lambda x: x.cos() + x.detach().numpy().item(0))
+
+
+def test_pytorchs_own_functions_keep_nothing_in_memory(daemon):
+    def exporting(x):
+        return x.cos() + x.detach().numpy().item(0)
+
+    check_all_are_evictable(lambda x: checkpoint(exporting, x, use_reentrant=True))
 
 
 def with_extension(library, address):

@@ -18,8 +18,6 @@ from torch._inductor.runtime.runtime_utils import cache_dir
 from memlease._internal.training.pytorch import writes
 from memlease._internal.training.pytorch.tensors import next_node_number
 
-_APPLY = torch.autograd.Function.apply.__code__
-
 
 class CustomFunctions:
     def __init__(self) -> None:
@@ -31,10 +29,8 @@ class CustomFunctions:
 
     def pin_if_needed(self, storage: Any, caller: Any) -> None:
         """`caller` is the frame in which autograd is saving a tensor over the storage."""
-        if caller and caller.f_code is _APPLY:
-            is_custom = not caller.f_locals["cls"].__module__.startswith("torch.")
-        else:  # A function in C++ has no frame, but its forward pass has run without gradients.
-            is_custom = self._node == next_node_number()
+        # Only a custom function runs operators without gradients once its node has been made.
+        is_custom = self._node == next_node_number() and not _is_called_by_pytorch(caller)
         if is_custom and (
             writes.had_array(storage)
             or (not writes.went_to_kernel(storage) and self._is_extension_loaded())
@@ -47,6 +43,13 @@ class CustomFunctions:
             self._has_extension = any(map(_is_extension, set(re.findall(r"/.*\.so\b", maps))))
             self._modules = len(sys.modules)
         return self._has_extension
+
+
+def _is_called_by_pytorch(frame: Any) -> bool:
+    """Return whether the function is PyTorch's own, as for compiled code and checkpoints."""
+    if frame and frame.f_globals is vars(torch.autograd.function):  # Up to PyTorch 2.13.
+        frame = frame.f_back
+    return bool(frame and frame.f_globals.get("__name__", "").startswith("torch."))
 
 
 @functools.cache
