@@ -79,6 +79,16 @@ void* resolve_import(const std::string& library, const char* name) {
   return handle ? dlsym(handle.get(), name) : nullptr;
 }
 
+unsigned long long libraries_loaded() {
+  unsigned long long count = 0;
+  const auto read = [](dl_phdr_info* first, std::size_t, void* result) {
+    *static_cast<unsigned long long*>(result) = first->dlpi_adds;
+    return 1;
+  };
+  dl_iterate_phdr(read, &count);
+  return count;
+}
+
 std::string library_at(const void* code) {
   Dl_info info;
   return dladdr(code, &info) && info.dli_fname ? info.dli_fname : "";

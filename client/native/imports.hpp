@@ -26,4 +26,7 @@ void* resolve_import(const std::string& library, const char* name);
 // time.
 std::string library_at(const void* code);
 
+// Returns how many libraries the process has ever loaded.
+unsigned long long libraries_loaded();
+
 }  // namespace memlease

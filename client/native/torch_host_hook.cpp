@@ -159,6 +159,7 @@ void connect_for_host_tensors() noexcept {
 }
 
 void bind_torch_host_hook(nb::module_& module) {
+  module.def("libraries_loaded", libraries_loaded);
   module.def("hook_torch_host", hook_torch_host, nb::arg("c10"), nb::arg("find_heap").none());
 }
 

@@ -25,6 +25,7 @@ MAX_DESCRIPTORS = 64  # In one response.
 MAX_EXTENTS = 262_144
 MAX_NAME = 255
 MAX_PAGE = 5000  # Buffers in one response of ListBuffers.
+TABLE_NAME = "(small values)"  # In listings, for the memory of a table and for its lost values.
 MAX_RECEIVERS = 64  # Channels, and pids, that one send names.
 MAX_COMMAND = 1000  # Characters of a command line.
 MAX_REGIONS = 256  # That the statistics show for one lease.

@@ -307,20 +307,35 @@ std::vector<Entry> Directory::page(std::string_view after, std::size_t count) co
   return entries;
 }
 
-std::vector<Entry> Directory::last_records(const SlotSets& slots) const {
-  std::map<std::pair<std::uint64_t, std::uint32_t>, Entry> last;
+std::vector<Entry> Directory::deleted_in(
+    const std::map<std::uint64_t, std::vector<std::uint32_t>>& slots) const {
+  std::map<std::uint64_t, std::vector<bool>> live;
+  for (const auto& [id, held] : slots) live[id].resize(Slab::kMaxSlots);
+  const double now = unix_time();
+  for_each([&](AtomicWord&, std::uint64_t, const Record& record, auto text) {
+    const auto slab = text && now < record.expires ? live.find(record.slab) : live.end();
+    if (slab != live.end()) slab->second[record.slot % Slab::kMaxSlots] = true;
+  });
+  std::map<std::pair<std::uint64_t, std::uint32_t>, Entry> deleted;
+  for (const auto& [id, held] : slots) {
+    for (const std::uint32_t slot : held) {
+      if (live[id][slot % Slab::kMaxSlots]) continue;
+      Record& record = deleted[{id, slot}].record;
+      record.slab = id;
+      record.slot = slot;
+    }
+  }
   const std::size_t end = first_record_ + std::min(appended(), memory_.size() - first_record_);
   Record record;
-  for (std::size_t offset = first_record_; offset < end;) {
+  for (std::size_t offset = first_record_; offset < end && !deleted.empty();) {
     const auto text = read(offset, record);  // A writer that was killed may have left a gap.
-    if (text && has_slot(slots, record)) {
-      last[{record.slab, record.slot}] = {
-          record, std::string(text->substr(0, record.name_size)), {}};
-    }
+    const auto found = text ? deleted.find({record.slab, record.slot}) : deleted.end();
+    if (found != deleted.end())
+      found->second = {record, std::string(text->substr(0, record.name_size)), {}};
     offset += text ? size_of(record) : 8;
   }
   std::vector<Entry> entries;
-  for (auto& [slot, entry] : last) entries.push_back(std::move(entry));
+  for (auto& [slot, entry] : deleted) entries.push_back(std::move(entry));
   return entries;
 }
 

@@ -115,8 +115,10 @@ class Directory {
                const SlotSets& pinned);
   // Returns the first `count` live entries whose names come after `after`, in order of name.
   std::vector<Entry> page(std::string_view after, std::size_t count) const;
-  // Returns the last record that was appended for each of these slots, though it may be deleted.
-  std::vector<Entry> last_records(const SlotSets& slots) const;
+  // Returns an entry for each of these slots that no live value has. It is the last record that
+  // was appended for the slot, or has no name if there is none.
+  std::vector<Entry> deleted_in(
+      const std::map<std::uint64_t, std::vector<std::uint32_t>>& slots) const;
   std::optional<std::string> name_of(std::uint64_t id) const;
   std::size_t count() const;
   bool has_lease_marks() const;

@@ -118,6 +118,14 @@ std::map<std::size_t, std::vector<std::uint32_t>> Slab::readers() const {
   return pids;
 }
 
+std::vector<std::uint32_t> Slab::reader_pids() const {
+  std::uint64_t pins = 0;
+  for (std::size_t slot = 0; slot < count_; ++slot) pins |= states_[slot] & kPins;
+  std::vector<std::uint32_t> pids;
+  for (; pins; pins &= pins - 1) pids.push_back(header_.pids[__builtin_ctzll(pins)] & INT32_MAX);
+  return pids;
+}
+
 std::vector<std::size_t> Slab::held_slots() const {
   std::vector<std::size_t> held;
   for (std::size_t slot = 0; slot < count_; ++slot) {

@@ -58,6 +58,8 @@ class Slab {
   std::size_t free_slots() const;
   // Returns, for each pinned slot, the pids that its pinners have given.
   std::map<std::size_t, std::vector<std::uint32_t>> readers() const;
+  // Returns the pids of all the pinners.
+  std::vector<std::uint32_t> reader_pids() const;
   // Returns the slots that are pinned or kept.
   std::vector<std::size_t> held_slots() const;
   // Removes the pins of processes that have gone.

@@ -47,6 +47,7 @@ void bind_slab(nb::module_& module) {
       .def("keep", &Slab::keep)
       .def("free_slots", &Slab::free_slots)
       .def("readers", &Slab::readers)
+      .def("reader_pids", &Slab::reader_pids)
       .def("held_slots", &Slab::held_slots)
       .def("drop_stale_pins", &Slab::drop_stale_pins)
       .def("mark",
@@ -142,10 +143,7 @@ void bind_directory(nb::module_& module) {
              return directory.sweep(slabs, lease_marks, slot_sets_of(saved), slot_sets_of(pinned));
            })
       .def("page", &Directory::page)
-      .def("last_records",
-           [](const Directory& directory, const BytesBySlab& slots) {
-             return directory.last_records(slot_sets_of(slots));
-           })
+      .def("deleted_in", &Directory::deleted_in)
       .def("name_of", [](const Directory& directory,
                          std::uint64_t id) { return bytes_of(directory.name_of(id).value_or("")); })
       .def("count", &Directory::count)

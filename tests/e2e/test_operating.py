@@ -18,7 +18,7 @@ import pytest
 
 import memlease as ml
 from harness import MiB, wait_until
-from harness.inside import drop, held, hold, pattern
+from harness.inside import drop, has_pattern, held, hold, pattern
 from harness.tables import KEEPER, open_table, sweep
 from memlease.v1.memory_pb2 import DeleteBufferRequest, ListBuffersRequest
 from memlease_common.wire import list_all
@@ -260,9 +260,23 @@ def test_a_deleted_small_value_is_listed_for_as_long_as_it_is_viewed(box):
         client.put("busy", b"x", replace=True)
     assert deleted() == expected
     assert "deleted, held" in output(box, "describe", "replaced")
+    daemon.restart()
+    wait_until(lambda: deleted().keys() == {"(a small value)"})
     reader(drop, "views")
     receiver(drop, "view")
     wait_until(lambda: not deleted())
+
+
+def test_a_refusal_names_only_the_processes_that_view_small_values(box):
+    box.serve(cpu_capacity=32 * MiB)
+    open_table(client := box.client(), MiB)
+    viewer, former = box.worker(), box.worker()
+    names = [client.put(str(number), pattern(MiB)).name for number in range(12)]
+    viewer(lambda: open_table() or hold("views", list(map(ml.get, names))))
+    former(lambda: open_table() or all(has_pattern(ml.get(name)) for name in names))
+    with pytest.raises(ml.OutOfMemoryError) as caught:
+        client.alloc(24 * MiB, "cpu")
+    assert caught.value.pinning_pids == [viewer(os.getpid)]
 
 
 def test_a_tables_age_is_that_of_its_making_also_after_the_daemon_was_killed(box):

@@ -531,6 +531,7 @@ def test_rm_all_also_deletes_the_values_whose_names_only_a_stopped_client_has(bo
     sleeper(lambda: hold("view", ml.get("a")))
     sleeper.pause()
     daemon.restart()
+    assert "deleted 0 buffers" in box.cli("rm", "--match", "*values*").stdout
     assert "(small values)" in box.cli("rm", "--all").stdout
     sleeper.resume()
     assert sleeper(lambda: (len(ml.list_buffers()), bytes(held("view")))) == (0, b"old")

@@ -159,25 +159,31 @@ def test_on_memleases_own_allocator_a_step_keeps_to_the_quota(box):
 
 
 @pytest.mark.torch_cuda
-def test_a_tensor_that_is_written_through_its_address_is_swapped(box):
-    def train():
+def test_a_tensor_that_is_written_through_its_address_is_swapped_unless_it_was_exported(box):
+    def train(is_exported):
         import torch
         from cuda.bindings import driver
+
+        def address(tensor):
+            if is_exported:
+                return tensor.__cuda_array_interface__["data"][0]
+            return torch._C.TensorBase.data_ptr(tensor)  # As C++ takes it.
 
         upload(size := 8 * MiB)
         blank = torch.zeros(size, dtype=torch.uint8).cuda()
 
         def copy(source):
             target = blank.clone()
-            addresses = (each.__cuda_array_interface__["data"][0] for each in (target, source))
-            assert driver.cuMemcpyDtoD(*addresses, size) == (0,)
+            assert driver.cuMemcpyDtoD(address(target), address(source), size) == (0,)
             return target
 
         with ml.dtr.budget("64MiB") as step:
             return copying_step(16, copy), step.report()
 
-    intact, report = box.worker()(train)
+    intact, report = (worker := box.worker())(train, False)
     assert intact == 16 and report.swap_outs and not report.recomputations
+    with pytest.raises(ml.OutOfMemoryError, match="the step used 128 MiB"):
+        worker(train, True)
 
 
 @pytest.mark.torch_cuda

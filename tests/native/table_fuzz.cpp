@@ -87,7 +87,8 @@ std::size_t run(std::uint64_t seed, bool at_once) {
     for (const Entry& listed : directory.page("", 20)) check(listed);
     for (const std::string& guarded : directory.guarded_names()) directory.erase(guarded);
     directory.name_of(random());
-    for (const Entry& last : directory.last_records(saved)) CHECK(last.record.slab == 7);
+    CHECK(directory.deleted_in({{7, {0, 3, 9}}}).size() <= 3);
+    CHECK(slab.reader_pids().size() <= Slab::kPinBits);
     CHECK(directory.next_version(1) >> 62 == 0);
   }
   slab.close();

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.utils import cpp_extension
 from torch.utils.checkpoint import checkpoint
+from torch.utils.dlpack import to_dlpack
 
 import memlease as ml
 from training.steps import LAYER, backward, batch, check, mlp
@@ -18,6 +19,8 @@ from training.steps import LAYER, backward, batch, check, mlp
 ADDRESSES = {
     "pointer": lambda x: x.data_ptr(),
     "const pointer": lambda x: x.const_data_ptr(),
+    "typed storage": lambda x: x.storage().data_ptr(),
+    "imported to_dlpack": lambda x: torch.from_dlpack(to_dlpack(x.detach())).data_ptr(),
     "numpy": lambda x: np.asarray(x.detach()).ctypes.data,
     "dlpack": lambda x: np.from_dlpack(x.detach()).ctypes.data,
 }
@@ -25,6 +28,7 @@ ADDRESSES = {
 EXTENSION = """
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/utils/pybind.h>
+#include <torch/library.h>
 using namespace torch::autograd;
 
 int64_t address(const at::Tensor& x) { return int64_t(x.const_data_ptr()); }
@@ -41,6 +45,10 @@ struct Square : Function<Square> {
     return {x.mul(gradients[0]).mul(2)};
   }
 };
+
+TORCH_LIBRARY(keeper, library) {
+  library.def("square", [](at::Tensor x) { return Square::apply(x); });
+}
 
 PYBIND11_MODULE(keeper, module) {
   module.def("address", address);
@@ -84,6 +92,7 @@ def check_all_are_evictable(function):
     assert budget.report().peak_bytes <= 8 * LAYER
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 @pytest.mark.parametrize("way", ADDRESSES)
 def test_a_tensor_whose_address_python_has_taken_stays_there(limit, way):
     check_first_layer(squaring(ADDRESSES[way]), limit)
@@ -103,13 +112,12 @@ def test_pytorchs_own_functions_keep_nothing_in_memory(daemon):
 
 def with_extension(library, address):
     torch.set_num_threads(1)
-    keeper = importlib.util.module_from_spec(
-        spec := importlib.util.spec_from_file_location("keeper", library)
-    )
-    spec.loader.exec_module(keeper)
     with ml.connect(address):
+        check_all_are_evictable(squaring(lambda x: None))
+        spec = importlib.util.spec_from_file_location("keeper", library)
+        spec.loader.exec_module(keeper := importlib.util.module_from_spec(spec))
         for limit in ml.dtr.budget, lambda size: ml.lms.lms_scheduler("cpu", gpu_memory_size=size):
-            for square in squaring(keeper.address), keeper.square:
+            for square in squaring(keeper.address), keeper.square, torch.ops.keeper.square:
                 check_first_layer(square, limit)
         check_all_are_evictable(torch.cos)
         check_all_are_evictable(squaring(lambda x: None, square_operator))

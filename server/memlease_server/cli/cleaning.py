@@ -11,7 +11,7 @@ from memlease_common.errors import InUseError, InvalidArgumentError, NotFoundErr
 from memlease_common.units import format_size
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.v1.buffer_pb2 import BUFFER_STATE_LOST, Buffer
-from memlease_common.wire import check_name, list_all
+from memlease_common.wire import TABLE_NAME, check_name, list_all
 from memlease_server.cli.daemons import Daemon, RuntimeDirOption, TenantOption
 from memlease_server.cli.durations import format_duration, parse_duration
 from memlease_server.cli.output import printable, progress_bar
@@ -66,6 +66,8 @@ def rm(
         found = _find(daemon, names)
         errors = [_no_such(name) for name in {*names} - {each.name for each in found}]
         if match:
+            # This entry stands for values whose names are not known.
+            found = [each for each in found if each.name != TABLE_NAME]
             found = [b for b in found if any(fnmatch.fnmatchcase(b.name, each) for each in match)]
         since = None if idle is None else time.time() - idle
         if since is not None:

@@ -11,7 +11,7 @@ from memlease_common.errors import (
     PossibleLossError,
     quote,
 )
-from memlease_common.wire import check_name
+from memlease_common.wire import TABLE_NAME, check_name
 from memlease_server.core import moves, reclaim, segments, snapshots
 from memlease_server.core.events import Kind
 from memlease_server.core.model import (
@@ -31,8 +31,6 @@ from memlease_server.core.node import Node
 
 UNOWNED_DRAFT_SECONDS = 600.0  # How long a caller with no lease has to publish.
 LOSS_SECONDS = 7 * 24 * 3600.0  # How long a lost name is remembered.
-# What a table's buffers are called in messages. The loss of any of them is listed under this name.
-TABLE_NAME = "(small values)"
 
 
 def find(

@@ -70,6 +70,7 @@ class Node:
         self.on_lease_closed: Callable[[Lease], None] = lambda lease: None
         self.on_shortage: Callable[[Pool], None] = lambda pool: None
         self.on_slot_left: Callable[[Buffer], None] = lambda buffer: None
+        self.pinning_pids_of_table: Callable[[Buffer], list[int]] = lambda piece: []
         self.before_swapping_slab: Callable[[Buffer], Awaitable[None]] | None = None
 
     def device(self, device_id: str) -> Pool:

@@ -9,7 +9,7 @@ from memlease_common import table as native
 from memlease_common.devices import HOST
 from memlease_common.errors import Error, InUseError, InvalidArgumentError, NotFoundError
 from memlease_common.v1 import memory_pb2 as pb
-from memlease_common.wire import check_name
+from memlease_common.wire import TABLE_NAME, check_name
 from memlease_server.core import buffers, moves, names, reclaim, segments, snapshots
 from memlease_server.core.model import (
     Buffer,
@@ -50,6 +50,7 @@ class Tables:
         self._finished: set[Name] = set()  # The names whose last call is about to be answered.
         node.on_lease_closed, node.on_shortage = self._on_lease_closed, self._on_shortage
         node.on_slot_left, node.before_swapping_slab = self._on_slot_left, self._before_swapping
+        node.pinning_pids_of_table = slabs.pinning_pids
         for buffer in [each for each in node.buffers.values() if each.is_table]:
             if buffer.state is not BufferState.PUBLISHED:
                 names.unlink(node, buffer)
@@ -163,7 +164,7 @@ class Tables:
         return [(entry.name.decode(errors="replace"), entry, slab) for entry, slab in found]
 
     def on_loss_deleted(self, tenant: Tenant, name: str) -> None:
-        if name == names.TABLE_NAME and (table := self._tables.get(tenant)):
+        if name == TABLE_NAME and (table := self._tables.get(tenant)):
             table.stop_waiting()
 
     def count(self) -> int:

@@ -85,7 +85,7 @@ class SavedNames:
             if not slab.resident and native.UNSAVED in referenced:
                 wanted[slab] = _all_slots(slab)
             elif any(referenced[slot] == native.UNSAVED for slot in viewed):
-                wanted[slab] = self.slots(slab.id, slabs.bits_of(slab, viewed))
+                wanted[slab] = self.slots(slab.id, _bits_of(slab, viewed))
         if tiers.have_room(self._node, self._node.devices[HOST], [1]):
             await self._save(directory, wanted, overdraw=False)
 
@@ -154,6 +154,13 @@ def _records_in_core(slab: Buffer) -> bytes:
     taken = [each for each in slab.in_slots if each.state is BufferState.PUBLISHED]
     entries = [entry_of(each, slab, slabs.slot_at(slab, each.offset)) for each in taken]
     return b"".join(each.serialise() for each in entries)
+
+
+def _bits_of(slab: Buffer, slots: Iterable[int]) -> bytes:
+    bits = bytearray(len(_all_slots(slab)))
+    for slot in slots:
+        bits[slot // 8] |= 1 << slot % 8
+    return bytes(bits)
 
 
 def _all_slots(slab: Buffer) -> bytes:

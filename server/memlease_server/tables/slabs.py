@@ -1,7 +1,7 @@
 """The slabs of one table. common/native/slab.hpp describes a slab's contents."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 
 from memlease_common import table as native
 from memlease_common.devices import HOST
@@ -11,6 +11,7 @@ from memlease_common.errors import (
     OutOfMemoryError,
     explained,
 )
+from memlease_common.wire import TABLE_NAME
 from memlease_server.core import buffers, moves, names, snapshots
 from memlease_server.core.model import (
     MISSING,
@@ -58,7 +59,7 @@ async def create_draft(
     """
     host = node.devices[HOST]
     size = host.exact(size) if lease else host.rounded(size)
-    draft = Buffer(next(node.ids), tenant, names.TABLE_NAME, size, host, priority=priority)
+    draft = Buffer(next(node.ids), tenant, TABLE_NAME, size, host, priority=priority)
     draft.role, draft.persistent = role, not lease
     await buffers.create(node, Caller(tenant, lease), draft)
     if not draft.memory.stored:  # Its values would not survive a crash.
@@ -77,13 +78,6 @@ def offset_of(slab: Buffer, slot: int) -> int:
 
 def slot_at(slab: Buffer, offset: int) -> int:
     return (offset - offset_of(slab, 0)) // slab.slot_size
-
-
-def bits_of(slab: Buffer, slots: Iterable[int]) -> bytes:
-    bits = bytearray((slot_count(slab) + 7) // 8)
-    for slot in slots:
-        bits[slot // 8] |= 1 << slot % 8
-    return bytes(bits)
 
 
 def lend(node: Node, slab: Buffer, offset: int, size: int) -> Buffer:
@@ -125,11 +119,22 @@ def readers(slab: Buffer) -> dict[int, list[int]]:
     return found
 
 
+def pinning_pids(piece: Buffer) -> list[int]:
+    """Return the pids that view a value in a piece of a table. To map the piece pins nothing."""
+    if piece.role is not Role.SLAB or not _is_in_memory(piece):
+        return []
+    return _map(piece).reader_pids() + [pid for each in piece.in_slots for pid in each.holder_pids]
+
+
+def held_slots(slab: Buffer) -> list[int]:
+    return _map(slab).held_slots() if _is_in_memory(slab) else []
+
+
 def viewed_slots(slab: Buffer, ignored: Set[Lease]) -> list[int]:
     """Return the slots that are in use, unless only the `ignored` leases could be using them."""
     unnamed = [each for each in slab.in_slots if each.state is not BufferState.PUBLISHED]
     viewers = {view.lease for each in (slab, *unnamed) for view in each.views}
-    return _map(slab).held_slots() if viewers - ignored and _is_in_memory(slab) else []
+    return held_slots(slab) if viewers - ignored else []
 
 
 class Slabs:

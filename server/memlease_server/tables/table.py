@@ -35,6 +35,7 @@ from memlease_common.errors import (
 )
 from memlease_common.layout import check_layout
 from memlease_common.v1.buffer_pb2 import Layout
+from memlease_common.wire import TABLE_NAME
 from memlease_server.core import buffers, moves, names, segments
 from memlease_server.core.model import (
     MISSING,
@@ -109,7 +110,7 @@ class Table:
             buffer = None if is_waiting else await self._directory_in_memory()
             directory = _map(buffer) if buffer else await self._substitute()
             if buffer and (self._is_waiting or self._overridden):
-                names.forget_loss(self._node, (self.tenant, names.TABLE_NAME))
+                names.forget_loss(self._node, (self.tenant, TABLE_NAME))
             self.directory, self._is_waiting, self.guarded = directory, is_waiting, set()
             self.frozen = False
             if directory.is_frozen() or self._engine.stopping:
@@ -260,9 +261,9 @@ class Table:
 
     def report_loss(self, why: str) -> None:
         node = self._node
-        if (self.tenant, names.TABLE_NAME) not in node.lost:
+        if (self.tenant, TABLE_NAME) not in node.lost:
             log.warning("lost small values of tenant %s: %s", self.tenant, why)
-            names.record_loss(node, Buffer(0, self.tenant, names.TABLE_NAME, 0, node.devices[HOST]))
+            names.record_loss(node, Buffer(0, self.tenant, TABLE_NAME, 0, node.devices[HOST]))
 
     # Saved names
 

@@ -8,13 +8,13 @@ import ctypes
 import functools
 import os
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._inductor.runtime.runtime_utils import cache_dir
 
+from memlease._internal import native
 from memlease._internal.training.pytorch import writes
 from memlease._internal.training.pytorch.tensors import next_node_number
 
@@ -22,7 +22,6 @@ from memlease._internal.training.pytorch.tensors import next_node_number
 class CustomFunctions:
     def __init__(self) -> None:
         self._node = -1  # The last autograd node during which an operator ran without gradients.
-        self._modules, self._has_extension = 0, False
 
     def note_operator_without_gradients(self) -> None:
         self._node = next_node_number()
@@ -30,26 +29,24 @@ class CustomFunctions:
     def pin_if_needed(self, storage: Any, caller: Any) -> None:
         """`caller` is the frame in which autograd is saving a tensor over the storage."""
         # Only a custom function runs operators without gradients once its node has been made.
-        is_custom = self._node == next_node_number() and not _is_called_by_pytorch(caller)
-        if is_custom and (
-            writes.had_array(storage)
-            or (not writes.went_to_kernel(storage) and self._is_extension_loaded())
-        ):
+        if self._node != next_node_number() or writes.went_to_kernel(storage):
+            return
+        if caller and caller.f_globals is vars(torch.autograd.function):  # Up to PyTorch 2.13.
+            caller = caller.f_back
+        module = caller.f_globals.get("__name__", "") if caller else ""
+        if module.startswith("torch."):
+            # It is PyTorch's own, as for compiled code, unless `torch.ops` has called one in C++.
+            is_suspect = module == "torch._ops"
+        else:
+            is_suspect = writes.had_array(storage) or _has_extension(native.libraries_loaded())
+        if is_suspect:
             writes.pin(storage)
 
-    def _is_extension_loaded(self) -> bool:
-        if self._modules != len(sys.modules):
-            maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
-            self._has_extension = any(map(_is_extension, set(re.findall(r"/.*\.so\b", maps))))
-            self._modules = len(sys.modules)
-        return self._has_extension
 
-
-def _is_called_by_pytorch(frame: Any) -> bool:
-    """Return whether the function is PyTorch's own, as for compiled code and checkpoints."""
-    if frame and frame.f_globals is vars(torch.autograd.function):  # Up to PyTorch 2.13.
-        frame = frame.f_back
-    return bool(frame and frame.f_globals.get("__name__", "").startswith("torch."))
+@functools.lru_cache(1)
+def _has_extension(_libraries_loaded: int) -> bool:
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    return any(map(_is_extension, set(re.findall(r"/.*\.so\b", maps))))
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import enum
 import functools
 import sys
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
@@ -166,6 +167,8 @@ def _exposing(method: Callable[..., Any], announce: Callable[..., None]) -> Call
     @functools.wraps(method)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1)
+        while caller.f_code.co_name.endswith("data_ptr") and caller.f_back:  # A typed storage's.
+            caller = caller.f_back
         if not is_raw or caller.f_code.co_name == "__cuda_array_interface__":
             announce(self, _note_array)  # An array keeps the storage alive itself.
         elif caller.f_globals.get("__name__", "").partition(".")[0] in _TRUSTED_PACKAGES:
@@ -192,16 +195,23 @@ def _set_data(tensor: Any, data: Any) -> None:
             each.reassigned = tensor
 
 
+def _wrap_to_dlpack() -> None:
+    """Wrap it for good, and in every module, since programs import it by name."""
+    original = torch.utils.dlpack.to_dlpack
+    wrapper = _exposing(original, expose)
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), types.ModuleType) and module is not torch._C:
+            names = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
+            names.update({name: wrapper for name, each in list(names.items()) if each is original})
+
+
+_wrap_to_dlpack()
 _PYTHON = torch._C.DispatchKey.Python  # A subclass with this key has no memory of its own.
 _WRAPPERS: dict[tuple[object, str], Any] = {
     **{
         (_Tensor, name): _exposing(getattr(_Tensor, name), expose)
         for name in ("data_ptr", "const_data_ptr", "numpy", "__dlpack__")
         if hasattr(_Tensor, name)
-    },
-    **{
-        (each, "to_dlpack"): _exposing(each.to_dlpack, expose)
-        for each in (torch, torch.utils.dlpack)
     },
     (_Tensor, "data"): property(_DATA.__get__, _set_data),
     (_Storage, "data_ptr"): _exposing(_Storage.data_ptr, _expose_storage),
