@@ -10,6 +10,7 @@
 #include <cstring>
 #include <ctime>
 #include <stdexcept>
+#include <tuple>
 
 #include "slab.hpp"
 
@@ -121,11 +122,14 @@ Directory::Directory(int fd, std::size_t size)
 
 template <typename Visit>
 void Directory::for_each(Visit visit) const {
-  constexpr std::size_t kAhead = 16;
+  constexpr std::size_t kAhead = 64;
   for (std::size_t index = 0; index < bucket_count_; ++index) {
     if (index + kAhead < bucket_count_) {
       const std::size_t soon = buckets_[index + kAhead].load(std::memory_order_relaxed) & kOffset;
-      if (soon < memory_.size()) __builtin_prefetch(memory_.at<char>(soon));
+      if (soon + sizeof(Record) < memory_.size()) {
+        __builtin_prefetch(memory_.at<char>(soon));
+        __builtin_prefetch(memory_.at<char>(soon + sizeof(Record)));  // The name.
+      }
     }
     if (const std::uint64_t word = buckets_[index]; has_value(word)) {
       Record record;
@@ -293,17 +297,29 @@ void Directory::note_use(std::uint64_t word, const Record& record) const {
 }
 
 std::vector<Entry> Directory::page(std::string_view after, std::size_t count) const {
-  std::map<std::string, Entry, std::less<>> first;
+  std::vector<std::tuple<std::string, AtomicWord*, std::uint64_t>> first;
+  std::string too_late;  // This name and those after it are not on the page. Empty if unknown.
+  const auto trim = [&] {
+    if (first.size() <= count) return;
+    std::nth_element(first.begin(), first.begin() + count, first.end());
+    too_late = std::get<0>(first[count]);
+    first.resize(count);
+  };
+  const double now = unix_time();
   for_each([&](AtomicWord& bucket, std::uint64_t word, const Record& record, auto text) {
     const std::string_view name = text ? text->substr(0, record.name_size) : "";
-    if (!count || name <= after || (first.size() == count && name >= first.rbegin()->first)) return;
-    if (Entry entry = entry_of(bucket, word, record, *text); entry.is_live()) {
-      first.emplace(entry.name, entry);
-      if (first.size() > count) first.erase(std::prev(first.end()));
-    }
+    if (name <= after || (!too_late.empty() && name >= too_late) || record.expires <= now) return;
+    first.emplace_back(name, &bucket, word);
+    if (first.size() > 2 * count) trim();
   });
+  trim();
+  std::sort(first.begin(), first.end());
   std::vector<Entry> entries;
-  for (auto& [name, entry] : first) entries.push_back(std::move(entry));
+  for (const auto& [name, bucket, word] : first) {
+    Record record;
+    if (const auto text = read(word, record))
+      entries.push_back(entry_of(*bucket, word, record, *text));
+  }
   return entries;
 }
 
