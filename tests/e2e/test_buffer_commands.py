@@ -24,6 +24,8 @@ from harness.daemon import MEMLEASE
 from harness.inside import pattern
 from memlease_common.drivers.ram import host_memory
 
+pytestmark = pytest.mark.operations
+
 ROOT = Path(__file__).parents[2]
 
 WEIGHTS = {

@@ -17,6 +17,8 @@ from harness.daemon import cli
 from harness.groups import Job, failure_of
 from memlease_common.groups.protocol import BARRIER
 
+pytestmark = pytest.mark.operations
+
 TORCHRUN = {
     "RANK": "1",
     "WORLD_SIZE": "4",
