@@ -136,9 +136,11 @@ class Box:
             daemon.stop(signal.SIGKILL)
 
     def _is_empty(self):
-        inside.drop()  # A failed assertion's traceback, say, may have held a view in a cycle.
         stats = self.daemon.stats()
-        return not any(each["usedBytes"] for each in stats["devices"] + stats["tiers"])
+        if any(each["usedBytes"] for each in stats["devices"] + stats["tiers"]):
+            inside.drop()  # A failed assertion's traceback, say, may hold a view in a cycle.
+            return False
+        return True
 
     def _end_workers(self):
         while self._clients:

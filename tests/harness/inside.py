@@ -19,7 +19,8 @@ def hold(key, value):
 
 
 def pattern(size, seed=0):
-    return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8)
+    words = np.random.PCG64(seed).random_raw(size // 8 + 1)  # Far quicker than `Generator.bytes`.
+    return np.frombuffer(words.tobytes(), np.uint8, size)
 
 
 def on_host(array):
