@@ -17,16 +17,21 @@ NATIVE := CMakeLists.txt $(shell find client/native common/native -type f)
 PUBLIC_V1 := client/memlease/v1
 COMMON_V1 := common/memlease_common/v1
 PROTOS := $(wildcard proto/memlease/v1/*.proto)
-# One job more than there are cores, since tests also wait. To collect tests/training loads PyTorch.
+# One job more than there are cores, since tests also wait.
 JOBS ?= $(shell nproc | awk '{print ($$1 < 8 ? $$1 + 1 : 8)}')
-QUICKLY := -n $(JOBS) --dist worksteal --ignore tests/training
+PARALLEL := -n $(JOBS) --dist worksteal
+# Collecting tests/training loads PyTorch.
+QUICKLY := $(PARALLEL) --ignore tests/training
 # The extra that suits this machine's driver, if it has one.
 CUDA_EXTRA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (1[23]).*/[cuda\1]/p')
 
-.PHONY: demo test test-operations test-pytorch mutants test-torch-cuda test-vllm test-numpy test-slow test-systemd fuzz sanitize lint proto check-proto reference dist test-dist bench soak gpu-check gpu-wheels gpu-rehearsal clean
+.PHONY: demo environments test test-operations test-pytorch mutants test-torch-cuda test-vllm test-numpy test-slow test-systemd fuzz sanitize lint proto check-proto reference dist test-dist bench soak gpu-check gpu-wheels gpu-rehearsal clean
 
 demo: $(VENV)/.product
 	$(BIN)/memlease demo
+
+# The tests install these as they need them. `make -j environments` installs them side by side.
+environments: $(VENV)/.tests $(TORCH_CUDA)/.tests $(VLLM)/.tests $(MACHINE)/.ready
 
 test: $(VENV)/.tests
 	$(BIN)/pytest $(QUICKLY) -m 'not (operations or pytorch)' $(ARGS)
@@ -37,7 +42,7 @@ test-operations: $(VENV)/.tests
 
 test-pytorch: $(VENV)/.tests
 	$(BIN)/pytest $(QUICKLY) -m pytorch $(ARGS)
-	$(BIN)/pytest tests/training $(ARGS)
+	$(BIN)/pytest $(PARALLEL) tests/training $(ARGS)
 
 test-numpy: $(VENV)/.tests
 	$(BIN)/pytest -m numpy_suite $(ARGS)
@@ -53,7 +58,7 @@ test-vllm: $(VLLM)/.tests $(TORCH_CUDA)/.tests
 	  $(VLLM)/bin/python -m pytest tests/e2e/test_vllm_on_gpus.py -m vllm $(ARGS)
 
 test-slow: $(VENV)/.tests
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 # As root. It starts systemd in namespaces of its own.
 test-systemd: $(VENV)/.tests
@@ -109,7 +114,7 @@ dist: build/uv/.ready
 
 # It needs Python 3.11 to 3.14 and 3.14t on the PATH.
 test-dist: dist $(VENV)/.tests
-	$(BIN)/pytest -m dist tests/release $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m dist tests/release $(ARGS)
 
 bench: $(VENV)/.tests
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -39,12 +39,13 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith(_FINDS_A_DAEMON)]:
         del os.environ[name]  # No test may find the user's own daemon.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads would be a third of a worker's start.
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Spinning threads would starve the other tests.
     # A shell's background job ignores Ctrl-C, and every worker would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Every test ends with a collection, which need not look at the modules.
+    gc.freeze()  # Many tests end with a collection, which need not look at the modules.
 
 
 def parameters_of(item):

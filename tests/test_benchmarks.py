@@ -1,5 +1,6 @@
 """The benchmarks work, in their quick form. No test here looks at a speed."""
 
+import functools
 import json
 import math
 import os
@@ -9,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # The first test waits for all of them.
+from harness import scratch_directory
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 RUN = Path(__file__).parents[1] / "benchmarks" / "run.py"
 
@@ -45,27 +48,28 @@ def run(*arguments, **env):
     return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
 
 
-@pytest.fixture(scope="module")
-def quick(tmp_path_factory):
-    """What one run of them all printed, and what it wrote."""
-    file = tmp_path_factory.mktemp("benchmarks") / "figures.json"
-    result = run(*SHAPES, "--json", file, MEMLEASE_CONFIG="/the/user's/own.toml")
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout, json.loads(file.read_text())
+@functools.cache
+def quick(name):
+    """Return what a benchmark printed, and what it wrote."""
+    with scratch_directory() as folder:
+        file = folder / "figures.json"
+        result = run(name, "--json", file, MEMLEASE_CONFIG="/the/user's/own.toml")
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout, json.loads(file.read_text())
 
 
-def figures(quick, name):
-    return quick[1]["benchmarks"][name]["figures"]
+def figures(name):
+    return quick(name)[1]["benchmarks"][name]["figures"]
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_every_figure_is_printed_with_its_verdict(quick, name):
-    judged = [each for each in figures(quick, name) if each["target"]]
-    assert (len(figures(quick, name)), len(judged)) == SHAPES[name]
-    for figure in figures(quick, name):
+def test_every_figure_is_printed_with_its_verdict(name):
+    judged = [each for each in figures(name) if each["target"]]
+    assert (len(figures(name)), len(judged)) == SHAPES[name]
+    for figure in figures(name):
         assert math.isfinite(figure["value"])
         assert (figure["met"] is None) == (figure["target"] is None)
-        (row,) = [row for row in table_rows(quick[0]) if row[0] == figure["what"]]
+        (row,) = [row for row in table_rows(quick(name)[0]) if row[0] == figure["what"]]
         assert row[3] == {True: "met", False: "MISSED", None: ""}[figure["met"]]
 
 
@@ -74,30 +78,30 @@ def table_rows(text):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
-def test_the_output_says_what_it_is(quick):
-    printed, written = quick
+def test_the_output_says_what_it_is():
+    printed, written = quick("lookup")
     assert written["quick"] and "quick form" in printed
     assert written["machine"] in printed
     assert f"numpy {written['versions']['numpy']}" in printed
-    assert "NOT GPU FIGURES" in printed
+    assert "NOT GPU FIGURES" in quick("gpu")[0]
 
 
-def test_a_warm_heap_sends_no_message(quick):
-    (messages,) = [each for each in figures(quick, "allocation") if "messages" in each["what"]]
+def test_a_warm_heap_sends_no_message():
+    (messages,) = [each for each in figures("allocation") if "messages" in each["what"]]
     assert messages["value"] == 0
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu0"])
-def test_a_heap_reserves_little_more_than_is_live(quick, device):
-    ratios = {each["what"]: each["value"] for each in figures(quick, "fragmentation")}
+def test_a_heap_reserves_little_more_than_is_live(device):
+    ratios = {each["what"]: each["value"] for each in figures("fragmentation")}
     assert 1 <= ratios[f"{device}: distilgpt2_generate_kv_cpu"] <= 1.10
     assert 1 <= ratios[f"{device}: gpt2mini_train_varlen_cpu"] <= 1.10
     assert ratios[f"{device}: geometric mean"] <= 1.05
 
 
 @pytest.mark.parametrize(("name", "figures_of_faults"), [("restart", 3), ("soak", 2)])
-def test_kills_leave_no_error_no_wrong_byte_and_exact_accounting(quick, name, figures_of_faults):
-    counts = [each for each in figures(quick, name) if each["target"] == ["at most", 0]]
+def test_kills_leave_no_error_no_wrong_byte_and_exact_accounting(name, figures_of_faults):
+    counts = [each for each in figures(name) if each["target"] == ["at most", 0]]
     assert [each["value"] for each in counts] == [0] * figures_of_faults, counts
 
 
@@ -121,20 +125,14 @@ def test_an_unknown_name_gets_the_list_of_names():
     assert all(name in result.stderr for name in SHAPES)
 
 
-def test_the_benchmarks_of_groups_work(tmp_path, need):
+def test_the_benchmarks_of_groups_work(need):
     need("etcd")
-    result = run("barriers", "cluster", "--json", tmp_path / "figures.json")
-    assert result.returncode == 0, result.stdout + result.stderr
-    found = None, json.loads((tmp_path / "figures.json").read_text())
-    assert (len(figures(found, "barriers")), len(figures(found, "cluster"))) == (7, 8)
+    assert (len(figures("barriers")), len(figures("cluster"))) == (7, 8)
 
 
 @pytest.mark.parametrize("name", ["model", "pretrained", "replay", "budget", "batch"])
-def test_the_benchmarks_of_models_work(tmp_path, name):
-    result = run(name, "--json", tmp_path / "figures.json")
-    assert result.returncode == 0, result.stdout + result.stderr
-    found = figures((None, json.loads((tmp_path / "figures.json").read_text())), name)
-    assert found and all(math.isfinite(each["value"]) for each in found)
+def test_the_benchmarks_of_models_work(name):
+    assert figures(name) and all(math.isfinite(each["value"]) for each in figures(name))
 
 
 def test_a_ratios_spread_comes_from_the_ratios_of_its_rounds(monkeypatch):

@@ -13,7 +13,7 @@ import psutil
 from harness import start_stoppable, wait_until
 
 _TESTS = str(Path(__file__).parent.parent)
-_TIMEOUT = 100  # It may have PyTorch to import.
+_TIMEOUT = 250  # It may have an extension to compile, beside other tests.
 
 
 class WorkerDied(Exception):
