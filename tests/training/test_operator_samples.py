@@ -2,10 +2,13 @@
 
 import pytest
 
+# PyTorch has another formula for these gradients under a dispatch mode. The rest have plain bits.
+ROUNDED_DIFFERENTLY = "prod", "masked_fill"
+
 
 @pytest.mark.slow
 def test_every_operator_gives_plain_gradients(box):
-    def differing(part):
+    def differing(part, inexact):
         import itertools
         import warnings
 
@@ -43,6 +46,7 @@ def test_every_operator_gives_plain_gradients(box):
             supported = operator.supports_autograd and operator.supports_dtype(torch.float32, "cpu")
             if not supported or "lstsq" in operator.name:  # lstsq varies between plain runs.
                 continue
+            tolerance = {} if operator.name.endswith(inexact) else {"rtol": 0, "atol": 0}
             samples = operator.sample_inputs("cpu", torch.float32, requires_grad=True)
             for sample in itertools.islice(samples, 0, 20, 5):
                 try:
@@ -52,7 +56,7 @@ def test_every_operator_gives_plain_gradients(box):
                 ml.dtr.enable()
                 try:
                     found = gradients(operator, sample)
-                    torch.testing.assert_close(found, expected, equal_nan=True)
+                    torch.testing.assert_close(found, expected, equal_nan=True, **tolerance)
                 except (RuntimeError, AssertionError) as error:
                     faults[operator.name] = str(error)
                 ml.dtr.disable()
@@ -61,5 +65,5 @@ def test_every_operator_gives_plain_gradients(box):
 
     worker = box.worker(fresh=True)
     for part in range(5):
-        faults, compared = worker(differing, part)
+        faults, compared = worker(differing, part, ROUNDED_DIFFERENTLY)
         assert not faults and compared > 150

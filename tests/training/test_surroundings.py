@@ -58,23 +58,34 @@ def test_functional_gradients_are_refused_and_the_next_step_works(limit):
     assert same
 
 
-@pytest.mark.parametrize("product", [torch.prod, torch.cumprod])
-def test_the_gradient_of_a_product_is_that_of_any_dispatch_mode(product):
+def gradient(function, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(function(x).sin().sum(), x)[0]
+
+
+ROUNDED_DIFFERENTLY = {
+    "prod": lambda x: gradient(lambda x: x.prod(1), x / 9 + 1),
+    "cumprod": lambda x: gradient(lambda x: x.cumprod(1), x / 99 + 1),
+    "masked_fill": lambda x: gradient(lambda value: x.masked_fill(x > 0, value), x[0, 0]),
+    "svdvals": torch.linalg.svdvals,
+    "eigvalsh": lambda x: torch.linalg.eigvalsh(x[:32] / 9),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED_DIFFERENTLY)
+def test_what_pytorch_rounds_differently_is_as_under_any_dispatch_mode(name):
     class Idle(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             return func(*args, **kwargs or {})
 
-    def gradient():
-        x = (batch() / 9 + 1).requires_grad_()
-        return torch.autograd.grad(product(x, 1).sum(), x)[0]
-
+    compute = ROUNDED_DIFFERENTLY[name]
     with Idle():
-        expected = gradient()
+        expected = compute(batch())
     with ml.dtr.budget("1GiB"):
-        found = gradient()
+        found = compute(batch())
     same = bits(found) == bits(expected)
     assert same
-    torch.testing.assert_close(found, gradient())
+    torch.testing.assert_close(found, compute(batch()))
 
 
 @pytest.mark.slow
