@@ -42,12 +42,13 @@ def out_of_memory(
     """
     holders, silent = _top_holders(node, pool, requester.uid, counts), silent[:_MAX_LISTED]
     sentences = [f"cannot allocate {format_size(size)} on {pool.name} ({cause}): {limit}"]
+    pinned = [(holder, pieces, _pinning(node, pieces)) for holder, pieces in holders]
     if holders:
-        sentences.append("Held by " + ", ".join(_describe(node, *each) for each in holders))
+        sentences.append("Held by " + ", ".join(_describe(*each) for each in pinned))
     if silent:
         sentences.append("No answer from " + ", ".join(f"pid {pid}" for pid in silent))
     message = ". ".join([*sentences, remedy or _REMEDIES[cause]])
-    pinning = sorted({pid for _, pieces in holders for pid in _pinning(node, pieces)})[:_MAX_LISTED]
+    pinning = sorted({pid for _, _, pids in pinned for pid in pids})[:_MAX_LISTED]
     largest = [each for each, _ in holders]
     return OutOfMemoryError(message, cause, size, free, largest, silent, pinning)
 
@@ -108,13 +109,13 @@ def _pinning(node: Node, pieces: list[Buffer]) -> list[int]:
     return sorted({pid for pids in lists for pid in pids})
 
 
-def _describe(node: Node, holder: Holder, pieces: list[Buffer]) -> str:
+def _describe(holder: Holder, pieces: list[Buffer], pids: list[int]) -> str:
     who, facts = f"pid {holder.pid}", [format_size(holder.size_bytes)]
     if pieces:
         who = f"buffer {holder.buffer[:60]!r}" if holder.buffer else "a buffer"
         if all(each.state is BufferState.UNLINKED and each.name for each in pieces):
             facts.append("deleted")
-        if pids := _pinning(node, pieces):
+        if pids:
             more = f" and {len(pids) - _MAX_PIDS} more" if len(pids) > _MAX_PIDS else ""
             facts.append(f"pinned by pid {' '.join(map(str, pids[:_MAX_PIDS]))}{more}")
     return f"{who} of tenant {holder.tenant} ({', '.join(facts)})"
