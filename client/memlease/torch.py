@@ -87,8 +87,9 @@ def shared_model(
     are on the devices where `load` put them. On the host they are copied on write. On a GPU a
     write to them is a fatal CUDA error, unless you pass `copy_on_write`.
 
-    `source` is the file or folder that `load` reads. Once it has been removed, the stored model is
-    deleted by the next call that has a `source` and runs its `load`.
+    `source` is the file or folder that `load` reads. Without a `version`, `load` runs again once
+    it has changed. Once it has been removed, the stored model is deleted by the next call that has
+    a `source` and runs its `load`.
 
     While the model is not being called, the daemon may swap it out, and its next use brings it
     back. With `swappable=False` it stays on its device, and gets no hooks.

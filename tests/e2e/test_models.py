@@ -353,6 +353,29 @@ def test_a_new_version_or_an_expiry_loads_afresh(box):
     assert box.worker()(check) == [1, 1, 2, 2, 2, 3, 4, 5]
 
 
+@pytest.mark.parametrize("given", ["", "weights"], ids=["folder", "file"])
+def test_a_model_is_loaded_again_once_its_source_has_changed(box, given):
+    def work(folder):
+        import torch
+
+        def load():
+            loads.append(file.read_text())
+            return torch.nn.Linear(1, len(loads[-1]))
+
+        def width():
+            return ml.torch.shared_model("model", load, source=folder / given).out_features
+
+        folder.mkdir()
+        file, loads, widths = folder / "weights", [], []
+        for text in "a", "bb":
+            file.write_text(text)
+            widths += [width(), width()]
+        file.unlink()
+        return [*widths, width()], loads
+
+    assert box.worker()(work, box.folder / "model") == ([1, 1, 2, 2, 2], ["a", "bb"])
+
+
 def test_a_model_is_deleted_once_its_source_is_removed_but_not_if_it_is_only_out_of_sight(box):
     def work(folder):
         import torch

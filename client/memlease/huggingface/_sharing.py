@@ -143,7 +143,8 @@ def _convert(
 
 def _share(name: str, source: str, make: Callable[[], _Holder]) -> _Stored:
     try:
-        return shared_model(name, make, source=source, swappable=False).stored
+        # The name already tells one state of the files from another.
+        return shared_model(name, make, version=0, source=source, swappable=False).stored
     except Error as error:
         raise CannotShare(f"the daemon cannot provide it: {error}") from None
 

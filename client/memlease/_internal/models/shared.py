@@ -39,6 +39,8 @@ def shared_model(
     ttl: float | None,
     source: str | None,
 ) -> Any:
+    if version is None and source is not None:
+        version = source_files.version_of(source)
     name, tag = query.name, reading.MODEL_TAG + _version_text(version)
 
     def is_stale(layout: Layout) -> bool:
