@@ -171,3 +171,9 @@ def test_a_runtime_directory_may_start_with_a_tilde(box):
 def test_a_relay_starts_without_numpy():
     program = "import sys, memlease_server.relay.__main__; assert 'numpy' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("flags", ["-I", "-u -sE", "-u"])
+def test_it_says_when_python_will_ignore_the_hooks(box, flags):
+    done = box.cli("run", "--", sys.executable, *flags.split(), "-c", "print('ran')", "-I")
+    assert (done.stdout, "ignore PYTHONPATH" in done.stderr) == ("ran\n", flags != "-u")

@@ -1,6 +1,7 @@
 """`memlease run`: runs an unmodified Python program with its memory managed by the daemon."""
 
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -21,6 +22,8 @@ from memlease_common.quota import (
 from memlease_common.runtime import given_address
 from memlease_common.units import read_variable
 from memlease_server.cli.daemons import RuntimeDirOption
+
+_IGNORES_PYTHONPATH = re.compile(r"python[\d.]*( -[bBdiOPqsSuv]+)* -[bBdiOPqsSuv]*[IE]")
 
 
 def run(
@@ -112,6 +115,13 @@ def run(
         "MEMLEASE_PRIORITY": priority,
     }
     env = os.environ | {name: str(value) for name, value in settings.items() if value is not None}
+
+    if _IGNORES_PYTHONPATH.match(" ".join([os.path.basename(command[0]), *command[1:]])):
+        print(
+            "memlease: -I and -E make Python ignore PYTHONPATH, so the program keeps the "
+            "frameworks' own allocators, and has no quota for them. Leave that flag out",
+            file=sys.stderr,
+        )
 
     # The program replaces this process, so it receives signals and sets the exit status directly.
     # Python ignores these two signals, and the program would inherit that.
