@@ -1,7 +1,8 @@
 nanobind_add_module(native NOMINSIZE LTO
   module.cpp block.cpp heap.cpp heap_backing.cpp growth.cpp usage.cpp streams.cpp driver.cpp
   holds.cpp lease.cpp lease_module.cpp budget.cpp imports.cpp routes.cpp faults.cpp step_heap.cpp
-  pagemap.cpp table.cpp ../../common/native/directory.cpp ../../common/native/slab.cpp
+  pagemap.cpp table.cpp termination.cpp
+  ../../common/native/directory.cpp ../../common/native/slab.cpp
   copying.cpp cupy_hook.cpp numpy_hook.cpp torch_cuda_hook.cpp torch_host_hook.cpp
   torch_lock.cpp torch_memory.cpp torch_pluggable.cpp)
 target_include_directories(native PRIVATE ${PROJECT_SOURCE_DIR}/common/native)

@@ -17,6 +17,7 @@ void bind_torch_memory(nb::module_& module);
 void bind_step_heap(nb::module_& module);
 void bind_lease(nb::module_& module);
 void bind_faults(nb::module_& module);
+void bind_termination(nb::module_& module);
 void bind_copying(nb::module_& module);
 void bind_pagemap(nb::module_& module);
 void bind_table(nb::module_& module);

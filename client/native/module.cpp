@@ -256,6 +256,7 @@ NB_MODULE(native, m) {
   m.def("set_log_scope", [](int scope) { Log::scope = scope; });
   bind_streams(m);
   bind_faults(m);
+  bind_termination(m);
   bind_copying(m);
   bind_pagemap(m);
   bind_table(m);

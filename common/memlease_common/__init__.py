@@ -21,5 +21,6 @@ signals     tells a signal handler's exception from any other
 finalisers  keeps the program's finalisers off helper threads, in C++
 files       tells whether a file has changed
 fork        lists what a fork does
+lease_locks says which views a forked child has inherited
 registry    a weak dictionary that is safe against other threads
 """

@@ -220,13 +220,45 @@ def test_a_forked_childs_view_survives_too(box, transport, parent_ends):
         parent(churn, "cpu")
         if parent_ends:
             parent.kill()
-        box.wait_for_used(0 if parent_ends else SIZE)
+        box.wait_for_used(SIZE)
         other(churn, "cpu")
     finally:
         go.touch()
     wait_until(verdict.is_symlink)
     assert os.readlink(verdict) == "intact"
     box.wait_for_used(0)
+
+
+def test_a_buffer_stays_in_place_for_a_forked_child_whose_parent_has_ended(box):
+    daemon = box.serve(cpu_capacity=32 * MiB)
+    client, parent, go = box.client(), box.worker(fresh=True), box.folder / "go"
+
+    def fork():
+        ml.put("read before", pattern(4 * MiB)).view()
+        view = ml.get(ml.put("inherited", pattern(20 * MiB)).name, writable=True)
+        if os.fork() == 0:
+            try:
+                wait_until(go.exists)
+                view[:] = 7
+            finally:
+                os._exit(0)
+        hold("view", ml.put("read after", pattern(4 * MiB)).view())
+
+    parent(fork)
+    try:
+        parent.kill()
+        wait_until(lambda: not daemon.lease_of(parent.pid))
+        for _ in range(2):
+            client.alloc(10 * MiB, "cpu").free(direct=True)  # The other two make room.
+            with pytest.raises(ml.OutOfMemoryError, match=r"'inherited'.*forked child"):
+                client.alloc(16 * MiB, "cpu")
+            with pytest.raises(ml.InUseError, match="forked child"):
+                client.open("inherited").swap_out()
+            daemon.restart()
+    finally:
+        go.touch()
+    wait_until(lambda: client.alloc(30 * MiB, "cpu", failsafe=True)).free(direct=True)
+    assert (client.get("inherited") == 7).all()
 
 
 def test_a_client_holds_more_buffers_than_it_may_open_files(box, device):

@@ -209,7 +209,7 @@ async def _lock_and_reclaim(
         buffer.locked = True
     await moves.reclaim_holds(node, buffers)
     for buffer in buffers:
-        if holds := moves.blocking_holds(buffer):
+        if (holds := moves.blocking_holds(buffer)) or buffer.inherited_by:
             _record_silent(request, [hold.lease for hold in holds])
             _deselect(node, chosen, [buffer])
 

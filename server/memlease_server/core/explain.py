@@ -118,4 +118,6 @@ def _describe(holder: Holder, pieces: list[Buffer], pids: list[int]) -> str:
         if pids:
             more = f" and {len(pids) - _MAX_PIDS} more" if len(pids) > _MAX_PIDS else ""
             facts.append(f"pinned by pid {' '.join(map(str, pids[:_MAX_PIDS]))}{more}")
+        if any(each.inherited_by for each in pieces):
+            facts.append("pinned by the forked child of a process that has ended")
     return f"{who} of tenant {holder.tenant} ({', '.join(facts)})"

@@ -104,6 +104,8 @@ def why_unmovable(buffer: Buffer) -> str | None:
         return "the daemon cannot see who has opened its legacy IPC handle"
     if buffer.role is Role.DIRECTORY:
         return "the daemon needs it to find names"
+    if buffer.inherited_by and not buffer.slab:
+        return "the forked child of a process that has ended maps it"
     return None if buffer.name else "it is part of its lender's heap"
 
 
@@ -136,9 +138,10 @@ async def swap_out(node: Node, buffer: Buffer, why: str = "", *, recycle: bool =
 
     With `recycle`, its memory goes to the cache, for a request that is about to take it.
     """
+    if not why_unmovable(buffer):
+        await reclaim_holds(node, [buffer])
     if reason := why_unmovable(buffer):
-        raise InUseError(f"{buffer} never moves: {reason}")
-    await reclaim_holds(node, [buffer])
+        raise InUseError(f"{buffer} cannot move: {reason}")
     if holds := blocking_holds(buffer):
         raise _in_use(buffer, holds)
     source = buffer.memory

@@ -4,7 +4,7 @@ The core cannot see processes. It records which they may be, and is told when th
 """
 
 from memlease_common.wire import MAX_RECEIVERS
-from memlease_server.core import holds, moves
+from memlease_server.core import holds, moves, snapshots
 from memlease_server.core.model import Buffer, Caller, Lease, Receivers, ReferenceHold, ViewHold
 from memlease_server.core.node import Node
 
@@ -69,13 +69,18 @@ def borrowed_blocks(lease: Lease) -> list[Buffer]:
     return list(dict.fromkeys(buffer for buffer in viewed if buffer.loan or buffer.slab))
 
 
-def keep_for_children(node: Node, blocks: list[Buffer], lock_file: str) -> None:
-    for block in blocks:
-        block.inherited_by += (lock_file,)
-        node.mark_changed(block)
+def keep_for_children(node: Node, buffers: list[Buffer], lock_file: str) -> None:
+    """Stop the buffers from moving or being freed. The children's views may be writable."""
+    for buffer in buffers:
+        buffer.inherited_by += (lock_file,)
+        node.mark_changed(buffer)
 
 
-def release_from_children(node: Node, block: Buffer, lock_file: str) -> None:
-    block.inherited_by = tuple(each for each in block.inherited_by if each != lock_file)
-    node.mark_changed(block)
-    moves.free_if_unused(node, block)
+def release_from_children(node: Node, buffer: Buffer, lock_file: str) -> None:
+    buffer.inherited_by = tuple(each for each in buffer.inherited_by if each != lock_file)
+    node.mark_changed(buffer)
+    if buffer.name and not buffer.slab:
+        moves.note_use(node, buffer)
+        snapshots.invalidate(node, buffer)
+        moves.schedule_snapshot(node, buffer)
+    moves.free_if_unused(node, buffer)

@@ -13,8 +13,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from memlease_common import lease_locks
 from memlease_server.core import transit
-from memlease_server.core.model import Buffer, Lease
+from memlease_server.core.model import Buffer, Lease, ViewHold
 from memlease_server.core.node import Node
 from memlease_server.engine import Engine
 
@@ -37,8 +38,8 @@ class LockFiles:
         for path in list(self._directory.glob("*")):
             if path.name not in needed:
                 self._remove(path.name)
-        for name, blocks in inherited.items():
-            self._node.scheduler.spawn(self._wait_for_children(name, blocks))
+        for name, buffers in inherited.items():
+            self._node.scheduler.spawn(self._wait_for_children(name, buffers))
 
     def create(self, lease: Lease) -> list[int]:
         """Create a lease's lock file, and return a list of its descriptor, or [] on failure.
@@ -57,35 +58,42 @@ class LockFiles:
 
     def process_lives(self, lease: Lease) -> bool | None:
         """Return False after the lease's process exits or calls exec, and None if unknown."""
-        return self._is_locked(lease.lock_file, fcntl.lockf) if lease.lock_file else None
+        if not lease.lock_file:
+            return None
+        return self._is_locked(lease.lock_file, lambda fd, how: fcntl.lockf(fd, how, 1))
 
     def retire(self, lease: Lease) -> None:
         """Remove the lock file of a lease that is about to end.
 
-        If forked children are still running, the file and the blocks that the lease borrowed are
-        kept until the children exit.
+        If forked children are still running, the file and the buffers that they may map are kept
+        until the children exit.
         """
         if not (name := lease.lock_file):
             return
-        blocks = transit.borrowed_blocks(lease)
-        if blocks and self._is_locked(name, fcntl.flock) is not False:
-            transit.keep_for_children(self._node, blocks, name)
-            self._node.scheduler.spawn(self._wait_for_children(name, blocks))
+        has_children = self._is_locked(name, fcntl.flock) is not False
+        if has_children and (buffers := self._inherited(lease)):
+            transit.keep_for_children(self._node, buffers, name)
+            self._node.scheduler.spawn(self._wait_for_children(name, buffers))
         else:
             self._remove(name)
 
-    async def _wait_for_children(self, name: str, blocks: list[Buffer]) -> None:
-        """Release `blocks` once the children have exited, or once every lender's lease has ended.
+    def _inherited(self, lease: Lease) -> list[Buffer]:
+        buffers = transit.borrowed_blocks(lease)
+        with contextlib.suppress(OSError), (self._directory / lease.lock_file).open("rb") as file:
+            views = lease.holds_of(ViewHold)
+            buffers += [v.buffer for v in views if lease_locks.is_inherited(file.fileno(), v.id)]
+        return list(dict.fromkeys(buffers))
 
-        A block cannot be reused after its lender's lease has ended, so it then needs no protection.
-        """
+    async def _wait_for_children(self, name: str, buffers: list[Buffer]) -> None:
+        """Release `buffers` once the children have exited."""
         node = self._node
-        while any(b.loan or b.slab for b in blocks):
-            if self._is_locked(name, fcntl.flock) is False:
+        while (is_locked := self._is_locked(name, fcntl.flock)) is not False:
+            # Without the file, keep only what another value could take over and overwrite.
+            if is_locked is None and not any(each.loan or each.slab for each in buffers):
                 break
             await node.scheduler.wait(None, node.scheduler.now + _POLL_SECONDS)
-        for block in blocks:
-            transit.release_from_children(node, block, name)
+        for buffer in buffers:
+            transit.release_from_children(node, buffer, name)
         self._engine.commit()
         self._remove(name)
 

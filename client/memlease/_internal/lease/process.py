@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 
+from memlease._internal import native
 from memlease_common.wire import MAX_COMMAND
 
 _RANK_VARIABLES = "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"
@@ -28,6 +29,12 @@ def command() -> str:
 def at_exit(tell: Callable[[str], None]) -> None:
     """Call `tell` when this process exits, with the uncaught exception or with no text."""
     _register(tell, os.getpid())
+
+
+def when_terminated(notes: list[int]) -> None:
+    """Set the bytes at these addresses to 1 if a `multiprocessing` parent terminates this child."""
+    if _child_of_multiprocessing():
+        native.note_termination_at(notes)
 
 
 @functools.cache

@@ -83,6 +83,7 @@ class Session:
         self.channel.listen(lambda *message: self.jobs.submit(lambda: self._reclaim(*message)))
         sessions[id(self)] = self
         process.at_exit(_note_exit)
+        process.when_terminated(_exit_notes())
 
     @property
     def usable(self) -> bool:
@@ -204,6 +205,7 @@ class Session:
         if self._closed or self.inherited:
             return
         self._closed = True
+        process.when_terminated(_exit_notes())
         self.channel.usable = False
         self.cached.clear()
         try:
@@ -260,10 +262,16 @@ def _free_descriptors() -> None:
 def _note_exit(error: str) -> None:
     """Tell the daemon that the leases are about to end, so that it does not record a death."""
     note = (b"\1" + error.encode(errors="replace"))[:EXIT_NOTE_BYTES]
-    for session in sessions.alive():
-        if not (session.inherited or session._closed):
-            start = session._counters + COUNTER_PAGE_BYTES - EXIT_NOTE_BYTES
-            pages.window(start, len(note))[:] = note
+    for address in _exit_notes():
+        pages.window(address, len(note))[:] = note
+
+
+def _exit_notes() -> list[int]:
+    return [
+        session._counters + COUNTER_PAGE_BYTES - EXIT_NOTE_BYTES
+        for session in sessions.alive()
+        if not (session.inherited or session._closed)
+    ]
 
 
 def _count_fork() -> None:
@@ -284,8 +292,9 @@ def _shared(session: Session) -> list[object]:
     for block in blocks:
         if not block._freed:
             block._export()  # From now on `free` waits for the last reference to the block.
-    if any(view.is_reusable for view in views):
-        session.channel.lock_file.lock_for_children()  # This process may end before they do.
+    if views:  # This process may end before its children do.
+        held = {view.hold_id for view in session.views.alive()}
+        session.channel.lock_file.lock_for_children({view.hold_id for view in views}, held)
     return [*views, *blocks, *session.handles.alive()]
 
 
