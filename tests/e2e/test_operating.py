@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import memlease as ml
-from harness import MiB, wait_until
+from harness import TIMEOUT, MiB, wait_until
 from harness.inside import drop, has_pattern, held, hold, pattern
 from harness.tables import KEEPER, open_table, sweep
 from memlease.v1.memory_pb2 import DeleteBufferRequest, ListBuffersRequest
@@ -224,6 +224,20 @@ def test_a_deleted_buffer_is_listed_with_its_reader_and_so_is_a_tenant_that_is_a
     assert [line.split()[0] for line in arrays.splitlines()] == ["-", "(structure)"]
 
 
+def test_the_json_of_a_listing_has_only_that_listing(box):
+    for command, key in ("ps", "leases"), ("quota", "tenants"), ("groups", "groups"):
+        assert list(json.loads(output(box, command, "--json"))) == [key]
+
+
+def test_blocks_that_outlive_their_lender_were_used_when_they_were_lent(box):
+    lender, before = box.worker(fresh=True), time.time()
+    sent = lender(lambda: pickle.dumps(ml.alloc(MiB, "cpu_shared")))
+    lender.exit()
+    (row,) = wait_until(lambda: [each for each in listed(box, "--all") if not each["name"]])
+    assert before - 1 < row["usedSeconds"] < time.time() + 1
+    box.worker()(lambda: pickle.loads(sent).size)
+
+
 def test_a_small_value_shows_its_creator_and_its_readers(box):
     daemon, writer, reader = box.serve(), box.worker(), box.worker()
     pid = writer(lambda: [ml.put(f"v{n}", b"x") for n in range(200)] and os.getpid())
@@ -364,13 +378,21 @@ def test_a_worker_dies_only_if_it_does_not_exit_in_order(box):
         "x = work(); os.kill(os.getpid(), 9)": "killed",
         "x = work(); {}['key']": "it exited with KeyError: 'key'. It had",
         "p = mp.get_context('fork').Process(target=lambda: 1 / work().size / 0); p.start()": "Zero",
+        "with mp.Pool(1) as p: p.apply_async(stall); started.wait()": None,
+        "stalled().kill()": "killed",
+        "os.system(f'kill {stalled().pid}')": "killed",
     }
+    start += """mp.set_start_method('fork'); started = mp.Event()
+def stall(): x = work(); started.set(); sum(range(1 << 60))  # No Python handler could run.
+def stalled(): (p := mp.Process(target=stall)).start(); started.wait(); return p
+"""
     for code in endings:
-        subprocess.run([sys.executable, "-c", start + code], env=box.env(), capture_output=True)
+        command = [sys.executable, "-c", start + code]
+        subprocess.run(command, env=box.env(), capture_output=True, timeout=TIMEOUT)
         wait_until(lambda: not daemon.stats()["leases"])
     deaths = [each["message"] for each in history(box) if each["kind"] == "EVENT_KIND_WORKER_DIED"]
     expected = list(filter(None, endings.values()))
-    assert len(deaths) == 3 and all(map(str.__contains__, deaths, expected))
+    assert len(deaths) == len(expected) and all(map(str.__contains__, deaths, expected))
 
 
 def test_events_follows_evictions_barriers_and_losses_through_a_restart(box):
@@ -394,11 +416,17 @@ def test_events_follows_evictions_barriers_and_losses_through_a_restart(box):
             expect("death")
             daemon.restart()
             expect("start", "killed")
-            expect("loss", "'new'")
+            expect("loss", "'new'", "only in memory")
         finally:
             follower.send_signal(signal.SIGINT)
     assert follower.returncode == 0
     assert output(box, "rm", "--all").endswith("deleted 2 buffers, 20 MiB\n")
+
+
+def test_a_time_of_day_that_is_still_to_come_means_last_night(box):
+    box.serve()
+    in_an_hour = time.strftime("%H:%M", time.localtime(time.time() + 3600))
+    assert kinds(history(box, "--since", in_an_hour)) == ["DAEMON_STARTED"]
 
 
 def test_the_history_is_bounded_survives_damage_and_is_read_without_a_daemon(box):

@@ -140,6 +140,7 @@ def test_the_least_limit_of_the_cgroup_counts(tmp_path, membership, files):
     [
         *[("90s", 90), ("1h30m", 5400), (" 2 Weeks ", 1209600), ("1.5 hrs", 5400), ("0", 0)],
         *[("1 day, 2 hours and 5 min", 93900), ("7D", 604800), ("250ms", 0.25), ("1H30M", 5400)],
+        ("1y", 365 * 86400),
     ],
 )
 def test_a_duration_is_read_as_people_type_it(text, seconds):

@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import math
 import time
 from typing import Annotated
 
@@ -143,5 +144,5 @@ def expire(
     ttl = None if never else parse_duration(after, "the time")
     request = pb.ExpireBufferRequest(name=check_name(name), ttl_seconds=ttl)
     Daemon(runtime_dir, tenant).call("ExpireBuffer", request)
-    how = "does not expire" if ttl is None else f"expires in {format_duration(ttl)}"
+    how = "does not expire" if ttl is None else f"expires in {format_duration(math.ceil(ttl))}"
     print(f"{printable(name)} {how}")

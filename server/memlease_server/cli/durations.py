@@ -11,6 +11,7 @@ _UNITS = {
     3600: "h hr hour",
     86400: "d day",
     7 * 86400: "w wk week",
+    365 * 86400: "y yr year",
 }
 _SECONDS = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
 _SECONDS |= {f"{name}s": seconds for name, seconds in _SECONDS.items() if len(name) > 1}

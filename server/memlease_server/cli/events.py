@@ -77,7 +77,9 @@ def _start(since: str) -> float:
     if text.lower() in _DAYS_AGO:
         text = str(datetime.date.today() - datetime.timedelta(_DAYS_AGO[text.lower()]))
     elif re.fullmatch(r"\d\d?:\d\d(:\d\d)?", text):
-        text = f"{datetime.date.today()} {'0' * (text[1] == ':')}{text}"
+        clock = "0" * (text[1] == ":") + text
+        is_ahead = clock > time.strftime("%H:%M:%S")  # It then means last night.
+        text = f"{datetime.date.today() - datetime.timedelta(is_ahead)} {clock}"
     if "-" not in text[1:]:
         return time.time() - parse_duration(re.sub("(?i)ago$", "", text), "--since")
     try:
@@ -151,7 +153,7 @@ def explain(event: pb.Event) -> str:
         case pb.EVENT_KIND_REGION_SLEPT:
             return f"the parked region {what} moved to {event.detail}: {event.message}"
         case pb.EVENT_KIND_BUFFER_LOST:
-            return f"{what} was lost: the daemon's log says why"
+            return f"{what} was lost: {event.message}"
         case pb.EVENT_KIND_DAEMON_STARTED:
             return f"the daemon started{event.message and '. '}{event.message}"
         case pb.EVENT_KIND_DAEMON_STOPPED:

@@ -10,9 +10,9 @@ from memlease_common.errors import InvalidArgumentError
 from memlease_common.groups import page_files
 from memlease_common.groups.protocol import ranges_text
 from memlease_common.v1.group_pb2 import GroupStats
-from memlease_common.v1.stats_pb2 import GetStatsRequest, GetStatsResponse
+from memlease_common.v1.stats_pb2 import GetStatsRequest
 from memlease_server.cli.daemons import Daemon, JsonOption, RuntimeDirOption
-from memlease_server.cli.output import print_json, print_table, printable
+from memlease_server.cli.output import print_json_list, print_table, printable
 
 _MAX_PIDS_SHOWN = 4
 
@@ -38,7 +38,7 @@ def groups(
     found = _at_coordinator(coordinator) if coordinator else _on_this_node(runtime_dir)
     listed = sorted(found, key=lambda group: (-group.waited_seconds, group.name))
     if json:
-        print_json(GetStatsResponse(groups=listed))
+        print_json_list("groups", listed)
         return
     print_table("GROUP SIZE ROUND WAITING MISSING FOR COORDINATOR", map(_row, listed))
     for group in listed:

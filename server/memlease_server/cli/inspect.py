@@ -8,7 +8,7 @@ from pathlib import Path
 from memlease_common.v1.stats_pb2 import GetStatsResponse, LeaseStats
 from memlease_common.wire import MAX_COMMAND
 from memlease_server.cli.daemons import Daemon, JsonOption, RuntimeDirOption
-from memlease_server.cli.output import counts, print_json, print_table
+from memlease_server.cli.output import counts, print_json, print_json_list, print_table
 from memlease_server.tenants import show_tenant
 
 _COMMAND_LENGTH, _WORD_LENGTH = 60, 200
@@ -49,7 +49,7 @@ def ps(runtime_dir: RuntimeDirOption = None, json: JsonOption = False) -> None:
     response = daemon.stats()
     leases = largest_first(response)
     if json:
-        print_json(GetStatsResponse(leases=leases))
+        print_json_list("leases", leases)
         return
     lines = commands(daemon, response)
     print_table(
@@ -82,7 +82,7 @@ def largest_first(stats: GetStatsResponse) -> list[LeaseStats]:
 
 
 def regions_text(lease: LeaseStats) -> str:
-    texts = [f"{each.name}:{each.state}" for each in lease.regions]
+    texts = [f"{each.name or '(hidden)'}:{each.state}" for each in lease.regions]
     more = len(texts) - _MAX_REGIONS
     return ",".join(texts[:_MAX_REGIONS]) + f",+{more}" * (more > 0) or "-"
 

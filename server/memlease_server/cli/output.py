@@ -79,6 +79,10 @@ def print_json(message: Message) -> None:
     print(json.dumps(as_dict(message), indent=2))
 
 
+def print_json_list(key: str, messages: Iterable[Message]) -> None:
+    print(json.dumps({key: list(map(as_dict, messages))}, indent=2))
+
+
 @contextlib.contextmanager
 def progress_bar(
     title: str, total: int, *, in_bytes: bool = True

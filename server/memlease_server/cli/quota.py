@@ -8,10 +8,10 @@ from memlease_common.errors import InvalidArgumentError, NotFoundError, quote
 from memlease_common.quota import parse_devices
 from memlease_common.units import format_size, parse_limit
 from memlease_common.v1.memory_pb2 import SetQuotaRequest
-from memlease_common.v1.stats_pb2 import GetStatsResponse, TenantStats
+from memlease_common.v1.stats_pb2 import TenantStats
 from memlease_server import tenants
 from memlease_server.cli.daemons import Daemon, JsonOption, RuntimeDirOption
-from memlease_server.cli.output import print_json, print_table, printable
+from memlease_server.cli.output import print_json_list, print_table, printable
 
 
 def quota(
@@ -70,7 +70,7 @@ def quota(
     if tenant is not None and not rows and device is None:
         raise NotFoundError(f"tenant {quote(tenant)} has no memory or quota: see `memlease quota`")
     if json:
-        print_json(GetStatsResponse(tenants=[row for _, row in rows]))
+        print_json_list("tenants", [row for _, row in rows])
         return
     print_table(
         "TENANT DEVICE USED QUOTA PRIORITY",

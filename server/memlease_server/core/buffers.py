@@ -260,6 +260,7 @@ def _lent_buffer(node: Node, segment: Segment, offset: int, size: int) -> Buffer
     check_limits(node, segment.tenant.uid, 0)
     buffer = Buffer(next(node.ids), segment.tenant, "", size, segment.pool, persistent=False)
     buffer.state, buffer.offset = BufferState.UNLINKED, offset
+    buffer.last_use = node.scheduler.now
     moves.place(node, buffer, segment)
     segment.users += 1
     moves.register(node, buffer)

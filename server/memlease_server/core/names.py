@@ -103,12 +103,12 @@ def missing_error(node: Node, key: Name) -> NotFoundError | DataLossError:
     if key in node.lost:
         return DataLossError(
             f"buffer {quote(name)} was lost when the daemon stopped: put it again, or delete it. "
-            "The daemon's log says why"
+            "`memlease events` says why"
         )
     if (tenant, TABLE_NAME) in node.lost and key not in node.reserved:
         return PossibleLossError(
             f"tenant {tenant} has no buffer {quote(name)}. If it had one, that was among the small "
-            "values that were lost with their names: put it again. The daemon's log says why"
+            "values that were lost with their names: put it again. `memlease events` says why"
         )
     hint = "it is not published yet" if key in node.reserved else "`memlease ls` lists its buffers"
     return NotFoundError(f"tenant {tenant} has no buffer {quote(name)}: {hint}")
@@ -189,7 +189,7 @@ def release_name(node: Node, draft: Buffer) -> None:
         node.scheduler.notify(draft.key)
 
 
-def record_loss(node: Node, buffer: Buffer) -> Buffer:
+def record_loss(node: Node, buffer: Buffer, why: str) -> Buffer:
     """Remember that a published buffer's name was lost. The caller unlinks the buffer."""
     lost = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, buffer.device)
     lost.state, lost.original_id = BufferState.LOST, buffer.alias or buffer.id
@@ -197,7 +197,7 @@ def record_loss(node: Node, buffer: Buffer) -> Buffer:
         forget_loss(node, lost.key)
         node.lost[lost.key] = lost
         node.mark_changed(lost)
-        _record_event(node, Kind.BUFFER_LOST, lost)
+        _record_event(node, Kind.BUFFER_LOST, lost, why)
         left = LOSS_SECONDS if buffer.expires_at is None else buffer.expires_at - node.scheduler.now
         expire_after(node, lost, min(left, LOSS_SECONDS))
         node.scheduler.notify(lost.key)
@@ -280,11 +280,12 @@ async def _expire(node: Node, buffer: Buffer, deadline: float) -> None:
             unlink(node, buffer)
 
 
-def _record_event(node: Node, kind: Kind, buffer: Buffer) -> None:
+def _record_event(node: Node, kind: Kind, buffer: Buffer, message: str = "") -> None:
     if buffer.role is not Role.VALUE:
         return
     what = {"name": buffer.name, "device": buffer.device.name, "size": buffer.size}
-    node.events.note(kind, buffer.tenant, pid=buffer.creator.pid if buffer.creator else 0, **what)
+    pid = buffer.creator.pid if buffer.creator else 0
+    node.events.note(kind, buffer.tenant, pid=pid, message=message, **what)
 
 
 def _transfer_to_tenant(buffer: Buffer) -> None:

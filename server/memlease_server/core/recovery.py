@@ -24,6 +24,7 @@ from memlease_server.core.model import (
     MappingHold,
     Peer,
     Pool,
+    PoolKind,
     Readers,
     Receivers,
     ReferenceHold,
@@ -280,11 +281,17 @@ def resolve_missing(node: Node) -> list[Buffer]:
             whole = buffer.whole or buffer
             # A directory's table decides whether any value was lost with it.
             if whole.state is BufferState.PUBLISHED and whole.role is not Role.DIRECTORY:
-                lost = names.record_loss(node, whole)
+                lost = names.record_loss(node, whole, _why_lost(segment))
                 named[lost.key] = lost
             names.unlink(node, whole, None)
     review_snapshots(node)
     return list(named.values())
+
+
+def _why_lost(segment: Segment) -> str:
+    if segment.pool.kind is PoolKind.DISK:
+        return "its swap file is missing or damaged"
+    return "it was only in memory, and no supervisor or process kept that through the restart"
 
 
 def review_snapshots(node: Node) -> None:

@@ -263,7 +263,7 @@ class Table:
         node = self._node
         if (self.tenant, TABLE_NAME) not in node.lost:
             log.warning("lost small values of tenant %s: %s", self.tenant, why)
-            names.record_loss(node, Buffer(0, self.tenant, TABLE_NAME, 0, node.devices[HOST]))
+            names.record_loss(node, Buffer(0, self.tenant, TABLE_NAME, 0, node.devices[HOST]), why)
 
     # Saved names
 
