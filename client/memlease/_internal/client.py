@@ -66,7 +66,10 @@ class Client:
         self._regions: dict[tuple[Session, str], Region] = {}
 
     def close(self) -> None:
-        """End the lease, and any calls that are waiting. Live blocks and views stay valid."""
+        """End the lease, and any calls that are waiting. Live blocks and views stay valid.
+
+        A sleeping region cannot wake afterwards, so first wake any region that you still need.
+        """
         self._connector.close()
         self._regions.clear()
 

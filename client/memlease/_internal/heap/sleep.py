@@ -52,7 +52,8 @@ class SleepingHeap:
         self.size = sum(size for _, size, _ in self._segments)
         heap.backing.explain_faults(
             f"memlease: region {quote(name)} was touched while it is asleep. Call its wake() "
-            "first, or use `with region.awake():`. A parked region may sleep at any time.\n"
+            "first, or use `with region.awake():`. A parked region may sleep at any time, "
+            "and a region cannot wake once its client is closed.\n"
         )
 
     def free_device(self) -> None:
