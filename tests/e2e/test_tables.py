@@ -78,12 +78,17 @@ def test_more_values_than_descriptors_are_listed_in_order_and_freed(box):
 
 
 def test_callers_with_no_table_of_their_own_take_no_descriptor_for_each_value(box):
-    daemon, client = box.serve(prefix=["prlimit", "--nofile=400"]), box.client()
+    daemon = box.serve(prefix=["prlimit", "--nofile=400"])
+    # As if the calls were so quick that no round of tidying came between them.
+    with daemon.altered("from memlease_server.tables import registry; registry._TIDY_SECONDS = 99"):
+        daemon.restart(signal.SIGTERM)
+    client = box.client()
     for index in range(300):
         create = pb.CreateBufferRequest(name=f"a{index}", size_bytes=1, data=b"x", publish=True)
         daemon.call("CreateBuffer", create)
         assert client.get_or_create(f"b{index}", lambda index=index: index) == index
     assert len(names(client)) == 600
+    daemon.restart(signal.SIGTERM)  # This daemon will free the table.
 
 
 def test_there_is_one_set_of_names(box):

@@ -21,6 +21,7 @@ from memlease_server.core.model import (
     PoolKind,
     Role,
     Tenant,
+    ViewHold,
 )
 from memlease_server.core.node import Node
 from memlease_server.engine import Engine, epoch
@@ -76,6 +77,7 @@ class Tables:
         try:
             if table := self._tables.get(tenant):
                 await table.load()
+                await self._keep_up(table)
                 await self._engine.until_resumed()
                 table.take(name)
             yield
@@ -240,12 +242,20 @@ class Tables:
         node = self._node
         return node.buffer_counts[tenant.uid] >= min(_MANY_BUFFERS, node.descriptor_limit // 8)
 
-    def _reclaim_views(self, table: Table) -> None:
-        """Ask for the cached views that keep small values from giving up their descriptors."""
+    async def _keep_up(self, table: Table) -> None:
+        """Free descriptors now, if new names could use up the rest before the next tidying."""
+        table.guards_left = min(table.guards_left, len(table.guarded))
+        if len(table.guarded) - table.guards_left > self._node.descriptors_left(table.tenant.uid):
+            table.guards_left = len(table.guarded)  # Other calls need not do the same.
+            await moves.ask_for_holds(self._node, self._cached_views(table))
+            await self._engine.until_resumed()
+            await self._give_back_all(table)
+
+    def _cached_views(self, table: Table) -> list[ViewHold]:
+        """Return the views that may keep small values from giving up their descriptors."""
         published = (self._node.published.get((table.tenant, name)) for name in table.guarded)
         small = [each for each in published if each and could_hold(each) and not each.slab]
-        views = [view for each in small for view in each.views if not view.wanted]
-        reclaim.request_holds(self._node, views)
+        return [view for each in small for view in each.views if not view.wanted]
 
     def _names_in_use(self, tenant: Tenant) -> Iterator[str]:
         node = self._node
@@ -260,13 +270,9 @@ class Tables:
             with contextlib.suppress(Error):
                 await table.load()
                 await table.sweep_and_save()
-                with contextlib.suppress(Error):
-                    await table.rebuild()
                 if self._has_many_buffers(table.tenant):
-                    self._reclaim_views(table)
-                for name in list(table.guarded):
-                    if self._give_back(table, name):
-                        await self._give_back_with_room(table, name)
+                    reclaim.request_holds(self._node, self._cached_views(table))
+                await self._give_back_all(table)
                 if table.close_if_empty():
                     del self._tables[table.tenant]
                     engine.commit()
@@ -274,6 +280,15 @@ class Tables:
             engine.commit()
             work = table.values * _SECONDS_PER_VALUE + len(table.guarded) * _SECONDS_PER_GUARD
             await scheduler.wait(None, scheduler.now + _TIDY_SECONDS + work)
+
+    async def _give_back_all(self, table: Table) -> None:
+        with contextlib.suppress(Error):
+            await table.rebuild()
+        for name in list(table.guarded):
+            with contextlib.suppress(Error):
+                if self._give_back(table, name):
+                    await self._give_back_with_room(table, name)
+        table.guards_left = len(table.guarded)
 
     def _give_back(self, table: Table, name: str) -> Buffer | None:
         in_use = (table.tenant, name) in self._calls or self._engine.stopping

@@ -78,6 +78,7 @@ class Table:
         self.directory: native.Directory | None = None  # None until `load`.
         self.frozen = True
         self.guarded: set[str] = set()
+        self.guards_left = 0  # How many names were still guarded after the last tidying.
         self.values = self._needed_size = 0  # As of the last sweep.
         self._swept_at = self._changed_at = -math.inf
         self._appended = 0
