@@ -331,10 +331,10 @@ def test_refusals_of_different_sizes_are_different_events(box):
     box.serve(cpu_capacity=16 * MiB)
     box.worker()(lambda: [ml.alloc(n * MiB, "cpu", failsafe=True) for n in (20, 20, 30)])
     noon = f"ZONE{time.gmtime().tm_hour - 12}"
-    for since in "yesterday", " Today", "9:00":
+    for since in "yesterday", " Today", "9:00", "15:00":  # The last is yesterday's.
         _, twice, once = box.cli("events", "--since", since, TZ=noon).stdout.splitlines()
         assert "allocate 20 MiB" in twice and twice.endswith("[2 times]") and "30 MiB" in once
-    assert not box.cli("events", "--since", "15:00", TZ=noon).stdout
+    assert not box.cli("events", "--since", "2999-01-01 15:00").stdout
     assert "yesterday" in box.cli("events", "--since", "25:00").stderr
 
 
@@ -421,12 +421,6 @@ def test_events_follows_evictions_barriers_and_losses_through_a_restart(box):
             follower.send_signal(signal.SIGINT)
     assert follower.returncode == 0
     assert output(box, "rm", "--all").endswith("deleted 2 buffers, 20 MiB\n")
-
-
-def test_a_time_of_day_that_is_still_to_come_means_last_night(box):
-    box.serve()
-    in_an_hour = time.strftime("%H:%M", time.localtime(time.time() + 3600))
-    assert kinds(history(box, "--since", in_an_hour)) == ["DAEMON_STARTED"]
 
 
 def test_the_history_is_bounded_survives_damage_and_is_read_without_a_daemon(box):
