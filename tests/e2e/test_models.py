@@ -353,20 +353,24 @@ def test_a_new_version_or_an_expiry_loads_afresh(box):
     assert box.worker()(check) == [1, 1, 2, 2, 2, 3, 4, 5]
 
 
-@pytest.mark.parametrize("given", ["", "weights"], ids=["folder", "file"])
+@pytest.mark.parametrize("given", ["", "link/weights"], ids=["folder", "file"])
 def test_a_model_is_loaded_again_once_its_source_has_changed(box, given):
     def work(folder):
         import torch
 
         def load():
             loads.append(file.read_text())
+            (folder / "__pycache__").mkdir(exist_ok=True)
+            (folder / "__pycache__" / loads[-1]).touch()
             return torch.nn.Linear(1, len(loads[-1]))
 
         def width():
             return ml.torch.shared_model("model", load, source=folder / given).out_features
 
         folder.mkdir()
-        file, loads, widths = folder / "weights", [], []
+        (real := folder.with_name("elsewhere")).mkdir()
+        (folder / "link").symlink_to(real)
+        file, loads, widths = real / "weights", [], []
         for text in "a", "bb":
             file.write_text(text)
             widths += [width(), width()]

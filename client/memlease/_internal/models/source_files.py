@@ -9,12 +9,13 @@ import hashlib
 import itertools
 import json
 import os
-import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from memlease._internal.buffers.reading import MODEL_TAG
 from memlease._internal.lease.session import Session
 from memlease_common.errors import DataLossError, InvalidArgumentError, NotFoundError, quote
+from memlease_common.files import identity
 from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.wire import list_all
 
@@ -27,19 +28,25 @@ def describe(file: str) -> str:
 
 
 def version_of(source: str) -> str | None:
-    """Return a hash of the files' sizes and times, or None if the source is gone."""
-    path = Path(source)
-    files = list(itertools.islice(path.rglob("*"), _MAX_FILES + 1)) if path.is_dir() else [path]
+    """Return a hash that changes with the source's files, or None if the source is gone."""
+    files = list(itertools.islice(_entries_of(source), _MAX_FILES + 1))
     if len(files) > _MAX_FILES:
         raise InvalidArgumentError(
             f"the source {quote(source)} has more than {_MAX_FILES:,} files: pass a version"
         )
     found = []
-    for file in sorted(files):
+    for file in sorted(filter(os.path.isfile, files)):
         with contextlib.suppress(OSError):
-            if stat.S_ISREG((status := file.stat()).st_mode):
-                found.append([str(file.relative_to(path)), status.st_size, status.st_mtime_ns])
+            found.append(identity(file))
     return hashlib.sha256(json.dumps(found).encode()).hexdigest() if found else None
+
+
+def _entries_of(source: str) -> Iterator[str]:
+    yield source
+    for folder, folders, files in os.walk(source, followlinks=True):
+        # Loading may itself write to these.
+        folders[:] = [each for each in folders if each != "__pycache__" and each[0] != "."]
+        yield from (os.path.join(folder, each) for each in folders + files)
 
 
 def delete_orphans(session: Session) -> None:
