@@ -17,10 +17,11 @@ namespace memlease {
 namespace {
 
 std::atomic<Address> notes[64];
-std::atomic<pid_t> owner{0};  // A forked child must not write its parent's notes.
+std::atomic<pid_t> owner{0};   // A forked child must not write its parent's notes.
+std::atomic<pid_t> parent{0};  // Under a fork server, this is not `getppid()`.
 
 void handle(int number, siginfo_t* info, void*) {
-  if (owner == getpid() && info->si_pid == getppid()) {
+  if (owner == getpid() && info->si_pid == parent) {
     for (const auto& note : notes) {
       if (const Address address = note) *reinterpret_cast<volatile char*>(address) = 1;
     }
@@ -29,11 +30,12 @@ void handle(int number, siginfo_t* info, void*) {
   raise(number);
 }
 
-void note_termination_at(const std::vector<Address>& addresses) {
+void note_termination_at(const std::vector<Address>& addresses, pid_t sender) {
   for (std::size_t at = 0; at < std::size(notes); ++at) {
     notes[at] = at < addresses.size() ? addresses[at] : 0;
   }
   owner = getpid();
+  parent = sender;
   struct sigaction action;
   sigaction(SIGTERM, nullptr, &action);
   if (action.sa_handler != SIG_DFL) return;

@@ -379,6 +379,7 @@ def test_a_worker_dies_only_if_it_does_not_exit_in_order(box):
         "x = work(); {}['key']": "it exited with KeyError: 'key'. It had",
         "p = mp.get_context('fork').Process(target=lambda: 1 / work().size / 0); p.start()": "Zero",
         "with mp.Pool(1) as p: p.apply_async(stall); started.wait()": None,
+        "with mp.get_context('forkserver').Pool(1) as p: p.apply(ml.stats)": None,
         "stalled().kill()": "killed",
         "os.system(f'kill {stalled().pid}')": "killed",
     }

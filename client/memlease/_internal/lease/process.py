@@ -34,7 +34,8 @@ def at_exit(tell: Callable[[str], None]) -> None:
 def when_terminated(notes: list[int]) -> None:
     """Set the bytes at these addresses to 1 if a `multiprocessing` parent terminates this child."""
     if _child_of_multiprocessing():
-        native.note_termination_at(notes)
+        parent = sys.modules["multiprocessing.process"].parent_process()
+        native.note_termination_at(notes, parent.pid)
 
 
 @functools.cache
