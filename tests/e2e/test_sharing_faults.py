@@ -13,6 +13,7 @@ import pytest
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import drop, fill, has_pattern, held, hold, pattern
+from memlease_common.wire import list_all
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Workers cannot import this file.
 
@@ -236,21 +237,26 @@ def test_a_buffer_stays_in_place_for_a_forked_child_whose_parent_has_ended(box):
     def fork():
         ml.put("read before", pattern(4 * MiB)).view()
         view = ml.get(ml.put("inherited", pattern(20 * MiB)).name, writable=True)
-        if os.fork() == 0:
+        if (child := os.fork()) == 0:
             try:
                 wait_until(go.exists)
                 view[:] = 7
             finally:
                 os._exit(0)
         hold("view", ml.put("read after", pattern(4 * MiB)).view())
+        return child
 
-    parent(fork)
+    def readers():
+        return {each.name: list(each.reader_pids) for each in list_all(daemon.call)}
+
+    child = parent(fork)
     try:
         parent.kill()
         wait_until(lambda: not daemon.lease_of(parent.pid))
         for _ in range(2):
+            wait_until(lambda: readers()["inherited"] == [child])
             client.alloc(10 * MiB, "cpu").free(direct=True)  # The other two make room.
-            with pytest.raises(ml.OutOfMemoryError, match=r"'inherited'.*forked child"):
+            with pytest.raises(ml.OutOfMemoryError, match=f"'inherited'.*pid {child}"):
                 client.alloc(16 * MiB, "cpu")
             with pytest.raises(ml.InUseError, match="forked child"):
                 client.open("inherited").swap_out()
@@ -259,6 +265,31 @@ def test_a_buffer_stays_in_place_for_a_forked_child_whose_parent_has_ended(box):
         go.touch()
     wait_until(lambda: client.alloc(30 * MiB, "cpu", failsafe=True)).free(direct=True)
     assert (client.get("inherited") == 7).all()
+
+
+def test_after_a_stop_a_forked_child_keeps_only_its_own_copy_in_place(box):
+    daemon = box.serve()
+    client, parent, go = box.client(), box.worker(fresh=True), box.folder / "go"
+
+    def fork():
+        hold("view", ml.put("name", pattern(SIZE)).view())
+        if os.fork() == 0:
+            try:
+                wait_until(go.exists)
+            finally:
+                os._exit(0)
+
+    parent(fork)
+    try:
+        parent.kill()
+        wait_until(lambda: not daemon.lease_of(parent.pid))
+        daemon.restart(signal.SIGTERM)
+        assert has_pattern(client.get("name"))
+        client.open("name").swap_out()
+        box.wait_for_used(SIZE)
+    finally:
+        go.touch()
+    box.wait_for_used(0)
 
 
 def test_a_client_holds_more_buffers_than_it_may_open_files(box, device):

@@ -157,7 +157,7 @@ class _Writer:
         into.creator_pid, into.published_seconds = first.creator_pid, first.version / 1e6
         if self._caller.peer.admin or self._caller.owns(first):
             into.creator = first.program or self._programs.get((first.tenant, into.creator_pid), "")
-        pids = {pid for each in buffers for pid in each.holder_pids}
+        pids = {pid for each in buffers for pid in self._node.reader_pids(each)}
         if slab := first.slab:
             pids.update(self._pins(slab).get(slabs.slot_at(slab, first.offset), ()))
         into.reader_pids.extend(sorted(pids)[:_MAX_READERS])

@@ -105,7 +105,7 @@ def _top_holders(
 
 
 def _pinning(node: Node, pieces: list[Buffer]) -> list[int]:
-    lists = (node.pinning_pids_of_table(b) if b.is_table else b.holder_pids for b in pieces)
+    lists = (node.pinning_pids_of_table(b) if b.is_table else node.reader_pids(b) for b in pieces)
     return sorted({pid for pids in lists for pid in pids})
 
 
@@ -119,5 +119,5 @@ def _describe(holder: Holder, pieces: list[Buffer], pids: list[int]) -> str:
             more = f" and {len(pids) - _MAX_PIDS} more" if len(pids) > _MAX_PIDS else ""
             facts.append(f"pinned by pid {' '.join(map(str, pids[:_MAX_PIDS]))}{more}")
         if any(each.inherited_by for each in pieces):
-            facts.append("pinned by the forked child of a process that has ended")
+            facts.append("kept for the forked children of a process that has ended")
     return f"{who} of tenant {holder.tenant} ({', '.join(facts)})"

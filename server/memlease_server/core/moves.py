@@ -105,7 +105,7 @@ def why_unmovable(buffer: Buffer) -> str | None:
     if buffer.role is Role.DIRECTORY:
         return "the daemon needs it to find names"
     if buffer.inherited_by and not buffer.slab:
-        return "the forked child of a process that has ended maps it"
+        return "it is kept for the forked children of a process that has ended"
     return None if buffer.name else "it is part of its lender's heap"
 
 
@@ -250,6 +250,8 @@ def hand_over_views(node: Node, buffer: Buffer, old: Buffer) -> None:
         del buffer.holds[hold]
         hold.buffer, old.holds[hold] = old, None
         node.mark_changed(hold)
+    old.inherited_by, buffer.inherited_by = buffer.inherited_by, ()
+    mark_used(node, buffer)
     node.mark_changed(buffer)
     node.mark_changed(old)
     reclaim.request_holds(node, old.views)

@@ -68,6 +68,8 @@ class Node:
         self.last_version = 0
         # The tables of small values are outside the core, and follow it through these.
         self.on_lease_closed: Callable[[Lease], None] = lambda lease: None
+        # By the lock file of an ended lease, its forked children, as far as they are visible.
+        self.child_pids: dict[str, list[int]] = {}
         self.on_shortage: Callable[[Pool], None] = lambda pool: None
         self.on_slot_left: Callable[[Buffer], None] = lambda buffer: None
         self.pinning_pids_of_table: Callable[[Buffer], list[int]] = lambda piece: []
@@ -87,6 +89,11 @@ class Node:
         """Return how many more a user may take. On a shared daemon, at most half of the rest."""
         left = limit - taken.total()
         return (left - taken[uid]) // 2 if self.shared else left
+
+    def reader_pids(self, buffer: Buffer) -> set[int]:
+        """Return a buffer's holders, and the forked children for which it is kept."""
+        names = (name for each in (buffer, *buffer.parts.values()) for name in each.inherited_by)
+        return set(buffer.holder_pids).union(*(self.child_pids.get(name, ()) for name in names))
 
     def descriptors_left(self, uid: int) -> int:
         return max(self.room(self.descriptor_limit, self.descriptors, uid), 0)

@@ -5,11 +5,11 @@ lock ends at an exec and means the same in every namespace. Unlike a socket, it 
 of the daemon. Hello.wants_lock_file in lease.proto describes the client's side.
 """
 
+import asyncio
 import contextlib
 import fcntl
 import os
 import secrets
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,8 +18,10 @@ from memlease_server.core import transit
 from memlease_server.core.model import Buffer, Lease, ViewHold
 from memlease_server.core.node import Node
 from memlease_server.engine import Engine
+from memlease_server.restart.exits import has_exited
 
 _POLL_SECONDS = 0.05
+_SEARCH_SECONDS = 1.0
 
 
 class LockFiles:
@@ -30,16 +32,13 @@ class LockFiles:
 
     def restore(self) -> None:
         """After a restart, resume watching for forked children, and remove unused lock files."""
-        inherited: dict[str, list[Buffer]] = defaultdict(list)
-        for buffer in self._node.buffers.values():
-            for name in buffer.inherited_by:
-                inherited[name].append(buffer)
+        inherited = {name for each in self._node.buffers.values() for name in each.inherited_by}
         needed = {*inherited, *(lease.lock_file for lease in self._node.leases.values())}
         for path in list(self._directory.glob("*")):
             if path.name not in needed:
                 self._remove(path.name)
-        for name, buffers in inherited.items():
-            self._node.scheduler.spawn(self._wait_for_children(name, buffers))
+        for name in inherited:
+            self._node.scheduler.spawn(self._wait_for_children(name))
 
     def create(self, lease: Lease) -> list[int]:
         """Create a lease's lock file, and return a list of its descriptor, or [] on failure.
@@ -73,7 +72,7 @@ class LockFiles:
         has_children = self._is_locked(name, fcntl.flock) is not False
         if has_children and (buffers := self._inherited(lease)):
             transit.keep_for_children(self._node, buffers, name)
-            self._node.scheduler.spawn(self._wait_for_children(name, buffers))
+            self._node.scheduler.spawn(self._wait_for_children(name))
         else:
             self._remove(name)
 
@@ -84,18 +83,33 @@ class LockFiles:
             buffers += [v.buffer for v in views if lease_locks.is_inherited(file.fileno(), v.id)]
         return list(dict.fromkeys(buffers))
 
-    async def _wait_for_children(self, name: str, buffers: list[Buffer]) -> None:
-        """Release `buffers` once the children have exited."""
-        node = self._node
+    async def _wait_for_children(self, name: str) -> None:
+        """Release the buffers that are kept for a lease's children, once those have exited."""
+
+        def kept() -> list[Buffer]:
+            return [each for each in node.buffers.values() if name in each.inherited_by]
+
+        node, finder = self._node, asyncio.create_task(self._find_children(name))
+        reusable = [each for each in kept() if each.loan or each.slab]
         while (is_locked := self._is_locked(name, fcntl.flock)) is not False:
             # Without the file, keep only what another value could take over and overwrite.
-            if is_locked is None and not any(each.loan or each.slab for each in buffers):
+            if is_locked is None and not any(each.loan or each.slab for each in reusable):
                 break
             await node.scheduler.wait(None, node.scheduler.now + _POLL_SECONDS)
-        for buffer in buffers:
+        finder.cancel()
+        node.child_pids.pop(name, None)
+        for buffer in kept():
             transit.release_from_children(node, buffer, name)
         self._engine.commit()
         self._remove(name)
+
+    async def _find_children(self, name: str) -> None:
+        """Keep the children's pids current for the listings. It searches again when one exits."""
+        while True:
+            pids = self._node.child_pids[name] = await asyncio.to_thread(_find_mappers, name)
+            await asyncio.sleep(_SEARCH_SECONDS)
+            while not any(has_exited(pid, 0) for pid in pids):
+                await asyncio.sleep(_SEARCH_SECONDS)
 
     def _is_locked(self, name: str, lock: Callable[[int, int], object]) -> bool | None:
         """Return whether the file is locked, or None if unknown, as when a logout removed it."""
@@ -111,3 +125,13 @@ class LockFiles:
     def _remove(self, name: str) -> None:
         with contextlib.suppress(OSError):
             (self._directory / name).unlink()
+
+
+def _find_mappers(name: str) -> list[int]:
+    """Return the processes that map a lock file, among those that the daemon may look into."""
+    pids = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if f"/leases/{name}".encode() in Path(f"/proc/{pid}/maps").read_bytes():
+                pids.append(int(pid))
+    return pids
