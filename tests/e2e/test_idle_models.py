@@ -1,5 +1,6 @@
 """Shared models that are swapped out while processes hold them, on the host."""
 
+import signal
 import sys
 
 import cloudpickle
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import memlease as ml
-from harness import MiB, wait_until
+from harness import TIMEOUT, MiB, wait_until
 from harness.inside import drop, held, hold, in_child
 
 pytestmark = pytest.mark.pytorch
@@ -295,6 +296,22 @@ def test_sleep_keeps_the_addresses_and_a_wake_without_room_can_be_repeated(box):
 
     box.serve(cpu_capacity=ROOM_FOR_TWO)
     box.worker()(sleep_and_wake)
+
+
+def test_touching_a_view_of_a_sleeping_model_names_it_before_the_process_dies(box, capfd):
+    def prepare():
+        attach(0)
+        hold("row", held(0)[0][0].weight[5])
+        ml.torch.sleep(held(0))
+        ml.torch.wake(held(0))
+        held("row").sum()
+        ml.torch.sleep(held(0))
+
+    worker = box.worker(prefix=["prlimit", "--core=0"])
+    worker(prepare)
+    worker.start(lambda: held("row").sum().item())
+    assert worker.process.wait(TIMEOUT) == -signal.SIGSEGV
+    assert capfd.readouterr().err.count("a view of the shared model 'model 0' was touched") == 1
 
 
 def test_a_swapped_out_model_outlives_its_name_a_fork_and_a_restart_and_is_then_freed(box):

@@ -38,16 +38,27 @@ class Addresses:
         # A buffer's next segment may be rounded up further than its first.
         self.gpu, self.size = gpu, 2 * size
         self.start = gpu.reserve(self.size) if gpu else pages.reserve(self.size)
-        release = gpu.unreserve if gpu else pages.unmap
+        release = gpu.unreserve if gpu else _unreserve_on_host
         weakref.finalize(self, release, self.start, self.size).atexit = False
 
     def map(self, fd: int, size: int, writable: bool) -> Callable[[], Any]:
         """Map a segment, and return the function that unmaps it."""
         if not self.gpu:
             pages.map_copy_on_write(fd, size := min(size, self.size), self.start)
+            native.forget_faults(self.start)
             return lambda: pages.reserve(size, self.start)
         (gpu := self.gpu).map_fd(self.start, size, fd, writable=writable)
         return lambda: gpu.unmap(self.start, size)
+
+    def explain_faults(self, message: str) -> None:
+        """Make a fault on the host print `message`, until a segment is mapped again."""
+        if not self.gpu:
+            native.explain_faults(self.start, self.size, message.encode())
+
+
+def _unreserve_on_host(start: int, size: int) -> None:
+    native.forget_faults(start)
+    pages.unmap(start, size)
 
 
 class Mapping(Hold):

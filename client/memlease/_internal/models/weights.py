@@ -272,6 +272,11 @@ class Weights:
                     streams.synchronize(view.gpu)
                 self._arm()
                 self._unmap(view)
+                if addresses := view.mapping.addresses:
+                    addresses.explain_faults(
+                        f"memlease: a view of the shared model {quote(self._name)} was touched "
+                        "while the model is asleep. Call memlease.torch.wake(model) first.\n"
+                    )
         with contextlib.suppress(InUseError):
             self._swap_out(view.buffer_id)
 
