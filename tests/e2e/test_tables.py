@@ -13,7 +13,7 @@ import pytest
 import memlease as ml
 from harness import MiB, wait_until
 from harness.inside import drop, has_pattern, held, hold, in_child, pattern
-from harness.tables import KEEPER, is_in_table, open_table, stamp_of, stamped, sweep
+from harness.tables import KEEPER, call, is_in_table, open_table, stamp_of, stamped, sweep
 from memlease.v1 import memory_pb2 as pb
 from memlease_common.wire import list_all
 
@@ -237,10 +237,55 @@ def test_calls_that_wait_while_a_value_leaves_its_slot_follow_it(box):
     before = box.daemon.stats()["requestCount"]
     sharer.start(lambda: ml.open("name").share(everyone=True))
     wait_until(lambda: box.daemon.stats()["requestCount"] >= before + 2)
-    writer(lambda: ml.get("name", writable=True).__setitem__(slice(None), b"new"))
+    with pytest.raises(ml.InUseError, match=f"earlier view in pid {sleeper.pid} "):
+        writer(overwrite)
     sharer.result()
     sleeper.resume()
+    sleeper(drop)
+    writer(overwrite)
     assert client.get("name") == sleeper(lambda: ml.open("name").view().tobytes()) == b"new"
+
+
+def overwrite():
+    ml.get("name", writable=True)[:] = b"new"
+
+
+@pytest.mark.parametrize("then", ["nothing", "unshare", "crash", "stop"])
+def test_a_view_from_before_a_share_misses_no_write(box, then):
+    daemon = box.serve(supervise=True)
+    client, reader, writer = with_table(box), box.worker(), box.worker()
+    reader(open_table)
+    client.put("name", b"old")
+    reader(lambda: hold("view", ml.get("name")))
+    client.open("name").share(everyone=True)
+    if then == "unshare":
+        client.open("name").share()
+    elif then != "nothing":
+        daemon.restart(signal.SIGKILL if then == "crash" else signal.SIGTERM)
+    sweep(client)
+    request = pb.WriteBufferRequest(name="name", data=b"new")
+    for write in lambda: writer(overwrite), lambda: call(client, "WriteBuffer", request):
+        with pytest.raises(ml.InUseError, match=f"earlier view in pid {reader.pid} "):
+            write()
+    assert client.get("name") == reader(lambda: bytes(held("view"))) == b"old"
+    reader(drop)
+    reader(lambda: hold("view", ml.get("name")))
+    writer(overwrite)
+    assert reader(lambda: bytes(held("view"))) == b"new"
+
+
+@pytest.mark.parametrize("quota", [None, "32MiB"])
+def test_a_slot_that_a_shared_value_has_left_is_freed(box, quota):
+    owner, reader = with_table(box, quota=quota), box.worker()
+    reader(open_table)
+    owner.put("name", b"old", persistent=False)
+    reader(lambda: hold("view", ml.get("name")))
+    owner.open("name").share(everyone=True)
+    owner.delete(KEEPER)
+    owner.close()
+    assert reader(lambda: bytes(held("view"))) == b"old"
+    reader.kill()
+    box.wait_for_used(0)
 
 
 def test_filled_drafts_give_up_their_descriptors(box):

@@ -3,7 +3,13 @@
 import contextlib
 from dataclasses import dataclass
 
-from memlease_common.errors import Error, InvalidArgumentError, NotFoundError, OutOfMemoryError
+from memlease_common.errors import (
+    Error,
+    InUseError,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfMemoryError,
+)
 from memlease_common.layout import MAX_PARTS
 from memlease_common.units import format_size
 from memlease_common.wire import MAX_DATA, check_name
@@ -280,6 +286,7 @@ async def read(node: Node, caller: Caller, buffer: Buffer, offset: int, size: in
 async def write(node: Node, caller: Caller, buffer: Buffer, offset: int, data: bytes) -> None:
     _check_range(buffer, offset, len(data))
     async with _LockOrRaise(node, buffer):
+        await _check_write(node, buffer)
         await make_resident(node, caller, buffer)
         moves.note_use(node, buffer)
         snapshots.invalidate(node, buffer)
@@ -315,6 +322,8 @@ async def copy_out_of_slot(node: Node, caller: Caller, buffer: Buffer, *, to_mov
         raise
     old = Buffer(next(node.ids), buffer.tenant, buffer.name, buffer.size, host)
     old.state, old.slab, old.offset = BufferState.UNLINKED, slab, buffer.offset
+    old.copied_to, old.version, old.last_use = buffer.id, buffer.version, buffer.last_use
+    old.creator_pid, old.program = buffer.creator_pid, buffer.program
     moves.register(node, old)
     node.on_slot_left(buffer)
     del slab.in_slots[buffer]
@@ -323,6 +332,18 @@ async def copy_out_of_slot(node: Node, caller: Caller, buffer: Buffer, *, to_mov
     segments.charge_to(segment, buffer.creator)
     moves.hand_over_views(node, buffer, old)
     moves.schedule_snapshot(node, buffer)
+
+
+async def _check_write(node: Node, buffer: Buffer) -> None:
+    """Refuse a write that the views of the buffer's old slot would not see."""
+    if old := node.left_slots.get(buffer.id):
+        await moves.ask_for_holds(node, old.views)
+        if old.copied_to and (pids := node.viewers_of_slot(old)):
+            raise InUseError(
+                f"{buffer} moved when it was shared, so the earlier view in pid "
+                f"{' '.join(map(str, pids[:10]))} would miss a write: drop that view and get it "
+                "again, or share the buffer before you get it"
+            )
 
 
 async def save(node: Node, buffer: Buffer, *, overdraw: bool) -> None:
@@ -358,6 +379,8 @@ class _LockOrRaise(moves.Lock):
 async def _view(
     node: Node, caller: Caller, buffer: Buffer, *, writable: bool, need_descriptor: bool = False
 ) -> View:
+    if writable:
+        await _check_write(node, buffer)
     segment = buffer.memory
     if not caller.owns(buffer) and not segment.exposed:
         # A descriptor exposes the whole segment and cannot be revoked, so clear the unused tail.

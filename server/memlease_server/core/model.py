@@ -266,6 +266,7 @@ class Buffer:
     whole: Buffer | None = None  # For a part, the buffer that it belongs to.
     parts: dict[int, Buffer] = field(default_factory=dict)  # By number.
     slab: Buffer | None = None  # Set if its memory is a slot of this slab, and moves with the slab.
+    copied_to: int = 0  # For a slot that is still viewed, the id of the buffer that has left it.
     slot_size: int = 0  # For a slab.
     in_slots: dict[Buffer, None] = field(default_factory=dict)  # The buffers whose `slab` this is.
     names_of: int = 0  # For the role NAMES, the slab's id.
@@ -300,7 +301,7 @@ class Buffer:
 
     @property
     def is_held(self) -> bool:
-        if self.whole or self.in_slots:
+        if self.whole or self.in_slots or self.copied_to:
             return True
         return bool(self.holds or self.locked or self.orphaned_messages or self.inherited_by)
 

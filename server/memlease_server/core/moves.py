@@ -64,6 +64,8 @@ def register(node: Node, buffer: Buffer) -> None:
     _count(node, buffer, 1)
     if buffer.alias:
         node.aliases[buffer.tenant.uid, buffer.alias] = buffer
+    if buffer.copied_to:
+        node.left_slots[buffer.copied_to] = buffer
     if buffer.slab:
         buffer.slab.in_slots[buffer] = None
         buffer.segment = buffer.slab.segment
@@ -256,6 +258,13 @@ def hand_over_views(node: Node, buffer: Buffer, old: Buffer) -> None:
     node.mark_changed(old)
     reclaim.request_holds(node, old.views)
     free_if_unused(node, old)
+
+
+def release_left_slot(node: Node, old: Buffer) -> None:
+    if node.left_slots.pop(old.copied_to, None):
+        old.copied_to = 0
+        node.mark_changed(old)
+        free_if_unused(node, old)
 
 
 def note_use(node: Node, buffer: Buffer) -> None:

@@ -236,6 +236,8 @@ def unlink(node: Node, buffer: Buffer, why: Kind | None = Kind.BUFFER_DELETED) -
         else:
             del node.reserved[key]
             node.scheduler.notify(key)
+    for each in list(buffer.in_slots):  # No table sweeps this slab any more.
+        moves.release_left_slot(node, each)
     advance(buffer, BufferState.UNLINKED)
     for part in buffer.parts.values():
         unlink(node, part)

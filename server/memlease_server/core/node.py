@@ -53,6 +53,7 @@ class Node:
         self.buffers: dict[int, Buffer] = {}
         self.value_count = 0  # The buffers whose role is VALUE.
         self.aliases: dict[tuple[int, int], Buffer] = {}  # By uid and alias.
+        self.left_slots: dict[int, Buffer] = {}  # By `copied_to`.
         self.published: dict[Name, Buffer] = {}
         self.reserved: dict[Name, Buffer | ClaimHold] = {}
         self.in_transit: dict[Buffer, None] = {}  # Some may already have been received.
@@ -66,13 +67,14 @@ class Node:
         self.lease_ids: Iterator[int] = itertools.count(1)
         self.epoch = 0.0  # Converts the scheduler's time to Unix time, from which versions come.
         self.last_version = 0
-        # The tables of small values are outside the core, and follow it through these.
-        self.on_lease_closed: Callable[[Lease], None] = lambda lease: None
         # By the lock file of an ended lease, its forked children, as far as they are visible.
         self.child_pids: dict[str, list[int]] = {}
+        # The tables of small values are outside the core, and follow it through these.
+        self.on_lease_closed: Callable[[Lease], None] = lambda lease: None
         self.on_shortage: Callable[[Pool], None] = lambda pool: None
         self.on_slot_left: Callable[[Buffer], None] = lambda buffer: None
         self.pinning_pids_of_table: Callable[[Buffer], list[int]] = lambda piece: []
+        self.viewers_of_slot: Callable[[Buffer], list[int]] = lambda buffer: []
         self.before_swapping_slab: Callable[[Buffer], Awaitable[None]] | None = None
 
     def device(self, device_id: str) -> Pool:

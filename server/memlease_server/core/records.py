@@ -137,6 +137,8 @@ def _buffer(buffer: Buffer, describe: Describe, epoch: float) -> Record:
         fields["whole"] = whole.id, next(n for n, part in whole.parts.items() if part is buffer)
     if buffer.slab:
         fields["slab"] = buffer.slab.id
+    if buffer.copied_to:
+        fields["copied_to"] = buffer.copied_to
     if buffer.names_of:
         fields["names_of"] = buffer.names_of
     if buffer.overridden:

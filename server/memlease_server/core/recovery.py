@@ -136,6 +136,7 @@ class Restorer:
             alias=fields.get("alias", 0),
             whole=whole,
             slab=slab,
+            copied_to=fields.get("copied_to", 0),
             slot_size=fields.get("slot_size", 0),
             names_of=fields.get("names_of", 0),
             overridden=tuple(fields.get("overridden", ())),

@@ -51,7 +51,7 @@ class Tables:
         self._finished: set[Name] = set()  # The names whose last call is about to be answered.
         node.on_lease_closed, node.on_shortage = self._on_lease_closed, self._on_shortage
         node.on_slot_left, node.before_swapping_slab = self._on_slot_left, self._before_swapping
-        node.pinning_pids_of_table = slabs.pinning_pids
+        node.pinning_pids_of_table, node.viewers_of_slot = slabs.pinning_pids, slabs.viewers
         for buffer in [each for each in node.buffers.values() if each.is_table]:
             if buffer.state is not BufferState.PUBLISHED:
                 names.unlink(node, buffer)
@@ -175,7 +175,8 @@ class Tables:
     async def separate(self, caller: Caller, buffer: Buffer, *, to_move: bool) -> None:
         """Give a buffer memory of its own, if it is in a slot.
 
-        Read-only views stay on the slot. They are refused only if the buffer is about `to_move`.
+        Read-only views stay on the slot, and the buffer cannot be written while they do. They are
+        refused only if the buffer is about `to_move`.
         """
         if not buffer.slab:
             return
@@ -187,7 +188,7 @@ class Tables:
             await buffers.make_resident(self._node, caller, buffer)
             await moves.ask_for_holds(self._node, buffer.views)
             if to_move:
-                slabs.require_unpinned(buffer, slab)
+                slabs.require_unpinned(buffer)
             # A forked child's view may be writable, for all that the daemon knows.
             elif buffer.inherited_by or any(view.writable for view in buffer.views):
                 raise InUseError(
@@ -195,6 +196,7 @@ class Tables:
                     "share the buffer before opening it for writing"
                 )
             await buffers.copy_out_of_slot(self._node, caller, buffer, to_move=to_move)
+            slabs.release_left_slots(self._node, slab)
 
     async def OpenTable(self, caller: Caller, request: pb.OpenTableRequest) -> pb.OpenTableResponse:
         lease, tenant = caller.require_lease(), caller.tenant

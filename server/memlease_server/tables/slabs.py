@@ -95,15 +95,34 @@ def lend(node: Node, slab: Buffer, offset: int, size: int) -> Buffer:
     return lent
 
 
-def require_unpinned(buffer: Buffer, slab: Buffer) -> None:
-    """Raise if a client has a view of a buffer's slot. The slab must be on its device."""
-    views = [view for each in slab.in_slots if each.offset == buffer.offset for view in each.views]
-    pids = {view.lease.pid for view in views} | {
-        *readers(slab).get(slot_at(slab, buffer.offset), ())
-    }
-    if pids:
-        who = ", ".join(f"pid {pid} has a live view" for pid in sorted(pids)[:10])
+def require_unpinned(buffer: Buffer) -> None:
+    """Raise if a client has a view of a buffer's slot."""
+    if pids := viewers(buffer):
+        who = ", ".join(f"pid {pid} has a live view" for pid in pids[:10])
         raise InUseError(f"{buffer} cannot move: {who}. Drop the views and try again")
+
+
+def viewers(buffer: Buffer) -> list[int]:
+    """Return the pids that view a buffer's slot."""
+    assert buffer.slab, "the buffer is in no slot"
+    return sorted(_viewers_by_slot(buffer.slab).get(slot_at(buffer.slab, buffer.offset), ()))
+
+
+def _viewers_by_slot(slab: Buffer) -> dict[int, set[int]]:
+    found = {slot: set(pids) for slot, pids in readers(slab).items()}
+    for each in slab.in_slots:
+        for view in each.views:
+            found.setdefault(slot_at(slab, each.offset), set()).add(view.lease.pid)
+    return found
+
+
+def release_left_slots(node: Node, slab: Buffer) -> None:
+    """Let go of the slots that values were copied out of, once nobody views them."""
+    left = [each for each in slab.in_slots if each.copied_to]
+    viewed = _viewers_by_slot(slab) if left else {}
+    for old in left:
+        if not (viewed.get(slot_at(slab, old.offset)) or old.inherited_by):
+            moves.release_left_slot(node, old)
 
 
 def readers(slab: Buffer) -> dict[int, list[int]]:
@@ -233,6 +252,7 @@ class Slabs:
         pinned = {slab.id: bits for slab in mapped if (bits := mapped[slab].mark()).strip(b"\0")}
         census = directory.sweep(self.shapes(), lease_marks, saved, pinned)
         for slab in slabs:
+            release_left_slots(node, slab)
             referenced = census.referenced(slab.id)
             is_empty = not referenced.lstrip(b"\0") and not (slab.in_slots or slab.locked)
             if slab in mapped:

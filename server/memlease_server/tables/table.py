@@ -362,7 +362,7 @@ class Table:
             return None
         if buffer := node.published.get(key):
             self._erase(self.directory, name)  # The directory may have returned during the call.
-        if buffer and not self.frozen and could_hold(buffer) and _is_idle(buffer):
+        if buffer and not self.frozen and could_hold(buffer) and _is_idle(node, buffer):
             slab = buffer.slab
             place = (slab, slabs.slot_at(slab, buffer.offset)) if slab else self.slabs.store(buffer)
             if not place:
@@ -422,9 +422,9 @@ async def _swap_in(node: Node, directory: Buffer) -> None:
         await moves.move(node, directory, room)
 
 
-def _is_idle(buffer: Buffer) -> bool:
+def _is_idle(node: Node, buffer: Buffer) -> bool:
     has_memory = buffer.slab or (buffer.resident and buffer.memory.handle is not MISSING)
-    return bool(has_memory) and not buffer.is_held
+    return bool(has_memory) and not buffer.is_held and buffer.id not in node.left_slots
 
 
 def _is_valid(buffer: Buffer) -> bool:
