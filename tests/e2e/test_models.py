@@ -380,6 +380,33 @@ def test_a_model_is_loaded_again_once_its_source_has_changed(box, given):
     assert box.worker()(work, box.folder / "model") == ([1, 1, 2, 2, 2], ["a", "bb"])
 
 
+def test_a_source_may_have_hidden_folders_and_links_that_are_renamed_or_form_cycles(box):
+    def work(folder):
+        import torch
+
+        def load():
+            loads.append(None)
+            return torch.nn.Linear(1, len(loads))
+
+        def widths():
+            return {ml.torch.shared_model("model", load, source=folder).out_features for _ in "ab"}
+
+        (hidden := folder / ".weights").mkdir(parents=True)
+        (hidden / "file").write_text("a")
+        for link in "self", "again", ".weights/up":
+            (folder / link).symlink_to(folder)
+        loads = []
+        seen = [widths()]
+        (hidden / "file").write_text("bb")
+        seen.append(widths())
+        (folder / "best").symlink_to(hidden / "file")
+        seen.append(widths())
+        (folder / "best").rename(folder / "worst")
+        return [*seen, widths()]
+
+    assert box.worker()(work, box.folder / "model") == [{1}, {2}, {3}, {4}]
+
+
 def test_a_model_is_deleted_once_its_source_is_removed_but_not_if_it_is_only_out_of_sight(box):
     def work(folder):
         import torch

@@ -20,6 +20,7 @@ from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.wire import list_all
 
 _MAX_FILES = 100_000
+_IGNORED = {"__pycache__", ".cache", ".git", ".locks"}  # Loading may itself write to these.
 _MIN_BYTES = 1 << 20  # There may be millions of smaller values, and each would take a call.
 
 
@@ -37,15 +38,18 @@ def version_of(source: str) -> str | None:
     found = []
     for file in sorted(filter(os.path.isfile, files)):
         with contextlib.suppress(OSError):
-            found.append(identity(file))
+            found.append((file, identity(file)))  # A link's own name counts too.
     return hashlib.sha256(json.dumps(found).encode()).hexdigest() if found else None
 
 
 def _entries_of(source: str) -> Iterator[str]:
     yield source
     for folder, folders, files in os.walk(source, followlinks=True):
-        # Loading may itself write to these.
-        folders[:] = [each for each in folders if each != "__pycache__" and each[0] != "."]
+        above = (each for each in Path(folder).parents if each.is_relative_to(source))
+        if any(each.samefile(folder) for each in above):  # Links have formed a cycle.
+            folders.clear()
+            continue
+        folders[:] = [each for each in folders if each not in _IGNORED]
         yield from (os.path.join(folder, each) for each in folders + files)
 
 
