@@ -267,6 +267,33 @@ def test_a_buffer_stays_in_place_for_a_forked_child_whose_parent_has_ended(box):
     assert (client.get("inherited") == 7).all()
 
 
+def test_a_descendant_that_is_forked_after_the_parent_has_ended_is_listed_too(box):
+    daemon, parent = box.serve(), box.worker(fresh=True)
+    again, go = box.folder / "again", box.folder / "go"
+
+    def fork():
+        hold("view", ml.put("inherited", pattern(4 * MiB)).view())
+        if os.fork() == 0:
+            try:
+                wait_until(again.exists)
+                os.fork()
+                wait_until(go.exists)
+            finally:
+                os._exit(0)
+
+    def count():
+        return sum(len(each.reader_pids) for each in list_all(daemon.call))
+
+    parent(fork)
+    try:
+        parent.kill()
+        wait_until(lambda: not daemon.lease_of(parent.pid) and count() == 1)
+        again.touch()
+        wait_until(lambda: count() == 2)
+    finally:
+        again.touch(), go.touch()
+
+
 def test_after_a_stop_a_forked_child_keeps_only_its_own_copy_in_place(box):
     daemon = box.serve()
     client, parent, go = box.client(), box.worker(fresh=True), box.folder / "go"

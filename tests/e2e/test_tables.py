@@ -1,9 +1,12 @@
 """Small values in a tenant's table mean what any other buffer means."""
 
+import contextlib
 import itertools
 import math
 import os
 import signal
+import subprocess
+import sys
 import time
 from multiprocessing.reduction import ForkingPickler
 
@@ -274,6 +277,85 @@ def test_a_view_from_before_a_share_misses_no_write(box, then):
     assert reader(lambda: bytes(held("view"))) == b"new"
 
 
+def is_overwritten_by(writer):
+    with contextlib.suppress(ml.InUseError):
+        return writer(overwrite) is None
+
+
+@pytest.mark.parametrize("mapped", [False, True], ids=["through the daemon", "through the table"])
+@pytest.mark.parametrize("first", ["share", "parent ends"])
+def test_a_forked_child_whose_parent_has_ended_misses_no_write(box, mapped, first):
+    daemon = box.serve()
+    client, parent, writer = with_table(box), box.worker(fresh=True), box.worker()
+    go = box.folder / "go"
+    client.put("name", b"old")
+
+    def fork():
+        if mapped:
+            open_table()
+        hold("view", ml.get("name"))
+        if (child := os.fork()) == 0:
+            try:
+                wait_until(go.exists)
+            finally:
+                os._exit(0)
+        return child
+
+    def share():
+        client.open("name").share(everyone=True)
+
+    def readers():
+        found = list_all(daemon.call, unnamed=True)
+        return {pid for each in found if each.name == "name" for pid in each.reader_pids}
+
+    child = parent(fork)
+    try:
+        if first == "share":
+            share()
+        parent.kill()
+        wait_until(lambda: not daemon.lease_of(parent.pid))
+        sweep(client)
+        with pytest.raises(ml.InUseError, match=f"forked child|pid {child} "):
+            wait_until(lambda: readers() == {child})
+            share()
+            writer(overwrite)
+    finally:
+        go.touch()
+    wait_until(lambda: not readers())
+    share()
+    wait_until(lambda: is_overwritten_by(writer))
+
+
+def test_a_view_whose_sender_has_ended_misses_no_write(box):
+    daemon = box.serve()
+    client, sender, receiver, writer = with_table(box), box.worker(), box.worker(), box.worker()
+    client.put("name", b"old")
+    sender(open_table)
+    message = sender(lambda: bytes(ForkingPickler.dumps(ml.get("name"))))
+    sender.kill()
+    wait_until(lambda: not daemon.lease_of(sender.pid))
+    client.open("name").share(everyone=True)
+    sweep(client)
+    with pytest.raises(ml.InUseError, match="earlier view in an unread message "):
+        writer(overwrite)
+    receiver(lambda: hold("view", ForkingPickler.loads(message)))
+    with pytest.raises(ml.InUseError, match=f"earlier view in pid {receiver.pid} "):
+        writer(overwrite)
+    receiver(drop)
+    wait_until(lambda: is_overwritten_by(writer))
+
+
+def test_a_handle_that_shares_a_value_follows_it_out_of_its_slot(box):
+    client, writer = with_table(box), box.worker()
+    client.put("name", b"old")
+    handle = client.open("name")
+    view = handle.view()
+    handle.share(everyone=True)
+    view = handle.view()
+    writer(overwrite)
+    assert bytes(view) == b"new"
+
+
 @pytest.mark.parametrize("quota", [None, "32MiB"])
 def test_a_slot_that_a_shared_value_has_left_is_freed(box, quota):
     owner, reader = with_table(box, quota=quota), box.worker()
@@ -441,6 +523,34 @@ def test_a_forked_child_keeps_what_it_inherited_whatever_its_parent_does(box):
     go.touch()
     wait_until(result.exists)
     assert result.read_text() == "True"
+
+
+EXITING_PARENT = """
+import os, sys
+import memlease as ml
+from harness.tables import open_table
+
+open_table()
+value = ml.get("name")
+if os.fork() == 0:
+    sys.stdin.read()
+    print(bytes(value), flush=True)
+    os._exit(0)
+"""
+
+
+def test_a_forked_child_keeps_a_value_after_its_parents_interpreter_has_shut_down(box):
+    client, pipe = with_table(box), subprocess.PIPE
+    client.put("name", b"old")
+    command, env = [sys.executable, "-c", EXITING_PARENT], box.env(PYTHONPATH=":".join(sys.path))
+    with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as parent:
+        assert parent.wait() == 0
+        wait_until(lambda: not box.daemon.lease_of(parent.pid))
+        client.delete("name")
+        sweep(client), sweep(client)
+        for number in range(3000):
+            client.put(str(number), b"new")
+        assert parent.communicate()[0] == "b'old'\n"
 
 
 def test_a_child_uses_the_table_with_a_lease_of_its_own(box):

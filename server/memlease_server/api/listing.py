@@ -142,7 +142,7 @@ class _Writer:
         self._node, self._caller, self._add = node, caller, response.buffers.add
         self._epoch = epoch()
         self._now = node.scheduler.now + self._epoch
-        self._pins = functools.cache(slabs.readers)
+        self._pins = functools.cache(functools.partial(slabs.readers, node))
         self._in_common = functools.cache(self._serialise_common)
         self._programs = {(each.tenant, each.pid): each.program for each in node.leases.values()}
 

@@ -338,10 +338,10 @@ async def _check_write(node: Node, buffer: Buffer) -> None:
     """Refuse a write that the views of the buffer's old slot would not see."""
     if old := node.left_slots.get(buffer.id):
         await moves.ask_for_holds(node, old.views)
-        if old.copied_to and (pids := node.viewers_of_slot(old)):
+        if old.copied_to and (viewers := node.viewers_of_slot(old)):
             raise InUseError(
-                f"{buffer} moved when it was shared, so the earlier view in pid "
-                f"{' '.join(map(str, pids[:10]))} would miss a write: drop that view and get it "
+                f"{buffer} moved when it was shared, so the earlier view in "
+                f"{' and '.join(viewers[:10])} would miss a write: drop that view and get it "
                 "again, or share the buffer before you get it"
             )
 

@@ -8,6 +8,7 @@ of the daemon. Hello.wants_lock_file in lease.proto describes the client's side.
 import asyncio
 import contextlib
 import fcntl
+import itertools
 import os
 import secrets
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from memlease_server.restart.exits import has_exited
 
 _POLL_SECONDS = 0.05
 _SEARCH_SECONDS = 1.0
+_MAX_SEARCH_GAP = 30  # In multiples of _SEARCH_SECONDS.
 
 
 class LockFiles:
@@ -104,12 +106,16 @@ class LockFiles:
         self._remove(name)
 
     async def _find_children(self, name: str) -> None:
-        """Keep the children's pids current for the listings. It searches again when one exits."""
-        while True:
+        """Keep the children's pids current for the listings. A search reads all of /proc.
+
+        It searches again when a child exits, and otherwise ever more rarely, for new descendants.
+        """
+        for searches in itertools.count(1):
             pids = self._node.child_pids[name] = await asyncio.to_thread(_find_mappers, name)
-            await asyncio.sleep(_SEARCH_SECONDS)
-            while not any(has_exited(pid, 0) for pid in pids):
+            for _ in range(min(searches, _MAX_SEARCH_GAP)):
                 await asyncio.sleep(_SEARCH_SECONDS)
+                if any(has_exited(pid, 0) for pid in pids):
+                    break
 
     def _is_locked(self, name: str, lock: Callable[[int, int], object]) -> bool | None:
         """Return whether the file is locked, or None if unknown, as when a logout removed it."""

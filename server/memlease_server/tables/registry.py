@@ -51,7 +51,8 @@ class Tables:
         self._finished: set[Name] = set()  # The names whose last call is about to be answered.
         node.on_lease_closed, node.on_shortage = self._on_lease_closed, self._on_shortage
         node.on_slot_left, node.before_swapping_slab = self._on_slot_left, self._before_swapping
-        node.pinning_pids_of_table, node.viewers_of_slot = slabs.pinning_pids, slabs.viewers
+        node.pinning_pids_of_table = slabs.pinning_pids
+        node.viewers_of_slot = lambda buffer: slabs.viewers(node, buffer)
         for buffer in [each for each in node.buffers.values() if each.is_table]:
             if buffer.state is not BufferState.PUBLISHED:
                 names.unlink(node, buffer)
@@ -188,9 +189,13 @@ class Tables:
             await buffers.make_resident(self._node, caller, buffer)
             await moves.ask_for_holds(self._node, buffer.views)
             if to_move:
-                slabs.require_unpinned(buffer)
-            # A forked child's view may be writable, for all that the daemon knows.
-            elif buffer.inherited_by or any(view.writable for view in buffer.views):
+                slabs.require_unpinned(self._node, buffer)
+            elif buffer.inherited_by:
+                raise InUseError(
+                    f"{buffer} must move to be shared, and a forked child of an ended process has "
+                    "a view of it that may be writable: share it once that child has exited"
+                )
+            elif any(view.writable for view in buffer.views):
                 raise InUseError(
                     f"{buffer} must move to be shared, and a process has a writable view of it: "
                     "share the buffer before opening it for writing"

@@ -1,6 +1,7 @@
 """The slabs of one table. common/native/slab.hpp describes a slab's contents."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
 
 from memlease_common import table as native
@@ -95,46 +96,56 @@ def lend(node: Node, slab: Buffer, offset: int, size: int) -> Buffer:
     return lent
 
 
-def require_unpinned(buffer: Buffer) -> None:
+def require_unpinned(node: Node, buffer: Buffer) -> None:
     """Raise if a client has a view of a buffer's slot."""
-    if pids := viewers(buffer):
-        who = ", ".join(f"pid {pid} has a live view" for pid in pids[:10])
+    if found := viewers(node, buffer):
+        who = ", ".join(f"{each} has a live view" for each in found[:10])
         raise InUseError(f"{buffer} cannot move: {who}. Drop the views and try again")
 
 
-def viewers(buffer: Buffer) -> list[int]:
-    """Return the pids that view a buffer's slot."""
+def viewers(node: Node, buffer: Buffer) -> list[str]:
+    """Return who views a buffer's slot, in words. Not every viewer has a known pid."""
     assert buffer.slab, "the buffer is in no slot"
-    return sorted(_viewers_by_slot(buffer.slab).get(slot_at(buffer.slab, buffer.offset), ()))
+    return sorted(_viewers_by_slot(node, buffer.slab)[slot_at(buffer.slab, buffer.offset)])
 
 
-def _viewers_by_slot(slab: Buffer) -> dict[int, set[int]]:
-    found = {slot: set(pids) for slot, pids in readers(slab).items()}
+def _viewers_by_slot(node: Node, slab: Buffer) -> defaultdict[int, set[str]]:
+    found = defaultdict[int, set[str]](set)
+    for slot, pids in readers(node, slab).items():
+        found[slot].update(f"pid {pid}" for pid in pids)
     for each in slab.in_slots:
-        for view in each.views:
-            found.setdefault(slot_at(slab, each.offset), set()).add(view.lease.pid)
+        who = found[slot_at(slab, each.offset)]
+        who.update(f"pid {view.lease.pid}" for view in each.views)
+        if each.inherited_by:
+            who.add("a forked child of an ended process")
+        if each.orphaned_messages and not each.name:
+            who.add("an unread message")
     return found
 
 
 def release_left_slots(node: Node, slab: Buffer) -> None:
     """Let go of the slots that values were copied out of, once nobody views them."""
     left = [each for each in slab.in_slots if each.copied_to]
-    viewed = _viewers_by_slot(slab) if left else {}
+    viewed = _viewers_by_slot(node, slab) if left else dict[int, set[str]]()
     for old in left:
-        if not (viewed.get(slot_at(slab, old.offset)) or old.inherited_by):
+        if not viewed[slot_at(slab, old.offset)]:
             moves.release_left_slot(node, old)
 
 
-def readers(slab: Buffer) -> dict[int, list[int]]:
-    """Return the pids that view each slot. A forked child's pins count as its parent's."""
+def readers(node: Node, slab: Buffer) -> dict[int, list[int]]:
+    """Return the pids that view each slot. A forked child's pins are its living parent's."""
     if not _is_in_memory(slab):
         return {}
     slots = _map(slab)
     slots.drop_stale_pins(slab.memory.handle.fd)
     found = slots.readers()
+    if children := [pid for name in slab.inherited_by for pid in node.child_pids.get(name, ())]:
+        living = set(slab.holder_pids)
+        for slot, pids in found.items():
+            found[slot] = [each for pid in pids for each in ([pid] if pid in living else children)]
     for lent in slab.in_slots:
-        if not lent.name and (pids := lent.holder_pids):
-            found.setdefault(slot_at(slab, lent.offset), []).extend(pids)
+        if not lent.name and (holders := node.reader_pids(lent)):
+            found.setdefault(slot_at(slab, lent.offset), []).extend(holders)
     return found
 
 

@@ -141,6 +141,7 @@ class Buffer:
         gid = None if group is None else users.gid_of(group)
         readers = buffer_pb2.Readers(gid=gid, everyone=bool(everyone))
         self._call("ShareBuffer", pb.ShareBufferRequest, readers=readers)
+        self._last = lambda: None  # A small value has now left its slot.
 
     def swap_out(self) -> None:
         """Move the buffer to the first tier that has room.

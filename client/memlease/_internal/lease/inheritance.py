@@ -155,5 +155,7 @@ def _report_drops() -> None:
     _unwatched.clear()
 
 
+# A child may outlive this interpreter, whose shutdown would otherwise drop the kept objects.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object((_children, _unwatched)))
 fork.register(fork.InParent.WATCH_CHILD, _watch_child)
 fork.register(fork.InChild.REPORT_DROPS, _report_drops)

@@ -292,9 +292,10 @@ def _shared(session: Session) -> list[object]:
     for block in blocks:
         if not block._freed:
             block._export()  # From now on `free` waits for the last reference to the block.
-    if views:  # This process may end before its children do.
-        held = {view.hold_id for view in session.views.alive()}
-        session.channel.lock_file.lock_for_children({view.hold_id for view in views}, held)
+    slabs = {pin.holds.hold_id for pin in native.live_pins() if pin.session is session}
+    if inherited := {view.hold_id for view in views} | slabs:  # This process may end first.
+        held = {view.hold_id for view in session.views.alive()} | slabs
+        session.channel.lock_file.lock_for_children(inherited, held)
     return [*views, *blocks, *session.handles.alive()]
 
 
