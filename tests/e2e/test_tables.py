@@ -326,6 +326,26 @@ def test_a_forked_child_whose_parent_has_ended_misses_no_write(box, mapped, firs
     wait_until(lambda: is_overwritten_by(writer))
 
 
+@pytest.mark.parametrize("then", ["write", "swap out"])
+def test_a_forked_child_that_has_exited_holds_nothing_up(box, then):
+    def check():
+        open_table()
+        ml.put("name", b"old")
+        view = ml.get("name")
+        if then == "write":
+            ml.open("name").share(everyone=True)
+        assert in_child(lambda: True) == 0
+        del view
+        overwrite() if then == "write" else ml.open("name").swap_out()
+        ml.delete("name")
+
+    box.serve()
+    worker = box.worker(fresh=True)
+    # The worker would otherwise notice the exit by itself, sooner or later.
+    worker(lambda: setattr(ml._internal.lease.inheritance, "_POLL_SECONDS", 600))
+    worker(check)
+
+
 def test_a_view_whose_sender_has_ended_misses_no_write(box):
     daemon = box.serve()
     client, sender, receiver, writer = with_table(box), box.worker(), box.worker(), box.worker()

@@ -336,14 +336,13 @@ async def copy_out_of_slot(node: Node, caller: Caller, buffer: Buffer, *, to_mov
 
 async def _check_write(node: Node, buffer: Buffer) -> None:
     """Refuse a write that the views of the buffer's old slot would not see."""
-    if old := node.left_slots.get(buffer.id):
-        await moves.ask_for_holds(node, old.views)
-        if old.copied_to and (viewers := node.viewers_of_slot(old)):
-            raise InUseError(
-                f"{buffer} moved when it was shared, so the earlier view in "
-                f"{' and '.join(viewers[:10])} would miss a write: drop that view and get it "
-                "again, or share the buffer before you get it"
-            )
+    old, ask_viewers = node.left_slots.get(buffer.id), node.ask_viewers_of_slot
+    if old and ask_viewers and (viewers := await ask_viewers(old)):
+        raise InUseError(
+            f"{buffer} moved when it was shared, so the earlier view in "
+            f"{' and '.join(viewers[:10])} would miss a write: drop that view and get it "
+            "again, or share the buffer before you get it"
+        )
 
 
 async def save(node: Node, buffer: Buffer, *, overdraw: bool) -> None:

@@ -74,7 +74,7 @@ class Node:
         self.on_shortage: Callable[[Pool], None] = lambda pool: None
         self.on_slot_left: Callable[[Buffer], None] = lambda buffer: None
         self.pinning_pids_of_table: Callable[[Buffer], list[int]] = lambda piece: []
-        self.viewers_of_slot: Callable[[Buffer], list[str]] = lambda buffer: []
+        self.ask_viewers_of_slot: Callable[[Buffer], Awaitable[list[str]]] | None = None
         self.before_swapping_slab: Callable[[Buffer], Awaitable[None]] | None = None
 
     def device(self, device_id: str) -> Pool:

@@ -52,7 +52,7 @@ class Tables:
         node.on_lease_closed, node.on_shortage = self._on_lease_closed, self._on_shortage
         node.on_slot_left, node.before_swapping_slab = self._on_slot_left, self._before_swapping
         node.pinning_pids_of_table = slabs.pinning_pids
-        node.viewers_of_slot = lambda buffer: slabs.viewers(node, buffer)
+        node.ask_viewers_of_slot = functools.partial(slabs.ask_viewers, node)
         for buffer in [each for each in node.buffers.values() if each.is_table]:
             if buffer.state is not BufferState.PUBLISHED:
                 names.unlink(node, buffer)
@@ -187,21 +187,27 @@ class Tables:
             if not (slab := buffer.slab):  # Another call was first.
                 return
             await buffers.make_resident(self._node, caller, buffer)
-            await moves.ask_for_holds(self._node, buffer.views)
-            if to_move:
-                slabs.require_unpinned(self._node, buffer)
-            elif buffer.inherited_by:
-                raise InUseError(
-                    f"{buffer} must move to be shared, and a forked child of an ended process has "
-                    "a view of it that may be writable: share it once that child has exited"
-                )
-            elif any(view.writable for view in buffer.views):
-                raise InUseError(
-                    f"{buffer} must move to be shared, and a process has a writable view of it: "
-                    "share the buffer before opening it for writing"
-                )
+            await (self._require_no_viewer if to_move else self._require_no_writer)(buffer)
             await buffers.copy_out_of_slot(self._node, caller, buffer, to_move=to_move)
             slabs.release_left_slots(self._node, slab)
+
+    async def _require_no_viewer(self, buffer: Buffer) -> None:
+        if viewers := await slabs.ask_viewers(self._node, buffer):
+            who = ", ".join(f"{each} has a live view" for each in viewers[:10])
+            raise InUseError(f"{buffer} cannot move: {who}. Drop the views and try again")
+
+    async def _require_no_writer(self, buffer: Buffer) -> None:
+        await moves.ask_for_holds(self._node, buffer.views)
+        if buffer.inherited_by:
+            raise InUseError(
+                f"{buffer} must move to be shared, and a forked child of an ended process has "
+                "a view of it that may be writable: share it once that child has exited"
+            )
+        if any(view.writable for view in buffer.views):
+            raise InUseError(
+                f"{buffer} must move to be shared, and a process has a writable view of it: "
+                "share the buffer before opening it for writing"
+            )
 
     async def OpenTable(self, caller: Caller, request: pb.OpenTableRequest) -> pb.OpenTableResponse:
         lease, tenant = caller.require_lease(), caller.tenant

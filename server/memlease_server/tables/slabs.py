@@ -6,14 +6,9 @@ from collections.abc import Iterator, Mapping, Set
 
 from memlease_common import table as native
 from memlease_common.devices import HOST
-from memlease_common.errors import (
-    InUseError,
-    InvalidArgumentError,
-    OutOfMemoryError,
-    explained,
-)
+from memlease_common.errors import InvalidArgumentError, OutOfMemoryError, explained
 from memlease_common.wire import TABLE_NAME
-from memlease_server.core import buffers, moves, names, snapshots
+from memlease_server.core import buffers, moves, names, reclaim, snapshots
 from memlease_server.core.model import (
     MISSING,
     Buffer,
@@ -96,17 +91,19 @@ def lend(node: Node, slab: Buffer, offset: int, size: int) -> Buffer:
     return lent
 
 
-def require_unpinned(node: Node, buffer: Buffer) -> None:
-    """Raise if a client has a view of a buffer's slot."""
-    if found := viewers(node, buffer):
-        who = ", ".join(f"{each} has a live view" for each in found[:10])
-        raise InUseError(f"{buffer} cannot move: {who}. Drop the views and try again")
-
-
-def viewers(node: Node, buffer: Buffer) -> list[str]:
-    """Return who views a buffer's slot, in words. Not every viewer has a known pid."""
-    assert buffer.slab, "the buffer is in no slot"
-    return sorted(_viewers_by_slot(node, buffer.slab)[slot_at(buffer.slab, buffer.offset)])
+async def ask_viewers(node: Node, buffer: Buffer) -> list[str]:
+    """Ask for the views of a buffer's slot, and return who keeps one, in words."""
+    slab = buffer.slab
+    assert slab, "the buffer is in no slot"
+    slot = slot_at(slab, buffer.offset)
+    reclaim.request_holds(node, buffer.views)
+    # Any request makes a client drop the pins that it kept for children that have exited.
+    pids = readers(node, slab).get(slot, ())
+    pinning = [view.lease for view in slab.views if view.lease.pid in pids]
+    for lease in pinning:
+        reclaim.request_heap(node, lease, slab.device, 0)
+    await reclaim.await_answers(node, [*pinning, *(view.lease for view in buffer.views)])
+    return sorted(_viewers_by_slot(node, slab)[slot]) if buffer in slab.in_slots else []
 
 
 def _viewers_by_slot(node: Node, slab: Buffer) -> defaultdict[int, set[str]]:

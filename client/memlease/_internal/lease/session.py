@@ -280,11 +280,12 @@ def _count_fork() -> None:
 
 
 def _keep_for_child() -> None:
-    shared = [thing for session in sessions.alive() for thing in _shared(session)]
-    inheritance.keep_for_child([*shared, *native.live_pins()])
+    pins = native.live_pins()
+    shared = [thing for session in sessions.alive() for thing in _shared(session, pins)]
+    inheritance.keep_for_child([*shared, *pins])
 
 
-def _shared(session: Session) -> list[object]:
+def _shared(session: Session, pins: list[native.Pin]) -> list[object]:
     """Return the objects whose memory a forked child shares with its parent, and does not copy."""
     views = [view for view in session.views.alive() if not view.gpu and view.live_block()]
     heaps = [heap for heap in list(session.heaps.values()) if heap.device == "cpu_shared"]
@@ -292,7 +293,7 @@ def _shared(session: Session) -> list[object]:
     for block in blocks:
         if not block._freed:
             block._export()  # From now on `free` waits for the last reference to the block.
-    slabs = {pin.holds.hold_id for pin in native.live_pins() if pin.session is session}
+    slabs = {pin.holds.hold_id for pin in pins if pin.session is session}
     if inherited := {view.hold_id for view in views} | slabs:  # This process may end first.
         held = {view.hold_id for view in session.views.alive()} | slabs
         session.channel.lock_file.lock_for_children(inherited, held)
