@@ -380,20 +380,43 @@ def test_a_model_is_loaded_again_once_its_source_has_changed(box, given):
     assert box.worker()(work, box.folder / "model") == ([1, 1, 2, 2, 2], ["a", "bb"])
 
 
+def test_a_source_that_has_no_files_is_refused_unless_load_writes_them(box):
+    def work(folder):
+        import torch
+
+        def load():
+            (folder / "fetched").touch()
+            return torch.nn.Linear(1, 1)
+
+        (folder / "empty").mkdir(parents=True)
+        for wrong in "mistyped", "empty":
+            ml.torch.shared_model("model", load, source=folder / "fetched")
+            with pytest.raises(ValueError, match=f"{wrong}' has no files"):
+                ml.torch.shared_model("model", load, source=folder / wrong)
+
+    box.worker()(work, box.folder / "model")
+
+
 def test_a_source_may_have_hidden_folders_and_links_that_are_renamed_or_form_cycles(box):
     def work(folder):
         import torch
 
         def load():
             loads.append(None)
+            (notes / f"{len(loads)}.metadata").touch()
             return torch.nn.Linear(1, len(loads))
 
         def widths():
             return {ml.torch.shared_model("model", load, source=folder).out_features for _ in "ab"}
 
-        (hidden := folder / ".weights").mkdir(parents=True)
+        (hidden := folder / ".cache/huggingface/hub").mkdir(parents=True)
+        (notes := hidden.with_name("download")).mkdir()
+        for number in range(12):  # There are millions of paths through these.
+            (folder / str(number)).mkdir()
+            for other in range(12):
+                (folder / f"{number}/{other}").symlink_to(folder / str(other))
         (hidden / "file").write_text("a")
-        for link in "self", "again", ".weights/up":
+        for link in "self", "again", ".cache/up":
             (folder / link).symlink_to(folder)
         loads = []
         seen = [widths()]
@@ -402,9 +425,12 @@ def test_a_source_may_have_hidden_folders_and_links_that_are_renamed_or_form_cyc
         (folder / "best").symlink_to(hidden / "file")
         seen.append(widths())
         (folder / "best").rename(folder / "worst")
+        seen.append(widths())
+        (folder / "self").unlink()
+        (folder / "self").symlink_to(hidden)
         return [*seen, widths()]
 
-    assert box.worker()(work, box.folder / "model") == [{1}, {2}, {3}, {4}]
+    assert box.worker()(work, box.folder / "model") == [{1}, {2}, {3}, {4}, {5}]
 
 
 def test_a_model_is_deleted_once_its_source_is_removed_but_not_if_it_is_only_out_of_sight(box):

@@ -50,13 +50,22 @@ def shared_model(
             raise InvalidArgumentError(
                 f"buffer {quote(name)} was not made by shared_model: delete it, or use another name"
             )
-        return version is not None and layout.tag.partition("\n")[0] != tag
+        stored_tag, _, stored_source = layout.tag.partition("\n")
+        if version is None:  # The source has been removed, or there is none.
+            return source is not None and source != source_files.path_in(stored_source)
+        return stored_tag != tag
 
     def create() -> Any:
         if source is not None:
             options.tag = f"{tag}\n{source_files.describe(source)}"
             source_files.delete_orphans(connector.session())
-        return _checked(load())
+        model = _checked(load())  # It may download the source.
+        if version is None and source is not None and not source_files.version_of(source):
+            raise InvalidArgumentError(
+                f"the source {quote(source)} has no files, so a change would go unnoticed: give "
+                "the path that load reads, or pass a version"
+            )
+        return model
 
     pickler = _SkippingPickler if skeleton else _ModelPickler
     options = writing.Options(ttl=ttl, tag=tag, pickler=pickler, staged=True)

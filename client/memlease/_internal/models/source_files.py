@@ -20,7 +20,8 @@ from memlease_common.v1 import memory_pb2 as pb
 from memlease_common.wire import list_all
 
 _MAX_FILES = 100_000
-_IGNORED = {"__pycache__", ".cache", ".git", ".locks"}  # Loading may itself write to these.
+# Loading may itself write to these.
+_IGNORED = "__pycache__", ".git", ".locks", ".cache/huggingface/download"
 _MIN_BYTES = 1 << 20  # There may be millions of smaller values, and each would take a call.
 
 
@@ -28,8 +29,12 @@ def describe(file: str) -> str:
     return json.dumps([file, _file_system_at(file)])
 
 
+def path_in(description: str) -> str | None:
+    return json.loads(description)[0] if description else None
+
+
 def version_of(source: str) -> str | None:
-    """Return a hash that changes with the source's files, or None if the source is gone."""
+    """Return a hash that changes with the source's files, or None if it has none."""
     files = list(itertools.islice(_entries_of(source), _MAX_FILES + 1))
     if len(files) > _MAX_FILES:
         raise InvalidArgumentError(
@@ -38,18 +43,20 @@ def version_of(source: str) -> str | None:
     found = []
     for file in sorted(filter(os.path.isfile, files)):
         with contextlib.suppress(OSError):
-            found.append((file, identity(file)))  # A link's own name counts too.
-    return hashlib.sha256(json.dumps(found).encode()).hexdigest() if found else None
+            found.append((file, identity(file)))
+    links = sorted((each, os.path.realpath(each)) for each in filter(os.path.islink, files))
+    return hashlib.sha256(json.dumps([found, links]).encode()).hexdigest() if found else None
 
 
 def _entries_of(source: str) -> Iterator[str]:
     yield source
+    seen = set()
     for folder, folders, files in os.walk(source, followlinks=True):
-        above = (each for each in Path(folder).parents if each.is_relative_to(source))
-        if any(each.samefile(folder) for each in above):  # Links have formed a cycle.
+        if (real := os.path.realpath(folder)) in seen:
             folders.clear()
             continue
-        folders[:] = [each for each in folders if each not in _IGNORED]
+        seen.add(real)
+        folders[:] = sorted(f for f in folders if not any(map(Path(real, f).match, _IGNORED)))
         yield from (os.path.join(folder, each) for each in folders + files)
 
 
