@@ -215,6 +215,7 @@ def test_a_deleted_buffer_is_listed_with_its_reader_and_so_is_a_tenant_that_is_a
 
     described = output(box, "describe", "weights")
     assert "float32  (2, 1048576)" in described and f"pid {pid}  python" in described
+    assert described.index("float32") < described.index("deleted, held")
     assert "moved to disk" in described and "moved back from disk" in described
     facts = json.loads(output(box, "describe", "weights", "--json"))
     assert [len(facts[key]) for key in ("buffers", "readers", "moves")] == [2, 1, 2]
@@ -279,6 +280,58 @@ def test_a_deleted_small_value_is_listed_for_as_long_as_it_is_viewed(box):
     reader(drop, "views")
     receiver(drop, "view")
     wait_until(lambda: not deleted())
+
+
+@pytest.mark.parametrize("mapped", [False, True], ids=["through the daemon", "through the table"])
+def test_a_small_value_keeps_its_readers_when_it_is_shared(box, mapped):
+    daemon, reader = box.serve(), box.worker()
+    open_table(client := box.client())
+    client.put("name", pattern(100))
+    reader(lambda: (mapped and open_table()) or hold("view", ml.get("name")))
+    client.open("name").share(everyone=True)
+
+    def rows():
+        return [
+            (b.deleted, b.reader_pids) for b in list_all(daemon.call, name="name", unnamed=True)
+        ]
+
+    assert "0 buffers" in output(box, "rm", "--unused-for", "0", "name")
+    assert rows() == [(False, [reader.pid])]
+    client.delete("name")
+    assert rows() == [(True, [reader.pid])]
+
+
+def test_small_values_are_read_by_the_forked_children_of_their_own_ended_readers(box):
+    daemon, go = box.serve(cpu_capacity=32 * MiB), box.folder / "go"
+    open_table(client := box.client())
+
+    def fork(name):
+        open_table()
+        hold("view", ml.get(name))
+        if (child := os.fork()) == 0:
+            try:
+                wait_until(go.exists)
+            finally:
+                os._exit(0)
+        return child
+
+    def readers():
+        return {b.name: b.reader_pids for b in list_all(daemon.call) if b.name in children}
+
+    children = {}
+    try:
+        for name in "a", "b":
+            client.put(name, pattern(100))
+            children[name] = (parent := box.worker(fresh=True))(fork, name)
+            parent.kill()
+        wait_until(lambda: readers() == {name: [pid] for name, pid in children.items()})
+        with pytest.raises(ml.OutOfMemoryError) as caught:
+            client.alloc(32 * MiB, "cpu")
+        assert caught.value.pinning_pids == sorted(children.values())
+        with pytest.raises(ml.InUseError, match=rf"move: pid {children['a']} .*until it exits"):
+            client.open("a").swap_out()
+    finally:
+        go.touch()
 
 
 def test_a_refusal_names_only_the_processes_that_view_small_values(box):

@@ -124,7 +124,7 @@ class ListingHandlers:
             yield from (((*key, 0), each) for key, each in named.items() if each.role is Role.VALUE)
             return
         for buffer in node.buffers.values():
-            if not buffer.segment or buffer.whole:
+            if not buffer.segment or buffer.whole or buffer.copied_to in node.buffers:
                 continue
             if buffer.role not in (Role.VALUE, Role.PART):
                 yield (buffer.tenant, buffer.name, 1), buffer
@@ -158,8 +158,10 @@ class _Writer:
         if self._caller.peer.admin or self._caller.owns(first):
             into.creator = first.program or self._programs.get((first.tenant, into.creator_pid), "")
         pids = {pid for each in buffers for pid in self._node.reader_pids(each)}
-        if slab := first.slab:
-            pids.update(self._pins(slab).get(slabs.slot_at(slab, first.offset), ()))
+        in_slot = self._node.left_slots.get(first.id, first)  # Earlier views stay on the slot.
+        if slab := in_slot.slab:
+            pids.update(self._node.reader_pids(in_slot))
+            pids.update(self._pins(slab).get(slabs.slot_at(slab, in_slot.offset), ()))
         into.reader_pids.extend(sorted(pids)[:_MAX_READERS])
         is_viewed = pids and (slab or any(each.views for each in (first, *first.parts.values())))
         last_use = max(each.last_use for each in buffers) + self._epoch

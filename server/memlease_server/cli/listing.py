@@ -122,8 +122,8 @@ def describe(
         for pid in buffer.reader_pids:
             print(f"  pid {pid}  {printable(lines.get(pid, ''))}".rstrip())
         print()
-    if not missing:
-        _print_layout(layout)
+        if buffer.published and not missing:
+            _print_layout(layout)
     print("Recent moves:" + ("" if moves else " none"))
     for move in moves:
         print(f"  {events.when(move)}  {printable(events.explain(move))}")

@@ -67,8 +67,8 @@ class Node:
         self.lease_ids: Iterator[int] = itertools.count(1)
         self.epoch = 0.0  # Converts the scheduler's time to Unix time, from which versions come.
         self.last_version = 0
-        # By the lock file of an ended lease, its forked children, as far as they are visible.
-        self.child_pids: dict[str, list[int]] = {}
+        # By the lock file of an ended lease, its pid and those of its visible forked children.
+        self.forks: dict[str, tuple[int, list[int]]] = {}
         # The tables of small values are outside the core, and follow it through these.
         self.on_lease_closed: Callable[[Lease], None] = lambda lease: None
         self.on_shortage: Callable[[Pool], None] = lambda pool: None
@@ -95,7 +95,8 @@ class Node:
     def reader_pids(self, buffer: Buffer) -> set[int]:
         """Return a buffer's holders, and the forked children for which it is kept."""
         names = (name for each in (buffer, *buffer.parts.values()) for name in each.inherited_by)
-        return set(buffer.holder_pids).union(*(self.child_pids.get(name, ()) for name in names))
+        children = (self.forks[name][1] for name in names if name in self.forks)
+        return set(buffer.holder_pids).union(*children)
 
     def descriptors_left(self, uid: int) -> int:
         return max(self.room(self.descriptor_limit, self.descriptors, uid), 0)

@@ -47,7 +47,7 @@ class LockFiles:
 
         The descriptor is read-only, so that a client cannot use it to fill the disk.
         """
-        name = secrets.token_hex(8)
+        name = f"{lease.pid}-{secrets.token_hex(8)}"
         try:
             self._directory.mkdir(0o700, exist_ok=True)
             fd = os.open(self._directory / name, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -99,7 +99,7 @@ class LockFiles:
                 break
             await node.scheduler.wait(None, node.scheduler.now + _POLL_SECONDS)
         finder.cancel()
-        node.child_pids.pop(name, None)
+        node.forks.pop(name, None)
         for buffer in kept():
             transit.release_from_children(node, buffer, name)
         self._engine.commit()
@@ -110,8 +110,10 @@ class LockFiles:
 
         It searches again when a child exits, and otherwise ever more rarely, for new descendants.
         """
+        parent = int(name.partition("-")[0])
         for searches in itertools.count(1):
-            pids = self._node.child_pids[name] = await asyncio.to_thread(_find_mappers, name)
+            pids = await asyncio.to_thread(_find_mappers, name)
+            self._node.forks[name] = parent, pids
             for _ in range(min(searches, _MAX_SEARCH_GAP)):
                 await asyncio.sleep(_SEARCH_SECONDS)
                 if any(has_exited(pid, 0) for pid in pids):

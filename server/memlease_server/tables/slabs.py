@@ -108,8 +108,10 @@ async def ask_viewers(node: Node, buffer: Buffer) -> list[str]:
 
 def _viewers_by_slot(node: Node, slab: Buffer) -> defaultdict[int, set[str]]:
     found = defaultdict[int, set[str]](set)
+    children = {pid for pids in _children_of_ended(node, slab).values() for pid in pids}
+    note = " (a child that keeps its ended parent's views until it exits)"
     for slot, pids in readers(node, slab).items():
-        found[slot].update(f"pid {pid}" for pid in pids)
+        found[slot].update(f"pid {pid}" + note * (pid in children) for pid in pids)
     for each in slab.in_slots:
         who = found[slot_at(slab, each.offset)]
         who.update(f"pid {view.lease.pid}" for view in each.views)
@@ -136,21 +138,31 @@ def readers(node: Node, slab: Buffer) -> dict[int, list[int]]:
     slots = _map(slab)
     slots.drop_stale_pins(slab.memory.handle.fd)
     found = slots.readers()
-    if children := [pid for name in slab.inherited_by for pid in node.child_pids.get(name, ())]:
-        living = set(slab.holder_pids)
+    if children := _children_of_ended(node, slab):
         for slot, pids in found.items():
-            found[slot] = [each for pid in pids for each in ([pid] if pid in living else children)]
+            found[slot] = [each for pid in pids for each in children.get(pid) or [pid]]
     for lent in slab.in_slots:
         if not lent.name and (holders := node.reader_pids(lent)):
             found.setdefault(slot_at(slab, lent.offset), []).extend(holders)
     return found
 
 
-def pinning_pids(piece: Buffer) -> list[int]:
+def _children_of_ended(node: Node, slab: Buffer) -> dict[int, list[int]]:
+    """Return the forked children that keep an ended process's pins, by that process's pid."""
+    found: dict[int, list[int]] = {}
+    for parent, pids in (node.forks[name] for name in slab.inherited_by if name in node.forks):
+        if parent not in slab.holder_pids:
+            found.setdefault(parent, []).extend(pids)
+    return found
+
+
+def pinning_pids(node: Node, piece: Buffer) -> list[int]:
     """Return the pids that view a value in a piece of a table. To map the piece pins nothing."""
     if piece.role is not Role.SLAB or not _is_in_memory(piece):
         return []
-    return _map(piece).reader_pids() + [pid for each in piece.in_slots for pid in each.holder_pids]
+    children = _children_of_ended(node, piece)
+    pinners = [each for pid in _map(piece).reader_pids() for each in children.get(pid) or [pid]]
+    return pinners + [pid for each in piece.in_slots for pid in node.reader_pids(each)]
 
 
 def held_slots(slab: Buffer) -> list[int]:
