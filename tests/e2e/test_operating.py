@@ -18,7 +18,7 @@ import pytest
 
 import memlease as ml
 from harness import TIMEOUT, MiB, wait_until
-from harness.inside import drop, has_pattern, held, hold, pattern
+from harness.inside import drop, fork_until, has_pattern, held, hold, pattern
 from harness.tables import KEEPER, open_table, sweep
 from memlease.v1.memory_pb2 import DeleteBufferRequest, ListBuffersRequest
 from memlease_common.wire import list_all
@@ -308,12 +308,7 @@ def test_small_values_are_read_by_the_forked_children_of_their_own_ended_readers
     def fork(name):
         open_table()
         hold("view", ml.get(name))
-        if (child := os.fork()) == 0:
-            try:
-                wait_until(go.exists)
-            finally:
-                os._exit(0)
-        return child
+        return fork_until(go)
 
     def readers():
         return {b.name: b.reader_pids for b in list_all(daemon.call) if b.name in children}

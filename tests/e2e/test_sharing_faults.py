@@ -12,7 +12,7 @@ import pytest
 
 import memlease as ml
 from harness import MiB, wait_until
-from harness.inside import drop, fill, has_pattern, held, hold, pattern
+from harness.inside import drop, fill, fork_until, has_pattern, held, hold, pattern
 from memlease_common.wire import list_all
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # Workers cannot import this file.
@@ -300,11 +300,7 @@ def test_after_a_stop_a_forked_child_keeps_only_its_own_copy_in_place(box):
 
     def fork():
         hold("view", ml.put("name", pattern(SIZE)).view())
-        if os.fork() == 0:
-            try:
-                wait_until(go.exists)
-            finally:
-                os._exit(0)
+        fork_until(go)
 
     parent(fork)
     try:

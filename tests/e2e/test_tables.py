@@ -15,7 +15,7 @@ import pytest
 
 import memlease as ml
 from harness import MiB, wait_until
-from harness.inside import drop, has_pattern, held, hold, in_child, pattern
+from harness.inside import drop, fork_until, has_pattern, held, hold, in_child, pattern
 from harness.tables import KEEPER, call, is_in_table, open_table, stamp_of, stamped, sweep
 from memlease.v1 import memory_pb2 as pb
 from memlease_common.wire import list_all
@@ -294,12 +294,7 @@ def test_a_forked_child_whose_parent_has_ended_misses_no_write(box, mapped, firs
         if mapped:
             open_table()
         hold("view", ml.get("name"))
-        if (child := os.fork()) == 0:
-            try:
-                wait_until(go.exists)
-            finally:
-                os._exit(0)
-        return child
+        return fork_until(go)
 
     def share():
         client.open("name").share(everyone=True)

@@ -10,6 +10,8 @@ from multiprocessing.connection import Connection
 import cloudpickle
 import numpy as np
 
+from harness import wait_until
+
 _held = {}  # What a test wants a worker to keep between calls.
 
 
@@ -65,6 +67,16 @@ def in_child(function):
     except BaseException:
         traceback.print_exc()
     raise _ChildExit(0 if succeeded else 1)
+
+
+def fork_until(path):
+    """Forks a child that does nothing until the path exists, and gives its pid."""
+    if (child := os.fork()) == 0:
+        try:
+            wait_until(path.exists)
+        finally:
+            os._exit(0)
+    return child
 
 
 class _ChildExit(SystemExit):
