@@ -47,6 +47,7 @@ class LockFiles:
 
         The descriptor is read-only, so that a client cannot use it to fill the disk.
         """
+        # The file may outlive the lease, and `_find_children` then reads the pid from its name.
         name = f"{lease.pid}-{secrets.token_hex(8)}"
         try:
             self._directory.mkdir(0o700, exist_ok=True)

@@ -51,7 +51,7 @@ class Tables:
         self._finished: set[Name] = set()  # The names whose last call is about to be answered.
         node.on_lease_closed, node.on_shortage = self._on_lease_closed, self._on_shortage
         node.on_slot_left, node.before_swapping_slab = self._on_slot_left, self._before_swapping
-        node.pinning_pids_of_table = lambda piece: slabs.pinning_pids(node, piece)
+        node.pinning_pids_of_table = functools.partial(slabs.pinning_pids, node)
         node.ask_viewers_of_slot = functools.partial(slabs.ask_viewers, node)
         for buffer in [each for each in node.buffers.values() if each.is_table]:
             if buffer.state is not BufferState.PUBLISHED:

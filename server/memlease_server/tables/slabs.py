@@ -139,8 +139,7 @@ def readers(node: Node, slab: Buffer) -> dict[int, list[int]]:
     slots.drop_stale_pins(slab.memory.handle.fd)
     found = slots.readers()
     if children := _children_of_ended(node, slab):
-        for slot, pids in found.items():
-            found[slot] = [each for pid in pids for each in children.get(pid) or [pid]]
+        found = {slot: _replace_ended(pids, children) for slot, pids in found.items()}
     for lent in slab.in_slots:
         if not lent.name and (holders := node.reader_pids(lent)):
             found.setdefault(slot_at(slab, lent.offset), []).extend(holders)
@@ -156,12 +155,16 @@ def _children_of_ended(node: Node, slab: Buffer) -> dict[int, list[int]]:
     return found
 
 
+def _replace_ended(pids: list[int], children: Mapping[int, list[int]]) -> list[int]:
+    """Replace each ended process with its children. It stays if none of them is visible."""
+    return [each for pid in pids for each in children.get(pid) or [pid]]
+
+
 def pinning_pids(node: Node, piece: Buffer) -> list[int]:
     """Return the pids that view a value in a piece of a table. To map the piece pins nothing."""
     if piece.role is not Role.SLAB or not _is_in_memory(piece):
         return []
-    children = _children_of_ended(node, piece)
-    pinners = [each for pid in _map(piece).reader_pids() for each in children.get(pid) or [pid]]
+    pinners = _replace_ended(_map(piece).reader_pids(), _children_of_ended(node, piece))
     return pinners + [pid for each in piece.in_slots for pid in node.reader_pids(each)]
 
 
