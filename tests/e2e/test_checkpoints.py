@@ -157,6 +157,11 @@ def numbers_in(folder):
     return sorted(int(path.name.split("-")[1]) for path in folder.glob("*ranks"))
 
 
+def test_a_rank_that_finishes_at_once_does_not_fail_the_others(job, nodes):
+    for _ in range(10):
+        assert job(lambda rank: rank, *nodes) == [0, 1, 2]
+
+
 # In memory
 
 

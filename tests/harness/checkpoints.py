@@ -55,8 +55,11 @@ def _rank(function, rank, addresses, env, store, pipe):
     try:
         outcome = function(rank)
     except BaseException:
-        outcome = traceback.format_exc()
+        pipe.send_bytes(cloudpickle.dumps(traceback.format_exc()))
+        return  # Its exit frees the ranks that wait for it.
     pipe.send_bytes(cloudpickle.dumps(outcome))
+    # It stays until the job is over. Gloo fails a rank whose peer exits while it still connects.
+    multiprocessing.parent_process().join()
 
 
 def _outcome(process, pipe):
